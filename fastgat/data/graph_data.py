@@ -1,0 +1,71 @@
+"""What every reader and generator returns."""
+
+import warnings
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fastgat.graph import Graph
+
+MASKS = ("train_mask", "val_mask", "test_mask")
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class GraphData:
+    """A graph and what is known about its nodes and edges. What the source lacks is None.
+
+    Attributes:
+        graph: The edges, without added self-loops.
+        x: Node features `[N, F]` in float32, unscaled: dense, or sparse CSR.
+        y: Labels, a row for each node (in a collection of graphs, possibly for each graph).
+        train_mask, val_mask, test_mask: Boolean `[N]`, or `[N, splits]` where there are several splits.
+        edge_weight: `[E]`, in the order of `graph.edge_index`.
+        edge_attr: `[E, ...]`, in the same order.
+        batch: In a collection of graphs, the graph that each node belongs to.
+        node_ids: Each node's id in the file (integers or strings), where those are not 0..N-1.
+        class_names: The label that each value of `y` stands for, where the file names its classes.
+        name: What to call the graph in a report.
+    """
+
+    graph: Graph
+    x: Tensor | None = None
+    y: Tensor | None = None
+    train_mask: Tensor | None = None
+    val_mask: Tensor | None = None
+    test_mask: Tensor | None = None
+    edge_weight: Tensor | None = None
+    edge_attr: Tensor | None = None
+    batch: Tensor | None = None
+    node_ids: np.ndarray | None = None
+    class_names: tuple[str, ...] | None = None
+    name: str = "graph"
+
+
+def with_reverse_edges(data: GraphData) -> GraphData:
+    """Append the reverse of each edge that has none, with that edge's weight and attributes."""
+    num_nodes = data.graph.num_dst
+    edge_index = data.graph.edge_index.long()
+    src, dst = edge_index
+    one_way = ~torch.isin(dst * num_nodes + src, src * num_nodes + dst)
+
+    def extended(per_edge: Tensor | None) -> Tensor | None:
+        return None if per_edge is None else torch.cat([per_edge, per_edge[one_way]])
+
+    both_ways = torch.cat([edge_index, edge_index[:, one_way].flip(0)], dim=1)
+    return replace(
+        data,
+        graph=Graph.from_edge_index(both_ways, num_nodes),
+        edge_weight=extended(data.edge_weight),
+        edge_attr=extended(data.edge_attr),
+    )
+
+
+def csr_features(rows: Tensor, columns: Tensor, values: Tensor, shape: tuple[int, int]) -> Tensor:
+    """Build a sparse CSR matrix from entries in any order. Repeated entries add up."""
+    with warnings.catch_warnings():
+        # PyTorch announces the status of its sparse layouts on first use, which is no news about the data.
+        warnings.filterwarnings("ignore", message="Sparse (CSR tensor support|invariant checks)")
+        entries = torch.sparse_coo_tensor(torch.stack([rows, columns]), values, shape, check_invariants=True)
+        return entries.coalesce().to_sparse_csr()
