@@ -1,0 +1,9 @@
+"""Fused graph attention for PyTorch."""
+
+__version__ = "0.1.0"
+
+from fastgat.backends import available_backends, use_backend
+from fastgat.graph import Graph
+from fastgat.ops import gat_attention, gatv2_attention
+
+__all__ = ["Graph", "available_backends", "gat_attention", "gatv2_attention", "use_backend"]

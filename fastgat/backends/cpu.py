@@ -1,0 +1,78 @@
+"""The C++ SIMD kernels, and the choice of their instruction set."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from fastgat._runtime import addressable, cpu_missing, cpu_module
+from fastgat.backends import native
+from fastgat.backends.fused import Call
+from fastgat.backends.interface import Inputs, dropout_rule
+
+# The kernels load whole vectors from inside a head, so narrower heads are padded.
+MIN_WIDTH = 8
+
+
+def missing(device_type: str) -> str | None:
+    return cpu_missing if device_type == "cpu" else "it takes CPU tensors only"
+
+
+def instruction_sets() -> list[str]:
+    """The builds that this processor can run, best first."""
+    return cpu_module.instruction_sets() if cpu_module else []
+
+
+def instruction_set() -> str:
+    """The build in use: the best, unless FASTGAT_ISA or `use_instruction_set` names another."""
+    return cpu_module.instruction_set() if cpu_module else "none"
+
+
+@contextlib.contextmanager
+def use_instruction_set(name: str) -> Iterator[None]:
+    """Run the named build, in all threads."""
+    previous = instruction_set()
+    _select(name, "name")
+    try:
+        yield
+    finally:
+        cpu_module.select_instruction_set(previous)
+
+
+def _select(name: str, argument: str) -> None:
+    if name not in instruction_sets():
+        raise ValueError(f"{argument} must be one of {instruction_sets()} on this processor, got {name!r}")
+    cpu_module.select_instruction_set(name)
+
+
+if cpu_module and os.environ.get("FASTGAT_ISA"):
+    _select(os.environ["FASTGAT_ISA"], "FASTGAT_ISA")
+
+
+def padded_width(width: int, dtype: torch.dtype) -> int:
+    return max(width, MIN_WIDTH)
+
+
+def forward(call: Call, out: Tensor) -> None:
+    cpu_module.forward(native.problem(call), native.view(out), torch.get_num_threads())
+
+
+def weights(call: Call, attention: Tensor) -> None:
+    cpu_module.weights(native.problem(call), native.view(attention), torch.get_num_threads())
+
+
+def backward(call: Call, d_out: Tensor, d_attention: Tensor | None, grads: Inputs) -> None:
+    gradients = (native.view(d_out), native.view(d_attention), native.views(grads))
+    cpu_module.backward(native.problem(call), gradients, torch.get_num_threads())
+
+
+def drop_elements(x: Tensor, seed: Tensor, rate: float) -> Tensor:
+    """Dropout of each element by the hash of its position."""
+    x = addressable(x).contiguous()
+    out = torch.empty_like(x)
+    rule = (seed.data_ptr(), *dropout_rule(rate))
+    threads = torch.get_num_threads()
+    cpu_module.drop_elements(native.DTYPES[x.dtype], x.data_ptr(), out.data_ptr(), x.numel(), rule, threads)
+    return out

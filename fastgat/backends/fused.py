@@ -1,0 +1,180 @@
+"""What all fused backends share: laying inputs out for the kernels, and allocating their results."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from fastgat._runtime import addressable
+from fastgat.backends.interface import Inputs, Options, sum_dtype
+from fastgat.graph.structure import Structure
+
+
+class Call(NamedTuple):
+    """One attention problem as the kernels see it. Tensors have a batch axis exactly if `value` has.
+
+    Features (value, x_src, x_dst, edge_feat and their gradients) have value's dtype, and the H × width
+    elements of each node or edge are contiguous. All else has the sum dtype, and a head stride of 0 or 1.
+    Batch and row strides are arbitrary, 0 included. `inputs.src` and `inputs.dst` are never None.
+    """
+
+    inputs: Inputs
+    structure: Structure
+    options: Options
+    seed: Tensor | None  # one int64 on the device; None without dropout
+    stats: Tensor | None  # [N_dst, 2, H]: each row's largest score (0 if -inf) and 1 / its sum (0 if 0)
+
+
+class Kernels(Protocol):
+    """A fused backend. Its functions fill contiguous tensors; on a dense graph, per-edge ones are zeroed."""
+
+    def padded_width(self, width: int, dtype: torch.dtype) -> int:
+        """The D or C, at least 1, to which features are padded with zeros."""
+
+    def forward(self, call: Call, out: Tensor) -> None:
+        """Fill `out` and, unless it is None, `call.stats`."""
+
+    def weights(self, call: Call, attention: Tensor) -> None:
+        """Fill attention [edge ids, H], in the sum dtype, from `call.stats`."""
+
+    def backward(self, call: Call, d_out: Tensor, d_attention: Tensor | None, grads: Inputs) -> None:
+        """Fill `grads`, which are shaped like `call.inputs`. Those of edge terms may be None."""
+
+
+def forward(
+    kernels: Kernels, inputs: Inputs, structure: Structure, options: Options, seed: Tensor | None, save: bool
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """The output, the weights if they were asked for, and the softmax statistics if `save`."""
+    ready = _lay_out(kernels, inputs, structure, options)
+    value = ready.value
+    *batch, _, heads, width = value.shape
+    num_dst = structure.by_dst.ptr.shape[0] - 1
+    out = allocate(value, (*batch, num_dst, heads, width), value.dtype)
+    stats = attention = None
+    if save or options.return_attention:
+        stats = allocate(value, (*batch, num_dst, 2, heads), sum_dtype(value.dtype))
+    call = Call(ready, structure, options, seed, stats)
+    has_work = out.numel() > 0
+    if has_work:
+        kernels.forward(call, out)
+    if options.return_attention:
+        shape = (*batch, num_edge_ids(structure, options), heads)
+        attention = allocate(value, shape, sum_dtype(value.dtype), zeroed=options.is_dense)
+        if has_work:
+            kernels.weights(call, attention)
+        attention = attention.to(value.dtype)
+    return _unpad(out, inputs.value), attention, stats
+
+
+def backward(
+    kernels: Kernels,
+    inputs: Inputs,
+    structure: Structure,
+    options: Options,
+    seed: Tensor | None,
+    stats: Tensor,
+    d_out: Tensor,
+    d_attention: Tensor | None,
+    needed: Sequence[bool],
+) -> Inputs:
+    """The gradient of each input that is `needed`, and None for the others."""
+    ready = _lay_out(kernels, inputs, structure, options)
+    has_work = stats.numel() > 0
+
+    def blank(position: int, tensor: Tensor | None) -> Tensor | None:
+        per_edge = Inputs._fields[position].startswith("edge")
+        if tensor is None or (per_edge and not needed[position]):
+            return None
+        return allocate(tensor, tensor.shape, tensor.dtype, (per_edge and options.is_dense) or not has_work)
+
+    grads = Inputs._make(blank(*item) for item in enumerate(ready))
+    if has_work:
+        d_attention = None if d_attention is None else _scores(d_attention, stats.dtype)
+        call = Call(ready, structure, options, seed, addressable(stats).contiguous())
+        kernels.backward(call, _features(kernels, d_out), d_attention, grads)
+
+    has_width = (True, *[inputs.att is not None] * 4, False, False)
+    return Inputs._make(
+        _fold(_unpad(grad, given) if padded else grad, given) if need else None  # type: ignore[arg-type]
+        for grad, given, need, padded in zip(grads, inputs, needed, has_width, strict=True)
+    )
+
+
+def allocate(like: Tensor, shape: Sequence[int], dtype: torch.dtype, zeroed: bool = False) -> Tensor:
+    """Every result is made here, so that tests can fill it with NaN first."""
+    return like.new_zeros(shape, dtype=dtype) if zeroed else like.new_empty(shape, dtype=dtype)
+
+
+def num_edge_ids(structure: Structure, options: Options) -> int:
+    if options.is_dense:
+        return (structure.by_dst.ptr.shape[0] - 1) * (structure.by_src.ptr.shape[0] - 1)
+    return structure.by_dst.edge.shape[0]
+
+
+def ordered_sum(tensor: Tensor, dim: int) -> Tensor:
+    """A sum that keeps `dim` and, unlike torch's, adds in the same order at any thread count."""
+    if tensor.shape[dim] == 0:
+        return tensor.sum(dim, keepdim=True)
+    while (size := tensor.shape[dim]) > 1:
+        half = size // 2
+        folded = tensor.narrow(dim, 0, half).to(sum_dtype(tensor.dtype)) + tensor.narrow(dim, half, half)
+        if size % 2:
+            folded.narrow(dim, 0, 1).add_(tensor.narrow(dim, size - 1, 1))
+        tensor = folded
+    return tensor
+
+
+def _lay_out(kernels: Kernels, inputs: Inputs, structure: Structure, options: Options) -> Inputs:
+    value, src, dst, att, term, bias, weight = inputs
+    dtype = sum_dtype(value.dtype)
+    if att is not None:
+        assert src is not None and dst is not None
+        src, dst, att = _features(kernels, src), _features(kernels, dst), att.to(dtype)
+        att = addressable(_pad(att, src.shape[-1])).contiguous()
+    else:
+        src = _zero_scores(value, value.shape[-3]) if src is None else _scores(src, dtype)
+        dst = _zero_scores(value, structure.by_dst.ptr.shape[0] - 1) if dst is None else _scores(dst, dtype)
+    if term is not None or bias is not None or weight is not None:
+        shape = (*value.shape[:-3], num_edge_ids(structure, options), value.shape[-2])
+        bias, weight = (t if t is None else _scores(t, dtype).expand(shape) for t in (bias, weight))
+        if term is not None and att is None:
+            term = _scores(term, dtype).expand(shape)
+        elif term is not None:
+            term = _features(kernels, term.expand(*term.shape[:-2], shape[-1], -1)).expand(*shape, -1)
+    return Inputs(_features(kernels, value), src, dst, att, term, bias, weight)
+
+
+def _features(kernels: Kernels, tensor: Tensor) -> Tensor:
+    width = kernels.padded_width(tensor.shape[-1], tensor.dtype)
+    tensor = addressable(_pad(tensor, width))
+    return tensor if tensor.stride()[-2:] == (width, 1) else tensor.contiguous()
+
+
+def _scores(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    tensor = addressable(tensor if tensor.dtype == dtype else tensor.to(dtype))
+    return tensor if tensor.stride(-1) <= 1 else tensor.clone(memory_format=torch.contiguous_format)
+
+
+def _zero_scores(value: Tensor, nodes: int) -> Tensor:
+    return value.new_zeros((), dtype=sum_dtype(value.dtype)).expand(*value.shape[:-3], nodes, value.shape[-2])
+
+
+def _pad(tensor: Tensor, width: int) -> Tensor:
+    missing = width - tensor.shape[-1]
+    return torch.nn.functional.pad(tensor, (0, missing)) if missing else tensor
+
+
+def _unpad(tensor: Tensor, like: Tensor) -> Tensor:
+    width = like.shape[-1]
+    return tensor if tensor.shape[-1] == width else torch.narrow_copy(tensor, -1, 0, width)
+
+
+def _fold(grad: Tensor, given: Tensor) -> Tensor:
+    """Sum a gradient over the axes along which its input was shared."""
+    if grad.shape != given.shape:
+        for dim, size in enumerate((1,) * (grad.dim() - given.dim()) + given.shape):
+            if size == 1:
+                grad = ordered_sum(grad, dim)
+        grad = grad.reshape(given.shape)
+    return grad if grad.dtype == given.dtype else grad.to(given.dtype)

@@ -1,0 +1,38 @@
+"""The one place where tensors become addresses for the C++ and CUDA modules.
+
+The modules do not link libtorch and trust what they are given. csrc/common/bindings.h reads these tuples.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastgat.backends.fused import Call
+from fastgat.backends.interface import Inputs, dropout_rule
+
+DTYPES = {torch.float32: 0, torch.float64: 1, torch.float16: 2, torch.bfloat16: 3}
+
+
+def view(tensor: Tensor | None) -> tuple[int, tuple[int, ...]] | None:
+    return None if tensor is None else (tensor.data_ptr(), tensor.stride())
+
+
+def views(tensors: Inputs) -> list[Any]:
+    return [None if t is None else (t.data_ptr(), t.stride()) for t in tensors]
+
+
+def problem(call: Call) -> tuple[Any, ...]:
+    """A `Call` as the modules' struct `Problem`."""
+    inputs, (by_dst, by_src, _, _), options, seed, stats = call
+    *batch, num_src, heads, width = inputs.value.shape
+    channels = 0 if inputs.att is None else inputs.att.shape[1]
+    sizes = (batch[0] if batch else 1, num_src, by_dst.ptr.shape[0] - 1, by_dst.edge.shape[0])
+    return (
+        (DTYPES[inputs.value.dtype], *sizes, heads, width, channels, options.is_dense),
+        [t.data_ptr() for t in (*by_dst, *by_src)],
+        views(inputs),
+        view(stats),
+        (options.slope_above, options.slope_below),
+        None if seed is None else (seed.data_ptr(), *dropout_rule(options.dropout)),
+    )

@@ -1,0 +1,69 @@
+"""Attention in plain PyTorch: the definition that every kernel is tested against.
+
+It holds E×H×D tensors, runs on any device, and can be differentiated any number of times.
+"""
+
+import torch
+from torch import Tensor
+
+from fastgat.backends.interface import Inputs, Options, dropout_rule, sum_dtype
+from fastgat.graph import Graph
+
+
+def attention(inputs: Inputs, graph: Graph, options: Options, seed: Tensor | None) -> tuple[Tensor, Tensor]:
+    """The output [B, N_dst, H, D] and, if asked for, the weights [B, edge ids, H]. B may be absent."""
+    dtype = inputs.value.dtype
+    value = inputs.value.to(sum_dtype(dtype))
+    _, src, dst, att, term, bias, weight = (t if t is None else t.to(value.dtype) for t in inputs)
+    batch, heads = value.shape[:-3], value.shape[-2]
+    j, i = graph.edge_index
+    edge = i * graph.num_src + j if options.is_dense else torch.arange(j.shape[0], device=j.device)
+
+    z = value.new_zeros((*batch, j.shape[0], heads, *(() if att is None else att.shape[1:])))
+    for tensor, index in ((dst, i), (src, j), (term, edge)):
+        if tensor is not None:
+            z = z + tensor.index_select(-2 if att is None else -3, index)
+    e = torch.where(z > 0, z * options.slope_above, z * options.slope_below)
+    if att is not None:
+        e = (e * att).sum(-1)
+    if bias is not None:
+        e = e + bias.index_select(-2, edge)
+
+    a = softmax(e, i, graph.num_dst)
+    if seed is not None:
+        a = a * keep_factors(seed, batch, edge, heads, options.dropout, a.dtype)
+    if weight is not None:
+        a = a * weight.index_select(-2, edge)
+
+    messages = a.unsqueeze(-1) * value.index_select(-3, j)
+    out = value.new_zeros((*batch, graph.num_dst, *value.shape[-2:])).index_add(-3, i, messages)
+    if options.is_dense and options.return_attention:
+        a = a.new_zeros((*batch, graph.num_dst * graph.num_src, heads)).index_add(-2, edge, a)
+    return out.to(dtype), a.to(dtype)
+
+
+def softmax(e: Tensor, i: Tensor, num_dst: int) -> Tensor:
+    """Softmax of e [..., E, H] over the edges of each target i. A row that is all -inf gives zeros."""
+    zeros = e.new_zeros((*e.shape[:-2], num_dst, e.shape[-1]))
+    largest = zeros.scatter_reduce(-2, i[:, None].expand_as(e), e.detach(), "amax", include_self=False)
+    p = (e - largest.masked_fill(largest == -torch.inf, 0).index_select(-2, i)).exp()
+    total = zeros.index_add(-2, i, p)
+    return p / total.masked_fill(total == 0, 1).index_select(-2, i)
+
+
+def keep_factors(
+    seed: Tensor, batch: tuple[int, ...], edge: Tensor, heads: int, rate: float, dtype: torch.dtype
+) -> Tensor:
+    """Dropout's factors [B, E, H]: the hash of csrc/common/dropout.h, in int64 arithmetic."""
+    low, golden = 0xFFFFFFFF, 0x61C88647
+
+    def mix(x: Tensor) -> Tensor:
+        x = x & low
+        x = ((x ^ (x >> 16)) * 0x21F0AAAD) & low
+        return ((x ^ (x >> 15)) * 0x735A2D97) & low
+
+    sample = torch.arange(batch[0], device=edge.device)[:, None, None] if batch else 0
+    head = torch.arange(heads, device=edge.device)
+    salt = mix(mix(seed + sample) ^ ((seed >> 32) + head * golden))
+    threshold, scale = dropout_rule(rate)
+    return (mix((edge + (edge >> 32) * golden)[:, None] + salt) >= threshold).to(dtype) * scale

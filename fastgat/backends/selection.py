@@ -1,0 +1,104 @@
+"""Which backend runs a call."""
+
+import contextlib
+import functools
+import importlib
+import os
+import threading
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+# In order of preference. Each but the reference is a module of this package with the functions of
+# `fused.Kernels` and `missing(device_type)`.
+FUSED = ("cpu",)
+NAMES = (*FUSED, "reference")
+
+SELECTION_RULE = (
+    "use_backend(name) decides, or else FASTGAT_BACKEND, or else the first of "
+    f"{', '.join(NAMES)} that runs on the tensors' device."
+)
+
+
+class _Request(threading.local):
+    # A thread-local and not a ContextVar, which torch.compile cannot read.
+    def __init__(self) -> None:
+        self.name: str | None = None
+
+
+_request = _Request()
+
+
+@functools.cache
+def kernels(name: str) -> Any:
+    return importlib.import_module(f"fastgat.backends.{name}")
+
+
+def _missing(name: str, device_type: str) -> str | None:
+    return None if name == "reference" else kernels(name).missing(device_type)
+
+
+def backend_status() -> dict[str, str | None]:
+    """For each backend, why it cannot run on this machine, or None if it can."""
+    return {name: _missing(name, "cpu" if name == "cpu" else "cuda") for name in NAMES}
+
+
+def available_backends(device: torch.device | str = "cpu") -> list[str]:
+    """The backends that run on `device`, the preferred first. The reference runs everywhere."""
+    return [name for name in NAMES if _missing(name, torch.device(device).type) is None]
+
+
+def default_backend(device: torch.device | str) -> str:
+    """The backend that a call on `device` gets now."""
+    return select(torch.device(device).type)
+
+
+@contextlib.contextmanager
+def use_backend(name: str) -> Iterator[None]:
+    """Run this thread's operators on one backend. Backward runs where its forward did."""
+    _check_name(name, "backend name")
+    previous, _request.name = _request.name, name
+    try:
+        yield
+    finally:
+        _request.name = previous
+
+
+def select(device_type: str) -> str:
+    return resolve(_request.name, device_type)
+
+
+@torch.compiler.assume_constant_result
+def resolve(requested: str | None, device_type: str) -> str:
+    name = requested or os.environ.get("FASTGAT_BACKEND")
+    if not name:
+        return _preferred(device_type)
+    _check_name(name, "FASTGAT_BACKEND")
+    if reason := _missing(name, device_type):
+        raise RuntimeError(f"the {name} backend cannot run on {device_type} tensors: {reason}")
+    return name
+
+
+@functools.cache
+def _preferred(device_type: str) -> str:
+    reasons = []
+    for name in FUSED:
+        reason = _missing(name, device_type)
+        if reason is None:
+            return name
+        reasons.append(f"{name}: {reason}")
+    if device_type != "meta":
+        warnings.warn(
+            f"fastgat has no fused kernels for {device_type} tensors ({'; '.join(reasons)}). "
+            "It uses the reference backend, which is slower and holds E×H×D tensors.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+    return "reference"
+
+
+def _check_name(name: object, argument: str) -> None:
+    if name not in NAMES:
+        raise ValueError(f"{argument} must be one of {', '.join(NAMES)}, got {name!r}")

@@ -1,0 +1,74 @@
+"""Whatever a layer was given as its graph, as a `Graph` of the right size and with the layer's loops."""
+
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastgat._runtime import describe, is_traced, is_transformed
+from fastgat.graph.adjacency import check_adjacency, is_scipy
+from fastgat.graph.graph import Graph, edge_graph, matrix_graph
+
+_with_loops: "weakref.WeakKeyDictionary[Graph, Graph]" = weakref.WeakKeyDictionary()
+
+
+def as_graph(
+    graph: Any,
+    num_src: int,
+    num_dst: int,
+    *,
+    self_loops: bool = False,
+    positive: bool = False,
+    name: str = "graph",
+) -> Graph | None:
+    """Takes a `Graph`, an integer edge_index, a bool or float adjacency, or None for all pairs.
+
+    With `positive`, an adjacency's edges are its entries above 0, and otherwise those other than 0.
+    """
+    if isinstance(graph, Tensor):
+        dtype = graph.dtype
+        if graph.layout == torch.strided and dtype != torch.bool and not dtype.is_floating_point:
+            return edge_graph(graph, (num_src, num_dst), self_loops=self_loops, cached=True, name=name)
+    elif not (graph is None or isinstance(graph, Graph) or is_scipy(graph)):
+        raise TypeError(f"{name} must be a Graph, an edge_index, an adjacency or None, got {describe(graph)}")
+    return adjacency_graph(graph, num_src, num_dst, self_loops=self_loops, positive=positive, name=name)
+
+
+def adjacency_graph(
+    adj: Any,
+    num_src: int,
+    num_dst: int,
+    *,
+    self_loops: bool = False,
+    positive: bool = False,
+    name: str = "adj",
+) -> Graph | None:
+    """As `as_graph`, for layers that take no edge_index: an integer tensor is an adjacency too."""
+    if adj is None:
+        return None
+    if isinstance(adj, Graph):
+        if adj.num_src != num_src or adj.num_dst != num_dst:
+            raise ValueError(
+                f"{name} has {adj.num_src} sources and {adj.num_dst} targets, "
+                f"but the features have {num_src} and {num_dst}"
+            )
+        return _looped(adj) if self_loops and not adj._looped else adj
+    check_adjacency(adj, name)
+    if adj.shape[-2] != num_dst or adj.shape[-1] != num_src:
+        raise ValueError(
+            f"{name} must have shape [{num_dst}, {num_src}], a row for each target and a column for each "
+            f"source, got {list(adj.shape)}"
+        )
+    return matrix_graph(adj, self_loops=self_loops, positive=positive, cached=True)
+
+
+def _looped(graph: Graph) -> Graph:
+    traced = is_traced() or is_transformed()
+    looped = None if traced else _with_loops.get(graph)
+    if looped is None:
+        edges = edge_graph(graph.edge_index, (graph.num_src, graph.num_dst), self_loops=True, cached=traced)
+        looped = Graph(edges._structure, edges._given, True, graph.is_dense)
+        if not traced:
+            _with_loops[graph] = looped
+    return looped

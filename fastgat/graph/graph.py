@@ -1,0 +1,192 @@
+"""The immutable graph that the operators take."""
+
+import operator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.utils._pytree as pytree
+from torch import Tensor
+
+from fastgat._runtime import describe
+from fastgat.graph.adjacency import check_adjacency, sparse_edges
+from fastgat.graph.build import build
+from fastgat.graph.structure import MAX_COUNT, Structure
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Graph:
+    """Directed edges from sources to targets, prepared once for any number of calls.
+
+    Make one with `from_edge_index` or `from_adjacency`. It owns its data: editing the input afterwards
+    changes nothing. Sizes are read from the shapes of tensors, so compiled code can treat them as dynamic.
+    """
+
+    _structure: Structure
+    _given: Tensor  # [edges of the input, 0]
+    _looped: bool  # whether loops were replaced, so that replacing them again would change nothing
+    is_dense: bool
+
+    @staticmethod
+    def from_edge_index(
+        edge_index: Tensor, num_nodes: int | tuple[int, int], *, self_loops: bool = False
+    ) -> "Graph":
+        """A graph from int32 or int64 ids [2, E], sources in row 0, in any order.
+
+        `num_nodes` is one count, or (num_src, num_dst) for a bipartite graph. `self_loops` drops the
+        existing loops, then appends min(num_src, num_dst) new ones.
+        """
+        return edge_graph(edge_index, num_nodes, self_loops=self_loops, cached=False)
+
+    @staticmethod
+    def from_adjacency(adj: Any, *, self_loops: bool = False) -> "Graph":
+        """A graph in which i attends to j where adj[i, j] != 0. `adj` is dense, torch.sparse or SciPy."""
+        check_adjacency(adj, "adj")
+        return matrix_graph(adj, self_loops=self_loops, positive=False, cached=False)
+
+    @property
+    def num_src(self) -> int:
+        return self._structure.by_src.ptr.shape[0] - 1
+
+    @property
+    def num_dst(self) -> int:
+        return self._structure.by_dst.ptr.shape[0] - 1
+
+    @property
+    def num_edges(self) -> int:
+        return self._structure.by_dst.edge.shape[0]
+
+    @property
+    def num_given_edges(self) -> int:
+        """How many edges the input had: the range of `edge_ids`."""
+        return self._given.shape[0]
+
+    @property
+    def batch_shape(self) -> torch.Size:
+        return torch.Size()
+
+    @property
+    def device(self) -> torch.device:
+        return self._given.device
+
+    @property
+    def in_degree(self) -> Tensor:
+        """The number of edges into each target."""
+        return self._structure.by_dst.ptr.diff().long()
+
+    @property
+    def has_empty_rows(self) -> bool:
+        """False only if every target is known to have a source. It never waits for a device."""
+        return self._structure.has_empty_rows
+
+    @property
+    def edge_index(self) -> Tensor:
+        """A new int64 tensor [2, E]: the edges in the caller's order, with added loops last."""
+        sorted_rows = (self._structure.by_dst, self._structure.by_src)
+        return torch.stack([r.neighbor.scatter(0, r.edge.long(), r.neighbor) for r in sorted_rows]).long()
+
+    @property
+    def edge_ids(self) -> Tensor:
+        """Each edge's position in the input, or -1 for an added loop."""
+        origin = self._structure.origin
+        return torch.arange(self.num_edges, device=self.device) if origin is None else origin.long()
+
+    def to(self, device: torch.device | str | int, *, non_blocking: bool = False) -> "Graph":
+        """This graph on another device."""
+        if not isinstance(device, torch.device | str | int):
+            raise TypeError(f"device must be a torch.device or its name, got {describe(device)}")
+        given = self._given.to(device)
+        if given is self._given:
+            return self
+        tensors = [t.to(device, non_blocking=non_blocking) for t in self._structure.tensors()]
+        return Graph(Structure.of(tensors, self.has_empty_rows), given, self._looped, self.is_dense)
+
+    def __repr__(self) -> str:
+        sizes = f"num_src={self.num_src}, num_dst={self.num_dst}, num_edges={self.num_edges}"
+        return f"Graph({sizes}, is_dense={self.is_dense}, device='{self.device}')"
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Only edges and sizes are stored, so stored graphs outlive changes to the arrays above."""
+        return {
+            "version": FORMAT_VERSION,
+            "edge_index": self.edge_index.int(),
+            "edge_ids": self._structure.origin,
+            "num_nodes": (self.num_src, self.num_dst),
+            "num_given_edges": self.num_given_edges,
+            "self_loops": self._looped,
+            "is_dense": self.is_dense,
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if state["version"] > FORMAT_VERSION:
+            raise ValueError(f"this Graph has format version {state['version']}: it needs a newer fastgat")
+        edges = Graph.from_edge_index(state["edge_index"], state["num_nodes"])
+        self.__dict__.update(
+            _structure=edges._structure._replace(origin=state["edge_ids"]),
+            _given=edges._given.new_empty((state["num_given_edges"], 0)),
+            _looped=state["self_loops"],
+            is_dense=state["is_dense"],
+        )
+
+
+def edge_graph(
+    edge_index: Tensor, num_nodes: Any, *, self_loops: bool, cached: bool, name: str = "edge_index"
+) -> Graph:
+    if not isinstance(edge_index, Tensor) or edge_index.dtype not in (torch.int32, torch.int64):
+        raise TypeError(f"{name} must be an int32 or int64 tensor [2, E], got {describe(edge_index)}")
+    if edge_index.layout != torch.strided or edge_index.dim() != 2 or edge_index.shape[0] != 2:
+        raise ValueError(f"{name} must be a dense tensor of shape [2, E], got {describe(edge_index)}")
+    if type(edge_index).__name__ == "EdgeIndex":  # PyG's subclass
+        edge_index = edge_index.as_tensor()  # type: ignore[attr-defined]
+    self_loops = bool(self_loops)
+    structure = build(
+        edge_index, *_node_counts(num_nodes), dense=False, self_loops=self_loops, positive=False, cached=cached
+    )
+    given = edge_index.new_empty((edge_index.shape[1], 0), dtype=torch.int32)
+    return Graph(structure, given, self_loops, False)
+
+
+def matrix_graph(adj: Any, *, self_loops: bool, positive: bool, cached: bool) -> Graph:
+    num_src, num_dst = _node_counts((adj.shape[1], adj.shape[0]))
+    self_loops = bool(self_loops)
+    if not isinstance(adj, Tensor) or adj.layout != torch.strided:
+        edge_index, _ = sparse_edges(adj, positive)
+        return edge_graph(edge_index, (num_src, num_dst), self_loops=self_loops, cached=cached)
+    structure = build(
+        adj, num_src, num_dst, dense=True, self_loops=self_loops, positive=positive, cached=cached
+    )
+    return Graph(structure, adj.new_empty((num_src * num_dst, 0), dtype=torch.int32), self_loops, True)
+
+
+def _node_counts(num_nodes: Any) -> tuple[int, int]:
+    counts = num_nodes if isinstance(num_nodes, tuple | list) else (num_nodes, num_nodes)
+    if len(counts) != 2 or not all(hasattr(n, "__index__") and not isinstance(n, bool) for n in counts):
+        raise TypeError(f"num_nodes must be an integer or a pair (num_src, num_dst), got {num_nodes!r}")
+    num_src, num_dst = (n if isinstance(n, int | torch.SymInt) else operator.index(n) for n in counts)
+    # A symbolic size is checked when the operator runs: a bound here would become a guard.
+    if not torch.compiler.is_compiling() and not (0 <= num_src <= MAX_COUNT and 0 <= num_dst <= MAX_COUNT):
+        raise ValueError(f"num_nodes must be between 0 and {MAX_COUNT:,}, got {num_nodes}")
+    return num_src, num_dst  # type: ignore[return-value]
+
+
+def _flatten(graph: Graph) -> tuple[list[Tensor], list[bool]]:
+    return [graph._given, *graph._structure.tensors()], [graph._looped, graph.is_dense]
+
+
+def _flatten_with_keys(graph: Graph) -> tuple[list[tuple[Any, Tensor]], list[bool]]:
+    tensors, flags = _flatten(graph)
+    return [(pytree.SequenceKey(i), tensor) for i, tensor in enumerate(tensors)], flags
+
+
+def _unflatten(leaves: Any, flags: list[bool]) -> Graph:
+    given, *tensors = leaves
+    return Graph(Structure.of(tensors), given, *flags)
+
+
+pytree.register_pytree_node(
+    Graph, _flatten, _unflatten, serialized_type_name="fastgat.Graph", flatten_with_keys_fn=_flatten_with_keys
+)
+Graph.__module__ = "fastgat"  # pickles name the public path, wherever the class lives
+torch.serialization.add_safe_globals([Graph])

@@ -1,0 +1,152 @@
+"""Argument checks of the operators. Nothing reaches a kernel without passing them."""
+
+import math
+import numbers
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastgat._runtime import describe
+from fastgat.backends.interface import Inputs, sum_dtype
+from fastgat.graph import Graph
+
+_FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
+
+
+def check_number(number: Any, name: str) -> float:
+    if not isinstance(number, float | int) and not isinstance(number, numbers.Real):
+        raise TypeError(f"{name} must be a number, got {describe(number)}")
+    if not -math.inf < number < math.inf:
+        raise ValueError(f"{name} must be finite, got {number}")
+    return float(number)
+
+
+def check_rate(rate: Any, name: str = "dropout") -> float:
+    rate = check_number(rate, name)
+    if not 0 <= rate <= 1:
+        raise ValueError(f"{name} must be between 0 and 1, got {rate}")
+    return rate
+
+
+def check_features(tensor: Any, name: str, axes: str) -> None:
+    """Check the tensor that sets the dtype, device and batch shape of a call."""
+    if not isinstance(tensor, Tensor) or tensor.dtype not in _FLOATS:
+        raise TypeError(
+            f"{name} must be a float32, float64, float16 or bfloat16 tensor, got {describe(tensor)}"
+        )
+    _check_layout(tensor, name)
+    if tensor.dim() < 3:
+        raise ValueError(f"{name} must have shape [..., {axes}], got {list(tensor.shape)}")
+
+
+def check_inputs(inputs: Inputs, graph: Graph | None, value_name: str) -> tuple[Inputs, int]:
+    """The inputs, cast where autocast is on, and the number of targets. `value` has been checked."""
+    value, src, dst, att, term, bias, weight = inputs
+    *batch, num_src, heads, _ = value.shape
+    v2 = att is not None
+    src_name, dst_name, term_name = _V2_NAMES if v2 else _GAT_NAMES
+    width: tuple[int, ...] = ()
+    if att is not None:
+        assert src is not None
+        width = (src.shape[-1],)
+        att = _match(att, "att", value, value_name, False)
+        _check_shape(att, "att", (heads, *width), "H, C")
+    if src is not None:
+        src = _match(src, src_name, value, value_name, v2)
+        _check_shape(src, src_name, (*batch, num_src, heads, *width), "..., N_src, H" + ", C" * v2)
+    if dst is not None:
+        dst = _match(dst, dst_name, value, value_name, v2)
+    if term is not None:
+        term = _match(term, term_name, value, value_name, v2)
+    if bias is not None:
+        bias = _match(bias, "edge_bias", value, value_name, False)
+    if weight is not None:
+        weight = _match(weight, "edge_weight", value, value_name, False)
+
+    if graph is None:
+        num_dst = _all_pairs_targets(num_src, ((dst, 2 + v2), (term, 3 + v2), (bias, 3), (weight, 3)))
+    else:
+        _check_graph(graph, value, value_name)
+        num_dst = graph.num_dst
+    if dst is not None:
+        _check_shape(dst, dst_name, (*batch, num_dst, heads, *width), "..., N_dst, H" + ", C" * v2)
+    if term is not None or bias is not None or weight is not None:
+        edges = (num_dst, num_src) if graph is None or graph.is_dense else (graph.num_edges,)
+        for tensor, name, tail in ((term, term_name, width), (bias, "edge_bias", ()), (weight, "edge_weight", ())):
+            if tensor is not None:
+                _check_edge_shape(tensor, name, batch, edges, heads, tail)
+    return Inputs(value, src, dst, att, term, bias, weight), num_dst
+
+
+_GAT_NAMES = ("score_src", "score_dst", "edge_score")
+_V2_NAMES = ("x_src", "x_dst", "edge_feat")
+
+
+def _check_layout(tensor: Tensor, name: str) -> None:
+    if tensor.layout != torch.strided or tensor.is_nested:
+        raise TypeError(f"{name} must be a dense tensor, got {'a nested one' if tensor.is_nested else tensor.layout}")
+
+
+def _match(tensor: Any, name: str, value: Tensor, value_name: str, is_feature: bool) -> Tensor:
+    """Features share value's dtype. Scores may also be float32 beside half-precision values."""
+    if not isinstance(tensor, Tensor) or tensor.dtype not in _FLOATS:
+        raise TypeError(f"{name} must be a {value.dtype} tensor like {value_name}, got {describe(tensor)}")
+    _check_layout(tensor, name)
+    if tensor.device != value.device:
+        raise ValueError(f"{name} is on {tensor.device}, but {value_name} is on {value.device}")
+    if tensor.dtype == value.dtype:
+        return tensor
+    dtype = value.dtype if is_feature else sum_dtype(value.dtype)
+    if tensor.dtype != dtype and not torch.is_autocast_enabled(value.device.type):
+        raise TypeError(f"{name} is {tensor.dtype}, but {value_name} is {value.dtype}")
+    return tensor.to(dtype)
+
+
+def _check_shape(tensor: Tensor, name: str, shape: tuple[int, ...], axes: str) -> None:
+    if tensor.shape != shape:
+        raise ValueError(f"{name} must have shape [{axes}] = {list(shape)}, got {list(tensor.shape)}")
+
+
+def _check_graph(graph: Any, value: Tensor, value_name: str) -> None:
+    if not isinstance(graph, Graph):
+        raise TypeError(
+            f"graph must be a Graph or None, got {describe(graph)}: "
+            "make one with Graph.from_edge_index or Graph.from_adjacency"
+        )
+    if graph.device != value.device:
+        raise ValueError(f"graph is on {graph.device}, but {value_name} is on {value.device}: use graph.to")
+    if graph.num_src != value.shape[-3]:
+        raise ValueError(
+            f"{value_name} of shape {list(value.shape)} has {value.shape[-3]} sources on its third axis "
+            f"from the end, but graph has {graph.num_src}"
+        )
+
+
+def _all_pairs_targets(num_src: int, candidates: tuple[tuple[Tensor | None, int], ...]) -> int:
+    """Without a graph, N_dst comes from the first tensor with that axis, at its distance from the end."""
+    for tensor, axis in candidates:
+        if tensor is not None and tensor.dim() >= axis:
+            return tensor.shape[-axis]
+    return num_src
+
+
+def _check_edge_shape(
+    tensor: Tensor, name: str, batch: list[int], edges: tuple[int, ...], heads: int, tail: tuple[int, ...]
+) -> None:
+    shape = tensor.shape
+    lead = len(shape) - len(edges) - 1 - len(tail)
+    head_axis = lead + len(edges)
+    if not (
+        lead in (0, len(batch))
+        and all(size == full or size == 1 for size, full in zip(shape[:lead], batch, strict=False))
+        and shape[lead:head_axis] == edges
+        and (shape[head_axis] == heads or shape[head_axis] == 1)
+        and shape[head_axis + 1 :] == tail
+    ):
+        axes = ("E" if len(edges) == 1 else "N_dst, N_src") + ", H" + ", C" * len(tail)
+        leading = f", alone or after the leading dimensions {batch} (each may be 1)" if batch else ""
+        raise ValueError(
+            f"{name} must have shape [{axes}] = {[*edges, heads, *tail]} (H may be 1){leading}, "
+            f"got {list(shape)}"
+        )

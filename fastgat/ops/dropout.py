@@ -1,0 +1,58 @@
+"""Dropout of input features. torch's own draws one number at a time on the CPU, and stores its mask."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastgat._runtime import cpu_module, is_traced, is_transformed
+from fastgat.backends import cpu, reference, selection
+from fastgat.backends.interface import sum_dtype
+from fastgat.backends.native import DTYPES
+from fastgat.ops.autograd import needs_reference
+from fastgat.ops.checks import check_rate
+
+
+def draw_seed(device: torch.device) -> Tensor:
+    """A tensor from torch's generator, so that `manual_seed`, checkpointing and CUDA graphs all work."""
+    return torch.randint(2**62, (1,), device=device)
+
+
+def feature_dropout(x: Tensor, p: float, training: bool = True) -> Tensor:
+    """`F.dropout`, several times faster on the CPU. Of a sparse tensor it drops the stored values."""
+    if check_rate(p) == 0 or not training:
+        return x
+    if x.layout != torch.strided:
+        return _drop_stored(x, p)
+    if not (x.is_cpu and cpu_module and x.dtype in DTYPES) or is_traced(x):
+        return torch.nn.functional.dropout(x, p)
+    seed = draw_seed(x.device)
+    if is_transformed() or selection.select("cpu") == "reference":
+        return _reference(x, seed, p)
+    return _HashedDropout.apply(x, seed, p)
+
+
+def _drop_stored(x: Tensor, p: float) -> Tensor:
+    if x.layout == torch.sparse_csr:
+        values = feature_dropout(x.values(), p)
+        return torch.sparse_csr_tensor(x.crow_indices(), x.col_indices(), values, x.shape, check_invariants=False)
+    x = x.to_sparse_coo().coalesce()
+    values = feature_dropout(x.values(), p)
+    return torch.sparse_coo_tensor(x.indices(), values, x.shape, is_coalesced=True, check_invariants=False)
+
+
+def _reference(x: Tensor, seed: Tensor, p: float) -> Tensor:
+    position = torch.arange(x.numel(), device=x.device)
+    return (x * reference.keep_factors(seed, (), position, 1, p, sum_dtype(x.dtype)).view(x.shape)).to(x.dtype)
+
+
+class _HashedDropout(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, seed: Tensor, p: float) -> Tensor:
+        ctx.seed, ctx.p = seed, p
+        return cpu.drop_elements(x, seed, p)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        drop = _reference if needs_reference(grad) or is_traced(grad) else cpu.drop_elements
+        return drop(grad, ctx.seed, ctx.p), None, None
