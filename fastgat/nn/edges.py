@@ -1,0 +1,41 @@
+"""Per-edge inputs of a layer: their shape, and their rows once self-loops have been added."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fastgat.graph import Graph
+
+
+def check_edge_rows(name: str, term: Any, rows: tuple[int, ...], device: torch.device) -> None:
+    """Raise unless `term` is a dense floating-point tensor `[..., *rows, width]` on `device`."""
+    if not isinstance(term, Tensor):
+        raise TypeError(f"{name} must be a tensor, got {type(term).__name__}")
+    if term.layout != torch.strided or not term.is_floating_point():
+        raise TypeError(f"{name} must be a dense floating-point tensor, got {term.layout} of {term.dtype}")
+    if term.device != device:
+        raise ValueError(f"{name} is on {term.device}, but the layer is on {device}")
+    if tuple(term.shape[-1 - len(rows) : -1]) != rows:
+        each = "edge" if len(rows) == 1 else "pair of target and source"
+        raise ValueError(
+            f"{name} must have a row for each {each}, so shape [..., {', '.join(map(str, rows))}, width], "
+            f"got {list(term.shape)}"
+        )
+
+
+def zeros_on_loops(term: Tensor, graph: Graph) -> Tensor:
+    """Bring the caller's rows `[..., E, W]` into the order of `graph`, with zeros on its added loops."""
+    ids = graph.edge_ids
+    return F.pad(term, (0, 0, 1, 0)).index_select(-2, ids + 1)
+
+
+def means_on_loops(term: Tensor, graph: Graph) -> Tensor:
+    """Like `zeros_on_loops`, but a loop gets the mean over its node's other incoming edges."""
+    rows = zeros_on_loops(term, graph)
+    dst = graph.edge_index[1].long()
+    wide = rows.to(torch.promote_types(rows.dtype, torch.float32))
+    total = wide.new_zeros(*rows.shape[:-2], graph.num_dst, rows.shape[-1]).index_add(-2, dst, wide)
+    mean = total / (graph.in_degree - 1).clamp(min=1).unsqueeze(-1)
+    return torch.where((graph.edge_ids < 0).unsqueeze(-1), mean.to(rows.dtype).index_select(-2, dst), rows)

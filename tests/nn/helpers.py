@@ -1,0 +1,61 @@
+"""Comparisons and probes for the tests of layers."""
+
+import re
+from pathlib import Path
+
+import torch
+from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+EXACT = {"rtol": 1e-9, "atol": 1e-10}
+
+
+def assert_same_with_gradients(ours, expected, our_leaves, expected_leaves=None, **tolerance):
+    """Compare two results, and their gradients under one random upstream gradient."""
+    tolerance = tolerance or EXACT
+    assert_close(ours, expected, **tolerance)
+    ours, expected = tree_leaves(ours), tree_leaves(expected)
+    upstream = [torch.randn_like(result) for result in ours]
+    assert_close(
+        torch.autograd.grad(ours, list(our_leaves), upstream),
+        torch.autograd.grad(expected, list(expected_leaves or our_leaves), upstream),
+        **tolerance,
+    )
+
+
+def randomised(module):
+    """`module` in float64 with every parameter redrawn, so that no zero bias hides a mistake."""
+    for parameter in module.double().parameters():
+        torch.nn.init.normal_(parameter, std=0.5)
+    return module
+
+
+def leaf(*shape):
+    return torch.randn(shape, dtype=torch.float64, requires_grad=True)
+
+
+def random_edges(num_src, num_dst, count):
+    return torch.stack([torch.randint(num_src, (count,)), torch.randint(num_dst, (count,))])
+
+
+def run_page(name):
+    """Run the Python blocks of a page under docs/ in order, and return the names they define."""
+    page = (Path(__file__).parents[2] / "docs" / name).read_text(encoding="utf-8")
+    names = {}
+    for block in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
+        exec(block, names)
+    return names
+
+
+class LargestFloat(TorchDispatchMode):
+    """Records in `numel` the largest floating-point tensor that an operation allocates."""
+
+    numel = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        for tensor in () if func.is_view else tree_leaves(result):
+            if isinstance(tensor, torch.Tensor) and tensor.is_floating_point():
+                self.numel = max(self.numel, tensor.numel())
+        return result
