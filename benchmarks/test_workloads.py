@@ -1,0 +1,55 @@
+"""The presets under pytest-benchmark: a group for each case, and in it a row for each contender."""
+
+import os
+from dataclasses import replace
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import pytest
+import torch
+
+from fastgat.bench.case import Case
+from fastgat.bench.cell import Contest
+from fastgat.bench.contenders import OURS, select
+from fastgat.bench.contenders.base import Skipped
+from fastgat.bench.machine import describe, synchronize
+from fastgat.bench.presets import PRESETS, SYNTHETIC
+from fastgat.bench.timing import MIN_REPEATS, time_once
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+# Consecutive tests share a case, and so its inputs and the results to agree with.
+_contest = lru_cache(maxsize=1)(Contest)
+
+
+def _entries() -> list[Any]:
+    folder = os.environ.get("FASTGAT_DATA")
+    entries = []
+    for label, preset in PRESETS.items():
+        for case in (preset if folder else replace(preset, graphs=(SYNTHETIC,))).cases(folder, DEVICE):
+            group = f"{label}-{case.workload}-{Path(case.path or SYNTHETIC).stem}-{case.heads}x{case.dim}"
+            for name in (OURS, *select(preset.peers, case.workload)):
+                entries.append(pytest.param(case, name, group, id=f"{group}-{name}"))
+    return entries
+
+
+@pytest.mark.parametrize(("case", "name", "group"), _entries())
+def test_step(benchmark: Any, request: pytest.FixtureRequest, case: Case, name: str, group: str) -> None:
+    try:
+        step, error = _contest(case).enter(name)
+    except Skipped as reason:
+        pytest.skip(str(reason))
+
+    def setup() -> None:
+        step.setup()
+        synchronize(case.device)
+
+    def run() -> None:
+        step.run()
+        synchronize(case.device)
+
+    benchmark.group = group
+    benchmark.extra_info.update(describe(case.device), relative_error=error)
+    budget = float(request.config.getoption("benchmark_max_time"))
+    benchmark.pedantic(run, setup=setup, rounds=max(MIN_REPEATS, int(budget / time_once(step, case.device))))

@@ -1,0 +1,5 @@
+"""Speed and memory measurements, shared by `fastgat bench` and benchmarks/. Not a public API.
+
+A `Case` names what is measured, `workloads` turns it into a step for each of the `contenders`, and
+`cell.measure` compares, times and weighs those steps. docs/benchmarking.md gives the method.
+"""

@@ -1,0 +1,88 @@
+"""What one cell of a benchmark measures."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+
+import torch
+
+from fastgat.data import GraphData, load_graph, synthetic_citations
+
+WORKLOADS = ("operator", "forward", "layer", "cold", "train")
+SCORES = ("gat", "gatv2")
+DTYPES = ("float32", "float64", "float16", "bfloat16")
+
+NEGATIVE_SLOPE = 0.2
+IN_FEATURES = 64
+EDGE_DIM = 8
+
+
+@dataclass(frozen=True, kw_only=True)
+class Case:
+    """A workload and its parameters, as plain values from which another process rebuilds the inputs.
+
+    `path` is a graph file, or None for the synthetic citation graph. `edge_terms` adds `edge_bias`
+    and `edge_weight` to an operator, and `EDGE_DIM` edge features to a layer.
+    """
+
+    path: str | None = None
+    workload: str = "operator"
+    heads: int = 8
+    dim: int = 8
+    dtype: str = "float32"
+    dropout: float = 0.0
+    score: str = "gat"
+    edge_terms: bool = False
+    device: str = "cpu"
+
+    def __post_init__(self) -> None:
+        for name, choices in (("workload", WORKLOADS), ("score", SCORES), ("dtype", DTYPES)):
+            if getattr(self, name) not in choices:
+                raise ValueError(f"{name} must be one of {', '.join(choices)}, got {getattr(self, name)!r}")
+        for name in ("heads", "dim"):
+            if getattr(self, name) < 1:
+                raise ValueError(f"{name} must be at least 1, got {getattr(self, name)}")
+        if not 0 <= self.dropout < 1:
+            raise ValueError(f"dropout must be at least 0 and below 1, got {self.dropout}")
+        if self.workload == "train" and (self.score != "gat" or self.edge_terms):
+            raise ValueError("workload 'train' is pyGAT's model, which has neither GATv2 nor edge terms")
+        _check_device(self.device)
+
+    @property
+    def torch_dtype(self) -> torch.dtype:
+        return getattr(torch, self.dtype)
+
+    @property
+    def data(self) -> GraphData:
+        return _load(self.path)
+
+    @property
+    def num_nodes(self) -> int:
+        return self.data.graph.num_dst
+
+    @property
+    def num_edges(self) -> int:
+        """Edges once every node has exactly one self-loop, as in every workload."""
+        src, dst = self.data.graph.edge_index
+        return int((src != dst).sum()) + self.num_nodes
+
+
+def _check_device(name: str) -> None:
+    try:
+        device = torch.device(name)
+    except RuntimeError:
+        raise ValueError(f"device must be a torch device such as cpu or cuda:0, got {name!r}") from None
+    module = getattr(torch, device.type, None)
+    if not hasattr(module, "device_count") or (device.index or 0) >= module.device_count():  # type: ignore[union-attr]
+        raise ValueError(f"device {name!r} is not available")
+
+
+@lru_cache(maxsize=1)
+def _load(path: str | None) -> GraphData:
+    data = synthetic_citations() if path is None else load_graph(path)
+    sources, targets = data.graph.num_src, data.graph.num_dst
+    if sources != targets or targets == 0:
+        raise ValueError(
+            f"{path}: the benchmarks add self-loops, so they need one non-empty set of nodes, "
+            f"but this graph has {sources} sources and {targets} targets"
+        )
+    return data

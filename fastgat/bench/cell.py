@@ -1,0 +1,138 @@
+"""Measure one case: compare the contenders, time them in turns, then weigh each."""
+
+import math
+import statistics
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+from typing import Any
+
+from fastgat.bench.agreement import Mismatch, comparable, compare
+from fastgat.bench.case import Case
+from fastgat.bench.contenders import CONTENDERS, OURS
+from fastgat.bench.contenders.base import Skipped
+from fastgat.bench.memory import peak_in_fresh_process
+from fastgat.bench.timing import interleave, time_once
+from fastgat.bench.workloads import Step, make_workload
+
+Progress = Callable[[Sequence[str], str], Iterable[str]]
+
+
+@dataclass
+class Entry:
+    """One contender's measurements. `note` says why any that were asked for are missing."""
+
+    seconds: float | None = None
+    quartiles: tuple[float, float] | None = None
+    repeats: int = 0
+    peak_bytes: int | None = None
+    error: float | None = None
+    note: str | None = None
+
+
+@dataclass
+class Cell:
+    case: Case
+    graph: str
+    nodes: int
+    edges: int
+    entries: dict[str, Entry]
+
+    @property
+    def best_peer(self) -> str | None:
+        times = {
+            name: e.seconds
+            for name, e in self.entries.items()
+            if e.seconds and CONTENDERS[name].role == "peer"
+        }
+        return min(times, key=times.__getitem__, default=None)
+
+    def ratio(self, name: str | None, field: str = "seconds") -> float | None:
+        """The named contender's time or `peak_bytes` over fastgat's, if both were measured."""
+        theirs = getattr(self.entries[name], field) if name in self.entries else None
+        ours = getattr(self.entries[OURS], field)
+        return theirs / ours if theirs and ours else None
+
+    def to_json(self) -> dict[str, Any]:
+        return {**asdict(self), "best_peer": self.best_peer, "speedup": self.ratio(self.best_peer)}
+
+
+class Contest:
+    """Hands out the steps of one case, each checked against fastgat's results and warmed up."""
+
+    def __init__(self, case: Case) -> None:
+        self.case = case
+        self._workload = make_workload(case)
+        self._comparable = self._workload if comparable(case) == case else make_workload(comparable(case))
+        self._expected = self._comparable.step(CONTENDERS[OURS]).once()
+
+    def enter(self, name: str) -> tuple[Step, float | None]:
+        """The contender's step and its relative error. Raises `Skipped` or `Mismatch`."""
+        contender, checked = CONTENDERS[name], self._comparable
+        who = f"{name} and {OURS}"
+        if name == OURS:
+            # Peers vouch for single precision, and single precision for the dtype that is timed.
+            who = f"{OURS} in {self.case.dtype} and in {checked.case.dtype}"
+            if checked.case.dtype != self.case.dtype:
+                checked = make_workload(replace(self.case, dropout=0.0))
+        step = error = None
+        if contender.role != "yardstick":
+            step = checked.step(contender)
+            error = compare(step.once(), self._expected, checked.case.dtype, who)
+        if step is None or checked is not self._workload:
+            step = self._workload.step(contender)
+            step.once()
+        return step, error
+
+
+def measure(
+    case: Case,
+    others: Iterable[str],
+    *,
+    budget: float,
+    memory: bool = False,
+    progress: Progress = lambda names, label: names,
+) -> Cell:
+    """Measure fastgat and the named `others`, timing for about `budget` seconds in all.
+
+    Another contender's failure becomes its entry's note. A failure of fastgat, or a `Mismatch`, is raised.
+    """
+    if not 0 <= budget < math.inf:
+        raise ValueError(f"budget must be a finite number of seconds, at least 0, got {budget}")
+    entries = {name: Entry() for name in (OURS, *others)}
+    timed = _time(case, entries, budget, progress)
+    for name in progress(timed, "memory") if memory else ():
+        with _noting(name, entries[name], "memory "):
+            entries[name].peak_bytes = peak_in_fresh_process(case, name)
+    return Cell(case, case.data.name, case.num_nodes, case.num_edges, entries)
+
+
+def _time(case: Case, entries: dict[str, Entry], budget: float, progress: Progress) -> list[str]:
+    contest = Contest(case)
+    timers = {}
+    for name in progress(list(entries), "compare"):
+        with _noting(name, entries[name]):
+            step, entries[name].error = contest.enter(name)
+            timers[name] = partial(time_once, step, case.device)
+    for name, samples in interleave(timers, budget).items():
+        low, median, high = statistics.quantiles(samples, n=4, method="inclusive")
+        entries[name].seconds, entries[name].quartiles, entries[name].repeats = (
+            median,
+            (low, high),
+            len(samples),
+        )
+    return list(timers)
+
+
+@contextmanager
+def _noting(name: str, entry: Entry, stage: str = "") -> Iterator[None]:
+    try:
+        yield
+    except Skipped as reason:
+        entry.note = f"{stage}skipped: {reason}"
+    except Exception as error:
+        if name == OURS or isinstance(error, Mismatch):
+            raise
+        first_line = str(error).strip().partition("\n")[0]
+        entry.note = f"{stage}failed: {type(error).__name__}: {first_line}"

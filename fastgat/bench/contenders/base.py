@@ -1,0 +1,87 @@
+"""The interface between the workloads and whatever competes in them."""
+
+import importlib.util
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from fastgat.bench.case import Case
+
+# A "peer" is another library, "plain" is dense PyTorch, and a "yardstick" computes something cheaper.
+Role = Literal["ours", "peer", "plain", "yardstick"]
+
+
+class Skipped(Exception):
+    """A contender cannot take part in a case. The message says why."""
+
+
+class Layer(NamedTuple):
+    """A layer, called as `call(x, *prepare(edge_index, edge_attr))`.
+
+    `prepare` is what its users do once for each graph. The edge list it gets has no added loops.
+    """
+
+    call: Callable[..., Tensor]
+    parameters: list[nn.Parameter]
+    prepare: Callable[[Tensor, Tensor | None], tuple[Any, ...]]
+
+
+class Contender:
+    """One way to compute graph attention. It implements the methods that its `workloads` call."""
+
+    name: str
+    role: Role
+    workloads: tuple[str, ...]
+
+    def footprint(self, case: Case) -> int:
+        """Estimated peak bytes of one step, where that can be far more than the inputs."""
+        return 0
+
+    def operator(self, case: Case, edge_index: Tensor) -> Callable[..., Tensor]:
+        """Attention over `edge_index`, which has its loops and is sorted by target.
+
+        The result takes the positional tensors of `gat_attention` or `gatv2_attention`, and
+        `edge_bias` and `edge_weight` by keyword.
+        """
+        raise NotImplementedError
+
+    def layer(self, case: Case, weights: Mapping[str, Tensor]) -> Layer:
+        """A layer with concatenated heads and the `weights` of `workloads.Layer`."""
+        raise NotImplementedError
+
+    def model(self, case: Case, features: int, classes: int) -> nn.Module:
+        """A model with the interface and `state_dict` of pyGAT's `GAT`."""
+        raise NotImplementedError
+
+
+def import_peer(name: str) -> Any:
+    """Import a peer's module, or raise `Skipped` if the peer is not installed."""
+    package = name.partition(".")[0]
+    if importlib.util.find_spec(package) is None:
+        raise Skipped(f"{package} is not installed")
+    return importlib.import_module(name)
+
+
+def load_weights(
+    module: nn.Module, case: Case, weights: Mapping[str, Tensor], names: Mapping[str, str]
+) -> list[nn.Parameter]:
+    """Move `module` to the case's device and dtype, give it `weights`, and return its parameters.
+
+    `names` maps each weight to the module's name for it. The other parameters are biases, which
+    libraries put in different places: they are computed, but set to zero.
+    """
+    module.to(case.device, case.torch_dtype)
+    with torch.no_grad():
+        for parameter in module.parameters():
+            parameter.zero_()
+        for name, weight in weights.items():
+            parameter = module.get_parameter(names[name])
+            parameter.copy_(weight.view_as(parameter))
+    return list(module.parameters())
+
+
+def edge_bytes(case: Case, *, messages: float, scores: float) -> int:
+    """The size of so many E×H×D and E×H tensors."""
+    return int(case.num_edges * case.heads * (messages * case.dim + scores) * case.torch_dtype.itemsize)

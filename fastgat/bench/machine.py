@@ -1,0 +1,74 @@
+"""The machine that a measurement runs on: what it is, and how much memory it has left."""
+
+import os
+import platform
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import fastgat
+from fastgat.backends import default_backend
+from fastgat.backends.cpu import instruction_set
+from fastgat.bench.contenders.base import Skipped
+
+# Footprints are estimates, and the kernel kills a process that overshoots.
+_USABLE_SHARE = 0.85
+
+
+def describe(device: str) -> dict[str, Any]:
+    """Hardware, threads and versions, for the head of a report."""
+    versions = {
+        "python": platform.python_version(),
+        "fastgat": fastgat.__version__,
+        "torch": torch.__version__,
+    }
+    for package in ("torch_geometric", "pyg_lib", "torch_scatter", "dgl", "triton"):
+        for distribution in metadata.distributions(name=package):
+            versions.setdefault(package, distribution.version)
+    on_gpu = torch.device(device).type == "cuda"
+    return {
+        "cpu": proc_field("/proc/cpuinfo", "model name") or platform.machine(),
+        "instruction_set": instruction_set(),
+        "threads": torch.get_num_threads(),
+        "gpu": torch.cuda.get_device_name(device) if on_gpu else None,
+        "device": device,
+        "backend": default_backend(device),
+        "versions": versions,
+    }
+
+
+def synchronize(device: str) -> None:
+    """Wait for the work queued on `device`."""
+    if not device.startswith("cpu"):
+        torch.accelerator.synchronize(device)
+
+
+def require_memory(size: int, device: str) -> None:
+    """Raise `Skipped` unless `size` more bytes fit on `device`."""
+    available = available_memory(device)
+    if size > _USABLE_SHARE * available:
+        raise Skipped(
+            f"would need about {size / 1e9:,.1f} GB of memory, of {available / 1e9:,.1f} GB available"
+        )
+
+
+def available_memory(device: str) -> int:
+    if torch.device(device).type == "cuda":
+        torch.cuda.empty_cache()
+        return torch.cuda.mem_get_info(device)[0]
+    field = proc_field("/proc/meminfo", "MemAvailable")
+    available = (
+        int(field.split()[0]) * 1024 if field else os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    )
+    container = Path("/sys/fs/cgroup/memory.max")
+    limit = container.read_text().strip() if container.exists() else "max"
+    return available if limit == "max" else min(available, int(limit))
+
+
+def proc_field(path: str, key: str) -> str | None:
+    """The first value of `key` in one of Linux's "key: value" files, or None without either."""
+    lines = Path(path).read_text().splitlines() if os.path.exists(path) else []
+    fields = (line.partition(":") for line in lines)
+    return next((value.strip() for name, _, value in fields if name.strip() == key), None)

@@ -1,0 +1,68 @@
+"""The sets of cases that the project reports."""
+
+import itertools
+from dataclasses import dataclass
+from pathlib import Path
+
+from fastgat.bench.case import Case
+from fastgat.bench.contenders import PEERS
+
+SYNTHETIC = "synthetic"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Preset:
+    """Every combination of these values is a case. The defaults are the suite."""
+
+    workloads: tuple[str, ...] = ("operator", "forward", "layer", "cold")
+    graphs: tuple[str, ...] = ("cora", "pubmed", "amazon_photo", "tolokers", "blogcatalog")
+    shapes: tuple[tuple[int, int], ...] = ((8, 8), (8, 32))
+    scores: tuple[str, ...] = ("gat",)
+    dropouts: tuple[float, ...] = (0.0,)
+    dtypes: tuple[str, ...] = ("float32",)
+    edge_terms: bool = False
+    peers: tuple[str, ...] = PEERS
+
+    def cases(self, folder: str | None, device: str) -> list[Case]:
+        """The cases, with graphs that are not paths looked up in `folder`."""
+        paths = [_locate(graph, folder) for graph in self.graphs]
+        axes = (self.workloads, self.scores, self.dtypes, self.dropouts, paths, self.shapes)
+        return [
+            Case(
+                path=path,
+                workload=workload,
+                heads=heads,
+                dim=dim,
+                dtype=dtype,
+                dropout=dropout,
+                score=score,
+                edge_terms=self.edge_terms,
+                device=device,
+            )
+            for workload, score, dtype, dropout, path, (heads, dim) in itertools.product(*axes)
+        ]
+
+
+PRESETS = {
+    "suite": Preset(),
+    "dropout": Preset(workloads=("operator",), dropouts=(0.6,), peers=("no-dropout",)),
+    "odd": Preset(workloads=("operator",), shapes=((1, 7), (3, 20), (6, 121), (4, 256))),
+    "large": Preset(workloads=("operator",), graphs=("cnr_2000", "ogbl_ddi")),
+    "bfloat16": Preset(workloads=("operator",), dtypes=("bfloat16",)),
+    "gatv2": Preset(workloads=("operator",), scores=("gatv2",)),
+    "edge-terms": Preset(workloads=("operator",), edge_terms=True),
+    "train": Preset(
+        workloads=("train",), graphs=("cora",), shapes=((8, 8),), dropouts=(0.6,), peers=("dense",)
+    ),
+}
+
+
+def _locate(graph: str, folder: str | None) -> str | None:
+    if graph == SYNTHETIC:
+        return None
+    candidates = [Path(folder, f"{graph}.npz"), Path(graph)] if folder else [Path(graph)]
+    for path in candidates:
+        if path.exists():
+            return str(path)
+    where = f"and {folder} has no {graph}.npz" if folder else "and FASTGAT_DATA names no folder of graphs"
+    raise FileNotFoundError(f"graph {graph!r} is not a file, {where}")

@@ -1,0 +1,54 @@
+"""Measurements as words and table cells."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from fastgat.bench.case import EDGE_DIM, IN_FEATURES, Case
+
+MISSING = "-"
+
+WORKLOAD_TITLES = {
+    "operator": "operator, forward + backward",
+    "forward": "operator, forward alone",
+    "layer": f"layer from {IN_FEATURES} features, forward + backward",
+    "cold": f"layer from {IN_FEATURES} features, forward + backward, a new graph each call",
+    "train": "training step of pyGAT's model",
+}
+
+
+def title(case: Case) -> str:
+    """Everything about a case but its graph and shape."""
+    parts = [f"{'GAT' if case.score == 'gat' else 'GATv2'} {WORKLOAD_TITLES[case.workload]}", case.dtype]
+    if case.dropout:
+        parts.append(f"dropout {case.dropout:g}")
+    if case.edge_terms:
+        on_layer = case.workload in ("layer", "cold")
+        parts.append(f"{EDGE_DIM} edge features" if on_layer else "edge_bias and edge_weight")
+    return ", ".join(parts)
+
+
+def machine_lines(machine: Mapping[str, Any]) -> list[str]:
+    threads = f"{machine['threads']} thread{'s' * (machine['threads'] != 1)}"
+    hardware = f"{machine['cpu']} ({machine['instruction_set']}), {threads}"
+    return [
+        f"{machine['gpu']}, host {hardware}" if machine["gpu"] else hardware,
+        ", ".join(f"{name} {version}" for name, version in machine["versions"].items())
+        + f"; {machine['backend']} backend on {machine['device']}",
+    ]
+
+
+def milliseconds(seconds: float | None) -> str:
+    return MISSING if seconds is None else _digits(seconds * 1e3)
+
+
+def megabytes(size: float | None) -> str:
+    return MISSING if size is None else f"{size / 1e6:,.1f}"
+
+
+def times(ratio: float | None) -> str:
+    return MISSING if ratio is None else f"{_digits(ratio)}×"
+
+
+def _digits(number: float) -> str:
+    """Three significant digits or all before the point, and never an exponent."""
+    return f"{number:,.{sum(number < limit for limit in (0.1, 1, 10, 100))}f}"

@@ -1,0 +1,209 @@
+"""The workloads: seeded inputs for a case, and the step that each contender runs on them."""
+
+import itertools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fastgat.bench.case import EDGE_DIM, IN_FEATURES, Case
+from fastgat.bench.contenders import CONTENDERS, OURS
+from fastgat.bench.contenders.base import Contender, Skipped
+from fastgat.bench.edges import add_loops, adjacency, sort_by_target
+from fastgat.bench.machine import require_memory
+from fastgat.graph import cache
+
+Results = dict[str, Tensor]
+
+
+class Step(NamedTuple):
+    """`run` is what is measured, and returns what is compared. `setup` precedes each run, unmeasured."""
+
+    run: Callable[[], Results]
+    setup: Callable[[], None] = lambda: None
+
+    def once(self) -> Results:
+        self.setup()
+        return self.run()
+
+
+class Workload:
+    """The inputs of one case, which all contenders share."""
+
+    def __init__(self, case: Case) -> None:
+        self.case = case
+        self.edge_index = case.data.graph.edge_index.to(case.device, torch.int64).contiguous()
+        self._generator = torch.Generator().manual_seed(0)
+        rows = case.num_nodes * case.heads * case.dim
+        self._require(_NODE_TENSORS * rows, f"heads × dim = {case.heads} × {case.dim} on this graph")
+
+    def step(self, contender: Contender) -> Step:
+        """The contender's step, or `Skipped` if it cannot run this case."""
+        if self.case.workload not in contender.workloads:
+            raise Skipped(f"it has no {self.case.workload} workload, only {', '.join(contender.workloads)}")
+        require_memory(contender.footprint(self.case), self.case.device)
+        return self._step(contender)
+
+    def _step(self, contender: Contender) -> Step:
+        raise NotImplementedError
+
+    def _random(self, *shape: int, scale: float = 1.0) -> Tensor:
+        # Drawn in one dtype on the CPU, so that every dtype and device gets the same problem.
+        values = scale * torch.randn(shape, dtype=torch.float32, generator=self._generator)
+        return values.to(self.case.device, self.case.torch_dtype)
+
+    def _require(self, elements: int, what: str) -> None:
+        try:
+            require_memory(elements * self.case.torch_dtype.itemsize, self.case.device)
+        except Skipped as reason:
+            raise ValueError(f"{what} {reason}") from None
+
+
+class Operator(Workload):
+    """Attention from values and scores on a prepared graph: forward + backward, or forward alone."""
+
+    def __init__(self, case: Case) -> None:
+        super().__init__(case)
+        nodes, heads, dim = case.num_nodes, case.heads, case.dim
+        self.edge_index = sort_by_target(add_loops(self.edge_index, nodes), nodes)
+        if case.score == "gat":
+            self.tensors = {
+                "value": self._random(nodes, heads, dim),
+                "score_src": self._random(nodes, heads),
+                "score_dst": self._random(nodes, heads),
+            }
+        else:
+            self.tensors = {
+                "x_src": self._random(nodes, heads, dim),
+                "x_dst": self._random(nodes, heads, dim),
+                "att": self._random(heads, dim, scale=dim**-0.5),
+            }
+        terms = ("edge_bias", "edge_weight") if case.edge_terms else ()
+        self.edge_terms = {name: self._random(self.edge_index.shape[1], heads) for name in terms}
+        self.upstream = self._random(nodes, heads, dim)
+
+    def _step(self, contender: Contender) -> Step:
+        attend = contender.operator(self.case, self.edge_index)
+        tensors, edge_terms, upstream = tuple(self.tensors.values()), self.edge_terms, self.upstream
+
+        @torch.no_grad()
+        def forward() -> Results:
+            return {"output": attend(*tensors, **edge_terms)}
+
+        if self.case.workload == "forward":
+            return Step(forward)
+
+        names = ["output", *(f"gradient of {name}" for name in (*self.tensors, *edge_terms))]
+        leaves = [tensor.requires_grad_() for tensor in (*tensors, *edge_terms.values())]
+
+        def forward_backward() -> Results:
+            out = attend(*tensors, **edge_terms)
+            return dict(zip(names, (out, *torch.autograd.grad(out, leaves, upstream)), strict=True))
+
+        return Step(forward_backward)
+
+
+class Layer(Workload):
+    """A hidden layer's forward + backward, on one graph or (cold) on a new one each call."""
+
+    def __init__(self, case: Case) -> None:
+        super().__init__(case)
+        width = case.heads * case.dim
+        projections = (
+            {"src": IN_FEATURES} if case.score == "gat" else {"src": IN_FEATURES, "dst": IN_FEATURES}
+        )
+        vectors = ["att_src", "att_dst"] if case.score == "gat" else ["att"]
+        if case.edge_terms:
+            projections["edge"] = EDGE_DIM
+            vectors += ["att_edge"] if case.score == "gat" else []
+        self.weights = {
+            name: self._random(width, size, scale=size**-0.5) for name, size in projections.items()
+        }
+        self.weights |= {name: self._random(case.heads, case.dim, scale=case.dim**-0.5) for name in vectors}
+        self.x = self._random(case.num_nodes, IN_FEATURES).requires_grad_()
+        self.edge_attr = self._random(self.edge_index.shape[1], EDGE_DIM) if case.edge_terms else None
+        self.upstream = self._random(case.num_nodes, width)
+
+    def _step(self, contender: Contender) -> Step:
+        layer = contender.layer(self.case, self.weights)
+        leaves = [self.x, *layer.parameters]
+
+        def run(graph: tuple[Any, ...]) -> Results:
+            out = layer.call(self.x, *graph)
+            return {"output": out, "gradient of x": torch.autograd.grad(out, leaves, self.upstream)[0]}
+
+        if self.case.workload == "layer":
+            graph = layer.prepare(self.edge_index, self.edge_attr)
+            return Step(lambda: run(graph))
+
+        shifts = itertools.cycle(range(self.case.num_nodes))
+        edge_index = self.edge_index
+
+        def renumber() -> None:
+            # The same amount of work, but edges that no cache holds, whether by address or by content.
+            nonlocal edge_index
+            shift = next(shifts)
+            if shift == 0:
+                cache.clear()
+            edge_index = (self.edge_index + shift) % self.case.num_nodes
+
+        return Step(lambda: run(layer.prepare(edge_index, self.edge_attr)), renumber)
+
+
+class Train(Workload):
+    """One step of pyGAT's training loop, with dense features and a dense adjacency."""
+
+    def __init__(self, case: Case) -> None:
+        super().__init__(case)
+        data = case.data
+        if (
+            data.x is None
+            or data.y is None
+            or data.y.shape != (case.num_nodes,)
+            or data.y.is_floating_point()
+        ):
+            raise ValueError(
+                f"workload 'train' needs features and a class for each node: {data.name} lacks them"
+            )
+        self._require(
+            case.num_nodes * (case.num_nodes + data.x.shape[1]), "the dense x and adj of this graph"
+        )
+        self.x = F.normalize(data.x.to_dense().float(), p=1).to(case.device, case.torch_dtype)
+        self.adj = adjacency(self.edge_index, case.num_nodes, case.torch_dtype)
+        labelled = data.y >= 0
+        if data.train_mask is not None:
+            labelled &= data.train_mask.reshape(case.num_nodes, -1)[:, 0]
+        self.nodes = labelled.nonzero().flatten().to(case.device)
+        self.labels = data.y[labelled].to(case.device, torch.int64)
+        self.sizes = self.x.shape[1], int(data.y.max()) + 1
+        shapes = CONTENDERS[OURS].model(case, *self.sizes).state_dict()
+        self.weights = {
+            name: self._random(*w.shape, scale=(4 / sum(w.shape)) ** 0.5) for name, w in shapes.items()
+        }
+
+    def _step(self, contender: Contender) -> Step:
+        model = contender.model(self.case, *self.sizes).to(self.case.device, self.case.torch_dtype)
+        model.load_state_dict(self.weights)
+        optimizer = torch.optim.Adam(model.parameters(), lr=0.005, weight_decay=5e-4)
+        parameters = {f"gradient of {name}": parameter for name, parameter in model.named_parameters()}
+
+        def run() -> Results:
+            out = model(self.x, self.adj)
+            F.nll_loss(out[self.nodes], self.labels).backward()
+            optimizer.step()
+            gradients = {name: p.grad for name, p in parameters.items() if p.grad is not None}
+            optimizer.zero_grad()
+            return {"output": out, **gradients}
+
+        return Step(run)
+
+
+# N×H×D tensors that any step holds at once: inputs, output, upstream gradient and gradients.
+_NODE_TENSORS = 6
+_KINDS = {"operator": Operator, "forward": Operator, "layer": Layer, "cold": Layer, "train": Train}
+
+
+def make_workload(case: Case) -> Workload:
+    return _KINDS[case.workload](case)

@@ -1,0 +1,114 @@
+"""Time fastgat and measure its peak memory, beside the plain layers and the installed peers.
+
+All contenders get the same inputs and weights, and must agree before they are timed. Times are
+medians. Memory is the peak above the inputs, in a fresh process.
+
+examples:
+  fastgat bench                                    one layer on a synthetic citation graph
+  fastgat bench cora.npz --workload train --heads 8 --dropout 0.6 --peers dense
+  fastgat bench pubmed.npz --workload operator --heads 8 --dim 32 --peers all
+"""
+
+import argparse
+import sys
+
+from fastgat.bench import report
+from fastgat.bench.agreement import Mismatch
+from fastgat.bench.case import DTYPES, SCORES, WORKLOADS, Case
+from fastgat.bench.cell import Cell, measure
+from fastgat.bench.contenders import CHOICES, select
+from fastgat.bench.machine import describe
+from fastgat.cli import arguments
+from fastgat.cli.output import print_json, print_table, progress
+
+_DEFAULT_PEERS = ("dense", "dense-pairwise", "pyg", "dgl")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("data", nargs="?", metavar="DATA", help="a graph file or folder (default: a synthetic graph)")
+    add(
+        "--workload",
+        choices=WORKLOADS,
+        default="layer",
+        help="; ".join(f"{name}: {text}" for name, text in report.WORKLOAD_TITLES.items())
+        + " (default: layer)",
+    )
+    add("--heads", type=arguments.positive_int, default=1, metavar="H", help="heads (default: 1)")
+    add("--dim", type=arguments.positive_int, default=8, metavar="D", help="width of a head (default: 8)")
+    add("--dtype", choices=DTYPES, default="float32", help="of inputs and weights (default: float32)")
+    add("--dropout", type=arguments.dropout_rate, default=0.0, metavar="P", help="dropout rate (default: 0)")
+    add("--score", choices=SCORES, default="gat", help="the attention function (default: gat)")
+    add(
+        "--edge-terms",
+        action="store_true",
+        help="give an operator edge_bias and edge_weight, and a layer edge features",
+    )
+    add(
+        "--peers",
+        nargs="+",
+        choices=CHOICES,
+        metavar="NAME",
+        help=f"any of {', '.join(CHOICES)} (default: {' '.join(_DEFAULT_PEERS)})",
+    )
+    add("--device", type=arguments.device, default="cpu", help="cpu, cuda or cuda:N (default: cpu)")
+    add(
+        "--budget",
+        type=arguments.non_negative_float,
+        default=2.0,
+        metavar="SECONDS",
+        help="time to share among the contenders, each of which runs at least three times (default: 2)",
+    )
+    add("--no-memory", action="store_true", help="measure time only")
+
+
+def run(args: argparse.Namespace) -> int:
+    case = Case(
+        path=args.data,
+        workload=args.workload,
+        heads=args.heads,
+        dim=args.dim,
+        dtype=args.dtype,
+        dropout=args.dropout,
+        score=args.score,
+        edge_terms=args.edge_terms,
+        device=str(args.device),
+    )
+    others = select(args.peers or _DEFAULT_PEERS, case.workload)
+    # One that was asked for by name is listed even without this workload, and its entry says so.
+    others += [name for name in args.peers or () if name not in (*others, "all", "none")]
+    machine = describe(case.device)
+    try:
+        cell = measure(case, others, budget=args.budget, memory=not args.no_memory, progress=progress)
+    except Mismatch as error:
+        print(f"fastgat bench: error: {error}", file=sys.stderr)
+        return 1
+    if args.json:
+        print_json({"machine": machine, "synthetic": args.data is None, **cell.to_json()})
+    else:
+        print(report.title(case))
+        print(
+            f"{cell.graph}: {cell.nodes:,} nodes, {cell.edges:,} edges with self-loops; "
+            f"H×D = {case.heads}×{case.dim}"
+        )
+        print(*report.machine_lines(machine), "", sep="\n")
+        _print_entries(cell)
+    return 0
+
+
+def _print_entries(cell: Cell) -> None:
+    rows = [
+        (
+            name,
+            report.milliseconds(entry.seconds),
+            report.times(cell.ratio(name)),
+            report.megabytes(entry.peak_bytes),
+            report.times(cell.ratio(name, "peak_bytes")),
+            entry.repeats or report.MISSING,
+        )
+        for name, entry in cell.entries.items()
+    ]
+    print_table(("", "time (ms)", "vs fastgat", "peak (MB)", "vs fastgat", "runs"), rows)
+    notes = [f"{name}: {entry.note}" for name, entry in cell.entries.items() if entry.note]
+    if notes:
+        print("", *notes, sep="\n")

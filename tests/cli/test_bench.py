@@ -1,0 +1,71 @@
+import json
+import platform
+
+import numpy as np
+import pytest
+import torch
+
+from fastgat.bench.contenders import dense
+from fastgat.cli import main
+
+
+@pytest.fixture
+def ring(tmp_path):
+    nodes = np.arange(300)
+    np.savez(tmp_path / "ring.npz", edge_index=np.stack([nodes, np.roll(nodes, 1)]), num_nodes=300)
+    return str(tmp_path / "ring.npz")
+
+
+def bench(*words):
+    return main(["bench", "--budget", "0", *words])
+
+
+def test_json_has_time_memory_and_the_machine(ring, capsys):
+    assert bench(ring, "--peers", "dense", "--heads", "4", "--json") == 0
+    record = json.loads(capsys.readouterr().out)
+    assert (record["nodes"], record["edges"], record["synthetic"]) == (300, 600, False)
+    assert record["case"]["heads"] == 4
+    assert record["machine"]["threads"] == torch.get_num_threads()
+    assert record["machine"]["versions"]["torch"] == torch.__version__
+    assert {name: entry["repeats"] for name, entry in record["entries"].items()} == {"fastgat": 3, "dense": 3}
+    if platform.libc_ver()[0] == "glibc":
+        assert record["entries"]["dense"]["peak_bytes"] > 4 * 300 * 300 * 4
+
+
+def test_without_data_the_graph_is_labelled_synthetic(capsys):
+    assert bench("--workload", "forward", "--peers", "none", "--no-memory") == 0
+    lines = capsys.readouterr().out.splitlines()
+    assert "synthetic" in lines[1]
+    assert [line.split()[0] for line in lines[-2:]] == ["fastgat", "floor"]
+
+
+@pytest.mark.parametrize(
+    ("words", "reason"),
+    [
+        (["--score", "gatv2"], "the plain layer has neither"),
+        (["--workload", "operator"], "it has no operator"),
+    ],
+)
+def test_a_contender_that_cannot_run_is_listed_with_its_reason(ring, capsys, words, reason):
+    assert bench(ring, "--peers", "dense", "--edge-terms", "--no-memory", *words) == 0
+    assert f"dense: skipped: {reason}" in capsys.readouterr().out
+
+
+def test_a_mismatch_fails_the_command_and_prints_no_times(ring, capsys, monkeypatch):
+    adjacency = dense.adjacency
+    monkeypatch.setattr(dense, "adjacency", lambda *arguments: adjacency(*arguments).T)
+    assert bench(ring, "--peers", "dense") == 1
+    output = capsys.readouterr()
+    assert not output.out
+    assert "dense and fastgat disagree on the output" in output.err
+
+
+def test_training_needs_features_and_labels(ring, capsys):
+    assert bench(ring, "--workload", "train") == 2
+    assert "needs features and a class" in capsys.readouterr().err
+
+
+def test_a_bipartite_graph_is_refused(tmp_path, capsys):
+    np.savez(tmp_path / "two.npz", edge_index=np.array([[0, 2], [1, 0]]), num_src=3, num_dst=2)
+    assert bench(str(tmp_path / "two.npz")) == 2
+    assert "3 sources and 2 targets" in capsys.readouterr().err
