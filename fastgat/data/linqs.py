@@ -72,8 +72,14 @@ def _read_lines(path: Path) -> Lines:
     return [(number, line) for number, line in enumerate(text.split("\n"), start=1) if line.strip()]
 
 
+def _node_fields(line: str) -> list[str]:
+    """Where tabs separate the fields, the label may contain spaces."""
+    rest, _, label = line.strip().rpartition("\t")
+    return [*rest.split(), label.strip()] if "\t" in rest else line.split()
+
+
 def _read_nodes(path: Path, lines: Lines) -> tuple[list[str], Tensor, list[str]]:
-    first_number, width = lines[0][0], len(lines[0][1].split())
+    first_number, width = lines[0][0], len(_node_fields(lines[0][1]))
     if width < 3:
         raise ValueError(
             f"{path}, line {first_number}: expected an id, features and a label separated by tabs or "
@@ -83,7 +89,7 @@ def _read_nodes(path: Path, lines: Lines) -> tuple[list[str], Tensor, list[str]]
     labels = []
     x = np.empty((len(lines), width - 2), np.float32)
     for row, (number, line) in enumerate(lines):
-        fields = line.split()
+        fields = _node_fields(line)
         where = f"{path}, line {number}"
         if len(fields) != width:
             raise ValueError(f"{where}: {len(fields)} fields, but line {first_number} has {width}")

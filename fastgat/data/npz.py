@@ -1,7 +1,5 @@
 """Read a graph from a NumPy archive of named arrays."""
 
-import zipfile
-import zlib
 from pathlib import Path
 
 import numpy as np
@@ -34,14 +32,15 @@ def read_npz(path: Path, undirected: bool) -> GraphData:
 def _read_arrays(path: Path) -> Arrays:
     arrays = {}
     part = "not an .npz archive, or one cut short"
-    try:
-        with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
+    with path.open("rb") as file:
+        try:
+            archive = np.lib.npyio.NpzFile(file, allow_pickle=False)
             names = archive.files
             for key in (key for key in _KEYS if key in names):
                 part = f"cannot read {key}"
                 arrays[key] = np.asarray(archive[key])
-    except (zipfile.BadZipFile, zlib.error, EOFError, ValueError, RuntimeError, MemoryError) as error:
-        raise ValueError(f"{part} ({error})") from None
+        except Exception as error:  # Damage surfaces from zipfile, zlib and NumPy, which share no base class.
+            raise ValueError(f"{part} ({error})") from None
     if "edge_index" not in arrays:
         raise ValueError(f"no array named edge_index; it has {', '.join(names) or 'no arrays'}")
     return arrays

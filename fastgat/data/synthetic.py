@@ -51,7 +51,7 @@ def synthetic_citations(
 def _choose(
     y: Tensor, item_class: Tensor, count: int, in_class: float, generator: torch.Generator
 ) -> tuple[Tensor, Tensor]:
-    """Let each paper draw `count` items, popular ones more often. Returns the distinct (paper, item) pairs."""
+    """Let each paper draw `count` items, popular ones more often. Returns distinct (paper, item) pairs."""
     num_items = len(item_class)
     # Popularity falls with the square root of rank, which gives degrees a power-law tail.
     popularity = (torch.randperm(num_items, generator=generator) + 1).double().rsqrt()

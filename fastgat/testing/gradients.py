@@ -1,14 +1,14 @@
 """Compare outputs and gradients on the active backend with the float64 reference."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from fastgat.backends import use_backend
-from fastgat.testing.trace import trace
+from fastgat.testing.trace import Inputs, trace
 
 # A result may be off by this multiple of the reference backend's own error at the same precision...
 OUTPUT_FACTOR = 2
@@ -17,7 +17,7 @@ GRADIENT_FACTOR = 3
 ULPS = 4
 # In float64 the reference has no error to multiply, so the room for another order of summation is fixed.
 FLOAT64_TOLERANCE = 1e-11
-# Where the reference's output is further than this share from float64, a multiple of its error admits anything.
+# If the reference's own output is off by more than this share, a multiple of its error admits anything.
 _USELESS_ERROR = 0.25
 
 
@@ -33,6 +33,12 @@ class Deviation(NamedTuple):
     def passed(self) -> bool:
         return self.error <= self.limit  # False for NaN.
 
+    @property
+    def share_of_limit(self) -> float:
+        if self.limit == 0:
+            return 0.0 if self.passed else math.inf
+        return self.error / self.limit
+
     def __str__(self) -> str:
         return f"{self.name}: error {self.error:.3g}, limit {self.limit:.3g}, largest entry {self.scale:.3g}"
 
@@ -41,9 +47,13 @@ class Yardstick:
     """The float64 result of one call and the error allowed around it, for measuring any number of backends.
 
     `measure` must find torch's generators in the state in which the constructor found them.
+
+    Attributes:
+        own_deviations: The reference backend's errors in the dtype of the call. A multiple of themselves
+            would be no limit, so theirs is to keep half of the dtype's digits.
     """
 
-    def __init__(self, function: Callable[..., Any], inputs: Sequence[Any]) -> None:
+    def __init__(self, function: Callable[..., Any], inputs: Inputs) -> None:
         self._function, self._inputs = function, inputs
         with use_backend("reference"):
             plain = trace(function, inputs)
@@ -60,20 +70,23 @@ class Yardstick:
         summing = min(rounding, ULPS * torch.finfo(torch.float32).eps)
         cancellation = summing * max((self._scales[name] for name in exact.gradients), default=0.0)
 
-        self._limits = {}
+        self._limits: dict[str, float] = {}
+        self.own_deviations: list[Deviation] = []
         for name, scale in self._scales.items():
+            is_gradient = name in exact.gradients
+            floor = cancellation if is_gradient else 0.0
             error = _error(results.get(name), self._exact[name])
-            error = error if math.isfinite(error) else 0.0
-            if name in exact.gradients:
-                self._limits[name] = GRADIENT_FACTOR * error + max(rounding * scale, cancellation)
-                continue
-            self._limits[name] = OUTPUT_FACTOR * error + rounding * scale
-            if error > _USELESS_ERROR * scale + eps:
+            self.own_deviations.append(Deviation(name, error, max(math.sqrt(eps) * scale, floor), scale))
+            if not math.isfinite(error):
+                error = 0.0
+            if not is_gradient and error > _USELESS_ERROR * scale + eps:
                 raise AssertionError(
                     f"{name} cannot be checked: the reference backend itself is {error:.3g} from float64, "
                     f"where the largest entry is {scale:.3g}. The call is ill-conditioned in this dtype, or "
                     "draws random numbers that differ between calls or dtypes (try eval mode)."
                 )
+            factor = GRADIENT_FACTOR if is_gradient else OUTPUT_FACTOR
+            self._limits[name] = factor * error + max(rounding * scale, floor)
 
     def measure(self) -> list[Deviation]:
         """Run the call on the active backend."""

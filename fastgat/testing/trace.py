@@ -1,11 +1,13 @@
 """Run a module or function forward and backward on copies, and record every output and gradient."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+
+Inputs = tuple[Any, ...] | dict[str, Any]
 
 
 class Trace(NamedTuple):
@@ -18,7 +20,7 @@ class Trace(NamedTuple):
 
 def trace(
     function: Callable[..., Any],
-    inputs: Sequence[Any],
+    inputs: Inputs,
     *,
     float64: bool = False,
     upstream: dict[str, Tensor] | None = None,
@@ -26,7 +28,7 @@ def trace(
     """Call `function(*inputs)` and differentiate it, leaving it, the inputs and the generators as they were.
 
     Every call starts from the caller's random state, so successive calls draw the same dropout.
-    Without `upstream`, the upstream gradients are random.
+    Without `upstream`, the upstream gradients are random. A dict of `inputs` holds keyword arguments.
     """
     leaves: dict[str, Tensor] = {}
     gpus = set()
@@ -42,14 +44,17 @@ def trace(
         return leaf.clone()  # Not the leaf itself, which the function could not edit in place.
 
     with torch.enable_grad():
-        arguments = _map_tensors(copy_input, "input", tuple(inputs))
+        if isinstance(inputs, dict):
+            args, kwargs = (), {name: _map_tensors(copy_input, name, item) for name, item in inputs.items()}
+        else:
+            args, kwargs = _map_tensors(copy_input, "input", inputs), {}
         if isinstance(function, nn.Module):
             module = copy.deepcopy(function)
             function = module.double() if float64 else module
             leaves |= {name: p for name, p in module.named_parameters() if p.requires_grad}
             gpus |= {p.get_device() for p in module.parameters() if p.is_cuda}
         with torch.random.fork_rng(devices=sorted(gpus)):
-            outputs = _float_outputs(function(*arguments))
+            outputs = _float_outputs(function(*args, **kwargs))
             upstream = upstream or _random_like(outputs)
             gradients = _differentiate(outputs, upstream, leaves)
     return Trace({name: out.detach() for name, out in outputs.items()}, upstream, gradients)
@@ -88,7 +93,9 @@ def _random_like(outputs: dict[str, Tensor]) -> dict[str, Tensor]:
 def _differentiate(
     outputs: dict[str, Tensor], upstream: dict[str, Tensor], leaves: dict[str, Tensor]
 ) -> dict[str, Tensor]:
-    names = [name for name, out in outputs.items() if out.requires_grad]
+    # An output of an unexpected shape has no upstream gradient, and is left for the caller to report.
+    shapes = {name: gradient.shape for name, gradient in upstream.items()}
+    names = [name for name, out in outputs.items() if out.requires_grad and out.shape == shapes.get(name)]
     if not names or not leaves:
         return {}
     gradients = torch.autograd.grad(

@@ -1,0 +1,104 @@
+"""The operator calls that `fastgat check` runs. The default sizes are no multiple of a vector width."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastgat.graph import Graph
+from fastgat.ops import gat_attention, gatv2_attention
+
+_HUB_SOURCES = 5000
+
+
+@dataclass(frozen=True)
+class Case:
+    """One call on a random graph, which has parallel edges and, as its last target, an empty row."""
+
+    name: str
+    v2: bool = False
+    heads: int = 3
+    width: int = 5
+    value_width: int | None = None  # GATv2 only: a `value` apart from `x_src`.
+    num_src: int = 37
+    num_dst: int = 37
+    num_edges: int = 211
+    hub: bool = False  # Target 0 attends to every source, and source 0 has as many edges.
+    batch: tuple[int, ...] = ()
+    edge_terms: bool = False
+    score_scale: float = 1.0
+    negative_slope: float = 0.2
+    dropout: float = 0.0
+    return_attention: bool = False
+
+    def build(self, device: torch.device, dtype: torch.dtype) -> tuple[Callable[..., Any], dict[str, Any]]:
+        """The operator and its keyword arguments, which are the same on every call."""
+        generator = torch.Generator().manual_seed(0)
+        graph = self.graph(generator)
+        tensors = self._tensors(graph.num_edges, generator)
+        return gatv2_attention if self.v2 else gat_attention, {
+            **{name: tensor.to(device, dtype) for name, tensor in tensors.items()},
+            "graph": graph.to(device),
+            "negative_slope": self.negative_slope,
+            "dropout": self.dropout,
+            "return_attention": self.return_attention,
+        }
+
+    def graph(self, generator: torch.Generator) -> Graph:
+        count = self.num_edges + (2 * self.num_src if self.hub else 0)
+        src = torch.randint(self.num_src, (count,), generator=generator)
+        dst = torch.randint(self.num_dst - 1, (count,), generator=generator)
+        if self.hub:
+            src[: self.num_src], dst[: self.num_src] = torch.arange(self.num_src), 0
+            src[-self.num_src :] = 0
+        return Graph.from_edge_index(torch.stack([src, dst]), (self.num_src, self.num_dst))
+
+    def _tensors(self, num_edges: int, generator: torch.Generator) -> dict[str, Tensor]:
+        def random(rows: int, *width: int) -> Tensor:
+            return torch.randn(*self.batch, rows, self.heads, *width, generator=generator)
+
+        if self.v2:
+            tensors = {
+                "x_src": random(self.num_src, self.width),
+                "x_dst": random(self.num_dst, self.width),
+                "att": torch.randn(self.heads, self.width, generator=generator) * self.width**-0.5,
+            }
+            if self.value_width:
+                tensors["value"] = random(self.num_src, self.value_width)
+        else:
+            tensors = {
+                "value": random(self.num_src, self.width),
+                "score_src": random(self.num_src) * self.score_scale,
+                "score_dst": random(self.num_dst) * self.score_scale,
+            }
+        if self.edge_terms:
+            tensors |= (
+                {"edge_feat": random(num_edges, self.width)} if self.v2 else {"edge_score": random(num_edges)}
+            )
+            tensors |= {"edge_bias": random(num_edges), "edge_weight": random(num_edges)}
+        return tensors
+
+
+CASES = (
+    Case("GAT, 8x8", heads=8, width=8),
+    Case("GAT, 8x32, dropout", heads=8, width=32, dropout=0.6),
+    Case("GAT, 1x7", heads=1, width=7),
+    Case("GAT, 3x20, bipartite", width=20, num_src=53, num_dst=19),
+    Case("GAT, 6x121", heads=6, width=121),
+    Case("GAT, 19x3, batch, dropout", heads=19, width=3, batch=(3,), dropout=0.3),
+    Case("GAT, hub", num_src=_HUB_SOURCES, hub=True),
+    Case("GAT, hub, dropout", heads=2, width=8, num_src=_HUB_SOURCES, hub=True, dropout=0.5),
+    Case("GAT, scores that overflow exp", score_scale=100.0),
+    Case("GAT, negative slope", negative_slope=-0.5),
+    Case("GAT, no edges", num_edges=0),
+    Case("GAT, edge terms, batch", edge_terms=True, batch=(2,)),
+    Case("GAT, edge terms, attention, dropout", edge_terms=True, return_attention=True, dropout=0.3),
+    Case("GATv2, 8x8", v2=True, heads=8, width=8),
+    Case("GATv2, own value, bipartite, batch", v2=True, value_width=19, num_src=53, num_dst=19, batch=(2,)),
+    Case("GATv2, hub, dropout", v2=True, heads=2, num_src=_HUB_SOURCES, hub=True, dropout=0.5),
+    Case(
+        "GATv2, edge terms, attention, dropout", v2=True, edge_terms=True, return_attention=True, dropout=0.3
+    ),
+)

@@ -1,0 +1,97 @@
+"""Show versions, backends and the CPU instruction set.
+
+For each backend that cannot run here, it says why.
+
+examples:
+  fastgat info
+  fastgat info --json    to attach to a bug report
+"""
+
+import argparse
+import platform
+from importlib import metadata
+from typing import Any
+
+import torch
+
+from fastgat import __version__, backends
+from fastgat.backends import cpu
+from fastgat.cli.arguments import available_devices, backend_for
+from fastgat.cli.output import print_json, print_table
+
+_OTHER_PACKAGES = ("numpy", "scipy", "triton", "torch_geometric", "dgl")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """This command has no options of its own."""
+
+
+def run(args: argparse.Namespace) -> int:
+    report = _gather()
+    if args.json:
+        print_json(report)
+    else:
+        _print_text(report)
+    return 0
+
+
+def _gather() -> dict[str, Any]:
+    status = backends.backend_status()
+    has_cpu = status["cpu"] is None
+    return {
+        "versions": {
+            "fastgat": __version__,
+            "python": platform.python_version(),
+            "torch": str(torch.__version__),
+            **{name: _installed_version(name) for name in _OTHER_PACKAGES},
+        },
+        "platform": platform.platform(),
+        "threads": torch.get_num_threads(),
+        "instruction_set": cpu.instruction_set() if has_cpu else None,
+        "instruction_sets": cpu.instruction_sets() if has_cpu else [],
+        "backends": {name: {"available": why is None, "reason": why} for name, why in status.items()},
+        "devices": [_describe(device) for device in available_devices()],
+        "selection_rule": backends.SELECTION_RULE,
+    }
+
+
+def _describe(device: torch.device) -> dict[str, str]:
+    try:
+        backend = backend_for(device)
+    except ValueError as error:  # A bad setting is what this command is run to find.
+        backend = f"none: {error}"
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else platform.machine()
+    return {"device": str(device), "name": name, "backend": backend}
+
+
+def _installed_version(name: str) -> str | None:
+    """Read from the package's metadata, since importing an optional package is slow and can fail."""
+    try:
+        return metadata.version(name)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def _print_text(report: dict[str, Any]) -> None:
+    print_table(
+        ["package", "version"],
+        [(name, version or "not installed") for name, version in report["versions"].items()],
+    )
+    print()
+    print_table(
+        ["backend", "status"],
+        [
+            (name, "available" if backend["available"] else f"missing: {backend['reason']}")
+            for name, backend in report["backends"].items()
+        ],
+    )
+    print()
+    columns = ["device", "name", "backend"]
+    print_table(columns, [[device[column] for column in columns] for device in report["devices"]])
+    print(f"\n{report['selection_rule']}\n")
+    print(f"Platform: {report['platform']}")
+    print(f"Threads: {report['threads']}")
+    if report["instruction_set"]:
+        print(
+            f"Instruction set: {report['instruction_set']} (usable: {', '.join(report['instruction_sets'])})"
+        )

@@ -1,0 +1,117 @@
+"""Turn a graph's data into a node classification task, or say why it is not one."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fastgat.data.graph_data import MASKS, GraphData, csr_features
+from fastgat.data.split import random_split
+from fastgat.graph import Graph
+
+# Features stored dense count as a bag of words up to this share of non-zeros. Pubmed has a tenth.
+_BAG_OF_WORDS_DENSITY = 0.2
+
+
+@dataclass(frozen=True)
+class Task:
+    """Features, classes numbered from 0, and the ids of the nodes in each part of the split."""
+
+    graph: Graph
+    x: Tensor
+    y: Tensor
+    num_classes: int
+    train: Tensor
+    val: Tensor
+    test: Tensor
+    normalized: bool
+    random_split: bool
+
+
+def make_task(data: GraphData, *, normalize: bool | None, seed: int, device: torch.device) -> Task:
+    """Check `data` and prepare it for training.
+
+    Args:
+        normalize: Scale each node's features to sum to 1 in absolute value. None does so for a bag of words.
+        seed: For the split, where `data` has no masks.
+    """
+    if data.graph.num_src != data.graph.num_dst:
+        raise ValueError("the graph is bipartite, and node classification needs one set of nodes")
+    y = _classes(data)
+    x, normalized = _features(data, normalize)
+    has_masks = any(getattr(data, key) is not None for key in MASKS)
+    train, val, test = _given_split(data, y) if has_masks else random_split(y, seed)
+    if not (val.any() and test.any()):
+        raise ValueError("too few labelled nodes to split into training, validation and test sets")
+    return Task(
+        graph=data.graph.to(device),
+        x=x.to(device),
+        y=y.to(device),
+        num_classes=int(y.max()) + 1,
+        train=train.nonzero().flatten().to(device),
+        val=val.nonzero().flatten().to(device),
+        test=test.nonzero().flatten().to(device),
+        normalized=normalized,
+        random_split=not has_masks,
+    )
+
+
+def _classes(data: GraphData) -> Tensor:
+    """Number the labels from 0 without gaps. An unlabelled node, negative or NaN in the file, gets -1."""
+    if data.y is None:
+        raise ValueError("there are no labels (y) to train on")
+    if len(data.y) != data.graph.num_dst:
+        raise ValueError("y labels whole graphs, and train classifies nodes")
+    if data.y.numel() != len(data.y):
+        raise ValueError(f"y has shape {list(data.y.shape)}, and train needs one class for each node")
+    y = data.y.flatten()
+    labelled = y >= 0
+    if (y[labelled] % 1 != 0).any():
+        raise ValueError("y holds fractions, and train needs whole numbers for classes")
+    names, classes = y[labelled].unique(return_inverse=True)
+    if len(names) < 2:
+        raise ValueError(f"train needs at least two classes, and y has {len(names)}")
+    return torch.full(y.shape, -1).masked_scatter(labelled, classes)
+
+
+def _features(data: GraphData, normalize: bool | None) -> tuple[Tensor, bool]:
+    x = data.x
+    if x is None or x.shape[1] == 0:
+        raise ValueError("there are no node features (x) to train on")
+    stored_dense = x.layout == torch.strided
+    values = x if stored_dense else x.values()
+    if not values.isfinite().all():
+        raise ValueError("the node features (x) hold NaN or infinity")
+    sparse = not stored_dense or int(x.count_nonzero()) <= _BAG_OF_WORDS_DENSITY * x.numel()
+    if normalize is None:
+        normalize = sparse and bool((values >= 0).all())
+
+    tiny = torch.finfo(x.dtype).tiny  # A node with no features keeps its zeros.
+    if not sparse:
+        return x / x.abs().sum(dim=1, keepdim=True).clamp(min=tiny) if normalize else x, normalize
+    entries = x.to_sparse_coo().coalesce()
+    (rows, columns), values = entries.indices(), entries.values()
+    if normalize:
+        values = values / values.new_zeros(len(x)).index_add(0, rows, values.abs()).clamp(min=tiny)[rows]
+    return csr_features(rows, columns, values, (x.shape[0], x.shape[1])), normalize
+
+
+def _given_split(data: GraphData, y: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    masks: dict[str, Tensor] = {}
+    for key in MASKS:
+        mask = getattr(data, key)
+        if mask is None:
+            raise ValueError(f"{key} is missing; give all three masks, or none for a random split")
+        if mask.numel() != len(y):
+            raise ValueError(f"{key} has shape {list(mask.shape)}, and train needs one split: [{len(y)}]")
+        mask = mask.flatten()
+        if not mask.any():
+            raise ValueError(f"{key} selects no node")
+        if unlabelled := int((y[mask] < 0).sum()):
+            raise ValueError(f"{key} selects {unlabelled} node(s) that have no label")
+        for other, other_mask in masks.items():
+            if shared := int((mask & other_mask).sum()):
+                raise ValueError(f"{other} and {key} share {shared} node(s), which would inflate accuracy")
+        masks[key] = mask
+    train, val, test = masks.values()
+    return train, val, test

@@ -1,0 +1,94 @@
+import json
+import math
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import fastgat
+from fastgat.cli import main
+from fastgat.cli.output import print_json, print_table
+
+
+def start(*argv, **env):
+    return subprocess.Popen(
+        [sys.executable, "-m", "fastgat", *argv],
+        cwd=Path(fastgat.__file__).parents[1],
+        env=os.environ | env,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+    )
+
+
+def test_no_command_lists_the_commands(capsys):
+    assert main([]) == 0
+    assert {"info", "check", "train", "bench"} <= set(capsys.readouterr().out.split())
+
+
+@pytest.mark.parametrize("command", ["info", "check", "train", "bench"])
+def test_each_commands_help_has_examples(capsys, command):
+    with pytest.raises(SystemExit, match="0"):
+        main([command, "--help"])
+    options, _, examples = capsys.readouterr().out.partition("examples:")
+    assert "--json" in options
+    assert f"fastgat {command}" in examples
+
+
+@pytest.mark.parametrize(
+    ("argv", "cause"),
+    [
+        (["tarin"], "tarin"),
+        (["train", "--runs", "0"], "--runs: expected a whole number"),
+        (["train", "--runs", "many"], "got 'many'"),
+        (["train", "--dropout", "1.5"], "--dropout: expected a rate"),
+        (["train", "--lr", "nan"], "--lr: expected a number above 0"),
+        (["train", "--device", "cuda:99"], "no device 'cuda:99'"),
+    ],
+)
+def test_a_bad_argument_gets_one_line(capsys, argv, cause):
+    with pytest.raises(SystemExit, match="2"):
+        main(argv)
+    out, err = capsys.readouterr()
+    assert (out, err.count("\n")) == ("", 1)
+    assert cause in err
+
+
+@pytest.mark.parametrize(
+    "env", [{"FASTGAT_BACKEND": "quantum"}, {"FASTGAT_BACKEND": "cuda"}, {"FASTGAT_ISA": "quantum"}], ids=str
+)
+def test_a_bad_setting_in_the_environment_gets_one_line(env):
+    process = start("train", "--epochs", "1", "--json", **env)
+    out, err = process.communicate()
+    assert (process.returncode, out, err.count("\n")) == (2, "", 1), err
+    assert all(value in err for value in env.values())
+
+
+def test_ctrl_c_stops_without_a_traceback():
+    with start("train", "--runs", "1000") as process:
+        try:
+            assert process.stdout.readline().startswith("Data:")
+            process.send_signal(signal.SIGINT)
+            _, err = process.communicate(timeout=60)
+        finally:
+            process.kill()
+    assert (process.returncode, err) == (130, "fastgat train: interrupted\n")
+
+
+def test_a_reader_that_stops_early_causes_no_noise():
+    with start("info") as process:
+        process.stdout.close()
+        assert (process.stderr.read(), process.wait()) == ("", 141)
+
+
+def test_json_is_strict(capsys):
+    print_json({"errors": (1.5, math.nan, math.inf)})
+    assert json.loads(capsys.readouterr().out) == {"errors": [1.5, None, None]}
+
+
+def test_tables_align_numbers_right_and_text_left(capsys):
+    print_table(["name", "ms"], [("a", 1.5), ("longer", 100.25)])
+    assert capsys.readouterr().out == "name        ms\n------  ------\na          1.5\nlonger  100.25\n"
