@@ -13,9 +13,10 @@ from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
 from fastgat.graph import Graph, adjacency_graph
-from fastgat.nn.checks import check_features, check_finite, check_rate, check_size
+from fastgat.nn.checks import check_input, check_size
 from fastgat.nn.projection import project_and_score
 from fastgat.ops import feature_dropout, gat_attention, two_slope_attention
+from fastgat.ops.checks import check_number, check_rate
 
 __all__ = ["GAT", "GraphAttentionLayer", "SpGAT", "SpGraphAttentionLayer"]
 
@@ -39,9 +40,9 @@ class _Head(nn.Module):
 
     def __init__(self, in_features: int, out_features: int, alpha: float, concat: bool) -> None:
         super().__init__()
-        self.in_features = check_size("in_features", in_features)
-        self.out_features = check_size("out_features", out_features)
-        self.alpha = check_finite("alpha", alpha)
+        self.in_features = check_size(in_features, "in_features")
+        self.out_features = check_size(out_features, "out_features")
+        self.alpha = check_number(alpha, "alpha")
         self.concat = concat
         self.W = nn.Parameter(torch.empty(in_features, out_features))
 
@@ -77,7 +78,7 @@ class _Head(nn.Module):
         return F.elu(out) if settings.elu else out
 
     def _attend_alone(self, name: str, x: Tensor, adj: Any) -> Tensor:
-        check_features(name, x, self.W.t())
+        check_input(x, name, self.W.t())
         return self._attend(x, self._graph(adj, x), self.W, self.a)
 
 
@@ -103,7 +104,7 @@ class GraphAttentionLayer(_Head):
         self, in_features: int, out_features: int, dropout: float, alpha: float, concat: bool = True
     ) -> None:
         super().__init__(in_features, out_features, alpha, concat)
-        self.dropout = check_rate("dropout", dropout)
+        self.dropout = check_rate(dropout, "dropout")
         self.a = nn.Parameter(torch.empty(2 * out_features, 1))
         nn.init.xavier_uniform_(self.W, gain=_GAIN)
         nn.init.xavier_uniform_(self.a, gain=_GAIN)
@@ -147,7 +148,7 @@ class SpGraphAttentionLayer(_Head):
         self.a = nn.Parameter(torch.empty(1, 2 * out_features))
         nn.init.xavier_normal_(self.W, gain=_GAIN)
         nn.init.xavier_normal_(self.a, gain=_GAIN)
-        self.dropout: nn.Module = nn.Dropout(check_rate("dropout", dropout))
+        self.dropout: nn.Module = nn.Dropout(check_rate(dropout, "dropout"))
         self.leakyrelu = nn.LeakyReLU(self.alpha)
         self.special_spmm = SpecialSpmm()
 
@@ -197,8 +198,8 @@ class _Model(nn.Module):
     def __init__(self, nfeat: int, nhid: int, nclass: int, dropout: float, alpha: float, nheads: int) -> None:
         super().__init__()
         for name, size in (("nfeat", nfeat), ("nhid", nhid), ("nclass", nclass), ("nheads", nheads)):
-            check_size(name, size)
-        self.dropout = check_rate("dropout", dropout)
+            check_size(size, name)
+        self.dropout = check_rate(dropout, "dropout")
         self.attentions = [self._kind(nfeat, nhid, dropout, alpha) for _ in range(nheads)]
         for index, head in enumerate(self.attentions):
             self.add_module(f"attention_{index}", head)
@@ -209,7 +210,7 @@ class _Model(nn.Module):
         heads, out_att = self.attentions, self.out_att
         if _can_fuse(heads, self._kind):
             weight = torch.cat([head.W for head in heads], 1)
-            check_features("x", x, weight.t())
+            check_input(x, "x", weight.t())
             graph = self._kind._graph(adj, x)
             x = feature_dropout(x, self.dropout, self.training)
             x = heads[0]._attend(x, graph, weight, torch.stack([head.a for head in heads]))

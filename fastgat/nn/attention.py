@@ -8,10 +8,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fastgat.graph import Graph, as_graph
-from fastgat.nn.checks import check_features, check_finite, check_rate, check_size
+from fastgat.nn.checks import check_input, check_size
 from fastgat.nn.edges import check_edge_rows, means_on_loops, zeros_on_loops
 from fastgat.nn.projection import project, project_and_score, score_matrix
 from fastgat.ops import feature_dropout, gat_attention, gatv2_attention
+from fastgat.ops.checks import check_number, check_rate
 
 
 def _parameter(*shape: int) -> nn.Parameter:
@@ -48,16 +49,16 @@ class _AttentionLayer(nn.Module):
         sides = in_features if isinstance(in_features, tuple | list) else (in_features, in_features)
         if len(sides) != 2:
             raise ValueError(f"in_features must be an integer or a (source, target) pair, got {in_features}")
-        in_src, in_dst = (check_size("in_features", size) for size in sides)
+        in_src, in_dst = (check_size(size, "in_features") for size in sides)
         self.in_features = (in_src, in_dst) if sides is in_features else in_src
-        self.out_features = check_size("out_features", out_features)
-        self.heads = check_size("heads", heads)
+        self.out_features = check_size(out_features, "out_features")
+        self.heads = check_size(heads, "heads")
         self.concat = concat
-        self.negative_slope = check_finite("negative_slope", negative_slope)
-        self.dropout = check_rate("dropout", dropout)
-        self.value_dropout = check_rate("value_dropout", value_dropout)
+        self.negative_slope = check_number(negative_slope, "negative_slope")
+        self.dropout = check_rate(dropout, "dropout")
+        self.value_dropout = check_rate(value_dropout, "value_dropout")
         self.self_loops = self_loops
-        self.edge_dim = None if edge_dim is None else check_size("edge_dim", edge_dim)
+        self.edge_dim = None if edge_dim is None else check_size(edge_dim, "edge_dim")
         self.residual = residual
 
         projected = self.heads * self.out_features
@@ -113,12 +114,12 @@ class _AttentionLayer(nn.Module):
             if edge_attr is not None:
                 if self.weight_edge is None:
                     raise ValueError("edge_attr was given, but the layer was built without edge_dim")
-                check_edge_rows("edge_attr", edge_attr, rows, x_src.device)
-                check_features("edge_attr", edge_attr, self.weight_edge)
+                check_edge_rows(edge_attr, "edge_attr", rows, x_src.device)
+                check_input(edge_attr, "edge_attr", self.weight_edge)
                 edge_attr = self._narrow_edges(edge_attr, self.weight_edge)
                 edge_attr = means_on_loops(edge_attr, graph) if looped else edge_attr
             if edge_bias is not None:
-                check_edge_rows("edge_bias", edge_bias, rows, x_src.device)
+                check_edge_rows(edge_bias, "edge_bias", rows, x_src.device)
                 edge_bias = zeros_on_loops(edge_bias, graph) if looped else edge_bias
 
         result = self._attend(
@@ -145,15 +146,15 @@ class _AttentionLayer(nn.Module):
         """Check the features, and return those of the sources and of the targets."""
         weight = self.weight
         if not isinstance(x, (tuple, list)):
-            check_features("x", x, weight)
+            check_input(x, "x", weight)
             if isinstance(self.in_features, tuple) and self.in_features[0] != self.in_features[1]:
                 raise ValueError(f"x must be a pair (x_src, x_dst), as in_features is {self.in_features}")
             return x, x
         if len(x) != 2:
             raise ValueError(f"x must be a tensor or a pair (x_src, x_dst), got {len(x)} items")
         x_src, x_dst = x
-        check_features("x_src", x_src, weight)
-        check_features("x_dst", x_dst, weight if self.weight_dst is None else self.weight_dst)
+        check_input(x_src, "x_src", weight)
+        check_input(x_dst, "x_dst", weight if self.weight_dst is None else self.weight_dst)
         if x_src.shape[:-2] != x_dst.shape[:-2]:
             raise ValueError(
                 "x_src and x_dst must have the same leading dimensions, "

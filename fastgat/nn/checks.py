@@ -1,7 +1,6 @@
 """Argument checks shared by the layers and the drop-ins."""
 
-import math
-from numbers import Integral, Real
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -11,7 +10,7 @@ _FEATURE_LAYOUTS = (torch.strided, torch.sparse_coo, torch.sparse_csr)
 _AUTOCAST_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
-def check_size(name: str, size: Any) -> int:
+def check_size(size: Any, name: str) -> int:
     """Return `size` as an int, if it is a positive integer."""
     if isinstance(size, bool) or not isinstance(size, Integral):
         raise TypeError(f"{name} must be an integer, got {size!r}")
@@ -20,23 +19,7 @@ def check_size(name: str, size: Any) -> int:
     return int(size)
 
 
-def check_finite(name: str, number: Any) -> float:
-    """Return `number` as a float, if it is a finite real."""
-    if not isinstance(number, Real):
-        raise TypeError(f"{name} must be a number, got {number!r}")
-    if not math.isfinite(number):
-        raise ValueError(f"{name} must be finite, got {number}")
-    return float(number)
-
-
-def check_rate(name: str, rate: Any) -> float:
-    """Return `rate` as a float, if it is a probability."""
-    if not 0 <= check_finite(name, rate) <= 1:
-        raise ValueError(f"{name} must be between 0 and 1, got {rate}")
-    return float(rate)
-
-
-def check_features(name: str, x: Any, weight: Tensor) -> None:
+def check_input(x: Any, name: str, weight: Tensor) -> None:
     """Raise unless `x` holds one row of features per node or edge that `weight [out, in]` can project."""
     if not isinstance(x, Tensor):
         raise TypeError(f"{name} must be a tensor, got {type(x).__name__}")

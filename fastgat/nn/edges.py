@@ -9,7 +9,7 @@ from torch import Tensor
 from fastgat.graph import Graph
 
 
-def check_edge_rows(name: str, term: Any, rows: tuple[int, ...], device: torch.device) -> None:
+def check_edge_rows(term: Any, name: str, rows: tuple[int, ...], device: torch.device) -> None:
     """Raise unless `term` is a dense floating-point tensor `[..., *rows, width]` on `device`."""
     if not isinstance(term, Tensor):
         raise TypeError(f"{name} must be a tensor, got {type(term).__name__}")

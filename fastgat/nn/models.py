@@ -8,8 +8,9 @@ from torch import Tensor, nn
 
 from fastgat.graph import Graph, as_graph
 from fastgat.nn.attention import GraphAttention, GraphAttentionV2
-from fastgat.nn.checks import check_features, check_rate, check_size
+from fastgat.nn.checks import check_input, check_size
 from fastgat.ops import feature_dropout
+from fastgat.ops.checks import check_rate
 
 
 def _check_blocks(blocks: list[Any] | tuple[Any, ...], layers: int, num_nodes: int) -> None:
@@ -66,11 +67,11 @@ class GAT(nn.Module):
         drop_values: bool = True,
     ) -> None:
         super().__init__()
-        hidden, heads = check_size("hidden", hidden), check_size("heads", heads)
-        classes, out_heads = check_size("classes", classes), check_size("out_heads", out_heads)
-        widths = [check_size("in_features", in_features)]
-        widths += [hidden * heads] * (check_size("layers", layers) - 1)
-        self.dropout = check_rate("dropout", dropout)
+        hidden, heads = check_size(hidden, "hidden"), check_size(heads, "heads")
+        classes, out_heads = check_size(classes, "classes"), check_size(out_heads, "out_heads")
+        widths = [check_size(in_features, "in_features")]
+        widths += [hidden * heads] * (check_size(layers, "layers") - 1)
+        self.dropout = check_rate(dropout, "dropout")
 
         layer = GraphAttentionV2 if v2 else GraphAttention
         rates: dict[str, Any] = {"dropout": dropout, "value_dropout": dropout if drop_values else 0.0}
@@ -90,7 +91,7 @@ class GAT(nn.Module):
             graph: what the layers take, or a list with a `Graph` for each layer, whose targets are its
                 first sources and the sources of the next. The logits are then those of the last targets.
         """
-        check_features("x", x, self.layers[0].weight)
+        check_input(x, "x", self.layers[0].weight)
         num_nodes = x.shape[-2]
         blocks = isinstance(graph, (list, tuple))
         if blocks:

@@ -6,7 +6,6 @@ import pickle
 import pytest
 import torch
 from torch import nn
-from torch._dynamo.testing import CompileCounterWithBackend
 from torch.testing import assert_close
 
 from fastgat.compat import pygat
@@ -241,17 +240,17 @@ def test_autocast(name, training):
 
 @both_models
 @pytest.mark.parametrize("dropout", [0.0, 0.5])
+@torch._dynamo.config.patch(error_on_recompile=True)
 def test_compiles_to_one_graph_for_every_size(name, dropout):
-    model, counter = build(name, dropout=dropout).double(), CompileCounterWithBackend("aot_eager")
+    model = build(name, dropout=dropout).double()
     model.dropout = 0.0  # compiled code draws other masks for the features
-    compiled = torch.compile(model, fullgraph=True, dynamic=True, backend=counter)
+    compiled = torch.compile(model, fullgraph=True, dynamic=True, backend="aot_eager")
     for adj in (adjacency(9), adjacency(14), adjacency(17).abs()):
         x, results = leaf(len(adj), 5), []
         for run in (compiled, model):
             torch.manual_seed(1)
             results.append(run(x, adj))
         assert_same_with_gradients(*results, [x, *model.parameters()])
-    assert counter.frame_count == 1
 
 
 @every_class

@@ -5,7 +5,6 @@ import pickle
 
 import pytest
 import torch
-from torch._dynamo.testing import CompileCounterWithBackend
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
@@ -58,13 +57,13 @@ def test_compiles_to_one_graph_with_edge_terms(kind, prepared, self_loops):
 
 
 @pytest.mark.parametrize("v2", [False, True])
+@torch._dynamo.config.patch(error_on_recompile=True)
 def test_a_model_compiles_once_for_graphs_of_every_size(v2):
-    model, counter = randomised(GAT(5, 4, 3, heads=2, v2=v2)).eval(), CompileCounterWithBackend("aot_eager")
-    compiled = torch.compile(model, fullgraph=True, dynamic=True, backend=counter)
+    model = randomised(GAT(5, 4, 3, heads=2, v2=v2)).eval()
+    compiled = torch.compile(model, fullgraph=True, dynamic=True, backend="aot_eager")
     for nodes in (9, 14, 23):
         x, edges = leaf(nodes, 5), random_edges(nodes, nodes, 3 * nodes + 1)
         assert_same_with_gradients(compiled(x, edges), model(x, edges), [x, *model.parameters()])
-    assert counter.frame_count == 1
 
 
 @both_layers
