@@ -27,7 +27,14 @@ def _entries() -> list[Any]:
     folder = os.environ.get("FASTGAT_DATA")
     entries = []
     for label, preset in PRESETS.items():
-        for case in (preset if folder else replace(preset, graphs=(SYNTHETIC,))).cases(folder, DEVICE):
+        cases = []
+        for graph in preset.graphs if folder else (SYNTHETIC,):
+            try:
+                cases += replace(preset, graphs=(graph,)).cases(folder, DEVICE)
+            except FileNotFoundError as reason:
+                skip = pytest.mark.skip(reason=str(reason))
+                entries.append(pytest.param(None, None, None, id=f"{label}-{graph}", marks=skip))
+        for case in cases:
             group = f"{label}-{case.workload}-{Path(case.path or SYNTHETIC).stem}-{case.heads}x{case.dim}"
             for name in (OURS, *select(preset.peers, case.workload)):
                 entries.append(pytest.param(case, name, group, id=f"{group}-{name}"))

@@ -10,8 +10,8 @@ from fastgat.bench.workloads import Results
 # On the norm of the difference over the norm of the result. A rounding error that moves a score across
 # LeakyReLU's kink changes a derivative outright, so gradients agree to about the root of the precision.
 TOLERANCE = {"float64": 1e-8, "float32": 1e-3, "float16": 5e-2, "bfloat16": 1e-1}
-# Where a result cancels to nothing, as a lone source's score gradient does, its rounding errors are
-# measured against this part of the largest result.
+# Where a gradient cancels to nothing, as that of a lone source's score does, its rounding errors are
+# measured against this part of the largest gradient.
 _SMALLEST_SCALE = 1e-2
 
 
@@ -34,12 +34,10 @@ def compare(actual: Results, expected: Results, dtype: str, who: str) -> float:
     if shapes[0] != shapes[1]:
         raise Mismatch(f"{who} return different results: {shapes[0]} and {shapes[1]}")
     with torch.no_grad():
-        norms = {name: tensor.norm() for name, tensor in expected.items()}
-        smallest = _SMALLEST_SCALE * max(norms.values())
-        errors = {
-            name: float((actual[name] - tensor).norm() / max(norms[name], smallest))
-            for name, tensor in expected.items()
-        }
+        norms = {name: tensor.norm() for name, tensor in expected.items() if name != "output"}
+        scales = {name: max(norm, _SMALLEST_SCALE * max(norms.values())) for name, norm in norms.items()}
+        scales["output"] = expected["output"].norm()
+        errors = {name: float((actual[name] - expected[name]).norm() / scales[name]) for name in expected}
     for name, error in errors.items():
         if not error <= TOLERANCE[dtype]:
             raise Mismatch(

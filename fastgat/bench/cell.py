@@ -63,8 +63,9 @@ class Contest:
 
     def __init__(self, case: Case) -> None:
         self.case = case
-        self._workload = make_workload(case)
-        self._comparable = self._workload if comparable(case) == case else make_workload(comparable(case))
+        self._workload = self._comparable = make_workload(case)
+        if comparable(case) != case:
+            self._comparable = make_workload(comparable(case), precision=case.torch_dtype)
         self._expected = self._comparable.step(CONTENDERS[OURS]).once()
 
     def enter(self, name: str) -> tuple[Step, float | None]:

@@ -32,9 +32,10 @@ class Step(NamedTuple):
 class Workload:
     """The inputs of one case, which all contenders share."""
 
-    def __init__(self, case: Case) -> None:
+    def __init__(self, case: Case, precision: torch.dtype) -> None:
         self.case = case
         self.edge_index = case.data.graph.edge_index.to(case.device, torch.int64).contiguous()
+        self._precision = precision
         self._generator = torch.Generator().manual_seed(0)
         rows = case.num_nodes * case.heads * case.dim
         self._require(_NODE_TENSORS * rows, f"heads × dim = {case.heads} × {case.dim} on this graph")
@@ -52,7 +53,7 @@ class Workload:
     def _random(self, *shape: int, scale: float = 1.0) -> Tensor:
         # Drawn in one dtype on the CPU, so that every dtype and device gets the same problem.
         values = scale * torch.randn(shape, dtype=torch.float32, generator=self._generator)
-        return values.to(self.case.device, self.case.torch_dtype)
+        return values.to(self._precision).to(self.case.device, self.case.torch_dtype)
 
     def _require(self, elements: int, what: str) -> None:
         try:
@@ -64,8 +65,8 @@ class Workload:
 class Operator(Workload):
     """Attention from values and scores on a prepared graph: forward + backward, or forward alone."""
 
-    def __init__(self, case: Case) -> None:
-        super().__init__(case)
+    def __init__(self, case: Case, precision: torch.dtype) -> None:
+        super().__init__(case, precision)
         nodes, heads, dim = case.num_nodes, case.heads, case.dim
         self.edge_index = sort_by_target(add_loops(self.edge_index, nodes), nodes)
         if case.score == "gat":
@@ -108,8 +109,8 @@ class Operator(Workload):
 class Layer(Workload):
     """A hidden layer's forward + backward, on one graph or (cold) on a new one each call."""
 
-    def __init__(self, case: Case) -> None:
-        super().__init__(case)
+    def __init__(self, case: Case, precision: torch.dtype) -> None:
+        super().__init__(case, precision)
         width = case.heads * case.dim
         projections = (
             {"src": IN_FEATURES} if case.score == "gat" else {"src": IN_FEATURES, "dst": IN_FEATURES}
@@ -155,8 +156,8 @@ class Layer(Workload):
 class Train(Workload):
     """One step of pyGAT's training loop, with dense features and a dense adjacency."""
 
-    def __init__(self, case: Case) -> None:
-        super().__init__(case)
+    def __init__(self, case: Case, precision: torch.dtype) -> None:
+        super().__init__(case, precision)
         data = case.data
         if (
             data.x is None
@@ -205,5 +206,6 @@ _NODE_TENSORS = 6
 _KINDS = {"operator": Operator, "forward": Operator, "layer": Layer, "cold": Layer, "train": Train}
 
 
-def make_workload(case: Case) -> Workload:
-    return _KINDS[case.workload](case)
+def make_workload(case: Case, *, precision: torch.dtype | None = None) -> Workload:
+    """The case's inputs. With `precision`, the random ones have the values that they have in that dtype."""
+    return _KINDS[case.workload](case, precision or case.torch_dtype)

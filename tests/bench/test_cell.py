@@ -42,6 +42,12 @@ def test_a_mismatch_is_an_error(graph_file, monkeypatch, alter, message, paramet
         measure(Case(path=graph_file, **parameters), ["rival"], budget=0)
 
 
+def test_a_large_output_does_not_hide_a_small_wrong_gradient():
+    expected = {"output": torch.full((4,), 100.0), "gradient of W": torch.full((4,), 1e-4)}
+    with pytest.raises(Mismatch, match="gradient of W"):
+        compare({**expected, "gradient of W": torch.zeros(4)}, expected, "float32", "a and b")
+
+
 def test_results_that_only_broadcast_do_not_agree():
     with pytest.raises(Mismatch, match="different results"):
         compare({"output": torch.ones(1, 3)}, {"output": torch.ones(2, 3)}, "float32", "a and b")

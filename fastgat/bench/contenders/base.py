@@ -83,5 +83,6 @@ def load_weights(
 
 
 def edge_bytes(case: Case, *, messages: float, scores: float) -> int:
-    """The size of so many E×H×D and E×H tensors."""
-    return int(case.num_edges * case.heads * (messages * case.dim + scores) * case.torch_dtype.itemsize)
+    """The size of so many E×H×D and E×H tensors, and of the N×H×D results that any step holds."""
+    per_head = case.num_edges * (messages * case.dim + scores) + 4 * case.num_nodes * case.dim
+    return int(per_head * case.heads * case.torch_dtype.itemsize)

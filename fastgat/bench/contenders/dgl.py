@@ -78,7 +78,8 @@ class DGL(Contender):
 
 def _graph(dgl: Any, edge_index: Tensor, num_nodes: int) -> Any:
     src, dst = edge_index
-    return dgl.graph((src, dst), num_nodes=num_nodes, idtype=torch.int32)
+    # 32-bit ids spare a GPU memory traffic. DGL's CPU kernels gain nothing from them.
+    return dgl.graph((src, dst), num_nodes=num_nodes, idtype=torch.int64 if src.is_cpu else torch.int32)
 
 
 def _import_dgl() -> Any:

@@ -31,8 +31,9 @@ class PyG(Contender):
         self.name = "pyg-compiled" if compiled else "pyg"
 
     def footprint(self, case: Case) -> int:
-        messages = 2 if self.compiled or case.workload == "forward" else 4
-        return edge_bytes(case, messages=messages + 2 * (case.score == "gatv2") + case.edge_terms, scores=8)
+        eager = (4 if case.score == "gat" else 6) + (case.edge_terms and case.workload in ("layer", "cold"))
+        messages = eager / 2 if self.compiled or case.workload == "forward" else eager
+        return edge_bytes(case, messages=messages + (case.workload == "forward"), scores=8)
 
     def operator(self, case: Case, edge_index: Tensor) -> Callable[..., Tensor]:
         conv = self._conv(case)
