@@ -3,7 +3,7 @@
 import math
 import statistics
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import Any
@@ -12,7 +12,7 @@ from fastgat.bench.agreement import Mismatch, comparable, compare
 from fastgat.bench.case import Case
 from fastgat.bench.contenders import CONTENDERS, OURS
 from fastgat.bench.contenders.base import Skipped
-from fastgat.bench.memory import peak_in_fresh_process
+from fastgat.bench.memory import peak_in_fresh_process, server_starting
 from fastgat.bench.timing import interleave, time_once
 from fastgat.bench.workloads import Step, make_workload
 
@@ -102,28 +102,29 @@ def measure(
     if not 0 <= budget < math.inf:
         raise ValueError(f"budget must be a finite number of seconds, at least 0, got {budget}")
     entries = {name: Entry() for name in (OURS, *others)}
-    timed = _time(case, entries, budget, progress)
+    with server_starting() if memory else nullcontext():
+        timers = _enter_all(case, entries, progress)
+    for name, samples in interleave(timers, budget).items():
+        entry = entries[name]
+        low, entry.seconds, high = statistics.quantiles(samples, n=4, method="inclusive")
+        entry.quartiles, entry.repeats = (low, high), len(samples)
+
+    timed = list(timers)
+    del timers  # Frees the inputs, of which each fresh process makes its own.
     for name in progress(timed, "memory") if memory else ():
         with _noting(name, entries[name], "memory "):
             entries[name].peak_bytes = peak_in_fresh_process(case, name)
     return Cell(case, case.data.name, case.num_nodes, case.num_edges, entries)
 
 
-def _time(case: Case, entries: dict[str, Entry], budget: float, progress: Progress) -> list[str]:
+def _enter_all(case: Case, entries: dict[str, Entry], progress: Progress) -> dict[str, Callable[[], float]]:
     contest = Contest(case)
-    timers = {}
+    timers: dict[str, Callable[[], float]] = {}
     for name in progress(list(entries), "compare"):
         with _noting(name, entries[name]):
             step, entries[name].error = contest.enter(name)
             timers[name] = partial(time_once, step, case.device)
-    for name, samples in interleave(timers, budget).items():
-        low, median, high = statistics.quantiles(samples, n=4, method="inclusive")
-        entries[name].seconds, entries[name].quartiles, entries[name].repeats = (
-            median,
-            (low, high),
-            len(samples),
-        )
-    return list(timers)
+    return timers
 
 
 @contextmanager

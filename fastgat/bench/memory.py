@@ -4,7 +4,10 @@ import ctypes
 import gc
 import multiprocessing
 import platform
+from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
+from multiprocessing import forkserver
 from pathlib import Path
 
 import torch
@@ -23,13 +26,29 @@ _PROBE_BYTES = 1 << 24
 
 def peak_in_fresh_process(case: Case, name: str) -> int:
     """Peak bytes that one step of the named contender needs beyond its inputs and its graph."""
-    # The server has imported torch and run nothing, so its children are fresh without that import's cost.
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["torch", "torch._dynamo"])
-    with ProcessPoolExecutor(1, mp_context=context) as pool:
+    torch.cuda.empty_cache()  # What this process's allocator has cached, the child could not use.
+    with ProcessPoolExecutor(1, mp_context=_server()) as pool:
         return pool.submit(
             _measure, case, name, torch.get_num_threads(), default_backend(case.device)
         ).result()
+
+
+@contextmanager
+def server_starting() -> Iterator[None]:
+    """Let the server do its imports during the body, and leave only when it is idle."""
+    context = _server()
+    forkserver.ensure_running()
+    yield
+    child = context.Process()
+    child.start()
+    child.join()
+
+
+def _server() -> "multiprocessing.context.ForkServerContext":
+    # It has imported torch and run nothing, so its children are fresh without that import's cost.
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["torch", "torch._dynamo"])
+    return context
 
 
 def _measure(case: Case, name: str, threads: int, backend: str) -> int:
