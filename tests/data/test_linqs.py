@@ -3,7 +3,7 @@ import zipfile
 import pytest
 import torch
 
-from fastgat.data import load_graph
+from fastgat import load_graph
 
 CONTENT = "35\t0\t1\t0.5\tTheory\n7\t1\t0\t0\tGenetic\n1033\t0\t0\t0\tTheory\n"
 CITES = "35\t7\n35\t1033\n7\t35\n"

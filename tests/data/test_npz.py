@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from fastgat.data import load_graph
+from fastgat import load_graph
 
 EDGES = np.array([[1, 2, 0], [0, 0, 1]], np.int32)
 X = np.array([[0, 2], [0, 0], [3, 4]], np.float32)
