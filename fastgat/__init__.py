@@ -2,8 +2,19 @@
 
 __version__ = "0.1.0"
 
+from fastgat import nn, testing
 from fastgat.backends import available_backends, use_backend
+from fastgat.data import load_graph
 from fastgat.graph import Graph
 from fastgat.ops import gat_attention, gatv2_attention
 
-__all__ = ["Graph", "available_backends", "gat_attention", "gatv2_attention", "use_backend"]
+__all__ = [
+    "Graph",
+    "available_backends",
+    "gat_attention",
+    "gatv2_attention",
+    "load_graph",
+    "nn",
+    "testing",
+    "use_backend",
+]

@@ -1,6 +1,7 @@
 """The C++ SIMD kernels, and the choice of their instruction set."""
 
 import contextlib
+import functools
 import os
 from collections.abc import Iterator
 
@@ -17,6 +18,7 @@ MIN_WIDTH = 8
 
 
 def missing(device_type: str) -> str | None:
+    _obey_environment()
     return cpu_missing if device_type == "cpu" else "it takes CPU tensors only"
 
 
@@ -27,6 +29,7 @@ def instruction_sets() -> list[str]:
 
 def instruction_set() -> str:
     """The build in use: the best, unless FASTGAT_ISA or `use_instruction_set` names another."""
+    _obey_environment()
     return cpu_module.instruction_set() if cpu_module else "none"
 
 
@@ -47,8 +50,11 @@ def _select(name: str, argument: str) -> None:
     cpu_module.select_instruction_set(name)
 
 
-if cpu_module and os.environ.get("FASTGAT_ISA"):
-    _select(os.environ["FASTGAT_ISA"], "FASTGAT_ISA")
+@functools.cache
+def _obey_environment() -> None:
+    """On first use and not on import, so that the command can report a bad value in one line."""
+    if cpu_module and os.environ.get("FASTGAT_ISA"):
+        _select(os.environ["FASTGAT_ISA"], "FASTGAT_ISA")
 
 
 def padded_width(width: int, dtype: torch.dtype) -> int:

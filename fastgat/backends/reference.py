@@ -29,7 +29,7 @@ def attention(inputs: Inputs, graph: Graph, options: Options, seed: Tensor | Non
     if bias is not None:
         e = e + bias.index_select(-2, edge)
 
-    a = softmax(e, i, graph.num_dst)
+    a, total = softmax_parts(e, i, graph.num_dst)
     if seed is not None:
         a = a * keep_factors(seed, batch, edge, heads, options.dropout, a.dtype)
     if weight is not None:
@@ -37,18 +37,22 @@ def attention(inputs: Inputs, graph: Graph, options: Options, seed: Tensor | Non
 
     messages = a.unsqueeze(-1) * value.index_select(-3, j)
     out = value.new_zeros((*batch, graph.num_dst, *value.shape[-2:])).index_add(-3, i, messages)
+    out, a = out / total.unsqueeze(-1), a / total.index_select(-2, i)
     if options.is_dense and options.return_attention:
         a = a.new_zeros((*batch, graph.num_dst * graph.num_src, heads)).index_add(-2, edge, a)
     return out.to(dtype), a.to(dtype)
 
 
-def softmax(e: Tensor, i: Tensor, num_dst: int) -> Tensor:
-    """Softmax of e [..., E, H] over the edges of each target i. A row that is all -inf gives zeros."""
+def softmax_parts(e: Tensor, i: Tensor, num_dst: int) -> tuple[Tensor, Tensor]:
+    """Each edge's numerator and each target's denominator in the softmax of e [..., E, H] by target i.
+
+    A row that is empty or all -inf gives zeros over 1.
+    """
     zeros = e.new_zeros((*e.shape[:-2], num_dst, e.shape[-1]))
     largest = zeros.scatter_reduce(-2, i[:, None].expand_as(e), e.detach(), "amax", include_self=False)
     p = (e - largest.masked_fill(largest == -torch.inf, 0).index_select(-2, i)).exp()
     total = zeros.index_add(-2, i, p)
-    return p / total.masked_fill(total == 0, 1).index_select(-2, i)
+    return p, total.masked_fill(total == 0, 1)
 
 
 def keep_factors(
@@ -65,5 +69,6 @@ def keep_factors(
     sample = torch.arange(batch[0], device=edge.device)[:, None, None] if batch else 0
     head = torch.arange(heads, device=edge.device)
     salt = mix(mix(seed + sample) ^ ((seed >> 32) + head * golden))
+    word = (edge & low) * golden + (edge >> 32)
     threshold, scale = dropout_rule(rate)
-    return (mix((edge + (edge >> 32) * golden)[:, None] + salt) >= threshold).to(dtype) * scale
+    return (mix(word[:, None] ^ salt) >= threshold).to(dtype) * scale

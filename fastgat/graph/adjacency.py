@@ -38,7 +38,7 @@ def is_edge(values: Tensor, positive: bool) -> Tensor:
 
 
 def sparse_edges(adj: Any, positive: bool) -> tuple[Tensor, Tensor]:
-    """The edges [2, E] of a sparse adjacency by row, and their positions among its merged entries."""
+    """The edges [2, E] of a sparse adjacency by row, and which of its coalesced entries they are."""
     if isinstance(adj, Tensor):
         entries = adj.detach().to_sparse_coo().coalesce()
         (dst, src), values = entries.indices(), entries.values()
@@ -46,8 +46,9 @@ def sparse_edges(adj: Any, positive: bool) -> tuple[Tensor, Tensor]:
         entries = adj.tocoo(copy=True)
         entries.sum_duplicates()
         dst, src, values = (torch.as_tensor(array) for array in (entries.row, entries.col, entries.data))
-    stored = is_edge(values, positive).nonzero().squeeze(1)
-    return torch.stack([src[stored], dst[stored]]).long(), stored
+    kept = is_edge(values, positive)
+    edge_index = torch.stack([src, dst]).long()
+    return edge_index if kept.all() else edge_index[:, kept], kept
 
 
 def fingerprint(adj: Tensor, positive: bool) -> Tensor:

@@ -68,7 +68,9 @@ def _looped(graph: Graph) -> Graph:
     looped = None if traced else _with_loops.get(graph)
     if looped is None:
         edges = edge_graph(graph.edge_index, (graph.num_src, graph.num_dst), self_loops=True, cached=traced)
-        looped = Graph(edges._structure, edges._given, True, graph.is_dense)
+        looped = Graph(
+            edges._structure, graph._given if graph.is_dense else edges._given, True, graph.is_dense
+        )
         if not traced:
             _with_loops[graph] = looped
     return looped

@@ -89,8 +89,15 @@ class Graph:
 
     @property
     def edge_ids(self) -> Tensor:
-        """Each edge's position in the input, or -1 for an added loop."""
+        """Each edge's position in the input, or -1 for an added loop.
+
+        In an adjacency, that is its position in `adj.flatten()` or, if sparse, among the coalesced entries.
+        """
         origin = self._structure.origin
+        if self.is_dense:
+            src, dst = self.edge_index
+            positions = dst * self.num_src + src
+            return positions if origin is None else positions.masked_fill(origin < 0, -1)
         return torch.arange(self.num_edges, device=self.device) if origin is None else origin.long()
 
     def to(self, device: torch.device | str | int, *, non_blocking: bool = False) -> "Graph":
@@ -142,7 +149,12 @@ def edge_graph(
         edge_index = edge_index.as_tensor()  # type: ignore[attr-defined]
     self_loops = bool(self_loops)
     structure = build(
-        edge_index, *_node_counts(num_nodes), dense=False, self_loops=self_loops, positive=False, cached=cached
+        edge_index,
+        *_node_counts(num_nodes),
+        dense=False,
+        self_loops=self_loops,
+        positive=False,
+        cached=cached,
     )
     given = edge_index.new_empty((edge_index.shape[1], 0), dtype=torch.int32)
     return Graph(structure, given, self_loops, False)
@@ -152,17 +164,27 @@ def matrix_graph(adj: Any, *, self_loops: bool, positive: bool, cached: bool) ->
     num_src, num_dst = _node_counts((adj.shape[1], adj.shape[0]))
     self_loops = bool(self_loops)
     if not isinstance(adj, Tensor) or adj.layout != torch.strided:
-        edge_index, _ = sparse_edges(adj, positive)
-        return edge_graph(edge_index, (num_src, num_dst), self_loops=self_loops, cached=cached)
+        edge_index, kept = sparse_edges(adj, positive)
+        graph = edge_graph(edge_index, (num_src, num_dst), self_loops=self_loops, cached=cached)
+        if cached or edge_index.shape[1] == len(kept):  # a layer's per-edge inputs skip stored zeros
+            return graph
+        origin = torch.cat([kept.nonzero().squeeze(1), edge_index.new_tensor([-1])])[graph.edge_ids].int()
+        return Graph(
+            graph._structure._replace(origin=origin), origin.new_empty((len(kept), 0)), self_loops, False
+        )
     structure = build(
         adj, num_src, num_dst, dense=True, self_loops=self_loops, positive=positive, cached=cached
     )
     return Graph(structure, adj.new_empty((num_src * num_dst, 0), dtype=torch.int32), self_loops, True)
 
 
+def _is_integer(n: object) -> bool:
+    return not isinstance(n, bool) and (isinstance(n, int | torch.SymInt) or hasattr(n, "__index__"))
+
+
 def _node_counts(num_nodes: Any) -> tuple[int, int]:
     counts = num_nodes if isinstance(num_nodes, tuple | list) else (num_nodes, num_nodes)
-    if len(counts) != 2 or not all(hasattr(n, "__index__") and not isinstance(n, bool) for n in counts):
+    if len(counts) != 2 or not all(_is_integer(n) for n in counts):
         raise TypeError(f"num_nodes must be an integer or a pair (num_src, num_dst), got {num_nodes!r}")
     num_src, num_dst = (n if isinstance(n, int | torch.SymInt) else operator.index(n) for n in counts)
     # A symbolic size is checked when the operator runs: a bound here would become a guard.

@@ -62,27 +62,29 @@ def _counting_sort(edge_index: Tensor, num_src: int, num_dst: int, self_loops: b
 
 
 def _device_sort(edge_index: Tensor, num_src: int, num_dst: int, self_loops: bool) -> Structure:
-    """The same arrays from torch operations. The edges stay on their device; two counts reach the host."""
+    """The same arrays from torch operations. The edges stay on their device; three counts reach the host."""
     src, dst = edge_index.long()
     is_loop = src == dst
     is_bad = (src < 0) | (src >= num_src) | (dst < 0) | (dst >= num_dst)
-    bad, loops = torch.stack([is_bad.sum(), is_loop.sum()]).tolist()
+    # Targets that gain no loop keep their edges, so the input tells whether one of them has none.
+    added = min(num_src, num_dst) if self_loops else 0
+    has_source = is_bad.new_zeros(num_dst + 1).index_fill_(0, dst.masked_fill(is_bad, num_dst), True)
+    bad, loops, empty = torch.stack([is_bad.sum(), is_loop.sum(), (~has_source[added:-1]).sum()]).tolist()
     if bad:
         _raise_bad_id(edge_index, num_src, num_dst)
     origin = None
     if self_loops:
         kept = is_loop.to(torch.uint8).argsort(stable=True)[: len(src) - loops]
-        added = torch.arange(min(num_src, num_dst), device=src.device)
-        src, dst = torch.cat([src[kept], added]), torch.cat([dst[kept], added])
-        origin = torch.cat([kept, torch.full_like(added, -1)]).int()
+        new = torch.arange(added, device=src.device)
+        src, dst = torch.cat([src[kept], new]), torch.cat([dst[kept], new])
+        origin = torch.cat([kept, torch.full_like(new, -1)]).int()
 
     def rows(own: Tensor, other: Tensor, count: int) -> Rows:
         own, order = own.int().sort(stable=True)
         nodes = torch.arange(count + 1, dtype=torch.int32, device=own.device)
         return Rows(torch.searchsorted(own, nodes, out_int32=True), other[order].int(), order.int())
 
-    all_looped = self_loops and num_src >= num_dst
-    return Structure(rows(dst, src, num_dst), rows(src, dst, num_src), origin, not all_looped)
+    return Structure(rows(dst, src, num_dst), rows(src, dst, num_src), origin, empty > 0)
 
 
 def _raise_bad_id(edge_index: Tensor, num_src: int, num_dst: int) -> NoReturn:

@@ -84,7 +84,9 @@ def gatv2_attention(
         check_features(value, "value", "N_src, H, D")
     inputs = Inputs(x_src if value is None else value, x_src, x_dst, att, edge_feat, edge_bias, edge_weight)
     slope = check_number(negative_slope, "negative_slope")
-    return _attend(inputs, graph, "x_src" if value is None else "value", 1.0, slope, dropout, return_attention)
+    return _attend(
+        inputs, graph, "x_src" if value is None else "value", 1.0, slope, dropout, return_attention
+    )
 
 
 def two_slope_attention(

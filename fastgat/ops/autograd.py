@@ -18,7 +18,9 @@ class FusedAttention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, setting: Any, seed: Tensor | None, *tensors: Any) -> tuple[Tensor, Tensor | None]:
         kernels, graph, options = ctx.setting = setting
-        out, attention, stats = fused.forward(kernels, Inputs(*tensors), graph._structure, options, seed, True)
+        out, attention, stats = fused.forward(
+            kernels, Inputs(*tensors), graph._structure, options, seed, True
+        )
         ctx.save_for_backward(seed, stats, *tensors)
         ctx.set_materialize_grads(False)
         return out, attention
@@ -59,7 +61,11 @@ def reference_gradients(
         # One input may be, or be computed from, another. Fresh views keep the derivatives partial.
         inputs = Inputs._make(t if t is None else t.view_as(t) for t in inputs)
         results = reference.attention(inputs, graph, options, seed)
-    pairs = [(r, d) for r, d in zip(results, (d_out, d_attention), strict=True) if d is not None and r.requires_grad]
+    pairs = [
+        (r, d)
+        for r, d in zip(results, (d_out, d_attention), strict=True)
+        if d is not None and r.requires_grad
+    ]
     wanted: Any = [t for t, need in zip(inputs, needed, strict=True) if need]
     outputs, upstream = zip(*pairs, strict=True)
     grads = iter(torch.autograd.grad(outputs, wanted, upstream, create_graph=create_graph))

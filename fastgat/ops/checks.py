@@ -17,9 +17,10 @@ _FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 def check_number(number: Any, name: str) -> float:
     if not isinstance(number, float | int) and not isinstance(number, numbers.Real):
         raise TypeError(f"{name} must be a number, got {describe(number)}")
+    number = float(number)
     if not -math.inf < number < math.inf:
         raise ValueError(f"{name} must be finite, got {number}")
-    return float(number)
+    return number
 
 
 def check_rate(rate: Any, name: str = "dropout") -> float:
@@ -46,15 +47,15 @@ def check_inputs(inputs: Inputs, graph: Graph | None, value_name: str) -> tuple[
     *batch, num_src, heads, _ = value.shape
     v2 = att is not None
     src_name, dst_name, term_name = _V2_NAMES if v2 else _GAT_NAMES
-    width: tuple[int, ...] = ()
-    if att is not None:
-        assert src is not None
-        width = (src.shape[-1],)
-        att = _match(att, "att", value, value_name, False)
-        _check_shape(att, "att", (heads, *width), "H, C")
+    width = (src.shape[-1],) if v2 and src is not None else ()
+    if graph is not None:
+        _check_graph(graph, value, value_name)
     if src is not None:
         src = _match(src, src_name, value, value_name, v2)
         _check_shape(src, src_name, (*batch, num_src, heads, *width), "..., N_src, H" + ", C" * v2)
+    if att is not None:
+        att = _match(att, "att", value, value_name, False)
+        _check_shape(att, "att", (heads, *width), "H, C")
     if dst is not None:
         dst = _match(dst, dst_name, value, value_name, v2)
     if term is not None:
@@ -67,13 +68,16 @@ def check_inputs(inputs: Inputs, graph: Graph | None, value_name: str) -> tuple[
     if graph is None:
         num_dst = _all_pairs_targets(num_src, ((dst, 2 + v2), (term, 3 + v2), (bias, 3), (weight, 3)))
     else:
-        _check_graph(graph, value, value_name)
         num_dst = graph.num_dst
     if dst is not None:
         _check_shape(dst, dst_name, (*batch, num_dst, heads, *width), "..., N_dst, H" + ", C" * v2)
     if term is not None or bias is not None or weight is not None:
         edges = (num_dst, num_src) if graph is None or graph.is_dense else (graph.num_edges,)
-        for tensor, name, tail in ((term, term_name, width), (bias, "edge_bias", ()), (weight, "edge_weight", ())):
+        for tensor, name, tail in (
+            (term, term_name, width),
+            (bias, "edge_bias", ()),
+            (weight, "edge_weight", ()),
+        ):
             if tensor is not None:
                 _check_edge_shape(tensor, name, batch, edges, heads, tail)
     return Inputs(value, src, dst, att, term, bias, weight), num_dst
@@ -85,7 +89,9 @@ _V2_NAMES = ("x_src", "x_dst", "edge_feat")
 
 def _check_layout(tensor: Tensor, name: str) -> None:
     if tensor.layout != torch.strided or tensor.is_nested:
-        raise TypeError(f"{name} must be a dense tensor, got {'a nested one' if tensor.is_nested else tensor.layout}")
+        raise TypeError(
+            f"{name} must be a dense tensor, got {'a nested one' if tensor.is_nested else tensor.layout}"
+        )
 
 
 def _match(tensor: Any, name: str, value: Tensor, value_name: str, is_feature: bool) -> Tensor:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastgat._runtime import cpu_module, is_traced, is_transformed
+from fastgat._runtime import cpu_module, is_transformed
 from fastgat.backends import cpu, reference, selection
 from fastgat.backends.interface import sum_dtype
 from fastgat.backends.native import DTYPES
@@ -24,18 +24,20 @@ def feature_dropout(x: Tensor, p: float, training: bool = True) -> Tensor:
         return x
     if x.layout != torch.strided:
         return _drop_stored(x, p)
-    if not (x.is_cpu and cpu_module and x.dtype in DTYPES) or is_traced(x):
+    if not (x.is_cpu and cpu_module and x.dtype in DTYPES):
         return torch.nn.functional.dropout(x, p)
     seed = draw_seed(x.device)
     if is_transformed() or selection.select("cpu") == "reference":
         return _reference(x, seed, p)
-    return _HashedDropout.apply(x, seed, p)
+    return torch.ops.fastgat.drop_elements(x, seed, p)
 
 
 def _drop_stored(x: Tensor, p: float) -> Tensor:
     if x.layout == torch.sparse_csr:
         values = feature_dropout(x.values(), p)
-        return torch.sparse_csr_tensor(x.crow_indices(), x.col_indices(), values, x.shape, check_invariants=False)
+        return torch.sparse_csr_tensor(
+            x.crow_indices(), x.col_indices(), values, x.shape, check_invariants=False
+        )
     x = x.to_sparse_coo().coalesce()
     values = feature_dropout(x.values(), p)
     return torch.sparse_coo_tensor(x.indices(), values, x.shape, is_coalesced=True, check_invariants=False)
@@ -43,16 +45,26 @@ def _drop_stored(x: Tensor, p: float) -> Tensor:
 
 def _reference(x: Tensor, seed: Tensor, p: float) -> Tensor:
     position = torch.arange(x.numel(), device=x.device)
-    return (x * reference.keep_factors(seed, (), position, 1, p, sum_dtype(x.dtype)).view(x.shape)).to(x.dtype)
+    return (x * reference.keep_factors(seed, (), position, 1, p, sum_dtype(x.dtype)).view(x.shape)).to(
+        x.dtype
+    )
 
 
-class _HashedDropout(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, seed: Tensor, p: float) -> Tensor:
-        ctx.seed, ctx.p = seed, p
-        return cpu.drop_elements(x, seed, p)
+@torch.library.custom_op("fastgat::drop_elements", mutates_args=())
+def _drop_elements(x: Tensor, seed: Tensor, p: float) -> Tensor:
+    # An exported program may since have moved to another device.
+    return cpu.drop_elements(x, seed, p) if x.is_cpu else _reference(x.contiguous(), seed, p)
 
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        drop = _reference if needs_reference(grad) or is_traced(grad) else cpu.drop_elements
-        return drop(grad, ctx.seed, ctx.p), None, None
+
+def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(inputs[1])
+    ctx.p = inputs[2]
+
+
+def _gradient(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+    drop = _reference if needs_reference(grad) else torch.ops.fastgat.drop_elements
+    return drop(grad, ctx.saved_tensors[0], ctx.p), None, None
+
+
+_drop_elements.register_fake(lambda x, seed, p: x.new_empty(x.shape))
+_drop_elements.register_autograd(_gradient, setup_context=_setup_context)

@@ -1,0 +1,122 @@
+// Runs the passes of a call: finds memory for them, and hands their tiles to threads.
+#include "cpu/attention.h"
+
+#include <cstring>
+
+#include "cpu/isa.h"
+#include "cpu/schedule.h"
+
+namespace fastgat::cpu {
+namespace {
+
+int64_t round_up(int64_t n, int64_t multiple) { return (n + multiple - 1) / multiple * multiple; }
+
+class Runner {
+ public:
+  Runner(const Problem& p, int threads)
+      : build_(kernels()),
+        passes(build_.attention(p)),
+        sum_bytes(p.dtype == DType::kFloat64 ? 8 : 4),
+        job(make_job(p)),
+        threads_(threads),
+        // The odd multiple of a cache line keeps the arrays out of each other's cache sets.
+        edge_bytes_(bytes(std::min(p.num_edges, kMaxTileEdges) * job.pitch) + 576),
+        row_bytes_(bytes(kTileRows * job.pitch)),
+        sums_bytes_(bytes(p.heads * round_up(std::max(p.width, p.channels), kMaxLanes))),
+        thread_bytes_(4 * edge_bytes_ + row_bytes_ + 2 * sums_bytes_),
+        memory_(threads * thread_bytes_) {}
+
+  Schedule schedule(const Rows& rows) const {
+    const Problem& p = job.problem;
+    return {rows, p.batch, p.heads * (p.width + p.channels), job.partial.size, sum_bytes};
+  }
+
+  // `d_att`, if given, takes H * C sums from each task.
+  void run(const Pass& pass, const Schedule& schedule, bool hubs_only = false, char* d_att = nullptr) const {
+    const int64_t att_bytes = job.problem.heads * job.problem.channels * sum_bytes;
+    parallel_for(schedule.num_tasks(hubs_only), threads_, [&](int64_t task, int thread) {
+      Scratch scratch = scratch_of(thread);
+      if (d_att) scratch.d_att = std::memset(d_att + task * att_bytes, 0, att_bytes);
+      schedule.for_each_tile(task, [&](const Tile& tile) { pass.tile(job, tile, scratch); });
+    });
+    if (pass.merge) schedule.for_each_hub(threads_, [&](const Hub& hub) { pass.merge(job, hub); });
+  }
+
+ private:
+  const Kernels& build_;
+
+ public:
+  const AttentionKernels passes;
+  const int64_t sum_bytes;
+  Job job;
+
+ private:
+  int64_t bytes(int64_t sums) const { return round_up(sums * sum_bytes, 64); }
+
+  Job make_job(const Problem& p) const {
+    const int64_t pitch = round_up(p.heads, build_.vector_bytes / sum_bytes);
+    const int64_t features = 2 * pitch + p.heads * p.width;
+    const int64_t size = round_up(features + p.heads * p.channels, kMaxLanes);
+    return {p, {}, {}, pitch, {0, pitch, 2 * pitch, features, size}, nullptr};
+  }
+
+  Scratch scratch_of(int thread) const {
+    char* edges = memory_.data() + thread * thread_bytes_;
+    char* rows = edges + 4 * edge_bytes_;
+    return {{edges, edges + edge_bytes_, edges + 2 * edge_bytes_, edges + 3 * edge_bytes_},
+            rows,
+            {rows + row_bytes_, rows + row_bytes_ + sums_bytes_},
+            nullptr};
+  }
+
+  int threads_;
+  int64_t edge_bytes_, row_bytes_, sums_bytes_, thread_bytes_;
+  Buffer memory_;
+};
+
+// Adds up the tasks' shares in order, and in double, since there are many.
+template <class S>
+void add_shares(const S* shares, int64_t tasks, int64_t size, S* total) {
+  std::vector<double> sums(size);
+  for (int64_t task = 0; task < tasks; ++task) {
+    for (int64_t i = 0; i < size; ++i) sums[i] += shares[task * size + i];
+  }
+  std::copy(sums.begin(), sums.end(), total);
+}
+
+}  // namespace
+
+void forward(const Problem& problem, const View& out, int threads) {
+  Runner runner(problem, threads);
+  runner.job.result = out;
+  runner.run(runner.passes.forward, runner.schedule(problem.by_dst));
+}
+
+void weights(const Problem& problem, const View& attention, int threads) {
+  Runner runner(problem, threads);
+  runner.job.result = attention;
+  runner.run(runner.passes.weights, runner.schedule(problem.by_dst));
+}
+
+void backward(const Problem& problem, const Gradients& grads, int threads) {
+  Runner runner(problem, threads);
+  const Buffer targets(problem.batch * problem.by_dst.count * 4 * runner.job.pitch * runner.sum_bytes);
+  runner.job.grads = grads;
+  runner.job.targets = targets.data();
+
+  const Schedule by_dst = runner.schedule(problem.by_dst);
+  const int64_t att_size = problem.heads * problem.channels;
+  const Buffer d_att(by_dst.num_tasks() * att_size * runner.sum_bytes);
+  // A chunk needs its whole row's delta before it can go on.
+  if (by_dst.has_hubs()) runner.run(runner.passes.hub_deltas, by_dst, true);
+  runner.run(runner.passes.targets, by_dst, false, d_att.data());
+  runner.run(runner.passes.sources, runner.schedule(problem.by_src));
+
+  if (!problem.is_v2()) return;
+  with_dtype(problem.dtype, [&](auto stored) {
+    using S = Sum<decltype(stored)>;
+    add_shares(d_att.data<S>(), by_dst.num_tasks(), att_size, grads.in.att.row<S>(0, 0));
+  });
+}
+
+}  // namespace fastgat::cpu

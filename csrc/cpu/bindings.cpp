@@ -1,0 +1,120 @@
+// The module fastgat._cpu. It takes addresses, so it does not depend on torch's version.
+#include "common/bindings.h"
+
+#include <pthread.h>
+#include <pybind11/stl.h>
+
+#include <atomic>
+#include <cstring>
+
+#include "cpu/attention.h"
+#include "cpu/graph.h"
+#include "cpu/isa.h"
+#include "cpu/threads.h"
+
+namespace py = pybind11;
+
+namespace fastgat::cpu {
+namespace {
+
+// Streaming work is shared out in pieces of this many bytes or elements. It is a power of two.
+constexpr int64_t kGrain = 1 << 16;
+
+template <class T>
+T* at(uintptr_t address) {
+  return reinterpret_cast<T*>(address);
+}
+
+void bind_attention(py::module_& m) {
+  const auto bind_result = [&](const char* name, auto run, int64_t axes) {
+    m.def(name, [=](py::handle problem, py::handle result, int threads) {
+      const Problem p = read_problem({problem});
+      const View view = read_view({result}, axes);
+      py::gil_scoped_release release;
+      run(p, view, threads);
+    });
+  };
+  bind_result("forward", forward, 3);
+  bind_result("weights", weights, 2);
+  m.def("backward", [](py::handle problem, py::handle gradients, int threads) {
+    const Problem p = read_problem({problem});
+    const Gradients grads = read_gradients({gradients}, p.is_v2());
+    py::gil_scoped_release release;
+    backward(p, grads, threads);
+  });
+  m.def("drop_elements",
+        [](int dtype, uintptr_t x, uintptr_t out, int64_t count, py::handle rule, int threads) {
+          const DropoutRule dropout = read_dropout({rule});
+          const Kernels& build = kernels();
+          py::gil_scoped_release release;
+          parallel_ranges(count, kGrain, threads, [&](int64_t begin, int64_t end) {
+            build.drop_elements(DType(dtype), at<void>(x), at<void>(out), begin, end, dropout);
+          });
+        });
+}
+
+void bind_graphs(py::module_& m) {
+  const auto without_gil = py::call_guard<py::gil_scoped_release>();
+  m.def(
+      "count_edges",
+      [](uintptr_t ids, int64_t id_bytes, int64_t count, int64_t num_src, int64_t num_dst, bool loops) {
+        return count_edges({at<void>(ids), id_bytes, count, num_src, num_dst, loops});
+      },
+      without_gil);
+  m.def(
+      "sort_edges",
+      [](uintptr_t ids, int64_t id_bytes, int64_t count, int64_t num_src, int64_t num_dst, bool loops,
+         const std::vector<uintptr_t>& arrays, int threads) {
+        const auto array = [&](int i) { return at<int32_t>(arrays.at(i)); };
+        return sort_edges({at<void>(ids), id_bytes, count, num_src, num_dst, loops},
+                          {array(0), array(1), array(2)}, {array(3), array(4), array(5)},
+                          loops ? array(6) : nullptr, threads);
+      },
+      without_gil);
+  m.def("pack_bits", [](py::handle matrix, py::handle edge_test, uintptr_t bits, int threads) {
+    const Item adj{matrix}, rule{edge_test};
+    const char* data = adj[0].address<char>();
+    const int64_t size = adj[1].integer(), rows = adj[2].integer(), columns = adj[3].integer();
+    const int64_t stride = adj[4].integer() * size, words = (columns + 31) / 32;
+    const EdgeTest test{rule[0].integer() != 0, rule[1].integer(), rule[2].integer()};
+    const Kernels& build = kernels();
+    py::gil_scoped_release release;
+    parallel_ranges(rows, kGrain / (columns + 1) + 1, threads, [&](int64_t begin, int64_t end) {
+      for (int64_t row = begin; row < end; ++row) {
+        build.pack_row(data + row * stride, size, columns, test, at<uint32_t>(bits) + row * words);
+      }
+    });
+  });
+  m.def(
+      "count_bits", [](uintptr_t bits, int64_t words) { return count_bits(at<uint32_t>(bits), words); },
+      without_gil);
+  m.def(
+      "list_bits",
+      [](uintptr_t bits, int64_t rows, int64_t words, uintptr_t edge_index, int64_t count) {
+        list_bits(at<uint32_t>(bits), rows, words, at<int32_t>(edge_index), at<int32_t>(edge_index) + count);
+      },
+      without_gil);
+  m.def(
+      "same_bytes",
+      [](uintptr_t a, uintptr_t b, int64_t bytes, int threads) {
+        std::atomic<bool> same = true;
+        parallel_ranges(bytes, 2 * kGrain, threads, [&](int64_t begin, int64_t end) {
+          if (same && std::memcmp(at<char>(a) + begin, at<char>(b) + begin, end - begin)) same = false;
+        });
+        return same.load();
+      },
+      without_gil);
+}
+
+}  // namespace
+}  // namespace fastgat::cpu
+
+PYBIND11_MODULE(_cpu, m) {
+  using namespace fastgat::cpu;
+  pthread_atfork(nullptr, nullptr, [] { is_forked_child = true; });
+  m.def("instruction_sets", instruction_sets);
+  m.def("instruction_set", instruction_set);
+  m.def("select_instruction_set", select_instruction_set);
+  bind_attention(m);
+  bind_graphs(m);
+}

@@ -1,0 +1,65 @@
+#include "cpu/isa.h"
+
+#include <atomic>
+#include <stdexcept>
+
+namespace fastgat::cpu {
+
+namespace baseline {
+extern const Kernels kKernels;
+}
+namespace avx2 {
+extern const Kernels kKernels;
+}
+namespace avx512 {
+extern const Kernels kKernels;
+}
+
+namespace {
+
+struct Build {
+  const char* name;
+  const Kernels* kernels;
+};
+
+std::vector<Build> usable_builds() {
+  std::vector<Build> builds;
+#ifdef FASTGAT_X86
+  __builtin_cpu_init();
+  const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+#ifdef FASTGAT_EMULATE_AVX512
+  const bool has_avx512 = has_avx2;
+#else
+  const bool has_avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512vl") &&
+                          __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq");
+#endif
+  if (has_avx512) builds.push_back({"avx512", &avx512::kKernels});
+  if (has_avx2) builds.push_back({"avx2", &avx2::kKernels});
+#endif
+  builds.push_back({"baseline", &baseline::kKernels});
+  return builds;
+}
+
+const std::vector<Build> builds = usable_builds();
+std::atomic<const Build*> selected = &builds.front();
+
+}  // namespace
+
+std::vector<std::string> instruction_sets() {
+  std::vector<std::string> names;
+  for (const Build& build : builds) names.push_back(build.name);
+  return names;
+}
+
+std::string instruction_set() { return selected.load()->name; }
+
+void select_instruction_set(const std::string& name) {
+  for (const Build& build : builds) {
+    if (name == build.name) return selected.store(&build);
+  }
+  throw std::invalid_argument("this processor cannot run " + name);
+}
+
+const Kernels& kernels() { return *selected.load()->kernels; }
+
+}  // namespace fastgat::cpu

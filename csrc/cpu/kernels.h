@@ -1,0 +1,84 @@
+// The boundary between the code that shares out work, built once, and the SIMD code, built per instruction
+// set.
+#pragma once
+
+#include "common/problem.h"
+
+namespace fastgat::cpu {
+
+// A tile is either a few whole rows or one chunk of a hub. Kernels go over it in several short loops, which
+// pass H numbers per edge to each other through the first-level cache.
+struct Tile {
+  int64_t sample, first_row, rows;
+  const int32_t* ptr;              // rows + 1 slots
+  const int32_t *neighbor, *edge;  // of the tile's first edge onwards
+  int64_t edges_left;              // in the whole graph from there, which bounds prefetching
+  void* partial;                   // where a chunk leaves its sums; null for whole rows
+
+  FASTGAT_INLINE int64_t begin(int64_t r) const { return ptr[r] - ptr[0]; }
+  FASTGAT_INLINE int64_t end(int64_t r) const { return begin(r + 1); }
+};
+
+// A hub's partial results, `stride` sums apart.
+struct Hub {
+  int64_t sample, row, chunks;
+  void* partials;
+  int64_t stride;
+};
+
+// Where each part lies in a chunk's partial results, counted in sums.
+struct PartialLayout {
+  int64_t max, sum;  // a padded row of heads each; backward keeps delta and a score's gradient there
+  int64_t value;     // H * D
+  int64_t features;  // H * C
+  int64_t size;
+};
+
+// One thread's memory, in the sum type. Arrays per edge or row hold `Job::pitch` heads for each.
+struct Scratch {
+  void* per_edge[4];
+  void* per_row;
+  void* sums[2];  // a row of features each, with every head padded to whole vectors
+  void* d_att;    // the running task's share of the gradient, H * C
+};
+
+// Everything that the tiles of one call share.
+struct Job {
+  Problem problem;
+  Gradients grads;  // backward only
+  View result;      // the output or the attention weights
+  int64_t pitch;    // heads, rounded up to whole vectors
+  PartialLayout partial;
+  void* targets;  // backward's record of each target, [batch, num_dst, 4, pitch]
+};
+
+using TileKernel = void (*)(const Job&, const Tile&, const Scratch&);
+using HubKernel = void (*)(const Job&, const Hub&);
+
+struct Pass {
+  TileKernel tile;
+  HubKernel merge;
+};
+
+struct AttentionKernels {
+  Pass forward, weights, hub_deltas, targets, sources;
+};
+
+// Which values of an adjacency are edges, as tests on its elements read as signed integers.
+struct EdgeTest {
+  bool positive;      // 0 < x <= largest; otherwise x & magnitude != 0
+  int64_t magnitude;  // leaves out a float's sign
+  int64_t largest;    // leaves out NaN
+};
+
+struct Kernels {
+  int vector_bytes;  // of a vector of heads
+  AttentionKernels (*attention)(const Problem&);
+  void (*drop_elements)(DType, const void* x, void* out, int64_t begin, int64_t end, const DropoutRule&);
+  void (*pack_row)(const void* row, int64_t element_size, int64_t count, const EdgeTest&, uint32_t* bits);
+};
+
+// The widest vector of any build, in sums.
+constexpr int64_t kMaxLanes = 16;
+
+}  // namespace fastgat::cpu

@@ -1,0 +1,70 @@
+// Streaming kernels: dropout of features, and an adjacency's rows as bits.
+#pragma once
+
+#include "cpu/simd/heads.h"
+
+namespace fastgat::cpu::FASTGAT_ISA {
+
+// An element's position stands for the edge id. The range must not cross a multiple of 2^32.
+inline void drop_elements(DType dtype, const void* x, void* out, int64_t begin, int64_t end,
+                          const DropoutRule& rule) {
+  with_dtype(dtype, [&](auto stored) {
+    using T = decltype(stored);
+    using V = Narrow<Sum<T>>;
+    using U = Vec<uint32_t, kLanes<V>>;
+    const T* from = static_cast<const T*>(x);
+    T* to = static_cast<T*>(out);
+    const U salt = dropout_salt(*rule.seed, 0, U{}), steps = lane_numbers<U>() * kGolden;
+    const V scale = splat<V>(rule.scale);
+    const uint32_t threshold = rule.threshold;
+    const auto factors = [&](int64_t i) FASTGAT_LAMBDA {
+      return where_kept(dropout_hash(salt, steps + dropout_word(i)), threshold, scale);
+    };
+    int64_t i = begin;
+    for (; i + kLanes<V> <= end; i += kLanes<V>) store(to + i, load<V>(from + i) * factors(i));
+    if (i < end) store_first(to + i, load_first<V>(from + i, end - i) * factors(i), end - i);
+  });
+}
+
+template <class I, class Test>
+FASTGAT_INLINE void pack_elements(const I* row, int64_t count, Test is_edge, uint32_t* bits) {
+  // Eight bytes of 0 or 1, times this, have their bits in the top byte.
+  constexpr uint64_t kGatherBits = 0x0102040810204080;
+  const auto word = [&](const I* from, int64_t size) FASTGAT_LAMBDA {
+    uint8_t flags[32] = {};
+#pragma GCC unroll 1
+    for (int64_t k = 0; k < size; ++k) flags[k] = is_edge(from[k]);
+#ifdef __AVX2__
+    return uint32_t(_mm256_movemask_epi8(_mm256_slli_epi16(load_bits<__m256i>(flags), 7)));
+#endif
+    uint32_t packed = 0;
+    for (int k = 0; k < 32; k += 8)
+      packed |= uint32_t((load_bits<uint64_t>(flags + k) * kGatherBits) >> 56) << k;
+    return packed;
+  };
+  for (int64_t w = 0; w < count / 32; ++w) bits[w] = word(row + 32 * w, 32);
+  if (count % 32) bits[count / 32] = word(row + count / 32 * 32, count % 32);
+}
+
+inline void pack_row(const void* row, int64_t element_size, int64_t count, const EdgeTest& test,
+                     uint32_t* bits) {
+  const auto pack = [&](auto zero) FASTGAT_LAMBDA {
+    using I = decltype(zero);
+    const I magnitude = test.magnitude, largest = test.largest, *elements = static_cast<const I*>(row);
+    if (test.positive)
+      return pack_elements(elements, count, [=](I x) { return (x > 0) & (x <= largest); }, bits);
+    pack_elements(elements, count, [=](I x) { return (x & magnitude) != 0; }, bits);
+  };
+  switch (element_size) {
+    case 1:
+      return pack(int8_t{});
+    case 2:
+      return pack(int16_t{});
+    case 4:
+      return pack(int32_t{});
+    default:
+      return pack(int64_t{});
+  }
+}
+
+}  // namespace fastgat::cpu::FASTGAT_ISA

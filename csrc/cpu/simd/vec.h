@@ -1,0 +1,147 @@
+// Vectors on the GCC and Clang extensions. This folder is compiled once for each FASTGAT_ISA.
+#pragma once
+
+#include <cmath>
+#include <cstring>
+#include <type_traits>
+#include <utility>
+
+#ifdef __AVX2__
+#include <immintrin.h>
+#endif
+
+#include "common/problem.h"
+
+#define FASTGAT_LAMBDA __attribute__((always_inline))
+
+namespace fastgat::cpu::FASTGAT_ISA {
+
+template <class T, int kCount>
+struct VecType {
+  typedef T type __attribute__((vector_size(sizeof(T) * kCount)));
+};
+template <class T, int kCount>
+using Vec = typename VecType<T, kCount>::type;
+
+template <class V>
+using Element = std::decay_t<decltype(V{}[0])>;
+template <class V>
+constexpr int kLanes = sizeof(V) / sizeof(Element<V>);
+
+// Heads lie in the lanes of a Narrow vector. Features use Wide ones where a head has room for them.
+// Narrow stays at 256 bits under AVX-512, because few models have more than 8 heads.
+constexpr int kNarrowBytes = FASTGAT_VECTOR_BYTES < 32 ? FASTGAT_VECTOR_BYTES : 32;
+template <class S>
+using Narrow = Vec<S, kNarrowBytes / sizeof(S)>;
+template <class S>
+using Wide = Vec<S, FASTGAT_VECTOR_BYTES / sizeof(S)>;
+
+template <class To, class From>
+FASTGAT_INLINE To bit_cast(From from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  std::memcpy(&to, &from, sizeof to);
+  return to;
+}
+
+template <class V>
+FASTGAT_INLINE V splat(Element<V> x) {
+  return x - V{};  // unlike a sum, this keeps -0 and folds away
+}
+
+// Calls f with each of 0 to kCount - 1 as a constant, so that arrays indexed by it stay in registers.
+template <class F, int... kIndex>
+FASTGAT_INLINE void unroll(F&& f, std::integer_sequence<int, kIndex...>) {
+  (f(std::integral_constant<int, kIndex>{}), ...);
+}
+template <int kCount, class F>
+FASTGAT_INLINE void unroll(F&& f) {
+  unroll(f, std::make_integer_sequence<int, kCount>{});
+}
+
+// 0, 1, 2, ...
+template <class V>
+FASTGAT_INLINE V lane_numbers() {
+  V v{};
+  unroll<kLanes<V>>([&](auto i) FASTGAT_LAMBDA { v[int(i)] = i; });
+  return v;
+}
+
+// Products are fused only here (the build turns contraction off): backward must recompute the very scores
+// that forward saw, or a large score's rounding error would land in an exponent.
+template <class V>
+FASTGAT_INLINE V fma(V a, V b, V c) {
+#ifdef __AVX512F__
+  if constexpr (std::is_same_v<V, Vec<float, 16>>) return _mm512_fmadd_ps(a, b, c);
+#endif
+#ifdef __AVX2__
+  if constexpr (std::is_same_v<V, Vec<float, 8>>) return _mm256_fmadd_ps(a, b, c);
+#endif
+  return a * b + c;
+}
+
+// exp(x) for x <= 0: exactly 1 at 0, exactly 0 below -88, and NaN for NaN.
+template <class V>
+FASTGAT_INLINE V exp_nonpositive(V x) {
+  if constexpr (std::is_same_v<Element<V>, double>) {
+    for (int i = 0; i < kLanes<V>; ++i) x[i] = std::exp(x[i]);
+    return x;
+  } else {
+    // 2^n * 2^f with |f| <= 1/2. Adding 1.5 * 2^23 + 127 rounds to n and leaves its exponent in the low bits.
+    const V lowest = splat<V>(-88.0f), log2e = splat<V>(1.44269504f), round = splat<V>(12583039.0f);
+    x = lowest > x ? lowest : x;
+    const V n = fma(x, log2e, round);
+    const V f = fma(x, log2e, round - n);
+    constexpr float kMinimax[] = {0.00132647273f, 0.00967151277f, 0.0555073374f,
+                                  0.240222421f,   0.693146978f,   1};  // relative error 1e-7
+    V power = splat<V>(kMinimax[0]);
+    unroll<5>([&](auto i) FASTGAT_LAMBDA { power = fma(power, f, splat<V>(kMinimax[i + 1])); });
+    return power * bit_cast<V>(bit_cast<Vec<uint32_t, kLanes<V>>>(n) << 23);
+  }
+}
+
+// Lanes kIndex... of a followed by b.
+template <int... kIndex, class V>
+FASTGAT_INLINE V shuffle(V a, V b) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, kIndex...);
+#else
+  return __builtin_shuffle(a, b, decltype(a < b){kIndex...});
+#endif
+}
+
+// Lane i of the result is the sum of all lanes of v[i].
+template <class V>
+FASTGAT_INLINE V sum_each(const V* v) {
+  const auto pairs = [](V a, V b) FASTGAT_LAMBDA {
+    if constexpr (kLanes<V> == 8) {  // within each 128-bit half, where shuffles are cheap
+      return shuffle<0, 2, 8, 10, 4, 6, 12, 14>(a, b) + shuffle<1, 3, 9, 11, 5, 7, 13, 15>(a, b);
+    } else if constexpr (kLanes<V> == 4) {
+      return shuffle<0, 2, 4, 6>(a, b) + shuffle<1, 3, 5, 7>(a, b);
+    } else {
+      return shuffle<0, 2>(a, b) + shuffle<1, 3>(a, b);
+    }
+  };
+  if constexpr (kLanes<V> == 2) {
+    return pairs(v[0], v[1]);
+  } else if constexpr (kLanes<V> == 4) {
+    return pairs(pairs(v[0], v[1]), pairs(v[2], v[3]));
+  } else {
+    const V a = pairs(pairs(v[0], v[1]), pairs(v[2], v[3])), b = pairs(pairs(v[4], v[5]), pairs(v[6], v[7]));
+    return shuffle<0, 1, 2, 3, 12, 13, 14, 15>(a, b) + shuffle<4, 5, 6, 7, 8, 9, 10, 11>(a, b);
+  }
+}
+
+// A Narrow vector with the same sum over its lanes.
+template <class V>
+FASTGAT_INLINE Narrow<Element<V>> narrowed(V v) {
+  if constexpr (sizeof(V) == kNarrowBytes) {
+    return v;
+  } else {
+    Narrow<Element<V>> halves[2];
+    std::memcpy(halves, &v, sizeof v);
+    return halves[0] + halves[1];
+  }
+}
+
+}  // namespace fastgat::cpu::FASTGAT_ISA

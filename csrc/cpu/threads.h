@@ -1,0 +1,54 @@
+// Parallel loops on torch's OpenMP pool, and the memory that they work in.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <new>
+
+#ifdef _OPENMP
+#include <omp.h>
+#endif
+
+namespace fastgat::cpu {
+
+// Set in a forked child, where the parent's OpenMP threads are gone and a parallel region would hang.
+inline bool is_forked_child = false;
+
+// Calls f(task, thread) for each task, in no fixed order. f must not throw.
+template <class F>
+void parallel_for(int64_t tasks, [[maybe_unused]] int threads, F f) {
+#ifdef _OPENMP
+  if (threads > 1 && tasks > 1 && !is_forked_child) {
+    // Always the whole team: libgomp ends the threads that a smaller team leaves out.
+#pragma omp parallel for schedule(dynamic) num_threads(threads)
+    for (int64_t task = 0; task < tasks; ++task) f(task, omp_get_thread_num());
+    return;
+  }
+#endif
+  for (int64_t task = 0; task < tasks; ++task) f(task, 0);
+}
+
+// Calls f(begin, end) on pieces of [0, count) of at most `grain` items.
+template <class F>
+void parallel_ranges(int64_t count, int64_t grain, int threads, F f) {
+  parallel_for((count + grain - 1) / grain, threads,
+               [&](int64_t task, int) { f(task * grain, std::min(count, (task + 1) * grain)); });
+}
+
+// Uninitialised memory that starts on a cache line. Python sees a failure as MemoryError.
+class Buffer {
+ public:
+  explicit Buffer(int64_t bytes) : data_(bytes ? ::operator new(bytes + kLine) : nullptr) {}
+  Buffer(const Buffer&) = delete;
+  ~Buffer() { ::operator delete(data_); }
+  template <class T = char>
+  T* data() const {
+    return reinterpret_cast<T*>((reinterpret_cast<uintptr_t>(data_) + kLine - 1) / kLine * kLine);
+  }
+
+ private:
+  static constexpr uintptr_t kLine = 128;
+  void* data_;
+};
+
+}  // namespace fastgat::cpu

@@ -1,0 +1,52 @@
+"""The contract suite runs once for each target: a backend, or `cpu-ISA`.
+
+By default these are the CPU's instruction sets and the backends of a GPU if there is one.
+FASTGAT_TEST_TARGETS names others, separated by commas; one that cannot run is then an error.
+"""
+
+import contextlib
+import os
+from dataclasses import dataclass
+
+import pytest
+import torch
+
+import fastgat
+from fastgat.backends import cpu, fused
+
+NAMED = [name for name in os.environ.get("FASTGAT_TEST_TARGETS", "").split(",") if name]
+ON_GPU = fastgat.available_backends("cuda")[:-1] if torch.cuda.is_available() else []
+TARGETS = NAMED or ["cpu-avx512", "cpu-avx2", "cpu-baseline", *ON_GPU]
+
+
+@dataclass
+class Target:
+    backend: str
+    device: str
+
+    @property
+    def is_emulated(self):
+        """Whether GPU kernels are running on the host, where only small problems finish."""
+        return self.backend != "cpu" and self.device == "cpu"
+
+
+@pytest.fixture(params=TARGETS)
+def target(request, monkeypatch):
+    """Runs the test on one target, with fresh results full of NaN so that an unwritten one fails."""
+    backend, _, isa = request.param.partition("-")
+    if isa and isa not in cpu.instruction_sets() and not NAMED:
+        assert cpu.instruction_sets(), cpu.missing("cpu")
+        pytest.skip(f"this processor has no {isa}")
+    target = Target(backend, "cpu" if backend in fastgat.available_backends("cpu") else "cuda")
+    if target.is_emulated and request.node.get_closest_marker("native"):
+        pytest.skip("too large for emulation")
+
+    allocate = fused.allocate
+
+    def poisoned(like, shape, dtype, zeroed=False):
+        tensor = allocate(like, shape, dtype, zeroed)
+        return tensor if zeroed else tensor.fill_(torch.nan)
+
+    monkeypatch.setattr(fused, "allocate", poisoned)
+    with fastgat.use_backend(backend), cpu.use_instruction_set(isa) if isa else contextlib.nullcontext():
+        yield target

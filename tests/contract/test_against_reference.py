@@ -1,0 +1,222 @@
+"""Outputs and gradients of every fused backend, against the float64 reference."""
+
+import random
+
+import pytest
+import torch
+
+from fastgat import Graph
+from tests.problems import (
+    DTYPES,
+    TERMS,
+    Problem,
+    assert_matches_reference,
+    hub_graph,
+    make_problem,
+    random_graph,
+)
+
+both_scores = pytest.mark.parametrize("v2", [False, True], ids=["gat", "gatv2"])
+all_dtypes = pytest.mark.parametrize("dtype", DTYPES, ids=str)
+SHAPES = [(8, 8), (8, 32), (1, 7), (3, 20), (6, 121), (4, 256), (1, 1), (16, 16), (11, 3), (2, 32)]
+
+
+@both_scores
+@pytest.mark.parametrize(("heads", "width"), SHAPES)
+def test_any_heads_and_width(target, v2, heads, width):
+    assert_matches_reference(make_problem(random_graph(device=target.device), heads, width, v2=v2))
+
+
+@both_scores
+@all_dtypes
+@pytest.mark.parametrize(("heads", "width"), [(8, 8), (2, 32), (3, 20)])
+def test_every_dtype_with_dropout(target, v2, dtype, heads, width):
+    graph = random_graph(device=target.device)
+    assert_matches_reference(make_problem(graph, heads, width, v2=v2, dtype=dtype, dropout=0.6))
+
+
+@both_scores
+@all_dtypes
+def test_all_edge_terms_and_returned_attention(target, v2, dtype):
+    graph = random_graph(device=target.device)
+    options = {"terms": TERMS, "dropout": 0.3, "return_attention": True}
+    assert_matches_reference(make_problem(graph, 3, 10, v2=v2, channels=19, dtype=dtype, **options))
+
+
+@both_scores
+@pytest.mark.parametrize("term", [*TERMS, "return_attention"])
+def test_each_edge_term_alone(target, v2, term):
+    options = {"return_attention": True} if term == "return_attention" else {"terms": [term]}
+    assert_matches_reference(make_problem(random_graph(device=target.device), 8, 8, v2=v2, **options))
+
+
+@pytest.mark.parametrize("absent", [["score_src"], ["score_dst"], ["score_src", "score_dst"]], ids="+".join)
+def test_scores_may_be_none(target, absent):
+    problem = make_problem(random_graph(device=target.device), 8, 8, terms=["edge_bias"])
+    problem.tensors |= dict.fromkeys(absent)
+    assert_matches_reference(problem)
+
+
+@both_scores
+@pytest.mark.parametrize("slope", [0.0, -0.5, 1.0, 2.5])
+def test_any_slope_also_at_zero(target, v2, slope):
+    problem = make_problem(random_graph(device=target.device), v2=v2, negative_slope=slope)
+    problem.tensors = {name: tensor.round() for name, tensor in problem.tensors.items()}  # many z are 0
+    assert_matches_reference(problem)
+
+
+@pytest.mark.parametrize("heads", [3, 8])
+def test_scores_in_the_thousands(target, heads):
+    problem = make_problem(random_graph(device=target.device), heads, 8)
+    problem.tensors["score_src"] *= 1000
+    problem.tensors["score_dst"] *= 1000
+    assert_matches_reference(problem)
+
+
+@both_scores
+@pytest.mark.parametrize("variant", ["plain", "everything", "half"])
+def test_hubs_of_targets_and_sources(target, v2, variant):
+    graph = hub_graph([1100] if target.is_emulated else [2040, 2100, 5000], 9, target.device)
+    everything = {"terms": TERMS, "dropout": 0.3, "return_attention": True, "batch": (2,), "heads": 3}
+    options = {"plain": {"heads": 8, "width": 8}, "everything": everything, "half": {"dtype": torch.float16}}
+    assert_matches_reference(make_problem(graph, v2=v2, **options[variant]))
+
+
+def test_a_hub_whose_first_chunks_are_masked(target):
+    degree = 1100 if target.is_emulated else 5000
+    edges = torch.stack([torch.arange(degree) % 3, torch.zeros(degree, dtype=torch.long)])
+    problem = make_problem(Graph.from_edge_index(edges.to(target.device), (3, 1)), terms=["edge_bias"])
+    problem.tensors["edge_bias"] -= 200
+    problem.tensors["edge_bias"][:-10] = -torch.inf
+    problem.tensors["edge_bias"][:, 0] = -torch.inf
+    assert_matches_reference(problem)
+
+
+@both_scores
+@pytest.mark.parametrize("batch", [(1,), (3,), (2, 1, 2)], ids=str)
+def test_leading_dimensions(target, v2, batch):
+    graph = random_graph(5, 4, 13, target.device)
+    assert_matches_reference(make_problem(graph, v2=v2, batch=batch, dropout=0.5, return_attention=True))
+
+
+@both_scores
+def test_edge_terms_shared_by_samples_or_heads(target, v2):
+    problem = make_problem(random_graph(5, 4, 13, target.device), v2=v2, batch=(2, 3), terms=TERMS)
+    tensors, term = problem.tensors, "edge_feat" if v2 else "edge_score"
+    tensors[term] = tensors[term][0, 0, :, :1]
+    tensors["edge_bias"] = tensors["edge_bias"][:, :1]
+    tensors["edge_weight"] = tensors["edge_weight"][:1, :1, :, :1]
+    assert_matches_reference(problem)
+
+
+@both_scores
+def test_dense_graphs_take_dense_edge_terms(target, v2):
+    graph = Graph.from_adjacency((torch.rand(6, 9) < 0.4).to(target.device), self_loops=True)
+    options = {"terms": TERMS, "dropout": 0.4, "return_attention": True, "batch": (2,)}
+    assert_matches_reference(make_problem(graph, v2=v2, **options))
+
+
+@both_scores
+def test_no_graph_means_all_pairs(target, v2):
+    complete = Graph.from_adjacency(torch.ones(4, 6, device=target.device))
+    problem = make_problem(complete, v2=v2, dropout=0.4)
+    all_pairs = Problem(None, problem.tensors, problem.options)
+    assert_matches_reference(all_pairs)
+    torch.testing.assert_close(all_pairs.differentiate(), problem.differentiate())
+
+
+def transposed(t):
+    return t.transpose(0, -1).contiguous().transpose(0, -1)
+
+
+def with_gaps(t):
+    return torch.stack([t, t * torch.nan], dim=-1)[..., 0]
+
+
+def wide_rows(t):
+    return torch.cat([t * torch.nan, t], dim=1)[:, t.shape[1] :]
+
+
+def misaligned(t):
+    return torch.cat([t.new_zeros(1), t.flatten()])[1:].view(t.shape)
+
+
+def expanded(t):
+    return t[:1].expand_as(t)
+
+
+def negated_view(t):
+    return t._neg_view()
+
+
+LAYOUTS = [transposed, with_gaps, wide_rows, misaligned, expanded, negated_view]
+
+
+@both_scores
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_any_strides(target, v2, layout):
+    problem = make_problem(random_graph(device=target.device), 8, 8, v2=v2, terms=["edge_bias"] * v2)
+    problem.tensors = {name: layout(tensor) for name, tensor in problem.tensors.items()}
+    assert_matches_reference(problem)
+
+
+@both_scores
+@pytest.mark.parametrize("empty", ["edges", "sources", "targets", "heads", "width", "channels", "batch"])
+def test_empty_dimensions(target, v2, empty):
+    size = {
+        "edges": 9,
+        "sources": 4,
+        "targets": 3,
+        "heads": 2,
+        "width": 3,
+        "channels": 2,
+        "batch": 2,
+        empty: 0,
+    }
+    edges = torch.randint(3, (2, size["edges"] if size["sources"] and size["targets"] else 0))
+    graph = Graph.from_edge_index(edges.to(target.device), (size["sources"], size["targets"]))
+    options = {"channels": size["channels"], "batch": (size["batch"],), "terms": TERMS, "dropout": 0.2}
+    assert_matches_reference(
+        make_problem(graph, size["heads"], size["width"], v2=v2, return_attention=True, **options)
+    )
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_random_problems(target, seed):
+    if target.is_emulated and seed >= 15:
+        pytest.skip("emulation runs the first seeds")
+    torch.manual_seed(seed)
+    rng = random.Random(seed)
+    nodes, edges = (12, 50) if target.is_emulated else (300, 2000)
+    graph = random_graph(rng.randint(1, nodes), rng.randint(1, nodes), rng.randint(0, edges), target.device)
+    problem = make_problem(
+        graph,
+        rng.choice([1, 2, 3, 4, 8, 9, 16]),
+        rng.choice([1, 4, 8, 9, 16, 24, 32, 33, 64]),
+        v2=rng.random() < 0.5,
+        channels=rng.choice([None, 2, 8, 17]),
+        terms=[term for term in TERMS if rng.random() < 0.3],
+        batch=rng.choice([(), (), (2,), (1, 2)]),
+        dtype=rng.choice(DTYPES),
+        dropout=rng.choice([0.0, 0.0, 0.1, 0.6]),
+        negative_slope=rng.choice([0.2, 0.2, 0.0, -1.0, 1.5]),
+        return_attention=rng.random() < 0.3,
+    )
+    layouts = [torch.clone, transposed, with_gaps, wide_rows, misaligned]
+    problem.tensors = {name: rng.choice(layouts)(tensor) for name, tensor in problem.tensors.items()}
+    assert_matches_reference(problem)
+
+
+@pytest.mark.native
+@both_scores
+@pytest.mark.parametrize("dropout", [0.0, 0.6])
+def test_a_graph_of_many_tasks(target, v2, dropout):
+    graph = random_graph(3000, 2500, 40_000, target.device)
+    assert_matches_reference(make_problem(graph, 8, 8, v2=v2, dropout=dropout))
+
+
+@pytest.mark.native
+def test_a_hub_of_a_million_sources(target):
+    sources = torch.arange(1_000_000, device=target.device)
+    graph = Graph.from_edge_index(torch.stack([sources, torch.zeros_like(sources)]), (len(sources), 2))
+    assert_matches_reference(make_problem(graph, 2, 8))

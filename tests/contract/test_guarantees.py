@@ -1,0 +1,125 @@
+"""What the operators promise beyond their formula."""
+
+import pytest
+import torch
+
+import fastgat
+from fastgat import Graph
+from tests.problems import TERMS, hub_graph, make_problem, random_graph
+
+both_scores = pytest.mark.parametrize("v2", [False, True], ids=["gat", "gatv2"])
+
+
+def as_function(problem):
+    def function(*tensors):
+        torch.manual_seed(3)
+        return problem(**dict(zip(problem.tensors, tensors, strict=True)))
+
+    return function, [tensor.requires_grad_() for tensor in problem.tensors.values()]
+
+
+@both_scores
+@pytest.mark.parametrize("dropout", [0.0, 0.4])
+@pytest.mark.parametrize("terms", [(), TERMS], ids=["plain", "terms"])
+def test_gradcheck(target, v2, dropout, terms):
+    options = {"dtype": torch.float64, "dropout": dropout, "terms": terms, "return_attention": bool(terms)}
+    problem = make_problem(random_graph(4, 3, 7, target.device), 2, 3, v2=v2, channels=2, **options)
+    assert torch.autograd.gradcheck(*as_function(problem), fast_mode=target.is_emulated)
+
+
+@both_scores
+def test_gradgradcheck(target, v2):
+    options = {"dtype": torch.float64, "dropout": 0.4, "terms": TERMS, "return_attention": True}
+    problem = make_problem(random_graph(4, 3, 6, target.device), 2, 2, v2=v2, channels=2, **options)
+    # The reference, which gives second derivatives, adds with atomics on a GPU.
+    assert torch.autograd.gradgradcheck(*as_function(problem), fast_mode=True, nondet_tol=1e-12)
+
+
+@pytest.mark.native
+@both_scores
+@pytest.mark.parametrize("terms", [(), TERMS], ids=["plain", "terms"])
+def test_same_bits_at_any_thread_count(target, v2, terms):
+    graph = hub_graph([3000, 9000], 1500, target.device)
+    problem = make_problem(graph, 8, 8, v2=v2, terms=terms, batch=(3,), dropout=0.5)
+    if terms:
+        problem.tensors["edge_bias"] = problem.tensors["edge_bias"][0, :, :1]
+    threads, results = torch.get_num_threads(), []
+    try:
+        for count in (1, 2, 5):
+            torch.set_num_threads(count)
+            results.append(problem.differentiate())
+    finally:
+        torch.set_num_threads(threads)
+    for other in results[1:]:
+        torch.testing.assert_close(other, results[0], atol=0, rtol=0)
+
+
+@both_scores
+@pytest.mark.parametrize("poison", [torch.nan, torch.inf])
+@pytest.mark.parametrize(("heads", "width"), [(8, 8), (3, 9)])
+def test_a_bad_node_reaches_only_its_neighbours(target, v2, poison, heads, width):
+    problem = make_problem(random_graph(9, 9, 20, target.device), heads, width, v2=v2)
+    (clean,) = problem()
+    src, dst = problem.graph.edge_index
+    reached = torch.isin(torch.arange(9, device=target.device), dst[src == src[0]])
+    for name in ("x_src",) if v2 else ("value", "score_src"):
+        tensor = problem.tensors[name].clone()
+        tensor[src[0], 1] = tensor[0] = poison  # node 0 has no edge
+        (out,) = problem(**{name: tensor})
+        assert not out[reached, 1].isfinite().any()
+        out[reached, 1] = clean[reached, 1]
+        assert torch.equal(out, clean)
+
+
+@both_scores
+def test_a_fully_masked_row_gives_zeros_and_zero_gradients(target, v2):
+    problem = make_problem(random_graph(device=target.device), v2=v2, terms=TERMS, return_attention=True)
+    problem.tensors["edge_bias"].fill_(-torch.inf)
+    for name, result in problem.differentiate().items():
+        assert (result == 0).all(), name
+
+
+@both_scores
+def test_the_output_may_be_edited_in_place(target, v2):
+    function, leaves = as_function(make_problem(random_graph(device=target.device), v2=v2))
+    elu = torch.nn.functional.elu
+    grads = [torch.autograd.grad(elu(function(*leaves)[0], inplace=flag).sum(), leaves) for flag in (0, 1)]
+    torch.testing.assert_close(*grads)
+
+
+@both_scores
+def test_what_is_saved_does_not_grow_with_the_edges(target, v2):
+    def saved_bytes(edges):
+        graph, sizes = random_graph(count=edges, device=target.device), []
+        function, leaves = as_function(make_problem(graph, v2=v2, dropout=0.5))
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.nbytes) or t, lambda t: t):
+            function(*leaves)
+        return sum(sizes)
+
+    assert saved_bytes(10) == saved_bytes(200) > 0
+
+
+def test_backward_runs_where_its_forward_did(target, monkeypatch):
+    function, leaves = as_function(make_problem(random_graph(device=target.device)))
+    (out,) = function(*leaves)
+    monkeypatch.delattr(fastgat.backends.reference, "attention")
+    with fastgat.use_backend("reference"):
+        assert all(grad.isfinite().all() for grad in torch.autograd.grad(out.sum(), leaves))
+
+
+def test_each_call_drops_other_edges(target):
+    problem = make_problem(random_graph(device=target.device), dropout=0.5)
+    assert not torch.equal(problem()[0], problem()[0])
+
+
+@pytest.mark.native
+@pytest.mark.parametrize("rate", [0.1, 0.6])
+def test_dropout_is_independent_across_samples_edges_and_heads(target, rate):
+    count = 50_000
+    graph = Graph.from_edge_index(torch.arange(count, device=target.device).expand(2, -1), count)
+    problem = make_problem(graph, 8, 1, batch=(3,), dropout=rate, return_attention=True)
+    dropped = (problem()[1] == 0).double().transpose(1, 2).flatten(0, 1)
+    shifted = torch.cat([dropped[:1].roll(lag, 1) for lag in (1, 2, 3, 8, 256, 4096)])
+    noise = 5 / count**0.5
+    assert (dropped.mean(1) - rate).abs().max() < noise / 2
+    assert torch.cat([dropped, shifted]).corrcoef().fill_diagonal_(0).abs().max() < noise

@@ -1,0 +1,80 @@
+import gc
+import weakref
+
+import pytest
+import torch
+
+from fastgat import Graph, gat_attention
+from fastgat.graph import as_graph, cache
+from tests.problems import random_edges
+
+
+def edge_list():
+    return torch.tensor([[1, 2], [0, 0]])
+
+
+def adjacency():
+    return torch.tensor([[0.0, 1, 1], [0, 0, 0], [0, 0, 0]])
+
+
+both_forms = pytest.mark.parametrize("make", [edge_list, adjacency])
+
+
+@both_forms
+def test_equal_content_is_built_once(make):
+    assert as_graph(make(), 3, 3)._structure is as_graph(make(), 3, 3)._structure
+
+
+@both_forms
+@pytest.mark.parametrize("handle", [lambda t: t, lambda t: t.data, torch.Tensor.numpy])
+def test_edits_in_place_are_seen(make, handle):
+    tensor = make()
+    as_graph(tensor, 3, 3)
+    handle(tensor)[1, 1] = 2
+    expected = [[1, 2], [0, 2]] if make is edge_list else [[1, 2, 1], [0, 0, 1]]
+    assert as_graph(tensor, 3, 3).edge_index.tolist() == expected
+
+
+def test_an_edit_at_the_end_of_a_long_list_is_seen():
+    edges = random_edges(100, 100, 100_000)
+    as_graph(edges, 100, 100)
+    edges.numpy()[1, -1] = 0
+    assert torch.equal(as_graph(edges, 100, 100).edge_index, edges)
+
+
+def test_sizes_and_loops_are_part_of_the_key():
+    options = [(3, False), (3, True), (5, True)]
+    assert [as_graph(edge_list(), n, n, self_loops=loops).num_edges for n, loops in options] == [2, 5, 7]
+
+
+@both_forms
+def test_a_graph_first_seen_in_inference_mode_can_be_trained_on(make):
+    cache.clear()
+    with torch.inference_mode():
+        as_graph(make(), 3, 3)
+    value = torch.ones(3, 1, 1, requires_grad=True)
+    gat_attention(value, None, None, as_graph(make(), 3, 3)).sum().backward()
+    assert value.grad.flatten().tolist() == [0, 0.5, 0.5]
+
+
+def test_the_cache_is_bounded_in_entries_and_bytes(monkeypatch):
+    def alive_after(count):
+        refs = [
+            weakref.ref(as_graph(random_edges(9, 9, 500), 9, 9)._structure.by_dst.ptr) for _ in range(count)
+        ]
+        return sum(ref() is not None for ref in refs)
+
+    assert alive_after(1000) == cache.MAX_ENTRIES
+    monkeypatch.setattr(cache, "MAX_BYTES", 1000)
+    assert alive_after(10) == 1
+
+
+def test_a_graph_gets_its_loops_once_and_is_not_kept_alive():
+    graph = Graph.from_edge_index(edge_list(), 3)
+    looped = as_graph(graph, 3, 3, self_loops=True)
+    assert looped.edge_ids.tolist() == [0, 1, -1, -1, -1]
+    assert as_graph(graph, 3, 3, self_loops=True) is looped is as_graph(looped, 3, 3, self_loops=True)
+    ref = weakref.ref(looped)
+    del graph, looped
+    gc.collect()
+    assert ref() is None

@@ -1,0 +1,105 @@
+"""Random attention problems, and the comparison of a backend with the reference."""
+
+from dataclasses import dataclass, field
+
+import torch
+
+import fastgat
+from fastgat import Graph
+
+DTYPES = [torch.float32, torch.float64, torch.float16, torch.bfloat16]
+TERMS = ("edge_term", "edge_bias", "edge_weight")
+# A few roundings, relative to a tensor's largest entry. Sums in float64 are only reordered.
+ULPS = {torch.float32: 4, torch.float64: 256, torch.float16: 1, torch.bfloat16: 1}
+
+
+def random_edges(num_src, num_dst, count):
+    """In no order, with parallel edges. Node 0 of each side has no edge, unless it is the only one."""
+    return torch.stack([torch.randint(min(1, n - 1), n, (count,)) for n in (num_src, num_dst)])
+
+
+def random_graph(num_src=11, num_dst=7, count=37, device="cpu"):
+    return Graph.from_edge_index(random_edges(num_src, num_dst, count).to(device), (num_src, num_dst))
+
+
+def hub_graph(degrees, nodes, device="cpu"):
+    """For each degree, one target and one source with that many edges, between ordinary rows."""
+    parts = [random_edges(nodes, nodes, 2 * nodes)]
+    for hub, degree in enumerate(degrees, start=1):
+        star = torch.stack([torch.randint(1, nodes, (degree,)), torch.full((degree,), 2 * hub)])
+        parts += [star, star.flip(0)]
+    edges = torch.cat(parts, dim=1)
+    return Graph.from_edge_index(edges[:, torch.randperm(edges.shape[1])].to(device), nodes)
+
+
+@dataclass
+class Problem:
+    graph: Graph | None
+    tensors: dict  # the operator's arguments, by name
+    options: dict = field(default_factory=dict)
+
+    def __call__(self, **replaced):
+        operator = fastgat.gatv2_attention if "att" in self.tensors else fastgat.gat_attention
+        result = operator(graph=self.graph, **self.options, **{**self.tensors, **replaced})
+        return result if isinstance(result, tuple) else (result,)
+
+    def differentiate(self, dtype=None):
+        """Outputs and gradients by name, under a fixed seed and random upstream gradients."""
+        given = {name: t for name, t in self.tensors.items() if t is not None}
+        leaves = {name: t.detach().to(dtype or t.dtype).requires_grad_() for name, t in given.items()}
+        torch.manual_seed(1)
+        outputs = self(**leaves)
+        # Rounded to bfloat16's precision on a coarse grid, so that every dtype gets the same numbers.
+        upstream = [(torch.randn(out.shape) * 16).round().div(16).to(out) for out in outputs]
+        grads = torch.autograd.grad(outputs, list(leaves.values()), upstream)
+        results = dict(zip(("out", "attention"), (out.detach() for out in outputs), strict=False))
+        return results | {f"d_{name}": grad for name, grad in zip(leaves, grads, strict=True)}
+
+
+def make_problem(
+    graph, heads=3, width=5, *, v2=False, channels=None, terms=(), batch=(), dtype=torch.float32, **options
+):
+    """With `channels`, GATv2 has a `value` of its own."""
+
+    def normal(*shape):
+        return torch.randn(shape).to(graph.device, dtype)
+
+    src, dst = (*batch, graph.num_src, heads), (*batch, graph.num_dst, heads)
+    edges = (*batch, *((graph.num_dst, graph.num_src) if graph.is_dense else (graph.num_edges,)), heads)
+    if v2:
+        size = width if channels is None else channels
+        att = normal(heads, size) / max(size, 1) ** 0.5
+        tensors = {"x_src": normal(*src, size), "x_dst": normal(*dst, size), "att": att}
+        if channels is not None:
+            tensors["value"] = normal(*src, width)
+        if "edge_term" in terms:
+            tensors["edge_feat"] = normal(*edges, size)
+    else:
+        tensors = {"value": normal(*src, width), "score_src": normal(*src), "score_dst": normal(*dst)}
+        if "edge_term" in terms:
+            tensors["edge_score"] = normal(*edges)
+    tensors |= {name: normal(*edges) for name in terms if name != "edge_term"}
+    return Problem(graph, tensors, options)
+
+
+def largest(tensor):
+    return tensor.abs().max().item() if tensor.numel() else 0.0
+
+
+def assert_matches_reference(problem):
+    """Our error against float64 is at most twice (gradients: three times) plain PyTorch's, plus a few ulps.
+
+    The reference sums half types in float32, which makes it a harder yardstick than PyTorch's own.
+    """
+    ours = problem.differentiate()
+    with fastgat.use_backend("reference"):
+        plain, exact = problem.differentiate(), problem.differentiate(torch.float64)
+    assert ours.keys() == exact.keys()
+    for name, truth in exact.items():
+        assert (ours[name].shape, ours[name].dtype) == (plain[name].shape, plain[name].dtype), name
+        dtype = ours[name].dtype
+        # A gradient of scores is a difference of terms of size 1, and may itself be 0.
+        slack = ULPS[dtype] * torch.finfo(dtype).eps * max(largest(truth), 1)
+        allowed = (3 if name.startswith("d_") else 2) * largest(plain[name] - truth) + slack
+        error = largest(ours[name] - truth)
+        assert error <= allowed, f"{name}: error {error:.3g}, allowed {allowed:.3g}"
