@@ -13,7 +13,7 @@ import torch
 
 # In order of preference. Each but the reference is a module of this package with the functions of
 # `fused.Kernels` and `missing(device_type)`.
-FUSED = ("cpu",)
+FUSED = ("cpu", "cuda", "triton")
 NAMES = (*FUSED, "reference")
 
 SELECTION_RULE = (

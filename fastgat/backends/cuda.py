@@ -1,0 +1,5 @@
+"""The cuda backend."""
+
+
+def missing(device_type: str) -> str | None:
+    return "this version has no cuda kernels"
