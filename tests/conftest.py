@@ -16,3 +16,15 @@ def data_dir():
     if not os.environ.get("FASTGAT_DATA"):
         pytest.skip("FASTGAT_DATA is not set")
     return Path(os.environ["FASTGAT_DATA"])
+
+
+@pytest.fixture(scope="session")
+def dgl():
+    """The `dgl` module. Once this has run, a plain `import dgl` works under any version of torch."""
+    from fastgat.bench.contenders.base import Skipped
+    from fastgat.bench.contenders.dgl import import_dgl
+
+    try:
+        return import_dgl()
+    except Skipped as reason:
+        pytest.skip(str(reason))

@@ -29,7 +29,7 @@ class DGL(Contender):
         return edge_bytes(case, messages=4 if case.score == "gatv2" else 0, scores=8)
 
     def operator(self, case: Case, edge_index: Tensor) -> Callable[..., Tensor]:
-        dgl = _import_dgl()
+        dgl = import_dgl()
         fn = dgl.function
         graph = _graph(dgl, edge_index, case.num_nodes)
         graph.create_formats_()
@@ -56,7 +56,7 @@ class DGL(Contender):
         return attend
 
     def layer(self, case: Case, weights: Mapping[str, Tensor]) -> Layer:
-        dgl = _import_dgl()
+        dgl = import_dgl()
         if case.edge_terms:
             raise Skipped("DGL's GATConv and GATv2Conv take no edge features")
         conv = (dgl.nn.GATConv if case.score == "gat" else dgl.nn.GATv2Conv)(
@@ -82,7 +82,8 @@ def _graph(dgl: Any, edge_index: Tensor, num_nodes: int) -> Any:
     return dgl.graph((src, dst), num_nodes=num_nodes, idtype=torch.int64 if src.is_cpu else torch.int32)
 
 
-def _import_dgl() -> Any:
+def import_dgl() -> Any:
+    """DGL under any version of torch, for benchmarks and tests. Raises `Skipped` if it is not installed."""
     if "dgl" not in sys.modules:
         # Without this DGL prints a notice and writes a file in the home directory.
         os.environ.setdefault("DGLBACKEND", "pytorch")

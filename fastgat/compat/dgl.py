@@ -1,0 +1,171 @@
+"""Fused drop-ins for DGL's `GATConv` and `GATv2Conv`.
+
+Each is a subclass of the stock layer with no state of its own, so assigning `__class__` swaps either way.
+DGL puts further dimensions after the nodes, `[N, *, F]`, and the operators put them before.
+"""
+
+from typing import Any
+
+import dgl
+import torch
+from dgl.nn import pytorch as stock
+from torch import Tensor, nn
+
+from fastgat._runtime import is_traced, is_transformed
+from fastgat.compat.parts import add_to, heads_of, is_plain, scores_only, values_and_scores
+from fastgat.graph import Graph, as_graph
+from fastgat.nn.edges import check_edge_rows
+from fastgat.ops import feature_dropout, gat_attention, gatv2_attention
+
+__all__ = ["GATConv", "GATv2Conv"]
+
+
+class GATConv(stock.GATConv):
+    """`dgl.nn.GATConv`, fused. `graph` may also be a `Graph`."""
+
+    def forward(
+        self, graph: Any, feat: Any, edge_weight: Tensor | None = None, get_attention: bool = False
+    ) -> Any:
+        edges = _fusable_graph(self, graph, feat)
+        if edges is None or not (edge_weight is None or _is_vector(edge_weight)):
+            return super().forward(_as_dgl(graph), feat, edge_weight, get_attention)
+        h_src, h_dst = _inputs(self, graph, edges, feat)
+        fc_src, fc_dst = (self.fc_src, self.fc_dst) if "fc_src" in self._modules else (self.fc, self.fc)
+        if fc_src is fc_dst and not isinstance(feat, tuple):
+            att = torch.cat([self.attn_l, self.attn_r])
+            value, score_src, score_dst = values_and_scores(fc_src, nn.Linear, h_src, att)
+            score_dst = _targets(score_dst, edges)
+        else:
+            value, score_src = values_and_scores(fc_src, nn.Linear, h_src, self.attn_l)
+            score_dst = scores_only(fc_dst, nn.Linear, h_dst, self.attn_r)
+        if edge_weight is not None:
+            edge_weight = edge_weight.unsqueeze(-1).to(self.attn_l.dtype)
+            check_edge_rows(edge_weight, "edge_weight", (edges.num_edges,), value.device)
+        result = gat_attention(
+            _nodes_last(value, 2),
+            _nodes_last(score_src, 1),
+            _nodes_last(score_dst, 1),
+            edges,
+            edge_weight=edge_weight,
+            **_options(self, get_attention),
+        )
+        return _finish(self, result, h_dst, self.bias if self.has_explicit_bias else None)
+
+
+class GATv2Conv(stock.GATv2Conv):
+    """`dgl.nn.GATv2Conv`, fused. `graph` may also be a `Graph`, and `feat` `[N, *, F]`."""
+
+    def forward(self, graph: Any, feat: Any, get_attention: bool = False) -> Any:
+        edges = _fusable_graph(self, graph, feat)
+        if edges is None:
+            return super().forward(_as_dgl(graph), feat, get_attention)
+        h_src, h_dst = _inputs(self, graph, edges, feat)
+        shape = (self._num_heads, self._out_feats)
+        src = heads_of(self.fc_src, h_src, shape)
+        shared = self.share_weights and not isinstance(feat, tuple)
+        dst = _targets(src, edges) if shared else heads_of(self.fc_dst, h_dst, shape)
+        result = gatv2_attention(
+            _nodes_last(src, 2),
+            _nodes_last(dst, 2),
+            self.attn.view(shape),
+            edges,
+            **_options(self, get_attention),
+        )
+        return _finish(self, result, h_dst, None)
+
+
+def _is_vector(thing: Any) -> bool:
+    return isinstance(thing, Tensor) and thing.dim() == 1
+
+
+def _fusable_graph(layer: Any, graph: Any, feat: Any) -> Graph | None:
+    """The edges of `graph`, or None for a call that the stock layer must run, or refuse in its own words."""
+    sides = feat if isinstance(feat, tuple) else (feat,)
+    if not (
+        is_plain(layer.leaky_relu, nn.LeakyReLU)
+        and is_plain(layer.attn_drop, nn.Dropout)
+        and all(isinstance(side, Tensor) and side.dim() >= 2 for side in sides)
+    ):
+        return None
+    if isinstance(graph, Graph):
+        edges = as_graph(graph.edge_index, graph.num_src, graph.num_dst) if graph.is_dense else graph
+    else:
+        edges = (torch.compiler.disable(_convert) if torch.compiler.is_compiling() else _convert)(graph)
+    if edges is None or layer._allow_zero_in_degree or not edges.has_empty_rows:
+        return edges
+    return edges if edges.in_degree.all() else None
+
+
+def _convert(graph: Any) -> Graph | None:
+    """A DGL graph of one relation as a `Graph`, in the order of its edge ids.
+
+    The result is kept in the cache of the graph's index, which is not pickled. DGL gives a graph a new
+    index whenever it adds or removes nodes or edges.
+    """
+    if not isinstance(graph, dgl.DGLGraph):
+        return None
+    cache = graph._graph._cache
+    edges = cache.get(__name__)
+    if edges is None:
+        if len(graph.canonical_etypes) != 1 or len(graph.srctypes) != 1 or len(graph.dsttypes) != 1:
+            return None
+        # `HeteroGraphConv` makes a new index for each relation and call, so look the content up too.
+        edges = as_graph(torch.stack(graph.edges()), graph.num_src_nodes(), graph.num_dst_nodes())
+        if not (is_traced() or is_transformed()):
+            cache[__name__] = edges
+    return edges
+
+
+def _as_dgl(graph: Any) -> Any:
+    if not isinstance(graph, Graph):
+        return graph
+    return dgl.create_block(tuple(graph.edge_index), graph.num_src, graph.num_dst, device=graph.device)
+
+
+def _inputs(layer: Any, graph: Any, edges: Graph, feat: Any) -> tuple[Tensor, Tensor]:
+    """The features of the sources and of the targets, after dropout. A block's targets come first."""
+    if isinstance(feat, tuple):
+        h_src, h_dst = _drop(layer.feat_drop, feat[0]), _drop(layer.feat_drop, feat[1])
+    else:
+        h_src = _drop(layer.feat_drop, feat)
+        h_dst = _targets(h_src, edges) if isinstance(graph, Graph) or graph.is_block else h_src
+    if h_src.shape[0] != edges.num_src or h_dst.shape[0] != edges.num_dst:
+        raise dgl.DGLError(
+            f"feat has {h_src.shape[0]} rows for the sources and {h_dst.shape[0]} for the targets, "
+            f"but graph has {edges.num_src} sources and {edges.num_dst} targets"
+        )
+    return h_src, h_dst
+
+
+def _drop(dropout: Any, x: Tensor) -> Tensor:
+    return feature_dropout(x, dropout.p, dropout.training) if is_plain(dropout, nn.Dropout) else dropout(x)
+
+
+def _targets(rows: Tensor, edges: Graph) -> Tensor:
+    return rows if rows.shape[0] == edges.num_dst else rows[: edges.num_dst]
+
+
+def _nodes_last(tensor: Tensor, tail: int) -> Tensor:
+    """`[N, *, tail axes]` as `[*, N, tail axes]`."""
+    return tensor if tensor.dim() == tail + 1 else tensor.movedim(0, -1 - tail)
+
+
+def _options(layer: Any, attention: bool) -> dict[str, Any]:
+    drop = layer.attn_drop
+    return {
+        "negative_slope": layer.leaky_relu.negative_slope,
+        "dropout": drop.p if drop.training else 0.0,
+        "return_attention": bool(attention),
+    }
+
+
+def _finish(layer: Any, result: Any, h_dst: Tensor, bias: Tensor | None) -> Any:
+    out, weights = result if isinstance(result, tuple) else (result, None)
+    if out.dim() > 3:
+        out = out.movedim(-3, 0).contiguous()
+    if layer.res_fc is not None:
+        out = add_to(out, torch.unflatten(layer.res_fc(h_dst), -1, (-1, layer._out_feats)))
+    out = add_to(out, None if bias is None else bias.view(out.shape[-2:]))
+    if layer.activation:
+        out = layer.activation(out)
+    return out if weights is None else (out, weights.movedim(-2, 0).unsqueeze(-1).contiguous())

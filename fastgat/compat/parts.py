@@ -1,0 +1,68 @@
+"""The submodules of a PyG or DGL layer, turned into what the operators take.
+
+A user may hook, wrap, prune or replace any submodule. So its weight is read only where calling it is
+known to be one plain product, and it is called otherwise.
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.modules import module as torch_module
+
+from fastgat._runtime import is_traced, is_transformed
+from fastgat.nn.projection import project, project_and_score, score_matrix
+
+
+def is_plain(module: Any, kind: type) -> bool:
+    """Whether calling `module` would run `kind.forward` and nothing else."""
+    return type(module) is kind and not (
+        "forward" in module.__dict__
+        or module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or torch_module._global_forward_hooks
+        or torch_module._global_forward_pre_hooks
+        or torch_module._global_backward_hooks
+        or torch_module._global_backward_pre_hooks
+    )
+
+
+def _bare_weight(linear: Any, kind: type) -> Tensor | None:
+    """The matrix that `linear` multiplies by, if it does nothing else. A lazy layer still has its hook."""
+    if not is_plain(linear, kind) or linear.bias is not None:
+        return None
+    weight = linear.weight
+    return weight if type(weight) in (nn.Parameter, Tensor) else None
+
+
+def heads_of(linear: Any, x: Tensor, shape: tuple[int, int]) -> Tensor:
+    """`linear(x)` as `[..., H, D]`."""
+    return torch.unflatten(linear(x), -1, shape)
+
+
+def values_and_scores(linear: Any, kind: type, x: Tensor, att: Tensor) -> tuple[Tensor, ...]:
+    """`linear(x)` as `[..., H, D]`, then its scores `[..., H]` for each vector of `att [K, H, D]`."""
+    weight = _bare_weight(linear, kind)
+    if weight is not None:
+        return project_and_score(x, weight, att)
+    value = linear(x)
+    scores = F.linear(value, score_matrix(att))
+    return torch.unflatten(value, -1, att.shape[1:]), *scores.chunk(att.shape[0], -1)
+
+
+def scores_only(linear: Any, kind: type, x: Tensor, att: Tensor) -> Tensor:
+    """The scores `[..., H]` of `linear(x)` for `att [1, H, D]`. Folding `att` in spares `[..., H, D]`."""
+    weight, matrix = _bare_weight(linear, kind), score_matrix(att)
+    return F.linear(linear(x), matrix) if weight is None else project(x, matrix @ weight)
+
+
+def add_to(out: Tensor, term: Tensor | None) -> Tensor:
+    """`out + term`, for an `out` that nobody else holds: in place, it needs no second block of memory."""
+    if term is None:
+        return out
+    if out.dtype != term.dtype or is_traced(out, term) or is_transformed():
+        return out + term
+    return out.add_(term)

@@ -1,0 +1,50 @@
+"""PyG's `DenseGATConv` on the fused operator."""
+
+from typing import Any
+
+import torch
+import torch_geometric.nn as pyg
+from torch import Tensor
+
+from fastgat._runtime import describe
+from fastgat.compat.parts import values_and_scores
+from fastgat.compat.pyg.stock import is_exporting_onnx, scripts_as
+from fastgat.graph import Graph, adjacency_graph
+from fastgat.ops import gat_attention
+
+
+class DenseGATConv(pyg.DenseGATConv):
+    """`torch_geometric.nn.DenseGATConv` without its `[B, N, N, H]` tensors. `adj` may also be a `Graph`.
+
+    A row of `adj` with no edge gives the bias, where the stock layer gives NaN.
+    """
+
+    @scripts_as(pyg.DenseGATConv.forward)
+    def forward(self, x: Tensor, adj: Any, mask: Tensor | None = None, add_loop: bool = True) -> Tensor:
+        if not isinstance(x, Tensor) or x.is_meta or is_exporting_onnx():
+            return super().forward(x, adj, mask, add_loop)
+        if x.dim() not in (2, 3):
+            raise ValueError(
+                f"x must have shape [B, N, in_channels] or [N, in_channels], got {list(x.shape)}"
+            )
+        if not isinstance(adj, (Tensor, Graph)):
+            raise TypeError(f"adj must be a tensor or a Graph, got {describe(adj)}")
+        x = x.unsqueeze(0) if x.dim() == 2 else x
+        count = x.shape[1]
+        if isinstance(adj, Tensor) and adj.dim() == 3 and adj.shape[0] == 1:
+            adj = adj[0]
+        graph = adjacency_graph(adj, count, count, self_loops=add_loop)
+        assert graph is not None
+        if graph.batch_shape and x.shape[0] == 1:
+            x = x.expand(graph.batch_shape[0], -1, -1)
+
+        att = torch.cat([self.att_src, self.att_dst]).squeeze(1)
+        value, score_src, score_dst = values_and_scores(self.lin, pyg.Linear, x, att)
+        dropout = self.dropout if self.training else 0.0
+        out = gat_attention(
+            value, score_src, score_dst, graph, negative_slope=self.negative_slope, dropout=dropout
+        )
+        out = out.flatten(-2) if self.concat else out.mean(-2)
+        if self.bias is not None:
+            out = out + self.bias
+        return out if mask is None else out * mask.reshape(-1, count, 1).to(value.dtype)

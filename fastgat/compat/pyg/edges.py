@@ -1,0 +1,110 @@
+"""PyG's ways to give edges and their features, as a `Graph` and its rows, and back for attention."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch_geometric import EdgeIndex
+from torch_geometric.utils import scatter
+
+from fastgat._runtime import is_traced
+from fastgat.graph import Graph, as_graph
+from fastgat.nn.edges import check_edge_rows
+
+_SPARSE = (torch.sparse_coo, torch.sparse_csr)
+
+
+class Edges(NamedTuple):
+    graph: Graph  # with the layer's loops
+    attr: Tensor | None  # [..., graph.num_edges, edge_dim]
+
+
+def read_edges(
+    layer: Any, given: Any, attr: Any, x_src: Tensor, x_dst: Tensor | None, size: Any, attention: bool
+) -> Edges | None:
+    """The edges that the stock layer would attend over, or None where only it can tell."""
+    num_src, loops = x_src.shape[-2], layer.add_self_loops
+    declared, index = (None, None) if size is None else size, given
+    if isinstance(given, Graph):
+        declared = (given.num_src, given.num_dst)
+        if attr is not None or (attention and given.is_dense):
+            index = given.edge_index
+    elif not isinstance(given, Tensor) or given.is_meta:
+        return None
+    elif given.layout in _SPARSE:
+        # Every stored entry is an edge, zero or not, and entries that are vectors are its features.
+        entries = given.to_sparse_coo().coalesce()
+        declared, index = (given.shape[1], given.shape[0]), entries.indices().flip(0)
+        if attr is None and given.dense_dim():
+            attr = entries.values()
+    elif given.layout != torch.strided or given.dtype not in (torch.int64, torch.int32):
+        return None
+    elif isinstance(given, EdgeIndex):
+        declared, index = given.sparse_size(), given.as_tensor()
+        if x_dst is None and (loops or declared[1] is None):
+            return None
+
+    num_dst = x_dst.shape[-2] if x_dst is not None else num_src if declared[1] is None else declared[1]
+    for count, stated in ((num_src, declared[0]), (num_dst, declared[1])):
+        if stated is not None and stated != count and not isinstance(given, Graph):
+            return None
+    if attr is not None and layer.lin_edge is None:
+        attr = None
+    if isinstance(attr, Tensor) and attr.dim() > x_src.dim():
+        return None
+
+    graph = as_graph(index, num_src, num_dst, self_loops=loops, name="edge_index")
+    assert graph is not None
+    if attr is not None:
+        attr = attr.unsqueeze(-1) if isinstance(attr, Tensor) and attr.dim() == 1 else attr
+        check_edge_rows(attr, "edge_attr", (index.shape[1],), x_src.device)
+        if loops:
+            attr = _with_loops(attr, index, graph, layer.fill_value)
+    return Edges(graph, attr)
+
+
+def _with_loops(attr: Tensor, index: Tensor, graph: Graph, fill_value: Any) -> Tensor:
+    """The rows of `attr` in the order of `graph`: without the old loops, and with filled new ones."""
+    given, loops = index.shape[1], min(graph.num_src, graph.num_dst)
+    shape = (*attr.shape[:-2], loops, attr.shape[-1])
+    drops = is_traced() or graph.num_edges != given + loops
+    if isinstance(fill_value, str):
+        dst = index[1].long()
+        if drops:
+            dst = dst.masked_fill(index[0] == dst, graph.num_dst)  # old loops go to a spare row
+        wide = attr.to(torch.promote_types(attr.dtype, torch.float32))
+        fill = scatter(wide, dst, attr.dim() - 2, graph.num_dst + 1, fill_value).narrow(-2, 0, loops)
+        fill = fill.to(attr.dtype)
+    elif isinstance(fill_value, Tensor):
+        fill = fill_value.to(attr).expand(shape)
+    else:
+        fill = attr.new_full(shape, 1 if fill_value is None else fill_value)
+    rows = torch.cat([attr, fill], -2)
+    if not drops:
+        return rows
+    ids = graph.edge_ids
+    is_new = ids < 0
+    return rows.index_select(-2, torch.where(is_new, is_new.cumsum(0) + (given - 1), ids))
+
+
+def attention_result(given: Any, graph: Graph, weights: Tensor, loops: bool) -> tuple[Tensor, Tensor]:
+    """The pair that PyG returns beside the output: the edges in the form given, and their weights."""
+    if isinstance(given, Graph):
+        return graph.edge_index, weights
+    if given.layout == torch.strided:
+        if loops and isinstance(given, EdgeIndex):
+            sizes = (graph.num_src, graph.num_dst)
+            return EdgeIndex(graph.edge_index, sparse_size=sizes, is_undirected=given.is_undirected), weights
+        return graph.edge_index if loops else given, weights
+    index = graph.edge_index.flip(0)
+    if loops:  # a sparse matrix holds them in their rows, not at the end
+        order = (index[0] * graph.num_src + index[1]).argsort()
+        index, weights = index[:, order], weights.index_select(-2, order)
+    values = weights.movedim(-2, 0)
+    shape = (graph.num_dst, graph.num_src, *values.shape[1:])
+    if given.layout == torch.sparse_coo:
+        adj = torch.sparse_coo_tensor(index, values, shape, is_coalesced=True, check_invariants=False)
+    else:
+        ptr = torch.nn.functional.pad(graph.in_degree.cumsum(0), (1, 0))
+        adj = torch.sparse_csr_tensor(ptr, index[1], values, shape, check_invariants=False)
+    return adj, weights
