@@ -1,12 +1,14 @@
 """From an edge list or a dense adjacency to a `Structure`, eagerly or as a registered operator."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from fastgat._runtime import is_traced, is_transformed
+from fastgat._runtime import describe, is_traced, is_transformed
 from fastgat.graph import cache
 from fastgat.graph.adjacency import fingerprint, fingerprint_edges
-from fastgat.graph.structure import Structure, sort_edges
+from fastgat.graph.structure import MAX_COUNT, Structure, sort_edges
 
 
 def build(
@@ -23,12 +25,17 @@ def _build(
     tensor: Tensor, num_src: int, num_dst: int, dense: bool, self_loops: bool, positive: bool, cached: bool
 ) -> Structure:
     if tensor.is_meta:
-        raise ValueError("a graph cannot be built from a meta tensor, which holds no edges")
+        raise ValueError(
+            "a graph cannot be built from a meta tensor, which holds no edges: "
+            "build a Graph elsewhere and pass graph.to('meta')"
+        )
     if tensor.is_cuda and torch.cuda.is_current_stream_capturing():
         raise RuntimeError("a graph cannot be built during CUDA graph capture: pass a prepared Graph")
 
     def sort(content: Tensor) -> Structure:
-        return sort_edges(fingerprint_edges(content) if dense else content, num_src, num_dst, self_loops)
+        # Tensors made in inference mode could not be saved for backward when the graph is used again.
+        with torch.inference_mode(False):
+            return sort_edges(fingerprint_edges(content) if dense else content, num_src, num_dst, self_loops)
 
     content = fingerprint(tensor, positive) if dense else tensor
     return cache.lookup(content, (num_src, num_dst, dense, self_loops), sort) if cached else sort(content)
@@ -42,6 +49,13 @@ _TAGS = {"tags": (torch.Tag.cudagraph_unsafe,)} if hasattr(torch.Tag, "cudagraph
 def build_graph(
     tensor: Tensor, num_src: int, num_dst: int, dense: bool, self_loops: bool, positive: bool, cached: bool
 ) -> list[Tensor]:
+    # A traced program skips the callers' checks, and may be run on what it was not recorded for.
+    is_edge_list = tensor.dim() == 2 and tensor.shape[0] == 2 and tensor.dtype in (torch.int32, torch.int64)
+    if not (tensor.shape == (num_dst, num_src) if dense else is_edge_list):
+        expected = f"an adjacency [{num_dst}, {num_src}]" if dense else "an integer edge_index [2, E]"
+        raise ValueError(f"this program was recorded for {expected}, got {describe(tensor)}")
+    if max(num_src, num_dst) > MAX_COUNT:
+        raise ValueError(f"num_nodes must be between 0 and {MAX_COUNT:,}, got {(num_src, num_dst)}")
     tensors = _build(tensor, num_src, num_dst, dense, self_loops, positive, cached).tensors()
     # Compiled code reuses the memory of an operator's results, so it never gets the cache's own.
     return [t.clone() for t in tensors] if cached else tensors
@@ -54,3 +68,14 @@ def _(
     count = torch.library.get_ctx().new_dynamic_size() if dense or self_loops else tensor.shape[1]
     sizes = [num_dst + 1, count, count, num_src + 1, count, count] + [count] * self_loops
     return [tensor.new_empty(size, dtype=torch.int32) for size in sizes]
+
+
+@build_graph.register_vmap
+def _(info: Any, in_dims: tuple[Any, ...], tensor: Tensor, *arguments: Any) -> tuple[list[Tensor], list[int]]:
+    """A graph for each sample. Their arrays stack only if they are equally long."""
+    samples = [build_graph(sample, *arguments) for sample in tensor.unbind(in_dims[0])]
+    counts = sorted({sample[1].shape[-1] for sample in samples})
+    if len(counts) != 1:
+        raise ValueError(f"under vmap, every sample's graph must have the same number of edges, got {counts}")
+    stacked = [torch.stack(arrays) for arrays in zip(*samples, strict=True)]
+    return stacked, [0] * len(stacked)

@@ -170,7 +170,7 @@ class _AttentionLayer(nn.Module):
         out = out.flatten(-2) if self.concat or self.heads == 1 else out.mean(-2)
         if self.residual:
             skip = x_dst if self.weight_residual is None else project(x_dst, self.weight_residual)
-            out = out + skip.to_dense().to(out.dtype)
+            out = out + (skip if skip.layout == torch.strided else skip.to_dense()).to(out.dtype)
         bias = self.bias
         return out if bias is None else out + bias.to(out.dtype)
 

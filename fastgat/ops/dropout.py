@@ -11,6 +11,7 @@ from fastgat.backends.interface import sum_dtype
 from fastgat.backends.native import DTYPES
 from fastgat.ops.autograd import needs_reference
 from fastgat.ops.checks import check_rate
+from fastgat.ops.registry import register
 
 
 def draw_seed(device: torch.device) -> Tensor:
@@ -24,12 +25,16 @@ def feature_dropout(x: Tensor, p: float, training: bool = True) -> Tensor:
         return x
     if x.layout != torch.strided:
         return _drop_stored(x, p)
-    if not (x.is_cpu and cpu_module and x.dtype in DTYPES):
+    if not _has_kernel(x):
         return torch.nn.functional.dropout(x, p)
     seed = draw_seed(x.device)
     if is_transformed() or selection.select("cpu") == "reference":
         return _reference(x, seed, p)
     return torch.ops.fastgat.drop_elements(x, seed, p)
+
+
+def _has_kernel(x: Tensor) -> bool:
+    return x.is_cpu and cpu_module is not None and x.dtype in DTYPES
 
 
 def _drop_stored(x: Tensor, p: float) -> Tensor:
@@ -50,13 +55,12 @@ def _reference(x: Tensor, seed: Tensor, p: float) -> Tensor:
     )
 
 
-@torch.library.custom_op("fastgat::drop_elements", mutates_args=())
 def _drop_elements(x: Tensor, seed: Tensor, p: float) -> Tensor:
     # An exported program may since have moved to another device.
-    return cpu.drop_elements(x, seed, p) if x.is_cpu else _reference(x.contiguous(), seed, p)
+    return (cpu.drop_elements if _has_kernel(x) and seed.is_cpu else _reference)(x, seed, p).contiguous()
 
 
-def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.save_for_backward(inputs[1])
     ctx.p = inputs[2]
 
@@ -66,5 +70,12 @@ def _gradient(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
     return drop(grad, ctx.saved_tensors[0], ctx.p), None, None
 
 
-_drop_elements.register_fake(lambda x, seed, p: x.new_empty(x.shape))
-_drop_elements.register_autograd(_gradient, setup_context=_setup_context)
+register(
+    "drop_elements",
+    "(Tensor x, Tensor seed, float p) -> Tensor",
+    kernel=_drop_elements,
+    fake=lambda x, seed, p: x.new_empty(x.shape),
+    plain=_reference,
+    save=_save,
+    gradients=_gradient,
+)

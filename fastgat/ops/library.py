@@ -5,11 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastgat.backends import fused, selection
+from fastgat._runtime import describe
+from fastgat.backends import fused, reference, selection
 from fastgat.backends.interface import Inputs, Options, sum_dtype
 from fastgat.graph import Graph
 from fastgat.graph.structure import Structure
 from fastgat.ops.autograd import needs_reference, reference_gradients
+from fastgat.ops.registry import register
 
 _PROBLEM = (
     "Tensor value, Tensor? src, Tensor? dst, Tensor? att, Tensor? edge_term, Tensor? edge_bias, "
@@ -39,16 +41,44 @@ def _kernels(problem: tuple[Any, ...]) -> Any:
     return selection.kernels(name if name in usable else usable[0])
 
 
-@torch.library.custom_op(
-    "fastgat::attention", mutates_args=(), schema=f"({_PROBLEM}) -> (Tensor, Tensor, Tensor)"
-)
+def _graph(structure: Structure, options: Options) -> Graph:
+    return Graph(structure, structure.by_dst.edge, False, options.is_dense)
+
+
+def _checked(problem: tuple[Any, ...]) -> tuple[Inputs, Structure, Options, Tensor | None]:
+    """A recorded program skips the operators' checks, and may be run on what it was not recorded for."""
+    inputs, structure, options, seed = _unpack(problem)
+    value, src, dst, att, term, bias, weight = inputs
+    graph = _graph(structure, options)
+    *batch, _, heads, _ = value.shape
+    width = () if att is None else att.shape[1:]
+    edges = fused.num_edge_ids(structure, options)
+    fits = (
+        value.shape[-3] == graph.num_src
+        and (att is None or att.shape[0] == heads)
+        and (src is None or src.shape == (*batch, graph.num_src, heads, *width))
+        and (dst is None or dst.shape == (*batch, graph.num_dst, heads, *width))
+        and (
+            term is None or (term.shape[-2 - len(width)] == edges and (not width or term.shape[-1:] == width))
+        )
+        and all(t is None or t.shape[-2] == edges for t in (bias, weight))
+        and (att is None or all(t is None or t.dtype == value.dtype for t in (src, dst, term)))
+        and all(t is None or t.device == value.device for t in (*inputs, seed, *problem[8]))
+    )
+    if not fits:
+        given = [
+            f"{name} is {describe(t)} on {t.device}" for name, t in inputs._asdict().items() if t is not None
+        ]
+        raise ValueError(f"this program was recorded for other inputs: {', '.join(given)}, for {graph}")
+    return inputs, Structure.of([t.contiguous() for t in problem[8]]), options, seed
+
+
 def _forward(*problem: Any) -> tuple[Tensor, Tensor, Any]:
-    out, weights, stats = fused.forward(_kernels(problem), *_unpack(problem), True)
+    out, weights, stats = fused.forward(_kernels(problem), *_checked(problem), True)
     return out, out.new_empty(0) if weights is None else weights, stats
 
 
-@_forward.register_fake
-def _(*problem: Any) -> tuple[Tensor, Tensor, Tensor]:
+def _fake_forward(*problem: Any) -> tuple[Tensor, Tensor, Tensor]:
     inputs, structure, options, _ = _unpack(problem)
     value, num_dst = inputs.value, structure.by_dst.ptr.shape[0] - 1
     *batch, _, heads, width = value.shape
@@ -57,25 +87,37 @@ def _(*problem: Any) -> tuple[Tensor, Tensor, Tensor]:
     return value.new_empty((*batch, num_dst, heads, width)), value.new_empty(weights), stats
 
 
-@torch.library.custom_op(
-    "fastgat::attention_backward",
-    mutates_args=(),
-    schema=f"(Tensor stats, Tensor d_out, Tensor? d_attention, bool[] needed, {_PROBLEM}) -> Tensor[]",
-)
+def _plain_forward(*problem: Any) -> tuple[Tensor, Tensor, Tensor]:
+    inputs, structure, options, seed = _checked(problem)
+    out, weights = reference.attention(inputs, _graph(structure, options), options, seed)
+    # Only the fused backward reads the statistics, and it never follows this function.
+    stats = out.new_full((*out.shape[:-2], 2, out.shape[-2]), torch.nan, dtype=sum_dtype(out.dtype))
+    return out, weights if options.return_attention else out.new_empty(0), stats
+
+
 def _backward(stats: Tensor, d_out: Tensor, d_attention: Any, needed: list[bool], *problem: Any) -> Any:
-    grads = fused.backward(_kernels(problem), *_unpack(problem), stats, d_out, d_attention, needed)
-    return [grad for grad in grads if grad is not None]
+    grads = fused.backward(_kernels(problem), *_checked(problem), stats, d_out, d_attention, needed)
+    return [grad.contiguous() for grad in grads if grad is not None]
 
 
-@_backward.register_fake
-def _(stats: Tensor, d_out: Tensor, d_attention: Any, needed: list[bool], *problem: Any) -> list[Tensor]:
+def _fake_backward(stats: Tensor, d_out: Tensor, d_attention: Any, needed: list[bool], *problem: Any) -> Any:
     return [t.new_empty(t.shape) for t, need in zip(problem[:7], needed, strict=True) if need]
 
 
-def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    ctx.save_for_backward(output[2], *inputs[:8], *inputs[8])
-    ctx.mark_non_differentiable(output[2])
-    ctx.constants = inputs[9:]
+def _plain_backward(stats: Tensor, d_out: Tensor, d_attention: Any, needed: list[bool], *problem: Any) -> Any:
+    upstream = (d_out,) if d_attention is None else (d_out, d_attention)
+
+    def results(wanted: dict[int, Tensor]) -> tuple[Tensor, ...]:
+        return _plain_forward(*(wanted.get(i, given) for i, given in enumerate(problem)))[: len(upstream)]
+
+    pull_back = torch.func.vjp(results, {i: problem[i] for i, need in enumerate(needed) if need})[1]
+    return list(pull_back(upstream)[0].values())
+
+
+def _save(ctx: Any, problem: tuple[Any, ...], results: tuple[Tensor, ...]) -> None:
+    ctx.save_for_backward(results[2], *problem[:8], *problem[8])
+    ctx.mark_non_differentiable(results[2])
+    ctx.constants = problem[9:]
 
 
 def _gradients(ctx: Any, d_out: Tensor, d_attention: Tensor | None, _: Tensor) -> tuple[Any, ...]:
@@ -85,12 +127,27 @@ def _gradients(ctx: Any, d_out: Tensor, d_attention: Tensor | None, _: Tensor) -
     needed = list(ctx.needs_input_grad[:7])
     d_attention = d_attention if options.return_attention else None
     if needs_reference(d_out, d_attention):
-        graph = Graph(structure, structure.by_dst.edge, False, options.is_dense)
+        graph = _graph(structure, options)
         grads = reference_gradients(inputs, graph, options, seed, d_out, d_attention, needed)
     else:
         found = iter(torch.ops.fastgat.attention_backward(stats, d_out, d_attention, needed, *problem))
         grads = [next(found) if need else None for need in needed]
-    return *grads, None, [None] * len(saved[8:]), *[None] * len(ctx.constants)
+    return *grads, *[None] * (len(problem) - len(grads))
 
 
-_forward.register_autograd(_gradients, setup_context=_setup_context)
+register(
+    "attention",
+    f"({_PROBLEM}) -> (Tensor, Tensor, Tensor)",
+    kernel=_forward,
+    fake=_fake_forward,
+    plain=_plain_forward,
+    save=_save,
+    gradients=_gradients,
+)
+register(
+    "attention_backward",
+    f"(Tensor stats, Tensor d_out, Tensor? d_attention, bool[] needed, {_PROBLEM}) -> Tensor[]",
+    kernel=_backward,
+    fake=_fake_backward,
+    plain=_plain_backward,
+)

@@ -1,0 +1,21 @@
+import pytest
+import torch
+import torch._inductor.config
+
+from fastgat.backends import reference
+
+
+@pytest.fixture
+def fresh_compiler():
+    """A compiler that remembers nothing, and for which a second compilation is an error."""
+    torch.compiler.reset()
+    # Inductor would otherwise start a Python process for each instruction set, to try it out.
+    trusting = torch._inductor.config.patch({"cpp.vec_isa_ok": True})
+    with torch._dynamo.config.patch(error_on_recompile=True), trusting:
+        yield
+
+
+@pytest.fixture
+def fused_only(monkeypatch):
+    """Fails a test that reaches the reference: right answers from it would hide a lost fast path."""
+    monkeypatch.delattr(reference, "attention")
