@@ -86,7 +86,18 @@ void bind_graphs(py::module_& m) {
     });
   });
   m.def(
-      "count_bits", [](uintptr_t bits, int64_t words) { return count_bits(at<uint32_t>(bits), words); },
+      "survey_bits",
+      [](uintptr_t bits, int64_t rows, int64_t words) {
+        const Kernels& build = kernels();
+        int64_t edges = 0;
+        bool has_empty_rows = false;
+        for (int64_t row = 0; row < rows; ++row) {
+          const int64_t degree = build.count_bits(at<uint32_t>(bits) + row * words, words);
+          edges += degree;
+          has_empty_rows |= degree == 0;
+        }
+        return std::pair(edges, has_empty_rows);
+      },
       without_gil);
   m.def(
       "list_bits",

@@ -74,12 +74,6 @@ bool sort_edges(const EdgeList& edges, SortedEdges by_dst, SortedEdges by_src, i
   return std::adjacent_find<const int32_t*>(by_dst.ptr, end) != end;
 }
 
-int64_t count_bits(const uint32_t* bits, int64_t words) {
-  int64_t count = 0;
-  for (int64_t w = 0; w < words; ++w) count += bits[w] ? __builtin_popcount(bits[w]) : 0;
-  return count;
-}
-
 void list_bits(const uint32_t* bits, int64_t rows, int64_t words, int32_t* src, int32_t* dst) {
   for (int64_t row = 0; row < rows; ++row) {
     for (int64_t w = 0; w < words; ++w) {

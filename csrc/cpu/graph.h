@@ -22,8 +22,6 @@ int64_t count_edges(const EdgeList& edges);
 // Fills both orders and, with self_loops, each edge's origin. Returns whether some target has no edge.
 bool sort_edges(const EdgeList& edges, SortedEdges by_dst, SortedEdges by_src, int32_t* origin, int threads);
 
-int64_t count_bits(const uint32_t* bits, int64_t words);
-
 // Lists the set bits of a matrix [rows, words] row by row.
 void list_bits(const uint32_t* bits, int64_t rows, int64_t words, int32_t* src, int32_t* dst);
 

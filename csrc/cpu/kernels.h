@@ -76,6 +76,7 @@ struct Kernels {
   AttentionKernels (*attention)(const Problem&);
   void (*drop_elements)(DType, const void* x, void* out, int64_t begin, int64_t end, const DropoutRule&);
   void (*pack_row)(const void* row, int64_t element_size, int64_t count, const EdgeTest&, uint32_t* bits);
+  int64_t (*count_bits)(const uint32_t* bits, int64_t words);
 };
 
 // The widest vector of any build, in sums.

@@ -10,8 +10,7 @@ from torch import Tensor
 
 from fastgat._runtime import addressable, cpu_missing, cpu_module
 from fastgat.backends import native
-from fastgat.backends.fused import Call
-from fastgat.backends.interface import Inputs, dropout_rule
+from fastgat.backends.interface import Call, Inputs, dropout_rule
 
 # The kernels load whole vectors from inside a head, so narrower heads are padded.
 MIN_WIDTH = 8

@@ -1,55 +1,33 @@
 """What all fused backends share: laying inputs out for the kernels, and allocating their results."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from fastgat._runtime import addressable
-from fastgat.backends.interface import Inputs, Options, sum_dtype
+from fastgat.backends import dense
+from fastgat.backends.interface import Call, Inputs, Kernels, Options, sum_dtype
+from fastgat.graph.mask import Mask
 from fastgat.graph.structure import Structure
 
 
-class Call(NamedTuple):
-    """One attention problem as the kernels see it. Tensors have a batch axis exactly if `value` has.
-
-    Features (value, x_src, x_dst, edge_feat and their gradients) have value's dtype, and the H × width
-    elements of each node or edge are contiguous. All else has the sum dtype, and a head stride of 0 or 1.
-    Batch and row strides are arbitrary, 0 included. `inputs.src` and `inputs.dst` are never None.
-    """
-
-    inputs: Inputs
-    structure: Structure
-    options: Options
-    seed: Tensor | None  # one int64 on the device; None without dropout
-    stats: Tensor | None  # [N_dst, 2, H]: each row's largest score (0 if -inf) and 1 / its sum (0 if 0)
-
-
-class Kernels(Protocol):
-    """A fused backend. Its functions fill contiguous tensors; on a dense graph, per-edge ones are zeroed."""
-
-    def padded_width(self, width: int, dtype: torch.dtype) -> int:
-        """The D or C, at least 1, to which features are padded with zeros."""
-
-    def forward(self, call: Call, out: Tensor) -> None:
-        """Fill `out` and, unless it is None, `call.stats`."""
-
-    def weights(self, call: Call, attention: Tensor) -> None:
-        """Fill attention [edge ids, H], in the sum dtype, from `call.stats`."""
-
-    def backward(self, call: Call, d_out: Tensor, d_attention: Tensor | None, grads: Inputs) -> None:
-        """Fill `grads`, which are shaped like `call.inputs`. Those of edge terms may be None."""
-
-
 def forward(
-    kernels: Kernels, inputs: Inputs, structure: Structure, options: Options, seed: Tensor | None, save: bool
+    kernels: Kernels,
+    inputs: Inputs,
+    structure: Structure | Mask,
+    options: Options,
+    seed: Tensor | None,
+    save: bool,
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     """The output, the weights if they were asked for, and the softmax statistics if `save`."""
+    if options.is_dense:
+        kernels, structure, _ = dense.route(kernels, inputs, structure, options)
     ready = _lay_out(kernels, inputs, structure, options)
     value = ready.value
     *batch, _, heads, width = value.shape
-    num_dst = structure.by_dst.ptr.shape[0] - 1
+    num_dst = structure.num_dst
     out = allocate(value, (*batch, num_dst, heads, width), value.dtype)
     stats = attention = None
     if save or options.return_attention:
@@ -70,7 +48,7 @@ def forward(
 def backward(
     kernels: Kernels,
     inputs: Inputs,
-    structure: Structure,
+    structure: Structure | Mask,
     options: Options,
     seed: Tensor | None,
     stats: Tensor,
@@ -79,22 +57,28 @@ def backward(
     needed: Sequence[bool],
 ) -> Inputs:
     """The gradient of each input that is `needed`, and None for the others."""
+    kernels, structure, is_tiled = dense.route(kernels, inputs, structure, options)
     ready = _lay_out(kernels, inputs, structure, options)
     has_work = stats.numel() > 0
+    has_width = (True, *[inputs.att is not None] * 4, False, False)
 
     def blank(position: int, tensor: Tensor | None) -> Tensor | None:
         per_edge = Inputs._fields[position].startswith("edge")
         if tensor is None or (per_edge and not needed[position]):
             return None
+        if per_edge and is_tiled:
+            given: Any = inputs[position]
+            shape = (*given.shape[:-1], tensor.shape[-1]) if has_width[position] else given.shape
+            return allocate(tensor, shape, stats.dtype, zeroed=True)
         return allocate(tensor, tensor.shape, tensor.dtype, (per_edge and options.is_dense) or not has_work)
 
     grads = Inputs._make(blank(*item) for item in enumerate(ready))
     if has_work:
         d_attention = None if d_attention is None else _scores(d_attention, stats.dtype)
         call = Call(ready, structure, options, seed, addressable(stats).contiguous())
-        kernels.backward(call, _features(kernels, d_out), d_attention, grads)
+        shared: Any = (g if g is None else g.expand_as(t) for g, t in zip(grads, ready, strict=True))  # type: ignore[arg-type]
+        kernels.backward(call, _features(kernels, d_out), d_attention, Inputs(*shared) if is_tiled else grads)
 
-    has_width = (True, *[inputs.att is not None] * 4, False, False)
     return Inputs._make(
         _fold(_unpad(grad, given) if padded else grad, given) if need else None  # type: ignore[arg-type]
         for grad, given, need, padded in zip(grads, inputs, needed, has_width, strict=True)
@@ -106,10 +90,8 @@ def allocate(like: Tensor, shape: Sequence[int], dtype: torch.dtype, zeroed: boo
     return like.new_zeros(shape, dtype=dtype) if zeroed else like.new_empty(shape, dtype=dtype)
 
 
-def num_edge_ids(structure: Structure, options: Options) -> int:
-    if options.is_dense:
-        return (structure.by_dst.ptr.shape[0] - 1) * (structure.by_src.ptr.shape[0] - 1)
-    return structure.by_dst.edge.shape[0]
+def num_edge_ids(structure: Structure | Mask, options: Options) -> int:
+    return structure.num_dst * structure.num_src if options.is_dense else structure.num_edges
 
 
 def ordered_sum(tensor: Tensor, dim: int) -> Tensor:
@@ -125,7 +107,7 @@ def ordered_sum(tensor: Tensor, dim: int) -> Tensor:
     return tensor
 
 
-def _lay_out(kernels: Kernels, inputs: Inputs, structure: Structure, options: Options) -> Inputs:
+def _lay_out(kernels: Kernels, inputs: Inputs, structure: Structure | Mask, options: Options) -> Inputs:
     value, src, dst, att, term, bias, weight = inputs
     dtype = sum_dtype(value.dtype)
     if att is not None:
@@ -134,7 +116,7 @@ def _lay_out(kernels: Kernels, inputs: Inputs, structure: Structure, options: Op
         att = addressable(_pad(att, src.shape[-1])).contiguous()
     else:
         src = _zero_scores(value, value.shape[-3]) if src is None else _scores(src, dtype)
-        dst = _zero_scores(value, structure.by_dst.ptr.shape[0] - 1) if dst is None else _scores(dst, dtype)
+        dst = _zero_scores(value, structure.num_dst) if dst is None else _scores(dst, dtype)
     if term is not None or bias is not None or weight is not None:
         shape = (*value.shape[:-3], num_edge_ids(structure, options), value.shape[-2])
         bias, weight = (t if t is None else _scores(t, dtype).expand(shape) for t in (bias, weight))

@@ -8,8 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastgat.backends.fused import Call
-from fastgat.backends.interface import Inputs, dropout_rule
+from fastgat.backends.interface import Call, Inputs, dropout_rule
 
 DTYPES = {torch.float32: 0, torch.float64: 1, torch.float16: 2, torch.bfloat16: 3}
 

@@ -1,20 +1,34 @@
 """Attention in plain PyTorch: the definition that every kernel is tested against.
 
-It holds E×H×D tensors, runs on any device, and can be differentiated any number of times.
+It holds E×H×D tensors, or N×N×H for a dense graph (times C for GATv2). It runs on any device, and can be
+differentiated any number of times.
 """
 
+import contextlib
+
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from fastgat.backends.interface import Inputs, Options, dropout_rule, sum_dtype
 from fastgat.graph import Graph
+from fastgat.graph.mask import Mask
 
 
 def attention(inputs: Inputs, graph: Graph, options: Options, seed: Tensor | None) -> tuple[Tensor, Tensor]:
     """The output [B, N_dst, H, D] and, if asked for, the weights [B, edge ids, H]. B may be absent."""
     dtype = inputs.value.dtype
-    value = inputs.value.to(sum_dtype(dtype))
-    _, src, dst, att, term, bias, weight = (t if t is None else t.to(value.dtype) for t in inputs)
+    inputs = Inputs._make(t if t is None else t.to(sum_dtype(dtype)) for t in inputs)
+    structure = graph._structure
+    if isinstance(structure, Mask) and not structure.is_known_sparse:
+        out, a = _over_pairs(inputs, structure, options, seed)
+    else:
+        out, a = _over_edges(inputs, graph, options, seed)
+    return out.to(dtype), a.to(dtype)
+
+
+def _over_edges(inputs: Inputs, graph: Graph, options: Options, seed: Tensor | None) -> tuple[Tensor, Tensor]:
+    value, src, dst, att, term, bias, weight = inputs
     batch, heads = value.shape[:-3], value.shape[-2]
     j, i = graph.edge_index
     edge = i * graph.num_src + j if options.is_dense else torch.arange(j.shape[0], device=j.device)
@@ -23,9 +37,7 @@ def attention(inputs: Inputs, graph: Graph, options: Options, seed: Tensor | Non
     for tensor, index in ((dst, i), (src, j), (term, edge)):
         if tensor is not None:
             z = z + tensor.index_select(-2 if att is None else -3, index)
-    e = torch.where(z > 0, z * options.slope_above, z * options.slope_below)
-    if att is not None:
-        e = (e * att).sum(-1)
+    e = _activate(z, att, options)
     if bias is not None:
         e = e + bias.index_select(-2, edge)
 
@@ -40,7 +52,49 @@ def attention(inputs: Inputs, graph: Graph, options: Options, seed: Tensor | Non
     out, a = out / total.unsqueeze(-1), a / total.index_select(-2, i)
     if options.is_dense and options.return_attention:
         a = a.new_zeros((*batch, graph.num_dst * graph.num_src, heads)).index_add(-2, edge, a)
-    return out.to(dtype), a.to(dtype)
+    return out, a
+
+
+def _over_pairs(inputs: Inputs, mask: Mask, options: Options, seed: Tensor | None) -> tuple[Tensor, Tensor]:
+    value, src, dst, att, term, bias, weight = inputs
+    batch, heads, pairs = value.shape[:-3], value.shape[-2], (mask.num_dst, mask.num_src)
+    is_edge = mask.to_dense().unsqueeze(-1)
+    channels = () if att is None else att.shape[1:]
+    node_axis = -2 - len(channels)
+
+    def on_edges(tensor: Tensor, axis: int = -2) -> Tensor:
+        """Off the edges, a term may hold anything."""
+        return tensor.unflatten(axis, pairs).where(is_edge if axis == -2 else is_edge.unsqueeze(-1), 0)
+
+    z = value.new_zeros((*batch, *pairs, heads, *channels))
+    z = z if dst is None else z + dst.unsqueeze(node_axis)
+    z = z if src is None else z + src.unsqueeze(node_axis - 1)
+    e = _activate(z if term is None else z + on_edges(term, node_axis), att, options)
+    e = (e if bias is None else e + on_edges(bias)).where(is_edge, -torch.inf)
+
+    largest = F.pad(e.detach(), (0, 0, 0, 1), value=-torch.inf).amax(-2, keepdim=True)
+    a = (e - largest.masked_fill(largest == -torch.inf, 0)).exp()
+    total = a.sum(-2, keepdim=True)
+    a = a / total.masked_fill(total == 0, 1)
+    if seed is not None:
+        edge = torch.arange(pairs[0] * pairs[1], device=a.device)
+        a = a * keep_factors(seed, batch, edge, heads, options.dropout, a.dtype).unflatten(-2, pairs)
+    if weight is not None:
+        a = a * on_edges(weight)
+    with _full_precision(a.device.type):
+        return torch.einsum("...ijh,...jhd->...ihd", a, value).contiguous(), a.flatten(-3, -2)
+
+
+def _full_precision(device_type: str) -> contextlib.AbstractContextManager[object]:
+    """Autocast would round the factors of a product to half precision."""
+    if device_type != "meta" and torch.is_autocast_enabled(device_type):
+        return torch.autocast(device_type, enabled=False)
+    return contextlib.nullcontext()
+
+
+def _activate(z: Tensor, att: Tensor | None, options: Options) -> Tensor:
+    e = torch.where(z > 0, z * options.slope_above, z * options.slope_below)
+    return e if att is None else (e * att).sum(-1)
 
 
 def softmax_parts(e: Tensor, i: Tensor, num_dst: int) -> tuple[Tensor, Tensor]:

@@ -12,13 +12,14 @@ from typing import Any
 import torch
 
 # In order of preference. Each but the reference is a module of this package with the functions of
-# `fused.Kernels` and `missing(device_type)`.
+# `interface.Kernels` and `missing(device_type)`.
 FUSED = ("cpu", "cuda", "triton")
 NAMES = (*FUSED, "reference")
 
 SELECTION_RULE = (
     "use_backend(name) decides, or else FASTGAT_BACKEND, or else the first of "
-    f"{', '.join(NAMES)} that runs on the tensors' device."
+    f"{', '.join(NAMES)} that runs on the tensors' device. "
+    "For a dense graph on a GPU, triton comes before cuda."
 )
 
 
@@ -66,15 +67,15 @@ def use_backend(name: str) -> Iterator[None]:
         _request.name = previous
 
 
-def select(device_type: str) -> str:
-    return resolve(_request.name, device_type)
+def select(device_type: str, is_dense: bool = False) -> str:
+    return resolve(_request.name, device_type, is_dense)
 
 
 @torch.compiler.assume_constant_result
-def resolve(requested: str | None, device_type: str) -> str:
+def resolve(requested: str | None, device_type: str, is_dense: bool) -> str:
     name = requested or os.environ.get("FASTGAT_BACKEND")
     if not name:
-        return _preferred(device_type)
+        return _preferred(device_type, is_dense and device_type == "cuda")
     _check_name(name, "FASTGAT_BACKEND")
     if reason := _missing(name, device_type):
         raise RuntimeError(f"the {name} backend cannot run on {device_type} tensors: {reason}")
@@ -82,7 +83,9 @@ def resolve(requested: str | None, device_type: str) -> str:
 
 
 @functools.cache
-def _preferred(device_type: str) -> str:
+def _preferred(device_type: str, wants_triton: bool) -> str:
+    if wants_triton:
+        return _preferred(device_type, False) if _missing("triton", device_type) else "triton"
     reasons = []
     for name in FUSED:
         reason = _missing(name, device_type)

@@ -13,10 +13,12 @@ from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
 from fastgat.graph import Graph, adjacency_graph
+from fastgat.graph.convert import empty_rows_graph
 from fastgat.nn.checks import check_input, check_size
 from fastgat.nn.projection import project_and_score
 from fastgat.ops import feature_dropout, gat_attention, two_slope_attention
 from fastgat.ops.checks import check_number, check_rate
+from fastgat.ops.dropout import draw_seed
 
 __all__ = ["GAT", "GraphAttentionLayer", "SpGAT", "SpGraphAttentionLayer"]
 
@@ -82,12 +84,18 @@ class _Head(nn.Module):
         return self._attend(x, self._graph(adj, x), self.W, self.a)
 
 
-def _attend_to_all(out: Tensor, value: Tensor, empty: Tensor, dropout: float) -> Tensor:
-    """Let the rows marked in `empty [N]`, which are zero in `out`, attend equally to all nodes."""
+def _attend_to_all(out: Tensor, value: Tensor, graph: Graph, dropout: float) -> Tensor:
+    """Let the empty rows of `graph`, which are zero in `out`, attend equally to all nodes."""
+    if not graph.has_empty_rows:
+        if dropout:
+            draw_seed(out.device)  # as the call below does, where it is not known that no row is empty
+        return out
     if not dropout:
-        return torch.where(empty[:, None, None], value.mean(-3, keepdim=True), out)
+        return torch.where((graph.in_degree == 0)[..., None, None], value.mean(-3, keepdim=True), out)
     # Each such row drops its own sources, at O(N) a row: so only those rows are computed.
-    rows = empty.nonzero().squeeze(1)
+    if graph.is_dense:
+        return out + gat_attention(value, None, None, empty_rows_graph(graph), dropout=dropout)
+    rows = (graph.in_degree == 0).nonzero().squeeze(1)
     scores = value.new_zeros(*value.shape[:-3], rows.shape[0], value.shape[-2])
     return out.index_add(-3, rows, gat_attention(value, None, scores, None, dropout=dropout))
 
@@ -120,9 +128,7 @@ class GraphAttentionLayer(_Head):
     @staticmethod
     def _aggregate(value: Tensor, src: Tensor, dst: Tensor, graph: Any, settings: _Settings) -> Tensor:
         out = gat_attention(value, src, dst, graph, negative_slope=settings.slope, dropout=settings.dropout)
-        if graph is None or not graph.has_empty_rows:
-            return out
-        return _attend_to_all(out, value, graph.in_degree == 0, settings.dropout)
+        return out if graph is None else _attend_to_all(out, value, graph, settings.dropout)
 
 
 class SpecialSpmm(nn.Module):

@@ -1,4 +1,4 @@
-"""From an edge list or a dense adjacency to a `Structure`, eagerly or as a registered operator."""
+"""From an edge list to a `Structure`, eagerly or as a registered operator."""
 
 from typing import Any
 
@@ -7,23 +7,18 @@ from torch import Tensor
 
 from fastgat._runtime import describe, is_traced, is_transformed
 from fastgat.graph import cache
-from fastgat.graph.adjacency import fingerprint, fingerprint_edges
 from fastgat.graph.structure import MAX_COUNT, Structure, sort_edges
 
 
-def build(
-    tensor: Tensor, num_src: int, num_dst: int, *, dense: bool, self_loops: bool, positive: bool, cached: bool
-) -> Structure:
-    """The structure of a checked edge list or, if `dense`, adjacency."""
-    arguments = (num_src, num_dst, dense, self_loops, positive, cached)
+def build(tensor: Tensor, num_src: int, num_dst: int, *, self_loops: bool, cached: bool) -> Structure:
+    """The structure of a checked edge list."""
+    arguments = (num_src, num_dst, self_loops, cached)
     if is_traced(tensor) or is_transformed():
         return Structure.of(build_graph(tensor.detach(), *arguments))
     return _build(tensor, *arguments)
 
 
-def _build(
-    tensor: Tensor, num_src: int, num_dst: int, dense: bool, self_loops: bool, positive: bool, cached: bool
-) -> Structure:
+def _build(tensor: Tensor, num_src: int, num_dst: int, self_loops: bool, cached: bool) -> Structure:
     if tensor.is_meta:
         raise ValueError(
             "a graph cannot be built from a meta tensor, which holds no edges: "
@@ -35,10 +30,9 @@ def _build(
     def sort(content: Tensor) -> Structure:
         # Tensors made in inference mode could not be saved for backward when the graph is used again.
         with torch.inference_mode(False):
-            return sort_edges(fingerprint_edges(content) if dense else content, num_src, num_dst, self_loops)
+            return sort_edges(content, num_src, num_dst, self_loops)
 
-    content = fingerprint(tensor, positive) if dense else tensor
-    return cache.lookup(content, (num_src, num_dst, dense, self_loops), sort) if cached else sort(content)
+    return cache.lookup(tensor, (num_src, num_dst, self_loops), sort) if cached else sort(tensor)
 
 
 # The operator waits for the device, so compiled code must keep it out of CUDA graphs.
@@ -46,26 +40,22 @@ _TAGS = {"tags": (torch.Tag.cudagraph_unsafe,)} if hasattr(torch.Tag, "cudagraph
 
 
 @torch.library.custom_op("fastgat::build_graph", mutates_args=(), **_TAGS)  # type: ignore[call-overload]
-def build_graph(
-    tensor: Tensor, num_src: int, num_dst: int, dense: bool, self_loops: bool, positive: bool, cached: bool
-) -> list[Tensor]:
+def build_graph(tensor: Tensor, num_src: int, num_dst: int, self_loops: bool, cached: bool) -> list[Tensor]:
     # A traced program skips the callers' checks, and may be run on what it was not recorded for.
-    is_edge_list = tensor.dim() == 2 and tensor.shape[0] == 2 and tensor.dtype in (torch.int32, torch.int64)
-    if not (tensor.shape == (num_dst, num_src) if dense else is_edge_list):
-        expected = f"an adjacency [{num_dst}, {num_src}]" if dense else "an integer edge_index [2, E]"
-        raise ValueError(f"this program was recorded for {expected}, got {describe(tensor)}")
+    if tensor.dim() != 2 or tensor.shape[0] != 2 or tensor.dtype not in (torch.int32, torch.int64):
+        raise ValueError(
+            f"this program was recorded for an integer edge_index [2, E], got {describe(tensor)}"
+        )
     if max(num_src, num_dst) > MAX_COUNT:
         raise ValueError(f"num_nodes must be between 0 and {MAX_COUNT:,}, got {(num_src, num_dst)}")
-    tensors = _build(tensor, num_src, num_dst, dense, self_loops, positive, cached).tensors()
+    tensors = _build(tensor, num_src, num_dst, self_loops, cached).tensors()
     # Compiled code reuses the memory of an operator's results, so it never gets the cache's own.
     return [t.clone() for t in tensors] if cached else tensors
 
 
 @build_graph.register_fake
-def _(
-    tensor: Tensor, num_src: int, num_dst: int, dense: bool, self_loops: bool, positive: bool, cached: bool
-) -> list[Tensor]:
-    count = torch.library.get_ctx().new_dynamic_size() if dense or self_loops else tensor.shape[1]
+def _(tensor: Tensor, num_src: int, num_dst: int, self_loops: bool, cached: bool) -> list[Tensor]:
+    count = torch.library.get_ctx().new_dynamic_size() if self_loops else tensor.shape[1]
     sizes = [num_dst + 1, count, count, num_src + 1, count, count] + [count] * self_loops
     return [tensor.new_empty(size, dtype=torch.int32) for size in sizes]
 

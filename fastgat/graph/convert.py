@@ -8,7 +8,8 @@ from torch import Tensor
 
 from fastgat._runtime import describe, is_traced, is_transformed
 from fastgat.graph.adjacency import check_adjacency, is_scipy
-from fastgat.graph.graph import Graph, edge_graph, matrix_graph
+from fastgat.graph.graph import Graph, edge_graph, mask_graph, matrix_graph
+from fastgat.graph.mask import Mask
 
 _with_loops: "weakref.WeakKeyDictionary[Graph, Graph]" = weakref.WeakKeyDictionary()
 
@@ -28,7 +29,8 @@ def as_graph(
     """
     if isinstance(graph, Tensor):
         dtype = graph.dtype
-        if graph.layout == torch.strided and dtype != torch.bool and not dtype.is_floating_point:
+        is_integer = dtype != torch.bool and not dtype.is_floating_point
+        if graph.layout == torch.strided and is_integer and graph.dim() < 3:
             return edge_graph(graph, (num_src, num_dst), self_loops=self_loops, cached=True, name=name)
     elif not (graph is None or isinstance(graph, Graph) or is_scipy(graph)):
         raise TypeError(f"{name} must be a Graph, an edge_index, an adjacency or None, got {describe(graph)}")
@@ -57,8 +59,8 @@ def adjacency_graph(
     check_adjacency(adj, name)
     if adj.shape[-2] != num_dst or adj.shape[-1] != num_src:
         raise ValueError(
-            f"{name} must have shape [{num_dst}, {num_src}], a row for each target and a column for each "
-            f"source, got {list(adj.shape)}"
+            f"{name} must have shape [{num_dst}, {num_src}] after any leading dimensions, a row for each "
+            f"target and a column for each source, got {list(adj.shape)}"
         )
     return matrix_graph(adj, self_loops=self_loops, positive=positive, cached=True)
 
@@ -67,10 +69,17 @@ def _looped(graph: Graph) -> Graph:
     traced = is_traced() or is_transformed()
     looped = None if traced else _with_loops.get(graph)
     if looped is None:
-        edges = edge_graph(graph.edge_index, (graph.num_src, graph.num_dst), self_loops=True, cached=traced)
-        looped = Graph(
-            edges._structure, graph._given if graph.is_dense else edges._given, True, graph.is_dense
-        )
+        if isinstance(graph._structure, Mask):
+            looped = mask_graph(graph._structure, self_loops=True)
+        else:
+            counts = (graph.num_src, graph.num_dst)
+            looped = edge_graph(graph.edge_index, counts, self_loops=True, cached=traced)
         if not traced:
             _with_loops[graph] = looped
     return looped
+
+
+def empty_rows_graph(graph: Graph) -> Graph:
+    """Of a dense graph: the one in which its empty rows attend to all sources, and its other rows to none."""
+    assert isinstance(graph._structure, Mask)
+    return mask_graph(graph._structure.empty_rows_filled())

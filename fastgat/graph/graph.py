@@ -11,6 +11,7 @@ from torch import Tensor
 from fastgat._runtime import describe
 from fastgat.graph.adjacency import check_adjacency, sparse_edges
 from fastgat.graph.build import build
+from fastgat.graph.mask import Mask, pack
 from fastgat.graph.structure import MAX_COUNT, Structure
 
 FORMAT_VERSION = 1
@@ -24,8 +25,8 @@ class Graph:
     changes nothing. Sizes are read from the shapes of tensors, so compiled code can treat them as dynamic.
     """
 
-    _structure: Structure
-    _given: Tensor  # [edges of the input, 0]
+    _structure: Structure | Mask  # a Mask exactly if `is_dense`
+    _given: Tensor  # [edges of the input, 0]; empty on a dense graph
     _looped: bool  # whether loops were replaced, so that replacing them again would change nothing
     is_dense: bool
 
@@ -42,30 +43,36 @@ class Graph:
 
     @staticmethod
     def from_adjacency(adj: Any, *, self_loops: bool = False) -> "Graph":
-        """A graph in which i attends to j where adj[i, j] != 0. `adj` is dense, torch.sparse or SciPy."""
+        """A graph in which i attends to j where adj[..., i, j] != 0.
+
+        `adj` is torch.sparse, SciPy, or a dense tensor, whose leading dimensions give each sample a mask.
+        """
         check_adjacency(adj, "adj")
         return matrix_graph(adj, self_loops=self_loops, positive=False, cached=False)
 
     @property
     def num_src(self) -> int:
-        return self._structure.by_src.ptr.shape[0] - 1
+        return self._structure.num_src
 
     @property
     def num_dst(self) -> int:
-        return self._structure.by_dst.ptr.shape[0] - 1
+        return self._structure.num_dst
 
     @property
     def num_edges(self) -> int:
-        return self._structure.by_dst.edge.shape[0]
+        """The number of edges, over all samples of a batched mask."""
+        return self._structure.num_edges
 
     @property
     def num_given_edges(self) -> int:
         """How many edges the input had: the range of `edge_ids`."""
-        return self._given.shape[0]
+        return (
+            self.batch_shape.numel() * self.num_dst * self.num_src if self.is_dense else self._given.shape[0]
+        )
 
     @property
     def batch_shape(self) -> torch.Size:
-        return torch.Size()
+        return self._structure.batch_shape
 
     @property
     def device(self) -> torch.device:
@@ -73,8 +80,8 @@ class Graph:
 
     @property
     def in_degree(self) -> Tensor:
-        """The number of edges into each target."""
-        return self._structure.by_dst.ptr.diff().long()
+        """The number of edges into each target, [*batch_shape, N_dst]."""
+        return self._structure.in_degree()
 
     @property
     def has_empty_rows(self) -> bool:
@@ -83,9 +90,11 @@ class Graph:
 
     @property
     def edge_index(self) -> Tensor:
-        """A new int64 tensor [2, E]: the edges in the caller's order, with added loops last."""
-        sorted_rows = (self._structure.by_dst, self._structure.by_src)
-        return torch.stack([r.neighbor.scatter(0, r.edge.long(), r.neighbor) for r in sorted_rows]).long()
+        """A new int64 tensor [2, E]: the edges in the caller's order, with added loops last.
+
+        A dense graph lists them row by row, and numbers each sample's nodes after those of the one before.
+        """
+        return self._structure.edge_index().long()
 
     @property
     def edge_ids(self) -> Tensor:
@@ -93,11 +102,11 @@ class Graph:
 
         In an adjacency, that is its position in `adj.flatten()` or, if sparse, among the coalesced entries.
         """
-        origin = self._structure.origin
-        if self.is_dense:
+        if isinstance(self._structure, Mask):
             src, dst = self.edge_index
-            positions = dst * self.num_src + src
-            return positions if origin is None else positions.masked_fill(origin < 0, -1)
+            positions = dst * self.num_src + src % self.num_src
+            return positions.masked_fill((src % self.num_src == dst % self.num_dst) & self._looped, -1)
+        origin = self._structure.origin
         return torch.arange(self.num_edges, device=self.device) if origin is None else origin.long()
 
     def to(self, device: torch.device | str | int, *, non_blocking: bool = False) -> "Graph":
@@ -108,34 +117,49 @@ class Graph:
         if given is self._given:
             return self
         tensors = [t.to(device, non_blocking=non_blocking) for t in self._structure.tensors()]
-        return Graph(Structure.of(tensors, self.has_empty_rows), given, self._looped, self.is_dense)
+        return Graph(structure_of(tensors, self.has_empty_rows), given, self._looped, self.is_dense)
+
+    def _rows(self) -> Structure:
+        """`edge_index` as compressed rows, however the graph is stored."""
+        return self._structure.structure() if isinstance(self._structure, Mask) else self._structure
 
     def __repr__(self) -> str:
-        sizes = f"num_src={self.num_src}, num_dst={self.num_dst}, num_edges={self.num_edges}"
+        # Counting a mask's edges would wait for its device.
+        edges = f"batch_shape={list(self.batch_shape)}" if self.is_dense else f"num_edges={self.num_edges}"
+        sizes = f"num_src={self.num_src}, num_dst={self.num_dst}, {edges}"
         return f"Graph({sizes}, is_dense={self.is_dense}, device='{self.device}')"
 
     def __getstate__(self) -> dict[str, Any]:
         """Only edges and sizes are stored, so stored graphs outlive changes to the arrays above."""
-        return {
+        state = {
             "version": FORMAT_VERSION,
-            "edge_index": self.edge_index.int(),
-            "edge_ids": self._structure.origin,
             "num_nodes": (self.num_src, self.num_dst),
-            "num_given_edges": self.num_given_edges,
             "self_loops": self._looped,
-            "is_dense": self.is_dense,
         }
+        if isinstance(self._structure, Mask):
+            return state | {"bits": self._structure.bits.clone()}
+        edges = {"edge_index": self.edge_index.int(), "edge_ids": self._structure.origin}
+        return state | edges | {"num_given_edges": self.num_given_edges}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if state["version"] > FORMAT_VERSION:
             raise ValueError(f"this Graph has format version {state['version']}: it needs a newer fastgat")
-        edges = Graph.from_edge_index(state["edge_index"], state["num_nodes"])
-        self.__dict__.update(
-            _structure=edges._structure._replace(origin=state["edge_ids"]),
-            _given=edges._given.new_empty((state["num_given_edges"], 0)),
-            _looped=state["self_loops"],
-            is_dense=state["is_dense"],
-        )
+        if "bits" in state:
+            graph = mask_graph(Mask.from_stored(state["bits"], *_node_counts(state["num_nodes"])))
+        else:
+            edges = Graph.from_edge_index(state["edge_index"], state["num_nodes"])
+            given = edges._given.new_empty((state["num_given_edges"], 0))
+            graph = Graph(edges._rows()._replace(origin=state["edge_ids"]), given, False, False)
+        self.__dict__.update(vars(graph), _looped=state["self_loops"])
+
+
+def structure_of(tensors: list[Tensor], has_empty_rows: bool = True) -> Structure | Mask:
+    """The inverse of either kind's `tensors`."""
+    return Mask.of(tensors, has_empty_rows) if len(tensors) == 2 else Structure.of(tensors, has_empty_rows)
+
+
+def mask_graph(mask: Mask, self_loops: bool = False) -> Graph:
+    return Graph(mask.with_loops() if self_loops else mask, mask.sources.new_empty(0), self_loops, True)
 
 
 def edge_graph(
@@ -148,20 +172,13 @@ def edge_graph(
     if type(edge_index).__name__ == "EdgeIndex":  # PyG's subclass
         edge_index = edge_index.as_tensor()  # type: ignore[attr-defined]
     self_loops = bool(self_loops)
-    structure = build(
-        edge_index,
-        *_node_counts(num_nodes),
-        dense=False,
-        self_loops=self_loops,
-        positive=False,
-        cached=cached,
-    )
+    structure = build(edge_index, *_node_counts(num_nodes), self_loops=self_loops, cached=cached)
     given = edge_index.new_empty((edge_index.shape[1], 0), dtype=torch.int32)
     return Graph(structure, given, self_loops, False)
 
 
 def matrix_graph(adj: Any, *, self_loops: bool, positive: bool, cached: bool) -> Graph:
-    num_src, num_dst = _node_counts((adj.shape[1], adj.shape[0]))
+    num_src, num_dst = _node_counts((adj.shape[-1], adj.shape[-2]))
     self_loops = bool(self_loops)
     if not isinstance(adj, Tensor) or adj.layout != torch.strided:
         edge_index, kept = sparse_edges(adj, positive)
@@ -170,12 +187,9 @@ def matrix_graph(adj: Any, *, self_loops: bool, positive: bool, cached: bool) ->
             return graph
         origin = torch.cat([kept.nonzero().squeeze(1), edge_index.new_tensor([-1])])[graph.edge_ids].int()
         return Graph(
-            graph._structure._replace(origin=origin), origin.new_empty((len(kept), 0)), self_loops, False
+            graph._rows()._replace(origin=origin), origin.new_empty((len(kept), 0)), self_loops, False
         )
-    structure = build(
-        adj, num_src, num_dst, dense=True, self_loops=self_loops, positive=positive, cached=cached
-    )
-    return Graph(structure, adj.new_empty((num_src * num_dst, 0), dtype=torch.int32), self_loops, True)
+    return mask_graph(Mask.from_bits(pack(adj, positive), num_src), self_loops)
 
 
 def _is_integer(n: object) -> bool:
@@ -204,7 +218,7 @@ def _flatten_with_keys(graph: Graph) -> tuple[list[tuple[Any, Tensor]], list[boo
 
 def _unflatten(leaves: Any, flags: list[bool]) -> Graph:
     given, *tensors = leaves
-    return Graph(Structure.of(tensors), given, *flags)
+    return Graph(structure_of(tensors), given, *flags)
 
 
 pytree.register_pytree_node(

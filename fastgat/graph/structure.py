@@ -25,6 +25,29 @@ class Structure(NamedTuple):
     origin: Tensor | None  # [E], each edge's position in the input, if loops were replaced
     has_empty_rows: bool  # False only if every target is known to have a source
 
+    @property
+    def num_src(self) -> int:
+        return self.by_src.ptr.shape[0] - 1
+
+    @property
+    def num_dst(self) -> int:
+        return self.by_dst.ptr.shape[0] - 1
+
+    @property
+    def num_edges(self) -> int:
+        return self.by_dst.edge.shape[0]
+
+    @property
+    def batch_shape(self) -> torch.Size:
+        return torch.Size()
+
+    def in_degree(self) -> Tensor:
+        return self.by_dst.ptr.diff().long()
+
+    def edge_index(self) -> Tensor:
+        sorted_rows = (self.by_dst, self.by_src)
+        return torch.stack([r.neighbor.scatter(0, r.edge.long(), r.neighbor) for r in sorted_rows])
+
     def tensors(self) -> list[Tensor]:
         return [*self.by_dst, *self.by_src] + ([] if self.origin is None else [self.origin])
 

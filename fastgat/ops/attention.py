@@ -9,7 +9,9 @@ from torch import Tensor
 from fastgat._runtime import describe, is_traced, is_transformed
 from fastgat.backends import fused, reference, selection
 from fastgat.backends.interface import Inputs, Options
-from fastgat.graph import Graph, adjacency_graph
+from fastgat.graph import Graph
+from fastgat.graph.graph import mask_graph
+from fastgat.graph.mask import Mask
 from fastgat.ops import library
 from fastgat.ops.autograd import FusedAttention
 from fastgat.ops.checks import check_features, check_inputs, check_number, check_rate
@@ -117,14 +119,14 @@ def _attend(
     dropout = check_rate(dropout)
     inputs, num_dst = check_inputs(inputs, graph, value_name)
     value = inputs.value
-    backend = selection.select("cpu" if value.is_cpu else value.device.type)
+    batch = value.shape[:-3]
     if graph is None:
-        everything = value.new_ones((), dtype=torch.bool).expand(num_dst, value.shape[-3])
-        graph = adjacency_graph(everything, value.shape[-3], num_dst)
-        assert graph is not None
+        graph = mask_graph(Mask.all_pairs(value.shape[-3], num_dst, value.device))
+    elif isinstance(graph._structure, Mask) and graph.batch_shape:
+        graph = mask_graph(graph._structure.for_batch(batch))
+    backend = selection.select("cpu" if value.is_cpu else value.device.type, graph.is_dense)
     options = Options(above, below, dropout, graph.is_dense, bool(return_attention))
     seed = draw_seed(value.device) if dropout else None
-    batch = value.shape[:-3]
     if len(batch) > 1 or graph.is_dense:
         inputs = _flatten(inputs, graph.is_dense)
 

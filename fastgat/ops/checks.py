@@ -2,6 +2,7 @@
 
 import math
 import numbers
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -127,6 +128,16 @@ def _check_graph(graph: Any, value: Tensor, value_name: str) -> None:
             f"{value_name} of shape {list(value.shape)} has {value.shape[-3]} sources on its third axis "
             f"from the end, but graph has {graph.num_src}"
         )
+    if graph.is_dense and not _broadcasts(graph.batch_shape, value.shape[:-3]):
+        raise ValueError(
+            f"graph's mask has the leading dimensions {list(graph.batch_shape)}, but {value_name} has "
+            f"{list(value.shape[:-3])}: a mask has none, or as many, each equal or 1"
+        )
+
+
+def _broadcasts(lead: Sequence[int], batch: Sequence[int]) -> bool:
+    pairs = zip(lead, batch, strict=False)
+    return len(lead) in (0, len(batch)) and all(size == full or size == 1 for size, full in pairs)
 
 
 def _all_pairs_targets(num_src: int, candidates: tuple[tuple[Tensor | None, int], ...]) -> int:
@@ -144,8 +155,8 @@ def _check_edge_shape(
     lead = len(shape) - len(edges) - 1 - len(tail)
     head_axis = lead + len(edges)
     if not (
-        lead in (0, len(batch))
-        and all(size == full or size == 1 for size, full in zip(shape[:lead], batch, strict=False))
+        lead >= 0
+        and _broadcasts(shape[:lead], batch)
         and shape[lead:head_axis] == edges
         and (shape[head_axis] == heads or shape[head_axis] == 1)
         and shape[head_axis + 1 :] == tail

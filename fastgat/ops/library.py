@@ -9,6 +9,8 @@ from fastgat._runtime import describe
 from fastgat.backends import fused, reference, selection
 from fastgat.backends.interface import Inputs, Options, sum_dtype
 from fastgat.graph import Graph
+from fastgat.graph.graph import structure_of
+from fastgat.graph.mask import Mask
 from fastgat.graph.structure import Structure
 from fastgat.ops.autograd import needs_reference, reference_gradients
 from fastgat.ops.registry import register
@@ -28,8 +30,8 @@ def attention(
     return out, weights
 
 
-def _unpack(problem: tuple[Any, ...]) -> tuple[Inputs, Structure, Options, Tensor | None]:
-    return Inputs(*problem[:7]), Structure.of(problem[8]), Options(*problem[10:]), problem[7]
+def _unpack(problem: tuple[Any, ...]) -> tuple[Inputs, Structure | Mask, Options, Tensor | None]:
+    return Inputs(*problem[:7]), structure_of(problem[8]), Options(*problem[10:]), problem[7]
 
 
 def _kernels(problem: tuple[Any, ...]) -> Any:
@@ -41,11 +43,11 @@ def _kernels(problem: tuple[Any, ...]) -> Any:
     return selection.kernels(name if name in usable else usable[0])
 
 
-def _graph(structure: Structure, options: Options) -> Graph:
-    return Graph(structure, structure.by_dst.edge, False, options.is_dense)
+def _graph(structure: Structure | Mask, options: Options) -> Graph:
+    return Graph(structure, structure.tensors()[0], False, options.is_dense)
 
 
-def _checked(problem: tuple[Any, ...]) -> tuple[Inputs, Structure, Options, Tensor | None]:
+def _checked(problem: tuple[Any, ...]) -> tuple[Inputs, Structure | Mask, Options, Tensor | None]:
     """A recorded program skips the operators' checks, and may be run on what it was not recorded for."""
     inputs, structure, options, seed = _unpack(problem)
     value, src, dst, att, term, bias, weight = inputs
@@ -55,6 +57,7 @@ def _checked(problem: tuple[Any, ...]) -> tuple[Inputs, Structure, Options, Tens
     edges = fused.num_edge_ids(structure, options)
     fits = (
         value.shape[-3] == graph.num_src
+        and (not isinstance(structure, Mask) or structure.fits(batch))
         and (att is None or att.shape[0] == heads)
         and (src is None or src.shape == (*batch, graph.num_src, heads, *width))
         and (dst is None or dst.shape == (*batch, graph.num_dst, heads, *width))
@@ -70,7 +73,7 @@ def _checked(problem: tuple[Any, ...]) -> tuple[Inputs, Structure, Options, Tens
             f"{name} is {describe(t)} on {t.device}" for name, t in inputs._asdict().items() if t is not None
         ]
         raise ValueError(f"this program was recorded for other inputs: {', '.join(given)}, for {graph}")
-    return inputs, Structure.of([t.contiguous() for t in problem[8]]), options, seed
+    return inputs, structure_of([t.contiguous() for t in problem[8]]), options, seed
 
 
 def _forward(*problem: Any) -> tuple[Tensor, Tensor, Any]:
@@ -80,7 +83,7 @@ def _forward(*problem: Any) -> tuple[Tensor, Tensor, Any]:
 
 def _fake_forward(*problem: Any) -> tuple[Tensor, Tensor, Tensor]:
     inputs, structure, options, _ = _unpack(problem)
-    value, num_dst = inputs.value, structure.by_dst.ptr.shape[0] - 1
+    value, num_dst = inputs.value, structure.num_dst
     *batch, _, heads, width = value.shape
     weights = (*batch, fused.num_edge_ids(structure, options), heads) if options.return_attention else (0,)
     stats = value.new_empty((*batch, num_dst, 2, heads), dtype=sum_dtype(value.dtype))

@@ -22,7 +22,7 @@ both_forms = pytest.mark.parametrize("make", [edge_list, adjacency])
 
 @both_forms
 def test_equal_content_is_built_once(make):
-    assert as_graph(make(), 3, 3)._structure is as_graph(make(), 3, 3)._structure
+    assert as_graph(make(), 3, 3)._rows() is as_graph(make(), 3, 3)._rows()
 
 
 @both_forms

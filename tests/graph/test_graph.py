@@ -75,7 +75,7 @@ def test_dense_adjacencies_of_any_dtype_and_layout(dtype, positive, layout):
 
 def test_edge_ids_of_a_dense_adjacency_index_its_entries():
     assert ADJ.flatten()[Graph.from_adjacency(ADJ).edge_ids].tolist() == [2, -1, 3, 1]
-    assert Graph.from_adjacency(ADJ, self_loops=True).edge_ids.tolist() == [1, 3, 8, -1, -1, -1]
+    assert Graph.from_adjacency(ADJ, self_loops=True).edge_ids.tolist() == [-1, 1, 3, -1, 8, -1]
 
 
 @pytest.mark.parametrize(

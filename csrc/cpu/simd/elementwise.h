@@ -67,4 +67,10 @@ inline void pack_row(const void* row, int64_t element_size, int64_t count, const
   }
 }
 
+inline int64_t count_bits(const uint32_t* bits, int64_t words) {
+  int64_t count = words % 2 ? __builtin_popcount(bits[words - 1]) : 0;
+  for (int64_t w = 0; w + 1 < words; w += 2) count += __builtin_popcountll(load_bits<uint64_t>(bits + w));
+  return count;
+}
+
 }  // namespace fastgat::cpu::FASTGAT_ISA

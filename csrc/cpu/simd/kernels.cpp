@@ -24,6 +24,6 @@ AttentionKernels attention(const Problem& p) {
 
 }  // namespace
 
-extern const Kernels kKernels = {kNarrowBytes, attention, drop_elements, pack_row};
+extern const Kernels kKernels = {kNarrowBytes, attention, drop_elements, pack_row, count_bits};
 
 }  // namespace fastgat::cpu::FASTGAT_ISA

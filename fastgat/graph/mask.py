@@ -1,0 +1,248 @@
+"""A dense graph as one bit for each pair of target and source."""
+
+import math
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fastgat._runtime import addressable, cpu_module, describe, is_traced, is_transformed
+from fastgat.graph import cache
+from fastgat.graph.adjacency import is_edge
+from fastgat.graph.structure import Structure, check_edge_count, sort_edges
+
+# Floats are tested as integers of their size: (bits that make a value non-zero, bits of +inf).
+_FLOAT_BITS = {
+    torch.float16: (0x7FFF, 0x7C00),
+    torch.bfloat16: (0x7FFF, 0x7F80),
+    torch.float32: (0x7FFFFFFF, 0x7F800000),
+    torch.float64: (0x7FFFFFFFFFFFFFFF, 0x7FF0000000000000),
+}
+_INTEGERS = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+# Packing by torch operations holds a few bytes for each of this many pairs at a time.
+_PAIRS_AT_ONCE = 1 << 25
+
+
+class _Found:
+    """What eager code has worked out about a mask. Compiled code never reads it."""
+
+    num_edges: int | None = None
+    structure: Structure | None = None
+
+
+class Mask(NamedTuple):
+    """Target i attends to source j if bit j % 32 of bits[..., i, j // 32] is set. Spare bits are 0.
+
+    Without words, it stands for all pairs. Samples count as one graph in which they do not touch.
+    """
+
+    bits: Tensor  # int32 [..., N_dst, words], contiguous
+    sources: Tensor  # [N_src, 0]
+    has_empty_rows: bool  # False only if every target is known to have a source
+    found: _Found | None
+
+    @staticmethod
+    def of(tensors: list[Tensor], has_empty_rows: bool = True) -> "Mask":
+        """The inverse of `tensors`."""
+        bits, sources = tensors
+        return Mask(bits, sources, has_empty_rows, None if torch.compiler.is_compiling() else _Found())
+
+    @staticmethod
+    def all_pairs(num_src: int, num_dst: int, device: torch.device) -> "Mask":
+        return Mask.of([torch.empty((n, 0), dtype=torch.int32, device=device) for n in (num_dst, num_src)])
+
+    @staticmethod
+    def from_bits(bits: Tensor, num_src: int) -> "Mask":
+        tensors = [bits, torch.empty((num_src, 0), dtype=torch.int32, device=bits.device)]
+        if not _is_readable(bits):
+            return Mask.of(tensors)
+        found = _Found()
+        found.num_edges, has_empty_rows = _survey(bits)
+        return Mask(bits, tensors[1], has_empty_rows, found)
+
+    @staticmethod
+    def from_stored(bits: Tensor, num_src: int, num_dst: int) -> "Mask":
+        """As `from_bits`, for bits from a file, which the kernels must not trust."""
+        shape = (num_dst, (num_src + 31) // 32)
+        is_whole = bits.dtype == torch.int32 and bits.shape[-2:] == shape
+        if not is_whole or (num_src % 32 and not bits.is_meta and (bits[..., -1] >> num_src % 32).any()):
+            raise ValueError(f"the stored Graph is damaged: its bits are no mask [{num_dst}, {num_src}]")
+        return Mask.from_bits(bits.contiguous(), num_src)
+
+    def tensors(self) -> list[Tensor]:
+        return [self.bits, self.sources]
+
+    @property
+    def num_src(self) -> int:
+        return self.sources.shape[0]
+
+    @property
+    def num_dst(self) -> int:
+        return self.bits.shape[-2]
+
+    @property
+    def batch_shape(self) -> torch.Size:
+        return self.bits.shape[:-2]
+
+    @property
+    def is_all_pairs(self) -> bool:
+        return self.bits.shape[-1] == 0
+
+    @property
+    def num_edges(self) -> int:
+        """Over all samples. On a GPU, the first reading waits for the device."""
+        found = self._found()
+        if found.num_edges is None:
+            is_quick = _is_readable(self.bits) and not self.is_all_pairs
+            found.num_edges = _survey(self.bits)[0] if is_quick else int(self.in_degree().sum())
+        return found.num_edges
+
+    @property
+    def is_known_sparse(self) -> bool:
+        """Whether this is one mask whose edges have been counted, and are under a 32nd of the pairs."""
+        count = None if self.batch_shape else self._found().num_edges
+        return count is not None and 32 * count < self.num_dst * self.num_src
+
+    def fits(self, batch: list[int]) -> bool:
+        """Whether a kernel can read this mask for samples of the shape `batch`."""
+        has_words = self.bits.shape[-1] in (0, (self.num_src + 31) // 32) and self.bits.dtype == torch.int32
+        return has_words and list(self.batch_shape) in ([], batch)
+
+    def in_degree(self) -> Tensor:
+        if self.is_all_pairs:
+            return self.bits.new_full(self.bits.shape[:-1], self.num_src, dtype=torch.int64)
+        count = self.bits
+        for width, lows in ((1, 0x55555555), (2, 0x33333333), (4, 0x0F0F0F0F), (8, 0x00FF00FF), (16, 0xFFFF)):
+            count = (count & lows) + ((count >> width) & lows)
+        return count.sum(-1)
+
+    def to_dense(self) -> Tensor:
+        """As bools [..., N_dst, N_src]."""
+        bits = self.bits
+        if self.is_all_pairs:
+            return bits.new_ones((), dtype=torch.bool).expand(*bits.shape[:-1], self.num_src)
+        column = torch.arange(self.num_src, dtype=torch.int32, device=bits.device)
+        return (bits.index_select(-1, column >> 5) >> (column & 31)) & 1 != 0
+
+    def edge_index(self) -> Tensor:
+        """The edges [2, E], row by row, with each sample's nodes numbered after the one before."""
+        if _is_readable(self.bits) and not self.is_all_pairs:
+            bits, count = addressable(self.bits).contiguous(), self.num_edges
+            check_edge_count(count)
+            edges = bits.new_empty((2, count))
+            cpu_module.list_bits(bits.data_ptr(), *bits.flatten(0, -2).shape, edges.data_ptr(), count)
+            src, dst = edges
+        else:
+            dst, src = self.to_dense().flatten(0, -2).nonzero().t()
+            edges = torch.stack([src, dst])
+        if self.batch_shape:
+            edges[0] += dst // max(self.num_dst, 1) * self.num_src
+        return edges
+
+    def structure(self) -> Structure:
+        """`edge_index` as compressed rows. It is kept, and found again for an equal mask."""
+        found, samples = self._found(), math.prod(self.batch_shape)
+        if found.structure is None:
+            sizes = (samples * self.num_src, samples * self.num_dst)
+            found.structure = cache.lookup(
+                self.bits, ("mask", self.num_src), lambda _: sort_edges(self.edge_index(), *sizes, False)
+            )
+        return found.structure
+
+    def for_batch(self, batch: tuple[int, ...]) -> "Mask":
+        """With no leading dimension if all samples share the mask, and else with one for all of `batch`."""
+        lead, own = self.batch_shape, self.bits.shape[-2:]
+        if not lead:
+            return self
+        if math.prod(lead) == 1:
+            return self._replace(bits=self.bits.reshape(own))
+        if lead == batch:
+            return self._replace(bits=self.bits.flatten(0, -3))
+        bits = self.bits.expand(*batch, *own).flatten(0, -3).contiguous()
+        return Mask.of([bits, self.sources], self.has_empty_rows)
+
+    def with_loops(self) -> "Mask":
+        if self.is_all_pairs:
+            return self
+        node = torch.arange(min(self.num_src, self.num_dst), device=self.bits.device)
+        words = self.bits.flatten(-2)
+        index, bit = node * self.bits.shape[-1] + (node >> 5), (torch.ones_like(node) << (node & 31)).int()
+        words = words.scatter(-1, index.expand(*self.batch_shape, -1), words.index_select(-1, index) | bit)
+        mask = Mask.from_bits(words.view(self.bits.shape), self.num_src)
+        return mask._replace(has_empty_rows=False) if self.num_src >= self.num_dst else mask
+
+    def empty_rows_filled(self) -> "Mask":
+        """The mask in which this one's empty rows attend to all sources, and its other rows to none."""
+        full = pack(self.bits.new_ones((1, self.num_src), dtype=torch.bool), False)
+        return Mask.from_bits(full * (self.bits == 0).all(-1, keepdim=True), self.num_src)
+
+    def _found(self) -> _Found:
+        return _Found() if is_traced(self.bits) or is_transformed() or not self.found else self.found
+
+
+def pack(adj: Tensor, positive: bool) -> Tensor:
+    """The bits of an adjacency [..., N_dst, N_src]. Edges are its entries above 0, or those other than 0."""
+    if is_traced(adj) or is_transformed():
+        return torch.ops.fastgat.pack_mask(adj.detach(), adj.shape[-1], positive)
+    return _pack(adj, positive)
+
+
+def _pack(adj: Tensor, positive: bool) -> Tensor:
+    if adj.numel() == 0 or adj.is_meta:
+        return _blank_bits(adj)
+    is_native = adj.is_cpu and cpu_module
+    has_rows = adj.is_contiguous() or (adj.dim() == 2 and adj.stride(1) == 1)
+    if is_native and has_rows and (adj.dtype in _FLOAT_BITS or adj.dtype in _INTEGERS):
+        return _pack_natively(adj, positive)
+    parts = adj.split(max(_PAIRS_AT_ONCE * adj.shape[-2] // adj.numel(), 1), -2)
+    flags = (is_edge(part, positive).contiguous() for part in parts)
+    bits = [_pack_natively(part, False) if is_native else _pack_flags(part) for part in flags]
+    return bits[0] if len(bits) == 1 else torch.cat(bits, -2)
+
+
+def _pack_natively(adj: Tensor, positive: bool) -> Tensor:
+    bits, rows = _blank_bits(adj), addressable(adj).flatten(0, -2)
+    magnitude, largest = _FLOAT_BITS.get(adj.dtype, (-1, 2 ** (8 * adj.element_size() - 1) - 1))
+    cpu_module.pack_bits(
+        (rows.data_ptr(), adj.element_size(), *rows.shape, rows.stride(0)),
+        (positive and adj.dtype.is_signed, magnitude, largest),
+        bits.data_ptr(),
+        torch.get_num_threads(),
+    )
+    return bits
+
+
+def _pack_flags(flags: Tensor) -> Tensor:
+    padded = F.pad(flags, (0, -flags.shape[-1] % 32))
+    # Eight bytes of 0 or 1, times this, have their bits in the top byte.
+    gathered = padded.flatten().view(torch.int64) * 0x0102040810204080
+    return (gathered >> 56).to(torch.int8).view(torch.int32).view(*flags.shape[:-1], -1)
+
+
+def _blank_bits(adj: Tensor) -> Tensor:
+    return adj.new_empty((*adj.shape[:-1], (adj.shape[-1] + 31) // 32), dtype=torch.int32)
+
+
+def _is_readable(bits: Tensor) -> bool:
+    return bits.is_cpu and cpu_module is not None and not is_traced(bits) and not is_transformed()
+
+
+def _survey(bits: Tensor) -> tuple[int, bool]:
+    """The number of edges, and whether a row has none."""
+    bits = addressable(bits).contiguous()
+    return cpu_module.survey_bits(bits.data_ptr(), math.prod(bits.shape[:-1]), bits.shape[-1])
+
+
+@torch.library.custom_op("fastgat::pack_mask", mutates_args=())
+def pack_mask(adj: Tensor, num_src: int, positive: bool) -> Tensor:
+    # A traced program skips the callers' checks, and may be run on what it was not recorded for.
+    if adj.dim() < 2 or adj.shape[-1] != num_src:
+        raise ValueError(
+            f"this program was recorded for an adjacency of {num_src} columns, got {describe(adj)}"
+        )
+    return _pack(adj, positive)
+
+
+pack_mask.register_fake(lambda adj, *_: _blank_bits(adj))
+pack_mask.register_vmap(lambda _, dims, adj, *options: (pack_mask(adj.movedim(dims[0], 0), *options), 0))
