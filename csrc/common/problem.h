@@ -1,5 +1,5 @@
 // One attention problem, as plain views of memory that Python owns and has checked.
-// fastgat/backends/fused.py states the layouts.
+// fastgat/backends/interface.py states the layouts.
 #pragma once
 
 #include <cstdint>

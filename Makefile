@@ -1,0 +1,66 @@
+# Each target sets up what it needs in .venv. FASTGAT_DATA names a folder of public graphs (docs/data.md);
+# without it, tests of real graphs are skipped and benchmarks use a synthetic one.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+NATIVE := $(shell find csrc -type f)
+CXX_FILES := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cuh' -o -name '*.cu')
+
+.PHONY: help build demo test lint format sanitize bench benchmark gpu-check clean
+
+help: ## List the targets
+	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 12
+
+$(VENV)/.run: requirements/run.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(PIP) -r $<
+	@touch $@
+
+# A CUDA build of torch brings the Triton that fits it.
+$(VENV)/.dev: requirements/dev.txt $(VENV)/.run
+	$(PIP) -r $<
+ifeq ($(shell uname -sm),Linux x86_64)
+	$(PIP) --no-deps dgl==2.1.0
+	$(BIN)/python -c 'import triton' 2>/dev/null || $(PIP) triton==3.6.0
+endif
+	@touch $@
+
+$(VENV)/.built: $(VENV)/.run setup.py pyproject.toml CMakeLists.txt $(NATIVE)
+	$(PIP) --editable .
+	@touch $@
+
+build: $(VENV)/.built ## Compile the kernels and install fastgat in .venv
+
+demo: build ## Check the kernels, train a GAT and benchmark it
+	$(BIN)/fastgat check
+	$(BIN)/fastgat train
+	$(BIN)/fastgat bench
+
+test: $(VENV)/.dev build ## Run the tests; ARGS goes to pytest
+	PATH="$(abspath $(BIN)):$$PATH" OMP_NUM_THREADS=1 $(BIN)/pytest --quiet --numprocesses auto --dist worksteal $(ARGS)
+
+lint: $(VENV)/.dev ## Check formatting, lint and types
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
+	$(BIN)/mypy
+
+format: $(VENV)/.dev ## Format the Python and the C++
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(CXX_FILES)
+
+sanitize: $(VENV)/.dev ## Test the C++ under ASan and UBSan
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python tests/sanitize.py $(ARGS)
+
+bench: $(VENV)/.dev build ## Measure speed and memory against the peers; ARGS goes to benchmarks/suite.py
+	$(BIN)/python benchmarks/suite.py $(ARGS)
+
+benchmark: bench
+
+gpu-check: ## On a GPU: build, test, sanitize and benchmark, with the torch already installed
+	$(PYTHON) tests/gpu_check.py $(ARGS)
+
+clean: ## Remove what was built
+	rm -rf build dist *.egg-info fastgat/*.so $(VENV)/.built
