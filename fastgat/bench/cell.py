@@ -12,7 +12,7 @@ from fastgat.bench.agreement import Mismatch, comparable, compare
 from fastgat.bench.case import Case
 from fastgat.bench.contenders import CONTENDERS, OURS
 from fastgat.bench.contenders.base import Skipped
-from fastgat.bench.memory import peak_in_fresh_process, server_starting
+from fastgat.bench.memory import needs_fresh_process, peak, server_starting
 from fastgat.bench.timing import interleave, time_once
 from fastgat.bench.workloads import Step, make_workload
 
@@ -102,7 +102,7 @@ def measure(
     if not 0 <= budget < math.inf:
         raise ValueError(f"budget must be a finite number of seconds, at least 0, got {budget}")
     entries = {name: Entry() for name in (OURS, *others)}
-    with server_starting() if memory else nullcontext():
+    with server_starting() if memory and needs_fresh_process(case) else nullcontext():
         timers = _enter_all(case, entries, progress)
     for name, samples in interleave(timers, budget).items():
         entry = entries[name]
@@ -110,10 +110,10 @@ def measure(
         entry.quartiles, entry.repeats = (low, high), len(samples)
 
     timed = list(timers)
-    del timers  # Frees the inputs, of which each fresh process makes its own.
+    del timers  # Frees the inputs, of which each measurement of memory makes its own.
     for name in progress(timed, "memory") if memory else ():
         with _noting(name, entries[name], "memory "):
-            entries[name].peak_bytes = peak_in_fresh_process(case, name)
+            entries[name].peak_bytes = peak(case, name)
     return Cell(case, case.data.name, case.num_nodes, case.num_edges, entries)
 
 

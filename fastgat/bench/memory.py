@@ -1,4 +1,4 @@
-"""Peak memory above the inputs, measured in a fresh process."""
+"""Peak memory above the inputs: from torch's counters on CUDA, and elsewhere in a fresh process."""
 
 import ctypes
 import gc
@@ -24,9 +24,19 @@ _OWN_MAPPING_BYTES = 1 << 14
 _PROBE_BYTES = 1 << 24
 
 
-def peak_in_fresh_process(case: Case, name: str) -> int:
+def needs_fresh_process(case: Case) -> bool:
+    """CUDA's counters are exact in any process, and a forked one may be unable to use CUDA at all."""
+    return torch.device(case.device).type != "cuda"
+
+
+def peak(case: Case, name: str) -> int:
     """Peak bytes that one step of the named contender needs beyond its inputs and its graph."""
-    torch.cuda.empty_cache()  # What this process's allocator has cached, the child could not use.
+    if needs_fresh_process(case):
+        return peak_in_fresh_process(case, name)
+    return peak_bytes(make_workload(case).step(CONTENDERS[name]), case.device)
+
+
+def peak_in_fresh_process(case: Case, name: str) -> int:
     with ProcessPoolExecutor(1, mp_context=_server()) as pool:
         return pool.submit(
             _measure, case, name, torch.get_num_threads(), default_backend(case.device)
