@@ -1,6 +1,7 @@
 cmake_minimum_required(VERSION 3.24)
 project(fastgat LANGUAGES CXX)
 
+option(FASTGAT_CUDA "Build the CUDA kernels too, with nvcc" OFF)
 option(FASTGAT_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
 option(FASTGAT_EMULATE_AVX512 "Build the 512-bit kernels from AVX2 instructions, to test them anywhere" OFF)
 
@@ -20,3 +21,6 @@ if(FASTGAT_SANITIZE)
 endif()
 
 add_subdirectory(csrc/cpu)
+if(FASTGAT_CUDA)
+  add_subdirectory(csrc/cuda)
+endif()

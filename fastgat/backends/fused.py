@@ -124,7 +124,9 @@ def _lay_out(kernels: Kernels, inputs: Inputs, structure: Structure | Mask, opti
             term = _scores(term, dtype).expand(shape)
         elif term is not None:
             term = _features(kernels, term.expand(*term.shape[:-2], shape[-1], -1)).expand(*shape, -1)
-    return Inputs(_features(kernels, value), src, dst, att, term, bias, weight)
+    # One copy at most, which also lets a kernel see that GATv2's value is x_src.
+    value = src if value is inputs.src else _features(kernels, value)
+    return Inputs(value, src, dst, att, term, bias, weight)
 
 
 def _features(kernels: Kernels, tensor: Tensor) -> Tensor:

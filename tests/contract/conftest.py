@@ -2,6 +2,7 @@
 
 By default these are the CPU's instruction sets and the backends of a GPU if there is one.
 FASTGAT_TEST_TARGETS names others, separated by commas; one that cannot run is then an error.
+tests/cuda/emulate.py runs the target `cuda` on the host.
 """
 
 import contextlib
@@ -13,6 +14,10 @@ import torch
 
 import fastgat
 from fastgat.backends import cpu, fused
+from tests.cuda import emulate
+
+if emulate.BUILD:
+    emulate.install()
 
 NAMED = [name for name in os.environ.get("FASTGAT_TEST_TARGETS", "").split(",") if name]
 ON_GPU = fastgat.available_backends("cuda")[:-1] if torch.cuda.is_available() else []

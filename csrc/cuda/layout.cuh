@@ -1,0 +1,142 @@
+// Which thread does what. An item is a row or a chunk of a hub. Each head of an item has a group of 1 to 32
+// neighbouring threads, and each thread one pack of that head's columns. A warp therefore reads contiguous
+// memory, and holds several heads or rows when they are narrow. A head of more than 32 packs is cut into
+// tiles, with a group for each.
+#pragma once
+
+#include "common/hubs.h"
+#include "common/score.h"
+#include "cuda/memory.cuh"
+
+namespace fastgat::cuda {
+
+constexpr int kWarp = 32;
+constexpr unsigned kWholeWarp = 0xFFFFFFFFu;
+// A block keeps its place on the chip until its longest row is done, so blocks are small.
+constexpr int kBlock = 128;
+// A thread walks its edges in turn, so this bounds the slowest thread. Smaller chunks need more scratch.
+constexpr int kChunk = 64;
+// How many partial results one thread adds in turn. More than that take a further launch.
+constexpr int kFanIn = 256;
+
+using Hub = Chunks<kChunk>;
+
+struct Layout {
+  int64_t items;     // per sample
+  uint32_t workers;  // items in progress at once: worker w takes w, w + workers, ...
+  uint32_t tiles;    // per head
+  uint32_t groups;   // per item
+  int log_group;     // of the threads in a group
+
+  FASTGAT_INLINE int64_t threads_per_item() const { return int64_t(groups) << log_group; }
+};
+
+// The problem's doubles in the type of sums. A GPU is slow to convert them, and would for every edge.
+template <class S>
+struct Constants {
+  Activation<S> activation;
+  S dropout_scale;
+};
+
+// The one argument of a kernel.
+struct Job {
+  Problem problem;
+  Gradients grads;
+  View result;
+  Layout layout;
+  Constants<float> floats;
+  Constants<double> doubles;
+  bool is_wide;         // whether value or x has more packs in a head than a warp has threads
+  int64_t probes;       // the items that look for a chunk of a hub; they come first, as they are long
+  int32_t* probe_rows;  // [probes]: the hub that a probe found, or -1
+  void* partials;       // [batch, probes, words of a state, threads of an item]
+  void* targets;        // [batch, num_dst, heads] of Target
+  void* att_shares;     // [grid rows, workers, heads, channels]
+
+  FASTGAT_DEVICE const Constants<float>& constants(float) const { return floats; }
+  FASTGAT_DEVICE const Constants<double>& constants(double) const { return doubles; }
+};
+
+// All that a source needs to know of a target and head, in one load.
+template <class S>
+using Target = Vector<S, 4>;
+enum TargetField { kScore, kShift, kInverseSum, kDelta };
+
+// A thread's place in the tensors.
+template <class T>
+struct Lane {
+  using S = Sum<T>;
+  uint32_t worker, index;  // index: among the threads of an item
+  int head, column;
+  int64_t sample = 0;
+
+  FASTGAT_DEVICE explicit Lane(const Layout& layout) {
+    const uint32_t thread = blockIdx.x * kBlock + threadIdx.x, group = thread >> layout.log_group;
+    const uint32_t member = thread - (group << layout.log_group);
+    worker = group / layout.groups;
+    const uint32_t own = group - worker * layout.groups;
+    index = (own << layout.log_group) + member;
+    head = layout.tiles == 1 ? own : own / layout.tiles;
+    column = ((own - head * layout.tiles) * kWarp + member) * kPackSize<T>;
+  }
+
+  // The thread that writes what a head has only one of.
+  FASTGAT_DEVICE bool is_leader() const { return column == 0; }
+
+  FASTGAT_DEVICE S* scalar(const View& view, int64_t row) const {
+    return view.row<S>(sample, 0) + head * view.head_stride + row * view.row_stride;
+  }
+  FASTGAT_DEVICE S* stat(const View& stats, int64_t row, int which) const {
+    return stats.row<S>(sample, row) + which * stats.head_stride + head;
+  }
+  FASTGAT_DEVICE S* target(const Job& job, int64_t row) const {
+    const Problem& p = job.problem;
+    return static_cast<S*>(job.targets) + 4 * (sample * p.by_dst.count * p.heads + head) +
+           row * (4 * p.heads);
+  }
+  FASTGAT_DEVICE T* features(const View& view, int64_t width, int64_t row, int at) const {
+    return view.row<T>(sample, 0) + (head * width + at) + row * view.row_stride;
+  }
+
+  // A thread that is past the head's last column gets the first, so that it can load like the others.
+  FASTGAT_DEVICE Column<T> packs(const View& view, int64_t width) const {
+    return {features(view, width, 0, column < int(width) ? column : 0), view.row_stride};
+  }
+
+  // Zeros for a thread that is past the head's last column, or has no row to read.
+  FASTGAT_DEVICE Pack<T> load(const View& view, int64_t width, int64_t row, bool is_real) const {
+    return is_real && column < int(width) ? Pack<T>::load(features(view, width, row, column)) : Pack<T>{};
+  }
+  FASTGAT_DEVICE void store(const View& view, int64_t width, int64_t row, const Wide<T>& values) const {
+    if (column < int(width)) values.store(features(view, width, row, column));
+  }
+  FASTGAT_DEVICE Wide<T> att(const Problem& p, int at) const {
+    if (at >= int(p.channels)) return {};
+    return Wide<T>::load(static_cast<const S*>(p.in.att.data) + head * p.channels + at);
+  }
+};
+
+// The edges of one item.
+struct Span {
+  int row = -1, begin = 0, count = 0;
+
+  FASTGAT_DEVICE bool is_real() const { return row >= 0; }
+};
+
+FASTGAT_DEVICE Hub slots_of(const Rows& rows, int64_t row) {
+  return {__ldg(rows.ptr + row), __ldg(rows.ptr + row + 1)};
+}
+
+// A probe that finds no chunk has no edges, and neither has the row of a hub.
+FASTGAT_DEVICE Span span_of(const Rows& rows, int64_t probes, int64_t item) {
+  const int64_t row = item < probes ? row_of_slot(rows, item * kChunk) : item - probes;
+  const Hub slots = slots_of(rows, row);
+  if (item >= probes) {
+    return slots.is_hub() ? Span{} : Span{int(row), int(slots.begin), int(slots.end - slots.begin)};
+  }
+  const int64_t chunk = item - slots.first_probe();
+  if (!slots.is_hub() || chunk >= slots.count()) return {};
+  return {int(row), int(slots.chunk_begin(chunk)), int(slots.chunk_end(chunk) - slots.chunk_begin(chunk))};
+}
+
+}  // namespace fastgat::cuda

@@ -1,0 +1,32 @@
+// The attention weights, from the softmax statistics that forward left.
+#include "cuda/traverse.cuh"
+
+namespace fastgat::cuda {
+
+template <class V>
+struct Weights : PassBase<V, Walk::kWeights> {
+  using S = Sum<typename V::T>;
+  using Walker = Edges<V, Walk::kWeights>;
+  SavedSoftmax<typename V::T> softmax;
+
+  FASTGAT_DEVICE void begin_item(const Walker& edges) { softmax.load(edges.p, edges.lane, edges.span); }
+
+  FASTGAT_DEVICE void visit(const Walker& edges, const typename Walker::Batch& batch) {
+    FASTGAT_UNROLL
+    for (const auto& edge : batch) {
+      if (!edge.is_real || !edges.lane.is_leader()) continue;
+      *edges.lane.scalar(edges.job.result, edge.id) = edges.weighted(edge, softmax(edge.score) * edge.keep);
+    }
+  }
+};
+
+void weights(const Context& context, const Problem& p, const View& attention) {
+  Job job = make_job(p, 0);
+  job.result = attention;
+  if (!p.is_v2()) job.layout.log_group = 0;  // no features are read
+  const dim3 grid = share_out(context, job.layout, job.probes + p.by_dst.count, p.batch);
+  with_variant<Walk::kWeights>(job,
+                               [&](auto v) { launch(context, grid, traverse<Weights<decltype(v)>>, job); });
+}
+
+}  // namespace fastgat::cuda

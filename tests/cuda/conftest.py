@@ -1,0 +1,1 @@
+from tests.contract.conftest import target  # noqa: F401

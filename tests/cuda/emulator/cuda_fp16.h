@@ -1,0 +1,11 @@
+// Stands in for CUDA's header: the conversions of IEEE binary16.
+#pragma once
+
+#include <cuda_runtime.h>
+
+using __half = _Float16;
+
+inline __half __ushort_as_half(uint16_t bits) { return emulator::copy_bits<__half>(bits); }
+inline uint16_t __half_as_ushort(__half x) { return emulator::copy_bits<uint16_t>(x); }
+inline float __half2float(__half x) { return float(x); }
+inline __half __float2half_rn(float x) { return __half(x); }

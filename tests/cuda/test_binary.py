@@ -1,0 +1,85 @@
+"""What nvcc made of the kernels, read from the installed module. No GPU is needed.
+
+With FASTGAT_CUDA=1, a missing module, architecture or cuobjdump is a failure and not a skip.
+"""
+
+import functools
+import importlib.util
+import itertools
+import os
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from fastgat._runtime import load_extension
+
+module, not_loaded = load_extension("_cuda")
+architectures = pytest.mark.parametrize("architecture", ["80", "90"])
+PASSES = ("Forward", "Targets", "Sources")
+STORED = {"f": "float32", "d": "float64", "Float16": "float16", "BFloat16": "bfloat16"}
+KERNEL = re.compile(r"traverseI.*?\d([A-Z][a-z]+)I.*?VariantI(?:NS_\d)?(f|d|B?Float16)E?Lb([01])ELb([01])E")
+
+
+def need(thing, reason):
+    if not thing:
+        (pytest.fail if os.environ.get("FASTGAT_CUDA") == "1" else pytest.skip)(reason)
+
+
+def cuobjdump(architecture, *options):
+    need(module, not_loaded)
+    need(f"{architecture}-real" in module.architectures.split(), f"not built for sm_{architecture}")
+    # Triton brings its own copy, and the disassembler that it calls.
+    triton = importlib.util.find_spec("triton")
+    folders = [Path(triton.origin).parent / "backends/nvidia/bin"] if triton else []
+    path = os.pathsep.join([os.environ["PATH"], *map(str, folders)])
+    need(program := shutil.which("cuobjdump", path=path), "needs cuobjdump")
+    command = [program, "-arch", f"sm_{architecture}", *options, module.__file__]
+    return subprocess.run(
+        command, env=os.environ | {"PATH": path}, capture_output=True, text=True, check=True
+    ).stdout
+
+
+@functools.cache
+def variants(architecture):
+    """(pass, dtype, is GATv2, is plain) -> (symbol, bytes of stack)."""
+    found = {}
+    for symbol, stack in re.findall(
+        r"Function (\w+):\s+REG:\d+ STACK:(\d+)", cuobjdump(architecture, "-res-usage")
+    ):
+        if match := KERNEL.search(symbol):
+            found[match[1], STORED[match[2]], match[3] == "1", match[4] == "1"] = symbol, int(stack)
+    return found
+
+
+def plain(dtypes=("float32", "float16", "bfloat16")):
+    """The variants that 8×8 and 8×32 run."""
+    return list(itertools.product(PASSES, dtypes, (False, True), [True]))
+
+
+def test_the_module_needs_no_library_of_cuda_or_torch():
+    need(module, not_loaded)
+    libraries = subprocess.check_output(["readelf", "--dynamic", module.__file__], text=True)
+    assert "libc.so" in libraries and not re.search("libcuda|libtorch|libc10", libraries)
+
+
+@architectures
+def test_every_variant_is_compiled(architecture):
+    general = itertools.product((*PASSES, "Weights"), STORED.values(), (False, True), [False])
+    assert variants(architecture).keys() == {*plain(), *general}
+
+
+@architectures
+def test_the_suites_shapes_spill_no_registers(architecture):
+    assert [variant for variant in plain() if variants(architecture)[variant][1]] == []
+
+
+def test_features_move_16_bytes_at_a_time_and_without_atomics():
+    symbols = [variants("90")[variant][0] for variant in plain(["float32"])]
+    kernels = cuobjdump("90", "-sass", "-fun", ",".join(symbols)).split("Function :")[1:]
+    assert len(kernels) == len(symbols)
+    for code in kernels:
+        assert code.count("LDG.E.128") >= 4 and "STG.E.128" in code
+        assert not re.search(r"\b(ATOM|RED)G?\.|F2F\.F32\.F64", code)

@@ -1,0 +1,124 @@
+"""Cases at the seams of the CUDA kernels' design, on a GPU or under tests/cuda/emulate.py."""
+
+import pytest
+import torch
+
+from fastgat import Graph
+from fastgat.backends import cuda
+from tests.cuda import emulate
+from tests.problems import DTYPES, TERMS, assert_matches_reference, hub_graph, make_problem, random_graph
+
+pytestmark = [
+    pytest.mark.skipif(not emulate.BUILD and bool(cuda.missing("cuda")), reason="needs a GPU or emulation"),
+    pytest.mark.parametrize("target", ["cuda"], indirect=True),
+]
+both_scores = pytest.mark.parametrize("v2", [False, True], ids=["gat", "gatv2"])
+CHUNK, FAN_IN = 64, 256  # of csrc/cuda/layout.cuh
+
+
+def both_ways(degrees, device, others=20):
+    """A graph whose targets have these degrees, and one whose sources have."""
+    dst = torch.arange(len(degrees)).repeat_interleave(torch.tensor(degrees))
+    edges, sizes = torch.stack([torch.randint(others, dst.shape), dst]).to(device), (others, len(degrees))
+    return Graph.from_edge_index(edges, sizes), Graph.from_edge_index(edges.flip(0), sizes[::-1])
+
+
+@both_scores
+@pytest.mark.parametrize("offset", [0, 1, CHUNK - 1])
+def test_rows_around_the_size_of_a_hub(target, v2, offset):
+    degrees = [offset, 2 * CHUNK, 0, 2 * CHUNK - 1, 2 * CHUNK + 1, 3 * CHUNK - 1, 3 * CHUNK, 0]
+    for graph in both_ways(degrees, target.device):
+        assert_matches_reference(make_problem(graph, 2, 8, v2=v2, dropout=0.3, return_attention=True))
+
+
+@both_scores
+def test_a_graph_that_is_one_smallest_hub(target, v2):
+    for graph in both_ways([2 * CHUNK], target.device):
+        assert_matches_reference(make_problem(graph, v2=v2))
+
+
+@both_scores
+def test_hubs_merged_in_two_steps(target, v2):
+    degrees = [3, CHUNK * FAN_IN, CHUNK * (FAN_IN + 1), CHUNK * (2 * FAN_IN + 3) + 5]
+    for graph in both_ways(degrees, target.device, others=2000):
+        assert_matches_reference(make_problem(graph, 1, 4, v2=v2, batch=(3,)))
+
+
+@both_scores
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("terms", [(), TERMS], ids=["plain", "terms"])
+def test_hubs_in_every_variant(target, v2, dtype, terms):
+    graph = hub_graph([200], 7, target.device)
+    assert_matches_reference(make_problem(graph, 3, 12, v2=v2, dtype=dtype, terms=terms, dropout=0.2))
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize(("width", "channels"), [(300, None), (300, 5), (5, 300), (520, 260)])
+@pytest.mark.parametrize("terms", [(), TERMS], ids=["plain", "terms"])
+def test_heads_wider_than_a_warp(target, dtype, width, channels, terms):
+    graph = random_graph(4, 3, 9, target.device)
+    options = {"dtype": dtype, "terms": terms, "return_attention": bool(terms), "dropout": 0.2}
+    assert_matches_reference(make_problem(graph, 2, width, v2=True, channels=channels, **options))
+    assert_matches_reference(make_problem(graph, 2, width, **options))
+
+
+@both_scores
+def test_wide_hubs(target, v2):
+    graph = hub_graph([130], 4, target.device)
+    assert_matches_reference(make_problem(graph, 1, 140, v2=v2, terms=TERMS, return_attention=True))
+
+
+@both_scores
+def test_more_rows_and_samples_than_an_emulated_grid_holds(target, v2):
+    graph = random_graph(900, 800, 1500, target.device)
+    assert_matches_reference(make_problem(graph, 1, 8, v2=v2, batch=(3,), return_attention=True))
+
+
+@pytest.mark.parametrize(("heads", "width"), [(8, 8), (2, 32), (1, 300)])
+@pytest.mark.parametrize("v2", [False, True])
+@pytest.mark.parametrize("return_attention", [False, True])
+def test_every_pass_sees_the_same_scores(target, v2, heads, width, return_attention):
+    """Rows have one edge, and scores are so large that their last bit changes a weight by percents."""
+    graph = Graph.from_edge_index(torch.arange(20, device=target.device).expand(2, -1), 20)
+    problem = make_problem(graph, heads, width, v2=v2, return_attention=return_attention)
+    for name in ("att",) if v2 else ("score_src", "score_dst"):
+        problem.tensors[name] *= 1e6
+    value = problem.tensors["x_src" if v2 else "value"].requires_grad_()
+    out, *attention = problem()
+    upstream = torch.randn_like(out)
+    assert torch.equal(out, value)
+    assert all((weights == 1).all() for weights in attention)
+    assert torch.equal(torch.autograd.grad(out, value, upstream)[0], upstream)
+
+
+@both_scores
+@pytest.mark.parametrize("terms", [(), TERMS], ids=["plain", "terms"])
+def test_idle_threads_keep_node_0_out_of_all_gradients(target, v2, terms):
+    problem = make_problem(random_graph(device=target.device), 3, 12, v2=v2, terms=terms)
+    nodes = {name: t for name, t in problem.tensors.items() if name != "att" and not name.startswith("edge")}
+
+    def gradients(poison):
+        leaves = {name: t.clone() for name, t in problem.tensors.items()}
+        for name in nodes:
+            leaves[name][0] = poison  # node 0 has no edge
+        (out,) = problem(**{name: t.requires_grad_() for name, t in leaves.items()})
+        upstream = torch.ones_like(out)
+        upstream[0] = poison
+        return out, *torch.autograd.grad(out, list(leaves.values()), upstream)
+
+    torch.testing.assert_close(gradients(torch.nan), gradients(1.0), atol=0, rtol=0)
+
+
+@both_scores
+def test_rows_and_upstream_gradients_that_start_inside_a_pack(target, v2):
+    def uneven(t):
+        return torch.nn.functional.pad(t.flatten(-2), (0, 1))[..., :-1].unflatten(-1, t.shape[-2:])
+
+    problem = make_problem(random_graph(device=target.device), 2, 8, v2=v2, terms=TERMS, batch=(2,))
+    leaves = [t.requires_grad_() for t in problem.tensors.values()]
+    (out,) = problem()
+    (other,) = problem(**{name: uneven(t) for name, t in problem.tensors.items()})
+    upstream = torch.randn_like(out)
+    expected = out, *torch.autograd.grad(out, leaves, upstream)
+    found = other, *torch.autograd.grad(other, leaves, uneven(upstream))
+    torch.testing.assert_close(found, expected, atol=0, rtol=0)

@@ -1,0 +1,199 @@
+"""What only a GPU can show, for each fused backend that runs on it."""
+
+import contextlib
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+import fastgat
+from fastgat import Graph
+from tests.problems import TERMS, Problem, assert_matches_reference, hub_graph, make_problem, random_edges
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+both_scores = pytest.mark.parametrize("v2", [False, True], ids=["gat", "gatv2"])
+plain_and_general = pytest.mark.parametrize(
+    "options", [{}, {"terms": TERMS, "return_attention": True, "batch": (2,)}], ids=["plain", "everything"]
+)
+
+
+@pytest.fixture(params=["cuda", "triton"])
+def backend(request):
+    if reason := fastgat.backends.backend_status()[request.param]:
+        pytest.skip(reason)
+    with fastgat.use_backend(request.param):
+        yield request.param
+
+
+def problem_on(device, width=8, **options):
+    return make_problem(hub_graph([3000], 500, device), 8, width, **options)
+
+
+def step(problem):
+    """Outputs and gradients, with no copy from the host."""
+    leaves = {name: t.detach().requires_grad_() for name, t in problem.tensors.items()}
+    outputs = problem(**leaves)
+    grads = torch.autograd.grad(outputs, list(leaves.values()), [out.detach().cos() for out in outputs])
+    return *(out.detach() for out in outputs), *grads
+
+
+def assert_same_bits(found, expected):
+    torch.testing.assert_close(found, expected, atol=0, rtol=0)
+
+
+@contextlib.contextmanager
+def syncs_are(mode):
+    torch.cuda.set_sync_debug_mode(mode)
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+def keep_stream_busy():
+    torch.cuda._sleep(500_000_000)  # clock cycles
+
+
+@both_scores
+@plain_and_general
+@pytest.mark.parametrize("width", [8, 7])
+def test_a_prepared_graph_never_syncs(backend, v2, options, width):
+    step(problem_on("cuda", width, v2=v2, dropout=0.5, **options))  # compiles and loads the kernels
+    problem = problem_on("cuda", width, v2=v2, dropout=0.5, **options)  # a graph's first call counts too
+    with syncs_are("error"):
+        step(problem)
+
+
+def captured(problem):
+    side = torch.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        step(problem)
+    torch.cuda.current_stream().wait_stream(side)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        results = step(problem)
+    return graph, results
+
+
+@both_scores
+@plain_and_general
+def test_a_captured_step_follows_its_inputs(backend, v2, options):
+    problem = problem_on("cuda", v2=v2, **options)
+    graph, results = captured(problem)
+    for _ in range(2):
+        for tensor in problem.tensors.values():
+            tensor.normal_()
+        graph.replay()
+        assert_same_bits(results, step(problem))
+
+
+@both_scores
+def test_each_replay_drops_other_edges(backend, v2):
+    problem = problem_on("cuda", v2=v2, dropout=0.5, return_attention=True)
+    graph, results = captured(problem)
+    masks = []
+    for _ in range(2):
+        graph.replay()
+        masks.append((results[1] != 0).float())
+        # Forward and backward both used this replay's mask.
+        masked = Problem(
+            problem.graph, problem.tensors | {"edge_weight": 2 * masks[-1]}, {"return_attention": True}
+        )
+        torch.testing.assert_close(results, step(masked)[:-1], atol=1e-3, rtol=1e-3)
+    assert 0.45 < (masks[0] != masks[1]).float().mean() < 0.55
+
+
+@both_scores
+@plain_and_general
+def test_work_goes_to_the_current_stream(backend, v2, options):
+    problem = problem_on("cuda", v2=v2, **options)
+    expected = step(problem)
+    late = Problem(
+        problem.graph, {name: t * torch.nan for name, t in problem.tensors.items()}, problem.options
+    )
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        keep_stream_busy()  # a kernel on another stream would start first, and read NaN
+        for name, tensor in problem.tensors.items():
+            late.tensors[name].copy_(tensor)
+        found = step(late)
+    torch.cuda.synchronize()
+    assert_same_bits(found, expected)
+
+
+def test_a_new_thread_may_call(backend):
+    problem = problem_on("cuda")
+
+    def run():
+        with fastgat.use_backend(backend):
+            return step(problem)
+
+    with ThreadPoolExecutor(1) as pool:
+        assert_same_bits(pool.submit(run).result(), step(problem))
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+@both_scores
+def test_work_goes_to_the_tensors_device(backend, v2):
+    with torch.cuda.device(0):
+        assert_matches_reference(problem_on("cuda:1", v2=v2, dropout=0.5, return_attention=True))
+        assert torch.cuda.current_device() == 0
+
+
+@both_scores
+@plain_and_general
+def test_every_run_gives_the_same_bits(backend, v2, options):
+    problem = make_problem(hub_graph([3000, 40_000], 20_000, "cuda"), 8, 32, v2=v2, **options)
+    expected = step(problem)
+    for _ in range(3):
+        assert_same_bits(step(problem), expected)
+
+
+@both_scores
+def test_more_samples_than_a_grid_has_rows(backend, v2):
+    graph = Graph.from_edge_index(random_edges(3, 3, 4).cuda(), 3)
+    assert_matches_reference(make_problem(graph, 1, 4, v2=v2, batch=(70_000,), dtype=torch.float64))
+
+
+@both_scores
+def test_more_than_two_to_the_31_elements(backend, v2):
+    """A small problem among the last nodes of a huge one gives the same results."""
+    nodes, last, heads, width = 2**23 + 9, 9, 8, 32
+    torch.cuda.empty_cache()
+    if torch.cuda.mem_get_info()[0] < 48 << 30:
+        pytest.skip("needs 48 GiB of free GPU memory")
+    edges = random_edges(last, last, 30).cuda()
+    small = make_problem(Graph.from_edge_index(edges, last), heads, width, v2=v2, dtype=torch.bfloat16)
+
+    def enlarged(name, tensor):
+        if name == "att":
+            return tensor
+        result = tensor.new_zeros((nodes, *tensor.shape[1:]))
+        result[-last:] = tensor
+        return result
+
+    tensors = {name: enlarged(name, t) for name, t in small.tensors.items()}
+    huge = Problem(Graph.from_edge_index(edges + nodes - last, nodes), tensors)
+    for found, expected in zip(step(huge), step(small), strict=True):
+        torch.testing.assert_close(found[-last:], expected)
+        assert not found[:-last].any()
+
+
+@pytest.mark.parametrize("self_loops", [False, True])
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64], ids=str)
+@pytest.mark.parametrize(("sizes", "count"), [((50, 50), 0), ((50, 30), 400), ((3000, 5000), 100_000)])
+def test_a_graph_built_on_the_gpu_equals_the_cpus(sizes, count, dtype, self_loops):
+    edges = random_edges(*sizes, count).to(dtype)
+    cpu, gpu = (Graph.from_edge_index(e, sizes, self_loops=self_loops) for e in (edges, edges.cuda()))
+    assert all(tensor.is_cuda for tensor in gpu._structure.tensors())
+    assert_same_bits([t.cpu() for t in gpu._structure.tensors()], cpu._structure.tensors())
+    assert gpu.has_empty_rows == cpu.has_empty_rows
+
+
+@pytest.mark.parametrize("self_loops", [False, True])
+def test_building_a_graph_syncs_once(self_loops):
+    edges = random_edges(500, 500, 5000).cuda()
+    with pytest.warns(UserWarning, match="called a synchronizing") as caught, syncs_are("warn"):
+        Graph.from_edge_index(edges, 500, self_loops=self_loops)
+    assert sum("called a synchronizing" in str(warning.message) for warning in caught) == 1
