@@ -6,6 +6,7 @@ examples:
   python benchmarks/suite.py --workloads operator
   python benchmarks/suite.py --workloads operator forward --graphs tolokers --peers none
   python benchmarks/suite.py dropout odd large bfloat16 --output results/others.json
+  python benchmarks/suite.py pyg molecules molecules-edges dgl
 """
 
 import argparse
@@ -28,9 +29,10 @@ except ModuleNotFoundError:  # A checkout that was built in place.
 
 from fastgat.bench import report, tables
 from fastgat.bench.agreement import Mismatch
-from fastgat.bench.case import DTYPES, SCORES, WORKLOADS, Case
+from fastgat.bench.case import DROP_INS, DTYPES, SCORES, WORKLOADS, Case
 from fastgat.bench.cell import Cell, measure
 from fastgat.bench.contenders import CHOICES, select
+from fastgat.bench.contenders.base import Skipped
 from fastgat.bench.machine import describe
 from fastgat.bench.presets import PRESETS, SYNTHETIC, Preset
 from fastgat.cli import arguments
@@ -64,6 +66,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--dropout", nargs="+", type=arguments.dropout_rate, dest="dropouts", metavar="P")
     add("--dtype", nargs="+", choices=DTYPES, dest="dtypes")
     add("--edge-terms", action="store_true", default=None, help="edge bias and weight, or edge features")
+    add("--drop-in", choices=DROP_INS, help="measure fastgat's drop-in for this library's layer")
     add("--peers", nargs="+", choices=CHOICES, metavar="NAME", help=", ".join(CHOICES))
     add(
         "--memory",
@@ -139,7 +142,7 @@ def _run(args: argparse.Namespace) -> None:
 def main(argv: Sequence[str] | None = None) -> int:
     try:
         _run(_parser().parse_args(argv))
-    except (Mismatch, OSError, ValueError) as error:
+    except (Mismatch, Skipped, OSError, ValueError) as error:
         print(f"suite.py: error: {error}", file=sys.stderr)
         return 1 if isinstance(error, Mismatch) else 2
     except KeyboardInterrupt:

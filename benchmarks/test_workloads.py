@@ -28,7 +28,8 @@ def _entries() -> list[Any]:
     entries = []
     for label, preset in PRESETS.items():
         cases = []
-        for graph in preset.graphs if folder else (SYNTHETIC,):
+        # The synthetic graph cannot stand in for a collection of graphs.
+        for graph in preset.graphs if folder or "batches" in preset.workloads else (SYNTHETIC,):
             try:
                 cases += replace(preset, graphs=(graph,)).cases(folder, DEVICE)
             except FileNotFoundError as reason:
@@ -36,6 +37,7 @@ def _entries() -> list[Any]:
                 entries.append(pytest.param(None, None, None, id=f"{label}-{graph}", marks=skip))
         for case in cases:
             group = f"{label}-{case.workload}-{Path(case.path or SYNTHETIC).stem}-{case.heads}x{case.dim}"
+            group += f"-{case.score}" if len(preset.scores) > 1 else ""
             for name in (OURS, *select(preset.peers, case.workload)):
                 entries.append(pytest.param(case, name, group, id=f"{group}-{name}"))
     return entries

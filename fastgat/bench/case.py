@@ -7,13 +7,16 @@ import torch
 
 from fastgat.data import GraphData, load_graph, synthetic_citations
 
-WORKLOADS = ("operator", "forward", "layer", "cold", "train")
+WORKLOADS = ("operator", "forward", "layer", "cold", "batches", "train")
+LAYER_WORKLOADS = ("layer", "cold", "batches")
+DROP_INS = ("pyg", "dgl")
 SCORES = ("gat", "gatv2")
 DTYPES = ("float32", "float64", "float16", "bfloat16")
 
 NEGATIVE_SLOPE = 0.2
 IN_FEATURES = 64
 EDGE_DIM = 8
+BATCH_SIZE = 32
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,7 +24,8 @@ class Case:
     """A workload and its parameters, as plain values from which another process rebuilds the inputs.
 
     `path` is a graph file, or None for the synthetic citation graph. `edge_terms` adds `edge_bias`
-    and `edge_weight` to an operator, and `EDGE_DIM` edge features to a layer.
+    and `edge_weight` to an operator, and `EDGE_DIM` edge features to a layer. With `drop_in`, fastgat's
+    layer is its drop-in for that library's.
     """
 
     path: str | None = None
@@ -32,6 +36,7 @@ class Case:
     dropout: float = 0.0
     score: str = "gat"
     edge_terms: bool = False
+    drop_in: str | None = None
     device: str = "cpu"
 
     def __post_init__(self) -> None:
@@ -45,6 +50,12 @@ class Case:
             raise ValueError(f"dropout must be at least 0 and below 1, got {self.dropout}")
         if self.workload == "train" and (self.score != "gat" or self.edge_terms):
             raise ValueError("workload 'train' is pyGAT's model, which has neither GATv2 nor edge terms")
+        if self.drop_in not in (None, *DROP_INS):
+            raise ValueError(f"drop_in must be one of {', '.join(DROP_INS)}, got {self.drop_in!r}")
+        if self.drop_in and self.workload not in LAYER_WORKLOADS:
+            raise ValueError(f"a drop-in is a layer, so it has no {self.workload} workload")
+        if self.drop_in == "dgl" and (self.workload == "batches" or self.edge_terms):
+            raise ValueError("the DGL drop-ins are measured without batches and without edge terms")
         _check_device(self.device)
 
     @property

@@ -1,10 +1,10 @@
 """The sets of cases that the project reports."""
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from fastgat.bench.case import Case
+from fastgat.bench.case import SCORES, Case
 from fastgat.bench.contenders import PEERS
 
 SYNTHETIC = "synthetic"
@@ -21,6 +21,7 @@ class Preset:
     dropouts: tuple[float, ...] = (0.0,)
     dtypes: tuple[str, ...] = ("float32",)
     edge_terms: bool = False
+    drop_in: str | None = None
     peers: tuple[str, ...] = PEERS
 
     def cases(self, folder: str | None, device: str) -> list[Case]:
@@ -37,11 +38,15 @@ class Preset:
                 dropout=dropout,
                 score=score,
                 edge_terms=self.edge_terms,
+                drop_in=self.drop_in,
                 device=device,
             )
             for workload, score, dtype, dropout, path, (heads, dim) in itertools.product(*axes)
         ]
 
+
+_PYG = Preset(workloads=("layer", "cold"), scores=SCORES, drop_in="pyg", peers=("pyg",))
+_MOLECULES = replace(_PYG, workloads=("batches",), graphs=("mutag",))
 
 PRESETS = {
     "suite": Preset(),
@@ -54,6 +59,10 @@ PRESETS = {
     "train": Preset(
         workloads=("train",), graphs=("cora",), shapes=((8, 8),), dropouts=(0.6,), peers=("dense",)
     ),
+    "pyg": _PYG,
+    "molecules": _MOLECULES,
+    "molecules-edges": replace(_MOLECULES, edge_terms=True),
+    "dgl": Preset(workloads=("layer",), scores=SCORES, drop_in="dgl", peers=("dgl",)),
 }
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from fastgat.bench.case import EDGE_DIM, IN_FEATURES, Case
+from fastgat.bench.case import BATCH_SIZE, EDGE_DIM, IN_FEATURES, LAYER_WORKLOADS, Case
 
 MISSING = "-"
 
@@ -12,6 +12,7 @@ WORKLOAD_TITLES = {
     "forward": "operator, forward alone",
     "layer": f"layer from {IN_FEATURES} features, forward + backward",
     "cold": f"layer from {IN_FEATURES} features, forward + backward, a new graph each call",
+    "batches": f"layer from {IN_FEATURES} features, forward + backward, on batches of {BATCH_SIZE} graphs",
     "train": "training step of pyGAT's model",
 }
 
@@ -22,8 +23,10 @@ def title(case: Case) -> str:
     if case.dropout:
         parts.append(f"dropout {case.dropout:g}")
     if case.edge_terms:
-        on_layer = case.workload in ("layer", "cold")
+        on_layer = case.workload in LAYER_WORKLOADS
         parts.append(f"{EDGE_DIM} edge features" if on_layer else "edge_bias and edge_weight")
+    if case.drop_in:
+        parts.append(f"fastgat.compat.{case.drop_in}")
     return ", ".join(parts)
 
 

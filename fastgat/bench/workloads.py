@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastgat.bench.case import EDGE_DIM, IN_FEATURES, Case
+from fastgat.bench.case import BATCH_SIZE, EDGE_DIM, IN_FEATURES, Case
 from fastgat.bench.contenders import CONTENDERS, OURS
 from fastgat.bench.contenders.base import Contender, Skipped
 from fastgat.bench.edges import add_loops, adjacency, sort_by_target
@@ -129,11 +129,9 @@ class Layer(Workload):
 
     def _step(self, contender: Contender) -> Step:
         layer = contender.layer(self.case, self.weights)
-        leaves = [self.x, *layer.parameters]
 
         def run(graph: tuple[Any, ...]) -> Results:
-            out = layer.call(self.x, *graph)
-            return {"output": out, "gradient of x": torch.autograd.grad(out, leaves, self.upstream)[0]}
+            return _differentiate(layer, self.x, graph, self.upstream)
 
         if self.case.workload == "layer":
             graph = layer.prepare(self.edge_index, self.edge_attr)
@@ -151,6 +149,45 @@ class Layer(Workload):
             edge_index = (self.edge_index + shift) % self.case.num_nodes
 
         return Step(lambda: run(layer.prepare(edge_index, self.edge_attr)), renumber)
+
+
+class Batches(Layer):
+    """The same layer on a collection of small graphs, of which each call gets a new random batch."""
+
+    def __init__(self, case: Case, precision: torch.dtype) -> None:
+        super().__init__(case, precision)
+        if case.data.batch is None:
+            raise ValueError(
+                f"workload 'batches' needs a collection of graphs: {case.data.name} is one graph"
+            )
+        self.owner = case.data.batch.to(case.device)
+
+    def _step(self, contender: Contender) -> Step:
+        layer = contender.layer(self.case, self.weights)
+        generator, graphs = torch.Generator().manual_seed(0), self.owner.unique()
+        batch: list[Any] = []
+
+        def collate() -> None:
+            chosen = graphs[torch.randperm(len(graphs), generator=generator)[:BATCH_SIZE]]
+            nodes = torch.isin(self.owner, chosen)
+            edges = nodes[self.edge_index].all(0)
+            batch[:] = (
+                self.x.detach()[nodes].requires_grad_(),
+                (nodes.cumsum(0) - 1)[self.edge_index[:, edges]],
+                None if self.edge_attr is None else self.edge_attr[edges],
+                self.upstream[nodes],
+            )
+
+        def run() -> Results:
+            x, edge_index, edge_attr, upstream = batch
+            return _differentiate(layer, x, layer.prepare(edge_index, edge_attr), upstream)
+
+        return Step(run, collate)
+
+
+def _differentiate(layer: Any, x: Tensor, graph: tuple[Any, ...], upstream: Tensor) -> Results:
+    out = layer.call(x, *graph)
+    return {"output": out, "gradient of x": torch.autograd.grad(out, [x, *layer.parameters], upstream)[0]}
 
 
 class Train(Workload):
@@ -203,7 +240,14 @@ class Train(Workload):
 
 # N×H×D tensors that any step holds at once: inputs, output, upstream gradient and gradients.
 _NODE_TENSORS = 6
-_KINDS = {"operator": Operator, "forward": Operator, "layer": Layer, "cold": Layer, "train": Train}
+_KINDS = {
+    "operator": Operator,
+    "forward": Operator,
+    "layer": Layer,
+    "cold": Layer,
+    "batches": Batches,
+    "train": Train,
+}
 
 
 def make_workload(case: Case, *, precision: torch.dtype | None = None) -> Workload:

@@ -110,10 +110,18 @@ def _convert(graph: Any) -> Graph | None:
         if len(graph.canonical_etypes) != 1 or len(graph.srctypes) != 1 or len(graph.dsttypes) != 1:
             return None
         # `HeteroGraphConv` makes a new index for each relation and call, so look the content up too.
-        edges = as_graph(torch.stack(graph.edges()), graph.num_src_nodes(), graph.num_dst_nodes())
+        edges = as_graph(_edge_index(graph), graph.num_src_nodes(), graph.num_dst_nodes())
         if not (is_traced() or is_transformed()):
             cache[__name__] = edges
     return edges
+
+
+def _edge_index(graph: Any) -> Tensor:
+    if any("coo" in formats for formats in graph.formats().values()):
+        return torch.stack(graph.edges())
+    # Restricted to compressed formats, a graph lists its edges in their order only.
+    src, dst, ids = graph.edges(form="all", order=None)
+    return torch.stack([src, dst])[:, ids.argsort()]
 
 
 def _as_dgl(graph: Any) -> Any:

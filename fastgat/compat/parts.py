@@ -15,7 +15,7 @@ from fastgat._runtime import is_traced, is_transformed
 from fastgat.nn.projection import project, project_and_score, score_matrix
 
 
-def is_plain(module: Any, kind: type) -> bool:
+def is_plain(module: Any, kind: Any) -> bool:
     """Whether calling `module` would run `kind.forward` and nothing else."""
     return type(module) is kind and not (
         "forward" in module.__dict__

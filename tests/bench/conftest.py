@@ -11,3 +11,13 @@ def graph_file(tmp_path_factory):
     x, y = rng.random((41, 13), dtype=np.float32), rng.integers(3, size=41)
     np.savez(path, edge_index=edges.T.astype(np.int32), num_nodes=41, x=x, y=y)
     return str(path)
+
+
+@pytest.fixture(scope="session")
+def collection_file(tmp_path_factory):
+    """50 paths of 2 to 6 nodes."""
+    batch = np.repeat(np.arange(50), 2 + np.arange(50) % 5)
+    src = np.flatnonzero(batch[1:] == batch[:-1])
+    path = tmp_path_factory.mktemp("graphs") / "paths.npz"
+    np.savez(path, edge_index=np.stack([src, src + 1]), batch=batch)
+    return str(path)

@@ -11,6 +11,7 @@ from fastgat.bench.contenders import CONTENDERS
 from fastgat.bench.contenders.base import Skipped
 from fastgat.bench.workloads import make_workload
 from fastgat.graph import cache
+from tests.compat.twins import kernel_calls
 
 PACKAGES = {"pyg": "torch_geometric", "pyg-compiled": "torch_geometric", "dgl": "dgl"}
 
@@ -39,6 +40,36 @@ def test_peers_compute_what_fastgat_does(graph_file, name, workload, score, edge
             enter(name, **parameters)
     else:
         assert enter(name, dtype="float64", **parameters)[1] < 1e-12
+
+
+@pytest.mark.parametrize("score", ["gat", "gatv2"])
+@pytest.mark.parametrize(
+    ("name", "workload", "edge_terms"),
+    [
+        *(("pyg", workload, terms) for workload in ("layer", "cold", "batches") for terms in (False, True)),
+        *(("dgl", workload, False) for workload in ("layer", "cold")),
+    ],
+)
+def test_drop_ins_are_measured_against_the_stock_layers(collection_file, name, workload, edge_terms, score):
+    parameters = {"workload": workload, "score": score, "edge_terms": edge_terms, "dtype": "float64"}
+    called = set()
+    with torch.nn.modules.module.register_module_forward_pre_hook(
+        lambda m, _: called.add(type(m).__module__)
+    ):
+        step, _ = enter("fastgat", path=collection_file, drop_in=name, **parameters)
+    assert any(module.startswith(f"fastgat.compat.{name}") for module in called)
+    assert kernel_calls(step.once()["output"]) == 1
+    stock, error = enter(name, path=collection_file, drop_in=name, **parameters)
+    assert error < 1e-12 and kernel_calls(stock.once()["output"]) == 0
+
+
+def test_each_batch_is_new_and_has_32_graphs(collection_file):
+    step, _ = enter("fastgat", path=collection_file, workload="batches")
+    cache.clear()
+    for _ in range(10):
+        nodes = len(step.once()["output"])
+        assert nodes - cache._entries[0].content.shape[1] == 32  # a path has one node more than edges
+    assert len(cache._entries) == 10
 
 
 @pytest.mark.parametrize("workload", ["layer", "cold", "train"])
@@ -159,6 +190,10 @@ def test_the_graphbolt_stub_does_not_outlive_the_import(graph_file):
         ({"device": "gpu"}, "device must be"),
         ({"device": "cuda:99"}, "not available"),
         ({"workload": "train", "score": "gatv2"}, "neither GATv2"),
+        ({"workload": "batches"}, "needs a collection of graphs"),
+        ({"workload": "layer", "drop_in": "jraph"}, "drop_in must be one of"),
+        ({"workload": "operator", "drop_in": "pyg"}, "no operator workload"),
+        ({"workload": "batches", "drop_in": "dgl"}, "without batches"),
         ({"heads": 10**9, "dim": 10**9}, "heads × dim .* would need"),
     ],
 )

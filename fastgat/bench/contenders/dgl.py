@@ -25,6 +25,9 @@ class DGL(Contender):
     role = "peer"
     workloads = ("operator", "forward", "layer", "cold")
 
+    def __init__(self, module: str = "dgl.nn") -> None:
+        self.module = module
+
     def footprint(self, case: Case) -> int:
         return edge_bytes(case, messages=4 if case.score == "gatv2" else 0, scores=8)
 
@@ -59,7 +62,8 @@ class DGL(Contender):
         dgl = import_dgl()
         if case.edge_terms:
             raise Skipped("DGL's GATConv and GATv2Conv take no edge features")
-        conv = (dgl.nn.GATConv if case.score == "gat" else dgl.nn.GATv2Conv)(
+        layers = import_peer(self.module)
+        conv = (layers.GATConv if case.score == "gat" else layers.GATv2Conv)(
             IN_FEATURES,
             case.dim,
             case.heads,

@@ -1,6 +1,7 @@
 """fastgat as a contender."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -9,6 +10,8 @@ from torch import Tensor, nn
 from fastgat import Graph, gat_attention, gatv2_attention
 from fastgat.bench.case import EDGE_DIM, IN_FEATURES, NEGATIVE_SLOPE, WORKLOADS, Case
 from fastgat.bench.contenders.base import Contender, Layer, Role, load_weights
+from fastgat.bench.contenders.dgl import DGL
+from fastgat.bench.contenders.pyg import PyG
 from fastgat.compat import pygat
 from fastgat.nn import GraphAttention, GraphAttentionV2
 
@@ -19,6 +22,8 @@ _PARAMETERS = {
     "att": "att",
     "att_edge": "att_edge",
 }
+# A drop-in is built and called by the same code as the layer that it replaces.
+_DROP_INS = {"pyg": PyG(compiled=False, module="fastgat.compat.pyg"), "dgl": DGL("fastgat.compat.dgl")}
 
 
 class Fused(Contender):
@@ -35,6 +40,8 @@ class Fused(Contender):
         return partial(attention, graph=graph, negative_slope=NEGATIVE_SLOPE, dropout=self.dropout(case))
 
     def layer(self, case: Case, weights: Mapping[str, Tensor]) -> Layer:
+        if case.drop_in:
+            return _DROP_INS[case.drop_in].layer(replace(case, dropout=self.dropout(case)), weights)
         module = (GraphAttention if case.score == "gat" else GraphAttentionV2)(
             IN_FEATURES,
             case.dim,

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastgat.bench.case import EDGE_DIM, IN_FEATURES, NEGATIVE_SLOPE, Case
+from fastgat.bench.case import EDGE_DIM, IN_FEATURES, LAYER_WORKLOADS, NEGATIVE_SLOPE, Case
 from fastgat.bench.contenders.base import Contender, Layer, edge_bytes, import_peer, load_weights
 
 _PARAMETERS = {
@@ -24,14 +24,15 @@ _PARAMETERS = {
 
 class PyG(Contender):
     role = "peer"
-    workloads = ("operator", "forward", "layer", "cold")
 
-    def __init__(self, *, compiled: bool) -> None:
-        self.compiled = compiled
+    def __init__(self, *, compiled: bool, module: str = "torch_geometric.nn") -> None:
+        self.compiled, self.module = compiled, module
+        # Code compiled for exact sizes cannot follow batches, whose sizes vary.
+        self.workloads = ("operator", "forward", "layer", "cold", *(() if compiled else ("batches",)))
         self.name = "pyg-compiled" if compiled else "pyg"
 
     def footprint(self, case: Case) -> int:
-        eager = (4 if case.score == "gat" else 6) + (case.edge_terms and case.workload in ("layer", "cold"))
+        eager = (4 if case.score == "gat" else 6) + (case.edge_terms and case.workload in LAYER_WORKLOADS)
         messages = eager / 2 if self.compiled or case.workload == "forward" else eager
         return edge_bytes(case, messages=messages + (case.workload == "forward"), scores=8)
 
@@ -88,7 +89,8 @@ class PyG(Contender):
         return Layer(self._finish(conv), parameters, prepare)
 
     def _conv(self, case: Case) -> Any:
-        layers = import_peer("torch_geometric.nn")
+        import_peer("torch_geometric")
+        layers = import_peer(self.module)
         return (layers.GATConv if case.score == "gat" else layers.GATv2Conv)(
             IN_FEATURES,
             case.dim,

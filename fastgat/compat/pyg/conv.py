@@ -8,24 +8,14 @@ from torch import Tensor
 
 from fastgat.compat.parts import add_to, heads_of, scores_only, values_and_scores
 from fastgat.compat.pyg.edges import Edges, attention_result, read_edges
-from fastgat.compat.pyg.stock import needs_stock, overrides_steps, scripts_as, set_templates
+from fastgat.compat.pyg.stock import DropIn, needs_stock
 from fastgat.graph import Graph
 from fastgat.ops import gat_attention, gatv2_attention
 
 
-class GATConv(pyg.GATConv):
+class GATConv(DropIn, pyg.GATConv):
     """`torch_geometric.nn.GATConv`, fused. `x` may also be `[..., N, F]`, and `edge_index` a `Graph`."""
 
-    _overrides_steps = False
-
-    def __init_subclass__(cls, **kwargs: Any) -> None:
-        super().__init_subclass__(**kwargs)
-        cls._overrides_steps = overrides_steps(cls, GATConv)
-
-    def _set_jittable_templates(self, raise_on_error: bool = False) -> None:
-        set_templates(self, GATConv, pyg.GATConv, raise_on_error)
-
-    @scripts_as(pyg.GATConv.forward)
     def forward(
         self,
         x: Any,
@@ -36,7 +26,7 @@ class GATConv(pyg.GATConv):
     ) -> Any:
         edges = _fusable_edges(self, x, edge_index, edge_attr, size, return_attention_weights)
         if edges is None:
-            return _run_stock(pyg.GATConv, self, x, edge_index, edge_attr, size, return_attention_weights)
+            return _run_stock(self, x, edge_index, edge_attr, size, return_attention_weights)
         x_src, x_dst = _sides(x)
         skip = _skip(self, x_dst)
         lin, att_src, att_dst = self.lin, self.att_src, self.att_dst
@@ -63,19 +53,9 @@ class GATConv(pyg.GATConv):
         return _finish(self, result, skip, att_src.dtype, edge_index, edges.graph)
 
 
-class GATv2Conv(pyg.GATv2Conv):
+class GATv2Conv(DropIn, pyg.GATv2Conv):
     """`torch_geometric.nn.GATv2Conv`, fused. `x` may also be `[..., N, F]`, and `edge_index` a `Graph`."""
 
-    _overrides_steps = False
-
-    def __init_subclass__(cls, **kwargs: Any) -> None:
-        super().__init_subclass__(**kwargs)
-        cls._overrides_steps = overrides_steps(cls, GATv2Conv)
-
-    def _set_jittable_templates(self, raise_on_error: bool = False) -> None:
-        set_templates(self, GATv2Conv, pyg.GATv2Conv, raise_on_error)
-
-    @scripts_as(pyg.GATv2Conv.forward)
     def forward(
         self,
         x: Any,
@@ -90,7 +70,7 @@ class GATv2Conv(pyg.GATv2Conv):
             raise ValueError("edge_attr was given, but the layer was built without edge_dim")
         edges = _fusable_edges(self, x, edge_index, edge_attr, None, return_attention_weights)
         if edges is None:
-            return _run_stock(pyg.GATv2Conv, self, x, edge_index, edge_attr, return_attention_weights)
+            return _run_stock(self, x, edge_index, edge_attr, return_attention_weights)
         skip = _skip(self, x_dst)
         shape, att = (self.heads, self.out_channels), self.att
         src = heads_of(self.lin_l, x_src, shape)
@@ -151,7 +131,7 @@ def _finish(
     return out, attention_result(given, graph, weights.to(dtype), layer.add_self_loops)
 
 
-def _run_stock(stock: Any, layer: Any, x: Any, given: Any, attr: Any, *rest: Any) -> Any:
+def _run_stock(layer: Any, x: Any, given: Any, attr: Any, *rest: Any) -> Any:
     """The stock forward, with what it lacks done around it: a `Graph`, and a batch sample by sample."""
     x_src, x_dst = _sides(x)
     if isinstance(given, Graph):
@@ -159,11 +139,11 @@ def _run_stock(stock: Any, layer: Any, x: Any, given: Any, attr: Any, *rest: Any
             rest = ((given.num_src, given.num_dst), *rest[1:])
         given = given.edge_index
     if not isinstance(x_src, Tensor) or x_src.dim() < 3 or not len(x_src):
-        return stock.forward(layer, x, given, attr, *rest)
+        return layer._stock.forward(layer, x, given, attr, *rest)
     own_attr = attr is not None and attr.dim() == x_src.dim()
     attrs = attr.expand(len(x_src), *attr.shape[1:]) if own_attr else [attr] * len(x_src)
     samples = x if x is x_src else zip(x_src, [None] * len(x_src) if x_dst is None else x_dst, strict=True)
-    results = [_run_stock(stock, layer, s, given, a, *rest) for s, a in zip(samples, attrs, strict=True)]
+    results = [_run_stock(layer, s, given, a, *rest) for s, a in zip(samples, attrs, strict=True)]
     if isinstance(results[0], Tensor):
         return torch.stack(results)
     outs, attention = zip(*results, strict=True)

@@ -1,5 +1,6 @@
 """PyG's `DenseGATConv` on the fused operator."""
 
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -8,9 +9,13 @@ from torch import Tensor
 
 from fastgat._runtime import describe
 from fastgat.compat.parts import values_and_scores
-from fastgat.compat.pyg.stock import is_exporting_onnx, scripts_as
+from fastgat.compat.pyg.stock import is_exporting_onnx
 from fastgat.graph import Graph, adjacency_graph
 from fastgat.ops import gat_attention
+
+
+def _renamed(method: Any, name: str) -> Any:
+    return FunctionType(method.__code__, method.__globals__, name, method.__defaults__)
 
 
 class DenseGATConv(pyg.DenseGATConv):
@@ -19,10 +24,18 @@ class DenseGATConv(pyg.DenseGATConv):
     A row of `adj` with no edge gives the bias, where the stock layer gives NaN.
     """
 
-    @scripts_as(pyg.DenseGATConv.forward)
-    def forward(self, x: Tensor, adj: Any, mask: Tensor | None = None, add_loop: bool = True) -> Tensor:
+    # TorchScript has no `super()`, and tells methods apart by their `__name__`.
+    _stock_forward = _renamed(pyg.DenseGATConv.forward, "_stock_forward")
+
+    def forward(self, x: Tensor, adj: Tensor, mask: Tensor | None = None, add_loop: bool = True) -> Tensor:
+        if torch.jit.is_scripting():
+            return self._stock_forward(x, adj, mask, add_loop)
+        else:  # TorchScript skips a branch that it cannot take, but not the code after one
+            return self._fused_forward(x, adj, mask, add_loop)
+
+    def _fused_forward(self, x: Tensor, adj: Any, mask: Tensor | None, add_loop: bool) -> Tensor:
         if not isinstance(x, Tensor) or x.is_meta or is_exporting_onnx():
-            return super().forward(x, adj, mask, add_loop)
+            return self._stock_forward(x, adj, mask, add_loop)
         if x.dim() not in (2, 3):
             raise ValueError(
                 f"x must have shape [B, N, in_channels] or [N, in_channels], got {list(x.shape)}"
@@ -37,6 +50,8 @@ class DenseGATConv(pyg.DenseGATConv):
         assert graph is not None
         if graph.batch_shape and x.shape[0] == 1:
             x = x.expand(graph.batch_shape[0], -1, -1)
+        if graph.batch_shape not in ((), (1,), x.shape[:1]):
+            raise ValueError(f"adj has batch shape {list(graph.batch_shape)}, but x has {x.shape[0]} samples")
 
         att = torch.cat([self.att_src, self.att_dst]).squeeze(1)
         value, score_src, score_dst = values_and_scores(self.lin, pyg.Linear, x, att)

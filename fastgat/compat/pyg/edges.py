@@ -46,8 +46,14 @@ def read_edges(
 
     num_dst = x_dst.shape[-2] if x_dst is not None else num_src if declared[1] is None else declared[1]
     for count, stated in ((num_src, declared[0]), (num_dst, declared[1])):
-        if stated is not None and stated != count and not isinstance(given, Graph):
+        if stated is None or stated == count:
+            continue
+        if not isinstance(given, Graph):
             return None
+        raise ValueError(
+            f"edge_index has {given.num_src} sources and {given.num_dst} targets, "
+            f"but x has {num_src} and {num_dst}"
+        )
     if attr is not None and layer.lin_edge is None:
         attr = None
     if isinstance(attr, Tensor) and attr.dim() > x_src.dim():

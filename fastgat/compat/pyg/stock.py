@@ -1,10 +1,7 @@
 """Living beside PyG's machinery: its code templates, its hooks, TorchScript and ONNX export."""
 
-import functools
 import inspect
-from collections.abc import Callable
-from types import FunctionType
-from typing import Any
+from typing import Any, ClassVar, NoReturn
 
 import torch
 from torch_geometric.nn import MessagePassing
@@ -17,52 +14,56 @@ from fastgat.compat.parts import is_plain
 _STEPS = ("edge_updater", "edge_update", "message", "aggregate", "update")
 
 
-def scripts_as(stock: Any) -> Callable[[Callable[..., Any]], Any]:
-    """Decorate a `forward`, so that TorchScript compiles the function `stock` in its place.
-
-    TorchScript reads source and overloads through `functools.wraps`, and looks names up in the function's
-    globals. Its own hook for this, `__prepare_scriptable__`, would also replace the eager model's layers.
-    """
-
-    def decorate(fused: Callable[..., Any]) -> Any:
-        def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-            return fused(self, *args, **kwargs)
-
-        # Compiled code is cached by code object, so each layer gets its own.
-        twin = FunctionType(forward.__code__.replace(), stock.__globals__, closure=forward.__closure__)
-        return functools.wraps(stock)(twin)
-
-    return decorate
-
-
 def is_exporting_onnx() -> bool:
     return is_traced() and torch.onnx.is_in_onnx_export()
 
 
-def set_templates(layer: Any, drop_in: type, stock: Any, raise_on_error: bool) -> None:
-    """Have PyG generate `propagate` and `edge_updater` for `layer`, an instance of `drop_in`.
+class DropIn:
+    """The first base of a drop-in, whose second is the stock layer."""
 
-    PyG generates them per class, from source that it caches by class name. For a namesake of its own class
-    it reads the wrong source, and for any subclass it mistakes the parent's generated `propagate` for the
-    general one that explainers need.
-    """
-    cls = type(layer)
-    if cls is drop_in:
-        layer.inspector._cls = stock
-        twin = stock.__new__(stock)
-        vars(twin).update(vars(layer))
-        twin._set_jittable_templates(raise_on_error)  # on the stock class, from which they are inherited
-        return
-    layer.inspector._source_dict[stock.__name__] = inspect.getsource(stock)
-    stock._set_jittable_templates(layer, raise_on_error)
-    if cls._orig_propagate is getattr(stock, "_jinja_propagate", None):
-        cls._orig_propagate = MessagePassing.propagate
+    _drop_in: ClassVar[type]
+    _stock: ClassVar[Any]
+    _overrides_steps: ClassVar[bool]
+    inspector: Any
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if DropIn in cls.__bases__:
+            cls._drop_in, cls._stock = cls, cls.__bases__[1]
+        own = [base for base in cls.__mro__ if base not in cls._stock.__mro__]
+        cls._overrides_steps = any(name in vars(base) for base in own for name in (*_STEPS, "propagate"))
+
+    def _set_jittable_templates(self, raise_on_error: bool = False) -> None:
+        """Have PyG generate `propagate` and `edge_updater`.
+
+        It generates them per class, from source that it caches by class name. For a namesake of its own
+        class it reads the wrong source, and for any subclass it mistakes the parent's generated `propagate`
+        for the general one that explainers need.
+        """
+        cls: Any = type(self)
+        stock = cls._stock
+        if cls is cls._drop_in:
+            self.inspector._cls = stock
+            twin = stock.__new__(stock)
+            vars(twin).update(vars(self))
+            twin._set_jittable_templates(raise_on_error)  # on the stock class, from which they are inherited
+            return
+        self.inspector._source_dict[stock.__name__] = inspect.getsource(stock)
+        stock._set_jittable_templates(self, raise_on_error)
+        if cls._orig_propagate is getattr(stock, "_jinja_propagate", None):
+            cls._orig_propagate = MessagePassing.propagate
+
+    def __prepare_scriptable__(self) -> NoReturn:
+        raise RuntimeError(
+            f"torch.jit.script cannot compile fastgat's {self._stock.__name__}: "
+            "use torch.compile or torch.export"
+        )
 
 
-def overrides_steps(cls: type, stock: type) -> bool:
-    """Whether a new subclass has its own version of a step of message passing."""
-    own = [base for base in cls.__mro__ if base not in stock.__mro__]
-    return any(name in vars(base) for base in own for name in (*_STEPS, "propagate"))
+def _is_pygs_own(propagate: Any, cls: Any) -> bool:
+    """Explainers and `decomposed_layers` leave one of PyG's two versions behind on the instance."""
+    function = getattr(propagate, "__func__", None)
+    return function is cls.propagate or function is MessagePassing.propagate
 
 
 def needs_stock(layer: Any) -> bool:
@@ -72,7 +73,6 @@ def needs_stock(layer: Any) -> bool:
         layer._overrides_steps
         or layer._explain
         or layer.flow != "source_to_target"
-        or layer._decomposed_layers != 1
         or layer._propagate_forward_pre_hooks
         or layer._propagate_forward_hooks
         or layer._message_forward_pre_hooks
@@ -83,7 +83,6 @@ def needs_stock(layer: Any) -> bool:
         or layer._edge_update_forward_hooks
         or not is_plain(layer.aggr_module, SumAggregation)
         or any(name in state for name in _STEPS)
-        # An explainer leaves PyG's own `propagate` behind on the instance.
-        or ("propagate" in state and getattr(layer.propagate, "__func__", None) is not type(layer).propagate)
+        or ("propagate" in state and not _is_pygs_own(layer.propagate, type(layer)))
         or is_exporting_onnx()
     )

@@ -1,0 +1,26 @@
+"""Imported first by every test module here, which is skipped if PyG is missing."""
+
+import copy
+import importlib
+
+import pytest
+
+from tests.compat.twins import twins
+
+stock = pytest.importorskip("torch_geometric.nn")
+ours = importlib.import_module("fastgat.compat.pyg")
+
+both_layers = pytest.mark.parametrize("name", ["GATConv", "GATv2Conv"])
+
+
+def make(name, *args, **options):
+    return twins(getattr(stock, name), getattr(ours, name), *args, **options)
+
+
+def swapped(model):
+    """A copy of `model` whose stock layers have had their `__class__` assigned."""
+    model = copy.deepcopy(model)
+    for module in model.modules():
+        if type(module) in (stock.GATConv, stock.GATv2Conv, stock.DenseGATConv):
+            module.__class__ = getattr(ours, type(module).__name__)
+    return model
