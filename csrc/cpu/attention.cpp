@@ -9,8 +9,6 @@
 namespace fastgat::cpu {
 namespace {
 
-int64_t round_up(int64_t n, int64_t multiple) { return (n + multiple - 1) / multiple * multiple; }
-
 class Runner {
  public:
   Runner(const Problem& p, int threads)
@@ -73,16 +71,6 @@ class Runner {
   int64_t edge_bytes_, row_bytes_, sums_bytes_, thread_bytes_;
   Buffer memory_;
 };
-
-// Adds up the tasks' shares in order, and in double, since there are many.
-template <class S>
-void add_shares(const S* shares, int64_t tasks, int64_t size, S* total) {
-  std::vector<double> sums(size);
-  for (int64_t task = 0; task < tasks; ++task) {
-    for (int64_t i = 0; i < size; ++i) sums[i] += shares[task * size + i];
-  }
-  std::copy(sums.begin(), sums.end(), total);
-}
 
 }  // namespace
 

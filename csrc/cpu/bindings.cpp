@@ -8,6 +8,7 @@
 #include <cstring>
 
 #include "cpu/attention.h"
+#include "cpu/dense.h"
 #include "cpu/graph.h"
 #include "cpu/isa.h"
 #include "cpu/threads.h"
@@ -51,6 +52,29 @@ void bind_attention(py::module_& m) {
             build.drop_elements(DType(dtype), at<void>(x), at<void>(out), begin, end, dropout);
           });
         });
+}
+
+void bind_dense(py::module_& m) {
+  const auto read_job = [](py::handle problem, py::handle bits) {
+    const Item mask{bits};
+    return DenseJob{read_problem({problem}), {mask[0].address<uint32_t>(), mask[1].integer(), mask[2].integer()}};
+  };
+  const auto bind_result = [&](const char* name, auto run, int64_t axes) {
+    m.def(name, [=](py::handle problem, py::handle mask, py::handle result, int threads) {
+      DenseJob job = read_job(problem, mask);
+      job.result = read_view({result}, axes);
+      py::gil_scoped_release release;
+      run(job, threads);
+    });
+  };
+  bind_result("dense_forward", dense_forward, 3);
+  bind_result("dense_weights", dense_weights, 2);
+  m.def("dense_backward", [=](py::handle problem, py::handle mask, py::handle gradients, int threads) {
+    DenseJob job = read_job(problem, mask);
+    job.grads = read_gradients({gradients}, job.problem.is_v2());
+    py::gil_scoped_release release;
+    dense_backward(job, threads);
+  });
 }
 
 void bind_graphs(py::module_& m) {
@@ -127,5 +151,6 @@ PYBIND11_MODULE(_cpu, m) {
   m.def("instruction_set", instruction_set);
   m.def("select_instruction_set", select_instruction_set);
   bind_attention(m);
+  bind_dense(m);
   bind_graphs(m);
 }

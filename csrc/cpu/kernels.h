@@ -3,8 +3,12 @@
 #pragma once
 
 #include "common/problem.h"
+#include "cpu/dense.h"
 
 namespace fastgat::cpu {
+
+FASTGAT_INLINE int64_t divide_up(int64_t n, int64_t by) { return (n + by - 1) / by; }
+FASTGAT_INLINE int64_t round_up(int64_t n, int64_t multiple) { return divide_up(n, multiple) * multiple; }
 
 // A tile is either a few whole rows or one chunk of a hub. Kernels go over it in several short loops, which
 // pass H numbers per edge to each other through the first-level cache.
@@ -74,6 +78,7 @@ struct EdgeTest {
 struct Kernels {
   int vector_bytes;  // of a vector of heads
   AttentionKernels (*attention)(const Problem&);
+  DenseKernels (*dense)(const Problem&, bool is_backward);
   void (*drop_elements)(DType, const void* x, void* out, int64_t begin, int64_t end, const DropoutRule&);
   void (*pack_row)(const void* row, int64_t element_size, int64_t count, const EdgeTest&, uint32_t* bits);
   int64_t (*count_bits)(const uint32_t* bits, int64_t words);

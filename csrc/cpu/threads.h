@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cstdint>
 #include <new>
+#include <vector>
 
 #ifdef _OPENMP
 #include <omp.h>
@@ -33,6 +34,16 @@ template <class F>
 void parallel_ranges(int64_t count, int64_t grain, int threads, F f) {
   parallel_for((count + grain - 1) / grain, threads,
                [&](int64_t task, int) { f(task * grain, std::min(count, (task + 1) * grain)); });
+}
+
+// Adds up the tasks' shares in order, and in double, since there are many.
+template <class Share, class S>
+void add_shares(const Share* shares, int64_t tasks, int64_t size, S* total) {
+  std::vector<double> sums(size);
+  for (int64_t task = 0; task < tasks; ++task) {
+    for (int64_t i = 0; i < size; ++i) sums[i] += shares[task * size + i];
+  }
+  std::copy(sums.begin(), sums.end(), total);
 }
 
 // Uninitialised memory that starts on a cache line. Python sees a failure as MemoryError.

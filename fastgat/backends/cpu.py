@@ -4,13 +4,15 @@ import contextlib
 import functools
 import os
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from fastgat._runtime import addressable, cpu_missing, cpu_module
-from fastgat.backends import native
-from fastgat.backends.interface import Call, Inputs, dropout_rule
+from fastgat.backends import cpu_tiles, native
+from fastgat.backends.interface import Call, Inputs, Options, dropout_rule
+from fastgat.graph.mask import Mask
 
 # The kernels load whole vectors from inside a head, so narrower heads are padded.
 MIN_WIDTH = 8
@@ -54,6 +56,10 @@ def _obey_environment() -> None:
     """On first use and not on import, so that the command can report a bad value in one line."""
     if cpu_module and os.environ.get("FASTGAT_ISA"):
         _select(os.environ["FASTGAT_ISA"], "FASTGAT_ISA")
+
+
+def tiles(inputs: Inputs, mask: Mask, options: Options) -> Any:
+    return cpu_tiles if cpu_tiles.are_faster(inputs, mask, options) else None
 
 
 def padded_width(width: int, dtype: torch.dtype) -> int:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from fastgat.backends.interface import Call, Inputs, dropout_rule
+from fastgat.graph.mask import Mask
 
 DTYPES = {torch.float32: 0, torch.float64: 1, torch.float16: 2, torch.bfloat16: 3}
 
@@ -23,13 +24,17 @@ def views(tensors: Inputs) -> list[Any]:
 
 def problem(call: Call) -> tuple[Any, ...]:
     """A `Call` as the modules' struct `Problem`."""
-    inputs, (by_dst, by_src, _, _), options, seed, stats = call
+    inputs, graph, options, seed, stats = call
     *batch, num_src, heads, width = inputs.value.shape
     channels = 0 if inputs.att is None else inputs.att.shape[1]
-    sizes = (batch[0] if batch else 1, num_src, by_dst.ptr.shape[0] - 1, by_dst.edge.shape[0])
+    if isinstance(graph, Mask):
+        edges, rows = 0, [0] * 6
+    else:
+        edges, rows = graph.num_edges, [t.data_ptr() for t in (*graph.by_dst, *graph.by_src)]
+    sizes = (batch[0] if batch else 1, num_src, graph.num_dst, edges)
     return (
         (DTYPES[inputs.value.dtype], *sizes, heads, width, channels, options.is_dense),
-        [t.data_ptr() for t in (*by_dst, *by_src)],
+        rows,
         views(inputs),
         view(stats),
         (options.slope_above, options.slope_below),

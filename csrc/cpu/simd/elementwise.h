@@ -1,7 +1,9 @@
 // Streaming kernels: dropout of features, and an adjacency's rows as bits.
 #pragma once
 
-#include "cpu/simd/heads.h"
+#include "common/dropout.h"
+#include "cpu/kernels.h"
+#include "cpu/simd/memory.h"
 
 namespace fastgat::cpu::FASTGAT_ISA {
 

@@ -15,13 +15,6 @@ FASTGAT_INLINE bool is_plain(const Problem& p) {
          p.heads % kLanes<Narrow<S>> == 0 && in.src.head_stride == 1 && in.dst.head_stride == 1;
 }
 
-// `value` in the lanes whose hash keeps them, and 0 in the others.
-template <class V, class U>
-FASTGAT_INLINE V where_kept(U hash, uint32_t threshold, V value) {
-  return V(__builtin_convertvector(hash >= threshold, decltype(value < value)) &
-           decltype(value < value)(value));
-}
-
 template <class S, bool kPlain>
 class Heads {
  public:

@@ -24,6 +24,8 @@ AttentionKernels attention(const Problem& p) {
 
 }  // namespace
 
-extern const Kernels kKernels = {kNarrowBytes, attention, drop_elements, pack_row, count_bits};
+DenseKernels dense(const Problem& p, bool is_backward);
+
+extern const Kernels kKernels = {kNarrowBytes, attention, dense, drop_elements, pack_row, count_bits};
 
 }  // namespace fastgat::cpu::FASTGAT_ISA

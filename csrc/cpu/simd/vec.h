@@ -80,6 +80,25 @@ FASTGAT_INLINE V fma(V a, V b, V c) {
   return a * b + c;
 }
 
+// b if either is NaN, as the instruction has it.
+template <class V>
+FASTGAT_INLINE V larger(V a, V b) {
+#ifdef __AVX512F__
+  if constexpr (std::is_same_v<V, Vec<float, 16>>) return _mm512_max_ps(a, b);
+#endif
+#ifdef __AVX2__
+  if constexpr (std::is_same_v<V, Vec<float, 8>>) return _mm256_max_ps(a, b);
+#endif
+  return a > b ? a : b;
+}
+
+// `value` in the lanes whose hash keeps them, and 0 in the others.
+template <class V, class U>
+FASTGAT_INLINE V where_kept(U hash, uint32_t threshold, V value) {
+  return V(__builtin_convertvector(hash >= threshold, decltype(value < value)) &
+           decltype(value < value)(value));
+}
+
 // exp(x) for x <= 0: exactly 1 at 0, exactly 0 below -88, and NaN for NaN.
 template <class V>
 FASTGAT_INLINE V exp_nonpositive(V x) {
@@ -89,7 +108,7 @@ FASTGAT_INLINE V exp_nonpositive(V x) {
   } else {
     // 2^n * 2^f with |f| <= 1/2. Adding 1.5 * 2^23 + 127 rounds to n and leaves its exponent in the low bits.
     const V lowest = splat<V>(-88.0f), log2e = splat<V>(1.44269504f), round = splat<V>(12583039.0f);
-    x = lowest > x ? lowest : x;
+    x = larger(lowest, x);
     const V n = fma(x, log2e, round);
     const V f = fma(x, log2e, round - n);
     constexpr float kMinimax[] = {0.00132647273f, 0.00967151277f, 0.0555073374f,

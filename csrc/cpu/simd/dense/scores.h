@@ -1,0 +1,251 @@
+// A tile's scores and their gradients. GAT is GATv2 with one channel and att = 1.
+#pragma once
+
+#include "common/score.h"
+#include "common/softmax.h"
+#include "cpu/simd/dense/tile.h"
+
+namespace fastgat::cpu::FASTGAT_ISA {
+
+template <class S>
+class DenseScores {
+ public:
+  using V = Wide<S>;
+  using L = Line<V>;
+  const int64_t channels;
+
+  DenseScores(const DenseTile<S>& tile, Arena& arena)
+      : channels(std::max<int64_t>(tile.job.problem.channels, 1)),
+        tile_(tile),
+        p_(tile.job.problem),
+        activation_{splat<V>(p_.slope_above), splat<V>(p_.slope_below)},
+        padded_sources_(round_up(tile.sources + kColumnGroup, kLanes<V>)),
+        src_(arena, p_.is_v2() ? padded_sources_ : padded_sources_ / kLanes<Narrow<S>>, channels),
+        rows_(arena, tile.kRows, channels),
+        dst_(arena.take<L>(channels)),
+        term_(arena.take<L>(kBlockColumns)),
+        src_above_(arena.take<S>(padded_sources_)),
+        src_below_(arena.take<S>(padded_sources_)) {
+    if (!p_.is_v2()) src_.pitch = 1;
+  }
+
+  void start_slab() {
+    const Slab& slab = tile_.slab;
+    src_.clear(tile_.sources, padded_sources_);
+    if (p_.is_v2()) return src_.read(p_.dtype, p_.in.src, slab, 0, tile_.sources);
+    for (int64_t j = 0; j < tile_.sources; ++j) {
+      src_.data[j] = p_.in.src.row<S>(slab.sample, j)[slab.head * p_.in.src.head_stride];
+    }
+    factor_sources();
+  }
+
+  void start_tile() {
+    if (!p_.is_v2()) {
+      *dst_ = tile_.read_targets(p_.in.dst, tile_.slab.head * p_.in.dst.head_stride);
+      return;
+    }
+    rows_.read(p_.dtype, p_.in.dst, tile_.slab, tile_.first_row, tile_.rows);
+    transpose(rows_, tile_.rows, dst_);
+  }
+
+  // A number for each target that no score exceeds, and that its largest is not far below. `kept` takes what
+  // `exponentials` will need of each column.
+  L find_shifts(L* kept) const {
+    Softmax<V> softmax[2] = {Softmax<V>::empty(), Softmax<V>::empty()};
+    if (is_factored_) {
+      both_halves([&](auto h) FASTGAT_LAMBDA { softmax[h].raise_max(activation_(dst_->half[h] + src_max_)); });
+    } else {
+      tile_.for_blocks([&](Block block) {
+        L* e = kept + block.first;
+        scores(block, e);
+        for (int64_t k = 0; k < block.count; ++k) {
+          both_halves([&](auto h) FASTGAT_LAMBDA { softmax[h].raise_max(e[k].half[h]); });
+        }
+      });
+    }
+    return {softmax[0].shift(), softmax[1].shift()};
+  }
+
+  // to = scale * exp(score - shift), which is 0 off the edges. `kept` is the block's part of what
+  // `find_shifts` left, or null. Returns the sum over the block.
+  L exponentials(Block block, const L shift, const L scale, const L* kept, L* to) const {
+    L sum{};
+    const auto fill = [&](auto weight) FASTGAT_LAMBDA {
+      for (int64_t k = 0; k < block.count; k += 2) {
+        unroll<4>([&](auto i) FASTGAT_LAMBDA {
+          sum.half[i % 2] += to[k + i / 2].half[i % 2] = weight(k + i / 2, i % 2);
+        });
+      }
+    };
+    if (!is_factored_) {
+      if (!kept) scores(block, to), kept = to;
+      fill([&](int64_t k, int h) FASTGAT_LAMBDA {
+        return exp_nonpositive(kept[k].half[h] - shift.half[h]) * scale.half[h];
+      });
+      return sum;
+    }
+    L above, below;
+    both_halves([&](auto h) FASTGAT_LAMBDA {
+      const V z = dst_->half[h] + src_max_;
+      above.half[h] = exp_nonpositive(z * activation_.above - shift.half[h]) * scale.half[h];
+      below.half[h] = exp_nonpositive(z * activation_.below - shift.half[h]) * scale.half[h];
+    });
+    const DenseTile<S> tile = tile_;
+    const S *src_above = src_above_, *src_below = src_below_;
+    fill([&](int64_t k, int h) FASTGAT_LAMBDA {
+      const uint32_t j = tile.column[block.first + k];
+      return tile.masked(j, h, larger(above.half[h] * src_above[j], below.half[h] * src_below[j]));
+    });
+    return sum;
+  }
+
+  // From the gradients of a block's scores, adds to those of the targets [C], of the sources
+  // [C, source_pitch], of att and of the edge term. The first two still lack the factor att.
+  void add_gradients(Block block, const L* d_scores, L* d_dst, S* d_src, int64_t source_pitch) const {
+    for (int64_t c = 0; c < channels; ++c) {
+      S* to = d_src + c * source_pitch;
+      if (p_.in.edge_term) {
+        read_term(c, block);
+        add_channel_gradients<true, true>(c, block, d_scores, d_dst[c], to);
+        const View& d_term = tile_.job.grads.in.edge_term;
+        if (d_term) tile_.add_to_pairs(d_term, c, block, term_);
+      } else if (p_.is_v2()) {
+        add_channel_gradients<true, false>(c, block, d_scores, d_dst[c], to);
+      } else {
+        add_channel_gradients<false, false>(c, block, d_scores, d_dst[c], to);
+      }
+    }
+  }
+
+ private:
+  // The widest spread of a head's scores for which they are factored. Their sum then stays above exp(-this).
+  static constexpr S kMaxSpread = 30;
+
+  FASTGAT_INLINE S att(int64_t c) const { return p_.is_v2() ? p_.in.att.row<S>(0, tile_.slab.head)[c] : 1; }
+
+  // With slopes 0 <= b <= a, exp(LeakyReLU(s + t)) = max(exp(a s) exp(a t), exp(b s) exp(b t)): so plain GAT
+  // needs an exponential for each node, and none for a pair.
+  void factor_sources() {
+    const S above = p_.slope_above, below = p_.slope_below, *src = src_.data;
+    S low = INFINITY, high = -INFINITY, poison = 0;
+    for (int64_t j = 0; j < tile_.sources; ++j) {
+      low = std::min(low, src[j]), high = std::max(high, src[j]), poison += src[j] * 0;
+    }
+    const bool is_plain = !p_.in.edge_term && !p_.in.edge_bias && 0 <= below && below <= above;
+    is_factored_ = is_plain && tile_.sources && (high - low) * above + poison <= kMaxSpread;
+    src_max_ = high;
+    for (int64_t j = 0; is_factored_ && j < padded_sources_; j += kLanes<V>) {
+      const V gap = -larger(high - load<V>(src + j), V{});  // spare sources may lie above
+      store(src_above_ + j, exp_nonpositive(gap * above));
+      store(src_below_ + j, exp_nonpositive(gap * below));
+    }
+  }
+
+  void read_term(int64_t c, Block block) const {
+    if (!p_.is_v2()) return tile_.read_pairs(p_.in.edge_term, 0, block, term_);
+    with_storage<S>(p_.dtype, [&](auto stored) {
+      tile_.template read_pairs<decltype(stored)>(p_.in.edge_term, c, block, term_);
+    });
+  }
+
+  // A block's scores, with -inf off the edges.
+  void scores(Block block, L* e) const {
+    const uint32_t* column = tile_.column + block.first;
+    const auto each = [&](auto f) FASTGAT_LAMBDA {
+      for (int64_t k = 0; k < block.count; ++k) both_halves([&](auto h) FASTGAT_LAMBDA { f(k, h); });
+    };
+    const Activation<V> activation = activation_;
+    const Matrix<S> src = src_;
+    if (p_.in.edge_term) {
+      std::fill_n(e, block.count, L{});
+      for (int64_t c = 0; c < channels; ++c) {
+        read_term(c, block);
+        const V factor = splat<V>(att(c));
+        each([&](int64_t k, int h) FASTGAT_LAMBDA {
+          const V z = dst_[c].half[h] + src[column[k]][c] + term_[k].half[h];
+          e[k].half[h] = fma(factor, activation(z), e[k].half[h]);
+        });
+      }
+    } else if (p_.is_v2()) {
+      for (int64_t k = 0; k < block.count; k += 4) v2_scores(column + k, e + k);
+    } else {
+      const L dst = *dst_;
+      each([&](int64_t k, int h) FASTGAT_LAMBDA { e[k].half[h] = activation(dst.half[h] + src.data[column[k]]); });
+    }
+    if (p_.in.edge_bias) {
+      tile_.read_pairs(p_.in.edge_bias, 0, block, term_);
+      each([&](int64_t k, int h) FASTGAT_LAMBDA { e[k].half[h] += term_[k].half[h]; });
+    }
+    const DenseTile<S> tile = tile_;
+    each([&](int64_t k, int h)
+             FASTGAT_LAMBDA { e[k].half[h] = tile.masked(column[k], h, e[k].half[h], V{} - INFINITY); });
+  }
+
+  // Of four columns.
+  FASTGAT_INLINE void v2_scores(const uint32_t* column, L* e) const {
+    const S *att = p_.in.att.row<S>(0, tile_.slab.head), *src[4];
+    unroll<4>([&](auto m) FASTGAT_LAMBDA { src[m] = src_[column[m]]; });
+    V sums[8] = {};
+    for (int64_t c = 0; c < channels; ++c) {
+      const Activation<V> scaled{activation_.above * att[c], activation_.below * att[c]};
+      unroll<8>([&](auto i) FASTGAT_LAMBDA {
+        const V z = dst_[c].half[i % 2] + src[i / 2][c];
+        sums[i] = fma(scaled.slope(z), z, sums[i]);
+      });
+    }
+    unroll<8>([&](auto i) FASTGAT_LAMBDA { e[i / 2].half[i % 2] = sums[i]; });
+  }
+
+  // With kTerm, `term_` holds the channel's edge term, and is left holding its gradient.
+  template <bool kAtt, bool kTerm>
+  FASTGAT_INLINE void add_channel_gradients(int64_t c, Block block, const L* d_scores, L& d_dst,
+                                            S* d_src) const {
+    using N = Narrow<S>;
+    const uint32_t* column = tile_.column + block.first;
+    const Activation<V> activation = activation_;
+    const S *src = src_.data + c, factor = att(c);
+    const int64_t pitch = kAtt ? src_.pitch : 1;
+    const L dst = dst_[c];
+    L d_own{}, d_att{};
+    for (int64_t first = 0; first < block.count; first += kLanes<N>) {
+      N by_source[kLanes<N>];
+      unroll<kLanes<N>>([&](auto lane) FASTGAT_LAMBDA {
+        const int64_t k = first + lane;
+        const S other = src[column[k] * pitch];
+        V d_z[2];
+        both_halves([&](auto h) FASTGAT_LAMBDA {
+          const V z = kTerm ? dst.half[h] + other + term_[k].half[h] : dst.half[h] + other;
+          d_own.half[h] += d_z[h] = d_scores[k].half[h] * activation.slope(z);
+          if constexpr (kAtt) d_att.half[h] = fma(d_z[h], z, d_att.half[h]);
+          if constexpr (kTerm) term_[k].half[h] = d_z[h] * factor;
+        });
+        by_source[lane] = narrowed(d_z[0] + d_z[1]);
+      });
+      const N sums = sum_each(by_source);
+      if (column[first + kLanes<N> - 1] - column[first] == kLanes<N> - 1) {
+        store(d_src + column[first], load<N>(d_src + column[first]) + sums);
+      } else {
+        unroll<kLanes<N>>([&](auto lane) FASTGAT_LAMBDA { d_src[column[first + lane]] += sums[int(lane)]; });
+      }
+    }
+    both_halves([&](auto h) FASTGAT_LAMBDA { d_dst.half[h] += d_own.half[h]; });
+    if (kAtt && p_.is_v2()) {
+      const N lanes = narrowed(d_att.half[0] + d_att.half[1]);
+      double sum = 0;
+      unroll<kLanes<N>>([&](auto lane) FASTGAT_LAMBDA { sum += lanes[int(lane)]; });
+      tile_.slab.d_att[c] += sum;
+    }
+  }
+
+  const DenseTile<S>& tile_;
+  const Problem& p_;
+  const Activation<V> activation_;
+  const int64_t padded_sources_;
+  Matrix<S> src_, rows_;
+  L *const dst_, *const term_;
+  S *const src_above_, *const src_below_;  // exp(slope * (score_src - src_max_))
+  S src_max_ = 0;
+  bool is_factored_ = false;
+};
+
+}  // namespace fastgat::cpu::FASTGAT_ISA

@@ -1,0 +1,43 @@
+"""The C++ tiled kernels for dense graphs."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastgat._runtime import cpu_module
+from fastgat.backends import native
+from fastgat.backends.interface import Call, Inputs, Options
+from fastgat.graph.mask import Mask
+
+# Below this share of pairs, listing the edges and running the sparse kernels beats the tiles.
+SPARSE_DENSITY = 0.02
+
+
+def are_faster(inputs: Inputs, mask: Mask, options: Options) -> bool:
+    # Only the tiles add up the gradient of a shared edge term without a copy for each sample and head.
+    if mask.batch_shape or any(term is not None for term in inputs[4:]):
+        return True
+    return mask.num_edges > SPARSE_DENSITY * mask.num_dst * mask.num_src
+
+
+def padded_width(width: int, dtype: torch.dtype) -> int:
+    return max(width, 1)
+
+
+def forward(call: Call, out: Tensor) -> None:
+    cpu_module.dense_forward(*_job(call), native.view(out), torch.get_num_threads())
+
+
+def weights(call: Call, attention: Tensor) -> None:
+    cpu_module.dense_weights(*_job(call), native.view(attention), torch.get_num_threads())
+
+
+def backward(call: Call, d_out: Tensor, d_attention: Tensor | None, grads: Inputs) -> None:
+    gradients = (native.view(d_out), native.view(d_attention), native.views(grads))
+    cpu_module.dense_backward(*_job(call), gradients, torch.get_num_threads())
+
+
+def _job(call: Call) -> tuple[Any, Any]:
+    bits = call.structure.bits
+    return native.problem(call), (bits.data_ptr(), bits.stride(0) if bits.dim() > 2 else 0, bits.shape[-1])
