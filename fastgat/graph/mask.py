@@ -54,6 +54,10 @@ class Mask(NamedTuple):
 
     @staticmethod
     def from_bits(bits: Tensor, num_src: int) -> "Mask":
+        if not is_traced(bits) and (bits.is_inference() or torch.is_inference_mode_enabled()):
+            # Tensors made in inference mode could not be saved for backward when the graph is used again.
+            with torch.inference_mode(False):
+                return Mask.from_bits(bits.clone(), num_src)
         tensors = [bits, torch.empty((num_src, 0), dtype=torch.int32, device=bits.device)]
         if not _is_readable(bits):
             return Mask.of(tensors)

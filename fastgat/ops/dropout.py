@@ -37,6 +37,7 @@ def _has_kernel(x: Tensor) -> bool:
     return x.is_cpu and cpu_module is not None and x.dtype in DTYPES
 
 
+@torch._disable_dynamo  # torch.compile fails on the values of a sparse tensor
 def _drop_stored(x: Tensor, p: float) -> Tensor:
     if x.layout == torch.sparse_csr:
         values = feature_dropout(x.values(), p)

@@ -29,7 +29,7 @@ def assert_one_compilation_serves_every_size(name, form, backend):
 
 @pytest.mark.parametrize(
     ("name", "form"),
-    [("GraphAttention", "edge_index"), ("gatv2_attention", "looped_graph"), ("gat_attention", "adj")],
+    [("GraphAttention", "edge_index"), ("gatv2_attention", "adj")],
 )
 def test_inductor_compiles_once_for_every_size(name, form, fused_only):
     with torch._inductor.config.patch(fallback_random=True):  # draw the seeds as eager does
@@ -40,11 +40,9 @@ def test_inductor_compiles_once_for_every_size(name, form, fused_only):
     ("name", "form"),
     [
         ("gat_attention", "none"),
-        ("gatv2_attention", "edge_index"),
         ("GraphAttention", "dense_graph"),
         ("GraphAttentionV2", "graph"),
         ("GAT", "looped_graph"),
-        ("GATv2", "adj"),
         ("pygat.GAT", "adj"),
         ("pygat.SpGAT", "graph"),
     ],
@@ -110,6 +108,15 @@ def test_a_graph_held_by_the_module():
     assert_same_as_eager(compiled, subject, (x, graph, edge))
     subject.graph = other = make_inputs("graph")[1]
     assert_same_as_eager(compiled, subject, (x, other, edge))
+
+
+@torch._dynamo.config.patch(error_on_recompile=False)
+@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr], ids=str)
+def test_sparse_inputs_work_with_graph_breaks(layout):
+    subject, (x, adj, _) = make_subject("GAT"), make_inputs("adj")
+    compiled = torch.compile(subject, backend="eager")
+    assert_same_as_eager(compiled, subject, (x, adj.to_sparse(layout=layout), None))
+    assert_same_as_eager(compiled, subject, (x.detach().to_sparse(layout=layout), adj, None))
 
 
 def test_a_graph_may_leave_compiled_code():

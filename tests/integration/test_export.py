@@ -60,6 +60,17 @@ def test_strict_export_and_decomposition():
     assert_same_as_eager(module, subject, make_inputs("looped_graph", 26), module)
 
 
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_program_does_not_assume_that_every_row_has_an_edge(strict):
+    subject, (x, graph, edge) = make_subject("pygat.GAT", 0.0), make_inputs("graph")
+    edges = graph.edge_index
+    edges[1, :9] = torch.arange(9)
+    full = fastgat.Graph.from_edge_index(edges, 9)
+    assert graph.has_empty_rows and not full.has_empty_rows
+    module = torch.export.export(subject, (x, full, edge), strict=strict).module()
+    assert_close(module(x, graph, edge), subject(x, graph, edge), **EXACT)
+
+
 class Holder(torch.nn.Module):
     def __init__(self, subject, graph):
         super().__init__()

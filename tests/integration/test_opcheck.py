@@ -77,15 +77,19 @@ def test_drop_elements(transposed):
     )
 
 
-@pytest.mark.parametrize("dense", [False, True])
 @pytest.mark.parametrize("self_loops", [False, True])
-def test_build_graph(dense, self_loops):
-    tensor = torch.rand(7, 11) < 0.4 if dense else random_edges(11, 7, 37)
-    opcheck(ops.build_graph.default, (tensor, 11, 7, dense, self_loops, False, self_loops))
+def test_build_graph(self_loops):
+    opcheck(ops.build_graph.default, (random_edges(11, 7, 37), 11, 7, self_loops, self_loops))
+
+
+@pytest.mark.parametrize("batched", [False, True])
+def test_pack_mask(batched):
+    adj = torch.randn(3, 37, 7).mT if batched else torch.rand(7, 37) < 0.4
+    opcheck(ops.pack_mask.default, (adj, 37, batched))
 
 
 def test_results_of_build_graph_may_be_overwritten():
-    arguments = (random_edges(11, 7, 37), 11, 7, False, True, False, True)
+    arguments = (random_edges(11, 7, 37), 11, 7, True, True)
     expected = [tensor.clone() for tensor in ops.build_graph(*arguments)]
     for tensor in ops.build_graph(*arguments):
         tensor.zero_()
