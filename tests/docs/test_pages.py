@@ -1,0 +1,48 @@
+"""The Python blocks of the README and the docs run as printed. Those of one page share their names."""
+
+import re
+import textwrap
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+OPTIONAL = {"dgl", "matplotlib", "pandas", "scipy", "torch_geometric", "triton"}
+
+
+def blocks(text):
+    """Each block's code, moved down to its line in the page so that tracebacks point there."""
+    found = re.finditer(r"^( *)```python\n(.*?)^\1```", text, re.DOTALL | re.MULTILINE)
+    return ["\n" * text.count("\n", 0, block.start(2)) + textwrap.dedent(block[2]) for block in found]
+
+
+def run(page):
+    names = {"__name__": "page"}
+    try:
+        for code in blocks(page.read_text(encoding="utf-8")):
+            exec(compile(code, str(page), "exec"), names)
+    except ImportError as error:
+        # An optional import may be reported by an ImportError of our own, raised from the first.
+        missing = {(getattr(e, "name", None) or "").partition(".")[0] for e in (error, error.__cause__)}
+        if missing & OPTIONAL:
+            pytest.skip(f"{page.name} needs {', '.join(missing & OPTIONAL)}")
+        raise
+
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p.read_text("utf-8"))], ids=lambda p: p.name)
+def test_the_page_runs(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run(page)
+
+
+@pytest.mark.parametrize(
+    ("code", "error"), [("1 / zero", ZeroDivisionError), ("import fastgat.nothing", ModuleNotFoundError)]
+)
+def test_a_mistake_in_a_later_indented_block_fails(tmp_path, code, error):
+    page = tmp_path / "page.md"
+    page.write_text(f"```python\nzero = 0\n```\n\n- item\n  ```python\n  {code}\n  ```\n")
+    with pytest.raises(error):
+        run(page)

@@ -1,0 +1,49 @@
+"""The scripts in examples/ run, and show what they claim to."""
+
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+import torch
+
+from fastgat.cli.task import make_task
+from fastgat.data import synthetic_citations
+
+
+def example(name):
+    return runpy.run_path(str(Path(__file__).parents[2] / "examples" / f"{name}.py"))
+
+
+def test_one_gatv2_head_solves_dictionary_lookup_and_one_gat_head_does_not(capsys):
+    example("dictionary_lookup")["main"]([])
+    held_out = dict(re.findall(r"(\w+) +one head .* held out +([\d.]+)%", capsys.readouterr().out))
+    assert float(held_out["GATv2"]) == 100 and float(held_out["GAT"]) < 90
+
+
+@pytest.fixture
+def drawing():
+    pytest.importorskip("matplotlib")
+    return example("draw_attention")
+
+
+def test_attention_is_drawn(drawing, tmp_path):
+    from matplotlib.image import imread
+
+    drawing["main"](["--epochs", "2", "--out", str(tmp_path / "picture.png")])
+    assert imread(tmp_path / "picture.png").std() > 0.05
+
+
+def test_the_drawn_weights_are_those_of_the_node(drawing):
+    task = make_task(synthetic_citations(), normalize=False, seed=0, device=torch.device("cpu"))
+    node = drawing["choose_node"](task)
+    view = drawing["look"](drawing["train"](task, 0, True)[0], task, node)
+    src, dst = task.graph.edge_index
+    assert set(view.sources) == {node, *src[dst == node].tolist()}
+    torch.testing.assert_close(view.weights.sum(0), torch.ones(8))
+
+
+def test_a_node_out_of_range_is_refused(drawing, capsys):
+    with pytest.raises(SystemExit):
+        drawing["main"](["--node", "99999"])
+    assert "--node must be from 0 to" in capsys.readouterr().err
