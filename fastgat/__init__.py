@@ -2,7 +2,7 @@
 
 __version__ = "0.1.0"
 
-from fastgat import nn, testing
+from fastgat import _startup, nn, testing  # noqa: F401  (_startup must precede torch)
 from fastgat.backends import available_backends, use_backend
 from fastgat.data import load_graph
 from fastgat.graph import Graph

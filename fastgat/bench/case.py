@@ -5,7 +5,7 @@ from functools import lru_cache
 
 import torch
 
-from fastgat.data import GraphData, load_graph, synthetic_citations
+from fastgat.data import GraphData, load_graph_or_dataset, synthetic_citations
 
 WORKLOADS = ("operator", "forward", "layer", "cold", "batches", "train")
 LAYER_WORKLOADS = ("layer", "cold", "batches")
@@ -89,7 +89,7 @@ def _check_device(name: str) -> None:
 
 @lru_cache(maxsize=1)
 def _load(path: str | None) -> GraphData:
-    data = synthetic_citations() if path is None else load_graph(path)
+    data = synthetic_citations() if path is None else load_graph_or_dataset(path)
     sources, targets = data.graph.num_src, data.graph.num_dst
     if sources != targets or targets == 0:
         raise ValueError(

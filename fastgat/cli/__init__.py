@@ -18,7 +18,7 @@ from typing import NoReturn
 
 import torch
 
-from fastgat import __version__
+from fastgat import __version__, _startup
 from fastgat.cli import bench, check, info, train
 
 # A command is a module with `add_arguments(parser)` and `run(args) -> int`. Its docstring is its help: a
@@ -26,8 +26,7 @@ from fastgat.cli import bench, check, info, train
 _COMMANDS = {"info": info, "check": check, "train": train, "bench": bench}
 
 _EXIT_MISTAKE = 2
-# As a shell reports death by SIGINT and by SIGPIPE.
-_EXIT_INTERRUPTED = 130
+# As a shell reports death by SIGPIPE.
 _EXIT_PIPE_CLOSED = 141
 
 
@@ -39,12 +38,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.print_help()
         return 0
     try:
+        _startup.finish()
         status = _COMMANDS[args.command].run(args)
         sys.stdout.flush()
         return status
     except KeyboardInterrupt:
         print(f"fastgat {args.command}: interrupted", file=sys.stderr)
-        return _EXIT_INTERRUPTED
+        return _startup.EXIT_INTERRUPTED
     except BrokenPipeError:
         # Python flushes stdout once more at exit, which must not fail again.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -59,7 +59,7 @@ def make_task(data: GraphData, *, normalize: bool | None, seed: int, device: tor
 def _classes(data: GraphData) -> Tensor:
     """Number the labels from 0 without gaps. An unlabelled node, negative or NaN in the file, gets -1."""
     if data.y is None:
-        raise ValueError("there are no labels (y) to train on")
+        raise ValueError("there are no labels (y) to train on; for a file of edges, give them with --nodes")
     if len(data.y) != data.graph.num_dst:
         raise ValueError("y labels whole graphs, and train classifies nodes")
     if data.y.numel() != len(data.y):

@@ -8,6 +8,7 @@ examples:
   fastgat train                           on a synthetic citation graph
   fastgat train cora.npz --runs 10        mean and spread over ten seeds
   fastgat train data/cora                 a folder with cora.content, cora.cites
+  fastgat train edges.csv --nodes nodes.csv
   fastgat train pubmed.npz --out-heads 8 --lr 0.01 --weight-decay 0.001
 """
 
@@ -22,7 +23,7 @@ from fastgat.cli import arguments
 from fastgat.cli.fit import Result, fit
 from fastgat.cli.output import print_json, print_table
 from fastgat.cli.task import Task, make_task
-from fastgat.data import load_graph, synthetic_citations
+from fastgat.data import load_graph_or_dataset, synthetic_citations
 from fastgat.nn import GAT
 
 # Name, type, default and help of each setting, which the JSON report repeats.
@@ -45,8 +46,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "data",
         nargs="?",
         metavar="DATA",
-        help="an .npz file, or a folder with NAME.content and NAME.cites (default: a synthetic graph)",
+        help="a graph file or folder, or a PyG dataset such as Planetoid/Cora (default: a synthetic graph)",
     )
+    add("--nodes", metavar="FILE", help="for an edge list or a matrix: a table of id, label and features")
     add("--runs", type=arguments.positive_int, default=1, metavar="N", help="models to train (default: 1)")
     add("--seed", type=arguments.seed, default=0, metavar="N", help="the first run's seed (default: 0)")
     add("--device", type=arguments.device, default="cpu", help="cpu, cuda or cuda:N (default: cpu)")
@@ -69,7 +71,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     backend = arguments.backend_for(args.device)
-    data = synthetic_citations() if args.data is None else load_graph(args.data, undirected=not args.directed)
+    if args.data is not None:
+        data = load_graph_or_dataset(args.data, undirected=not args.directed, nodes=args.nodes)
+    elif args.nodes is not None:
+        raise ValueError("--nodes describes the nodes of DATA, which is missing")
+    else:
+        data = synthetic_citations()
     try:
         task = make_task(data, normalize=args.normalize, seed=args.seed, device=args.device)
     except ValueError as error:

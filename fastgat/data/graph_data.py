@@ -26,6 +26,7 @@ class GraphData:
         batch: In a collection of graphs, the graph that each node belongs to.
         node_ids: Each node's id in the file (integers or strings), where those are not 0..N-1.
         class_names: The label that each value of `y` stands for, where the file names its classes.
+        bipartite: The file says that sources and targets are different nodes, even if equally many.
         name: What to call the graph in a report.
     """
 
@@ -40,12 +41,15 @@ class GraphData:
     batch: Tensor | None = None
     node_ids: np.ndarray | None = None
     class_names: tuple[str, ...] | None = None
+    bipartite: bool = False
     name: str = "graph"
 
 
 def with_reverse_edges(data: GraphData) -> GraphData:
     """Append the reverse of each edge that has none, with that edge's weight and attributes."""
     num_nodes = data.graph.num_dst
+    if data.graph.num_src != num_nodes or data.bipartite:
+        raise ValueError("a bipartite graph cannot be made undirected")
     edge_index = data.graph.edge_index.long()
     src, dst = edge_index
     one_way = ~torch.isin(dst * num_nodes + src, src * num_nodes + dst)

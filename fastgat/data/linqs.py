@@ -4,13 +4,16 @@ A line of NAME.content is `id feature... label`, and a line of NAME.cites is `ci
 """
 
 import re
+import tempfile
+import zipfile
 from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fastgat.data.graph_data import GraphData, csr_features, with_reverse_edges
+from fastgat.data.graph_data import GraphData, csr_features
+from fastgat.data.tables import is_number, read_text
 from fastgat.graph import Graph
 
 # Only ids that survive the trip to int64 and back are numbers: "007" stays text.
@@ -19,7 +22,7 @@ _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
 Lines = list[tuple[int, str]]
 
 
-def read_linqs(path: Path, undirected: bool) -> GraphData:
+def read_linqs(path: Path) -> GraphData:
     """Read the pair of files in a folder, or the pair that `path` is one of."""
     content, cites = _find_pair(path)
     lines = _read_lines(content)
@@ -32,18 +35,41 @@ def read_linqs(path: Path, undirected: bool) -> GraphData:
         order = np.argsort(np.array(ids, np.int64))
         ids, x, labels, node_ids = [ids[i] for i in order], x[order], [labels[i] for i in order], None
 
-    names = sorted(set(labels), key=int if all(map(_INTEGER.fullmatch, labels)) else str)
+    given = set(labels) - {""}
+    if not given:
+        raise ValueError(
+            f"{content}: the label column is empty; fill it, or remove the tab that ends each line"
+        )
+    names = sorted(given, key=int if all(map(_INTEGER.fullmatch, given)) else str)
     classes = {name: index for index, name in enumerate(names)}
     rows, columns = x.nonzero(as_tuple=True)
-    data = GraphData(
+    return GraphData(
         graph=Graph.from_edge_index(_read_edges(cites, ids), len(ids)),
         x=csr_features(rows, columns, x[rows, columns], (x.shape[0], x.shape[1])),
-        y=torch.tensor([classes[label] for label in labels]),
+        y=torch.tensor([classes.get(label, -1) for label in labels]),
         node_ids=node_ids,
         class_names=tuple(names),
         name=content.stem,
     )
-    return with_reverse_edges(data) if undirected else data
+
+
+def read_linqs_zip(path: Path) -> GraphData:
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            with zipfile.ZipFile(path) as archive:
+                members = [name for name in archive.namelist() if name.endswith((".content", ".cites"))]
+                for member in members:
+                    (Path(folder) / Path(member).name).write_bytes(archive.read(member))
+        except Exception as error:  # Damage surfaces from zipfile and zlib, which share no base class.
+            raise ValueError(f"{path}: cannot be unpacked ({error})") from None
+        if sum(name.endswith(".content") and not Path(name).name.startswith(".") for name in members) != 1:
+            raise ValueError(
+                f"{path}: expected one NAME.content with its NAME.cites; unpack any other archive"
+            )
+        try:
+            return read_linqs(Path(folder))
+        except (OSError, ValueError) as error:
+            raise ValueError(str(error).replace(folder, str(path))) from None
 
 
 def _find_pair(path: Path) -> tuple[Path, Path]:
@@ -66,14 +92,16 @@ def _find_pair(path: Path) -> tuple[Path, Path]:
 def _read_lines(path: Path) -> Lines:
     """The lines that are not blank, with their numbers."""
     try:
-        text = path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{path}: not UTF-8 text (byte {error.start}); save it as UTF-8") from None
+        text = read_text(path)
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from None
     return [(number, line) for number, line in enumerate(text.split("\n"), start=1) if line.strip()]
 
 
 def _node_fields(line: str) -> list[str]:
-    """Where tabs separate the fields, the label may contain spaces."""
+    """Where tabs separate the fields, the label may contain spaces, or be empty."""
+    if line.rstrip(" ").endswith("\t") and is_number(line.rsplit(None, 1)[-1]):
+        return [*line.split(), ""]
     rest, _, label = line.strip().rpartition("\t")
     return [*rest.split(), label.strip()] if "\t" in rest else line.split()
 

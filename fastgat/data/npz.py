@@ -6,7 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastgat.data.graph_data import MASKS, GraphData, csr_features, with_reverse_edges
+from fastgat.data.graph_data import MASKS, GraphData, csr_features
+from fastgat.data.matrix import read_scipy_npz
 from fastgat.graph import Graph
 
 _CSR_KEYS = ("x_data", "x_indices", "x_indptr", "x_shape")
@@ -17,16 +18,10 @@ _KEYS = ("edge_index", "num_nodes", "num_src", "num_dst", *_CSR_KEYS, *_PER_NODE
 Arrays = dict[str, np.ndarray]
 
 
-def read_npz(path: Path, undirected: bool) -> GraphData:
-    """Read `edge_index` and whichever other known arrays the archive holds."""
-    try:
-        arrays = _read_arrays(path)
-        data = _assemble(arrays, path.stem)
-        if undirected and "num_src" in arrays:
-            raise ValueError("a bipartite graph cannot be made undirected")
-    except (ValueError, IndexError) as error:
-        raise ValueError(f"{path}: {error}") from None
-    return with_reverse_edges(data) if undirected else data
+def read_npz(path: Path) -> GraphData:
+    """Read `edge_index` and whichever other known arrays the archive holds, or else SciPy's matrix."""
+    arrays = _read_arrays(path)
+    return _assemble(arrays) if arrays else read_scipy_npz(path)
 
 
 def _read_arrays(path: Path) -> Arrays:
@@ -42,11 +37,13 @@ def _read_arrays(path: Path) -> Arrays:
         except Exception as error:  # Damage surfaces from zipfile, zlib and NumPy, which share no base class.
             raise ValueError(f"{part} ({error})") from None
     if "edge_index" not in arrays:
+        if {"format", "shape", "data"} <= set(names):
+            return {}
         raise ValueError(f"no array named edge_index; it has {', '.join(names) or 'no arrays'}")
     return arrays
 
 
-def _assemble(arrays: Arrays, name: str) -> GraphData:
+def _assemble(arrays: Arrays) -> GraphData:
     fields = {key: _floats(arrays, key) for key in _PER_EDGE if key in arrays}
     fields |= {key: _mask(arrays, key) for key in MASKS if key in arrays}
     if any(key in arrays for key in ("x", *_CSR_KEYS)):
@@ -63,7 +60,14 @@ def _assemble(arrays: Arrays, name: str) -> GraphData:
 
     graph, node_ids = _graph(arrays, fields)
     _check_lengths(fields, graph)
-    return GraphData(graph=graph, node_ids=node_ids, class_names=None, name=name, **fields)
+    return GraphData(
+        graph=graph,
+        node_ids=node_ids,
+        class_names=None,
+        name="graph",
+        bipartite="num_src" in arrays,
+        **fields,
+    )
 
 
 def _graph(arrays: Arrays, fields: dict[str, Tensor]) -> tuple[Graph, np.ndarray | None]:

@@ -78,6 +78,20 @@ def test_ctrl_c_stops_without_a_traceback():
     assert (process.returncode, err) == (130, "fastgat train: interrupted\n")
 
 
+@pytest.mark.parametrize("how", ["module", "script"])
+def test_ctrl_c_while_torch_is_imported_stops_without_a_traceback(tmp_path, how):
+    (tmp_path / "torch.py").write_text("import signal\nsignal.raise_signal(signal.SIGINT)\n")
+    (tmp_path / "fastgat").write_text("from fastgat.cli import main\nmain()\n")
+    env = os.environ | {"PYTHONPATH": f"{tmp_path}{os.pathsep}{Path(fastgat.__file__).parents[1]}"}
+
+    def run(*argv):
+        return subprocess.run([sys.executable, *argv], env=env, capture_output=True, text=True)
+
+    command = run("-u", "-m", "fastgat", "info") if how == "module" else run(tmp_path / "fastgat", "info")
+    assert (command.returncode, command.stderr) == (130, "fastgat: interrupted\n")
+    assert "KeyboardInterrupt" in run("-c", "import fastgat", "fastgat").stderr
+
+
 def test_a_reader_that_stops_early_causes_no_noise():
     with start("info") as process:
         process.stdout.close()

@@ -28,6 +28,7 @@ def save(tmp_path):
         pytest.param(lambda text: "\ufeff" + text, id="BOM"),
         pytest.param(lambda text: "\n" + text.replace("\n", "\n\t\t\n"), id="blank rows"),
         pytest.param(lambda text: text.replace("\t", "  ").replace("\n", " \n"), id="spaces"),
+        pytest.param(lambda text: text.replace("\n", "\t\n"), id="a tab at the end"),
         pytest.param(str.rstrip, id="no final newline"),
     ],
 )
@@ -44,6 +45,23 @@ def test_files_read_alike_however_they_were_saved(save, resave):
 def test_a_label_after_a_tab_may_contain_spaces(save):
     data = load_graph(save(CONTENT.replace("Genetic", "Genetic Algorithms")))
     assert data.class_names == ("Genetic Algorithms", "Theory")
+
+
+@pytest.mark.parametrize("label", ["Theory", "Genetic"])
+def test_an_empty_label_is_no_class_and_takes_no_feature(save, label):
+    data = load_graph(save(CONTENT.replace(label, "")))
+    assert data.x.to_dense().tolist() == [[0, 1, 0.5], [1, 0, 0], [0, 0, 0]]
+    assert data.y.tolist() == ([-1, 0, -1] if label == "Theory" else [0, -1, 0])
+
+
+def test_a_zip_is_read_as_its_folder(save, tmp_path):
+    with zipfile.ZipFile(tmp_path / "all.zip", "w") as archive:
+        archive.writestr("inner/toy.content", CONTENT)
+    with pytest.raises(ValueError, match=r"all\.zip/toy\.cites: no such file"):
+        load_graph(tmp_path / "all.zip")
+    with zipfile.ZipFile(tmp_path / "all.zip", "a") as archive:
+        archive.writestr("inner/toy.cites", CITES)
+    assert load_graph(tmp_path / "all.zip").graph.edge_index.tolist() == [[1, 2, 0], [0, 0, 1]]
 
 
 def test_ids_that_are_not_plain_integers_stay_text(save):
@@ -73,6 +91,7 @@ def test_no_citations_is_a_graph_without_edges(save):
         ({"content": CONTENT + "\n9 1 Theory"}, r"toy\.content, line 5: 3 fields, but line 1 has 5"),
         ({"content": CONTENT + "7 1 1 1 Theory"}, r"toy\.content, line 4: node '7' is already on line 2"),
         ({"content": CONTENT.replace("0.5", "0,5")}, r"toy\.content, line 1: a feature is not a number.*0,5"),
+        ({"content": "35\t0\t1\t\n7\t1\t0\t\n"}, r"toy\.content: the label column is empty"),
         ({"cites": "35 7 1\n"}, r"toy\.cites, line 1: expected two ids"),
         ({"cites": CITES + "35 8\n"}, r"toy\.cites, line 4: node '8' is not in toy\.content"),
         ({"encoding": "utf-16"}, r"toy\.content: not UTF-8"),
