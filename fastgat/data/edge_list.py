@@ -12,7 +12,7 @@ from fastgat.data.graph_data import GraphData
 from fastgat.data.tables import Table, column_key, is_number, require
 from fastgat.graph import Graph
 
-# Column names, as `column_key` leaves them. The short ones could also be the names of two nodes.
+# Column names, as `column_key` leaves them. The short ones could be nodes, except above numbers.
 _PAIRS = (
     *(("source", "target"), ("src", "dst"), ("from", "to"), ("origin", "destination"), ("start", "end")),
     *(("sender", "receiver"), ("citing", "cited"), ("head", "tail"), ("src", "dest"), ("src", "tgt")),
@@ -30,6 +30,8 @@ _ADVICE = "add a header that names the columns source, target and, if there is o
 
 def read_edge_list(path: Path) -> GraphData:
     table = Table(path)
+    if sum(map(bool, table.first_row)) < 2:
+        raise _no_edge(table)
     names, start = _header(table)
     if not table.has_row(start):
         raise ValueError("the file has a header and no edges")
@@ -52,6 +54,13 @@ def read_edge_list(path: Path) -> GraphData:
     )
 
 
+def _no_edge(table: Table) -> ValueError:
+    return ValueError(
+        f"line {table.line(0)}: expected two ids separated by spaces, a tab, ',', ';' or '|'; "
+        "if this line is a title or a note, start it with #"
+    )
+
+
 def _names_both_ends(names: list[str]) -> bool:
     keys = {column_key(name) for name in names if not is_number(name)}
     return bool(keys & _SOURCES and keys & _TARGETS)
@@ -67,9 +76,7 @@ def _header(table: Table) -> tuple[list[str] | None, int]:
         if table.has_row(1):
             rest = table.read(1, nrows=_SAMPLE, dtype=str).to_numpy(str)
             has_numbers = any(all(is_number(cell.strip()) for cell in column) for column in rest.T)
-            if (has_numbers or _names_both_ends(first)) and not np.isin(
-                list(filter(None, first)), rest
-            ).any():
+            if has_numbers and not np.isin(list(filter(None, first)), rest).any():
                 return first, 1
     # SNAP and `numpy.savetxt` put the names in the last comment.
     names = table.split(table.last_comment.lstrip("#%"))
@@ -80,9 +87,7 @@ def _columns(table: Table, names: list[str] | None, width: int) -> tuple[list[in
     """The columns of the source and the target, and that of the weight."""
     where = f"line {table.line(0)}"
     if width < 2:
-        raise ValueError(
-            f"{where}: expected two ids separated by spaces, a tab, ',', ';' or '|', got one field"
-        )
+        raise _no_edge(table)
     if names is None:
         if width > 3:
             raise ValueError(f"{where}: cannot tell which of {width} columns hold the edges; {_ADVICE}")
@@ -113,7 +118,8 @@ def _other_ids(table: Table, start: int, ends: list[int], named: bool) -> np.nda
     pandas = require("pandas")
     cells: Any = table.read(start, dtype=str)[ends].apply(lambda column: column.str.strip())
     ids = cells.to_numpy(object)
-    table.refuse(start, ids == "", ids, f"an id is missing, or the separator is not line {table.line(0)}'s")
+    cause = f"an id is missing, or line {table.line(0)} has another separator or is a title (start it with #)"
+    table.refuse(start, ids == "", ids, cause)
     values = cells.apply(pandas.to_numeric, errors="coerce").to_numpy(np.float64, na_value=np.nan)
     is_word = ~np.isfinite(values)
     if not is_word.any():

@@ -94,9 +94,10 @@ def test_names_and_long_ids_stay_as_written(load, edges, header):
     assert named_edges(load(header + "".join(f"{s},{t}\n" for s, t in edges))) == edges
 
 
-def test_a_first_row_that_may_be_a_header_is_reported(load):
+@pytest.mark.parametrize("first", ["actor,film", "node1,node2"])
+def test_a_first_row_that_may_be_a_header_is_reported(load, first):
     with pytest.warns(UserWarning, match="line 1.*read as an edge"):
-        assert load("actor,film\nAl,Heat\nBob,Heat\n").graph.num_edges == 3
+        assert load(f"{first}\nAl,Heat\nBob,Heat\n").graph.num_edges == 3
 
 
 @pytest.mark.parametrize(
@@ -105,6 +106,8 @@ def test_a_first_row_that_may_be_a_header_is_reported(load):
         ("# nothing\n\n", "no rows"),
         ("source,target\n", "no edges"),
         ("1:2\n", "line 1: expected two ids"),
+        ("Roads,,\nfrom,to,w\n1,2,3\n", "line 1: .*a title"),
+        ("My roads\nfrom,to\n1,2\n", "line 1: .*a title"),
         ("1 2 1 99\n", "line 1: cannot tell which of 4 columns"),
         ("user,item,rating\n1,2,3\n", "line 1: cannot tell which of the columns"),
         ("src,from,to\n1,2,3\n", "'src' and 'from' mean the same"),
