@@ -1,4 +1,4 @@
-"""Which kernels of a backend take a dense graph: its tiles, or its sparse kernels on the listed edges."""
+"""Which kernels take a dense graph: sorting, a backend's tiles, or its sparse kernels on the listed edges."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fastgat.backends import sorting
 from fastgat.backends.interface import Call, Inputs, Kernels, Options
 from fastgat.graph.mask import Mask
 from fastgat.graph.structure import Structure
@@ -25,7 +26,10 @@ def route(backend: Any, inputs: Inputs, graph: Structure | Mask, options: Option
     """
     if isinstance(graph, Structure):
         return Route(backend, graph, False)
-    if hasattr(backend, "tiles") and (tiles := backend.tiles(inputs, graph, options)):
+    has_tiles = hasattr(backend, "tiles")
+    if sorting.is_faster(inputs.value, graph, has_tiles) and sorting.applies(inputs, graph, options):
+        return Route(sorting, graph, False)
+    if has_tiles and (tiles := backend.tiles(inputs, graph, options)):
         return Route(tiles, graph, True)
     if graph.batch_shape:
         return Route(_EachSample(backend), graph, False)

@@ -1,0 +1,70 @@
+"""Weighted sums over the first few or the remaining rows of an order, the same bits on every run.
+
+`torch.cumsum` is no use here: in float32 it loses 1% over a million rows, and on CUDA its order varies.
+"""
+
+import itertools
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+# Rows that are added one after another, in their own precision. More mean more calls and more rounding;
+# fewer mean more float64 carries.
+BLOCK = 16
+
+
+class SplitSums:
+    """For G groups of n rows: the sums over the rows before, and from, any cut in an order."""
+
+    def __init__(self, rows: Tensor, weights: Tensor, order: Tensor) -> None:
+        """`rows` is [G, n + 1, W] and ends in zeros. `weights` [G, 2, n] has one set for each side."""
+        groups, self.count = order.shape
+        # Each side is a line that starts with the row of zeros, so that its place p sums p rows.
+        ends = (1, -(self.count + 1) % BLOCK)
+        lines = F.pad(torch.stack([order, order.flip(-1)], 1), ends, value=self.count)
+        weights = F.pad(weights.to(rows.dtype), (0, 1)).gather(-1, lines)
+        lines += torch.arange(groups, device=order.device)[:, None, None] * (self.count + 1)
+        lines, weights = (_blocked(t.flatten(0, 1)).unsqueeze(-1) for t in (lines, weights))
+        self.table = _weighted_rows(rows, lines, weights)
+        _scan(self.table)
+
+    def both(self, cuts: Tensor, factors: Tensor) -> Tensor:
+        """[G, m, W]: at each of `cuts` [G, m], the two sides' sums times `factors` [G, 2, m], added."""
+        return _weighted_rows(self.table, self._places(cuts), factors.mT)
+
+    def each(self, cuts: Tensor, factors: Tensor) -> Tensor:
+        """[G, m, 2, W]: as `both`, with the sides apart."""
+        return _weighted_rows(self.table, self._places(cuts).unsqueeze(-1), factors.mT.unsqueeze(-1))
+
+    def _places(self, cuts: Tensor) -> Tensor:
+        _, lines, blocks, _ = self.table.shape
+        place = torch.stack([cuts, self.count - cuts], -1)
+        line = torch.arange(lines, device=cuts.device).view(-1, 1, 2)
+        return (place % BLOCK * lines + line) * blocks + place // BLOCK
+
+
+def _weighted_rows(table: Tensor, index: Tensor, weights: Tensor) -> Tensor:
+    """The sum over the last axis of `weights * rows[index]`, in one pass."""
+    bag, width = index.shape[-1], table.shape[-1]
+    weights = weights.to(table.dtype).contiguous().view(-1, bag)
+    bags = index.contiguous().view(-1, bag)
+    sums = F.embedding_bag(bags, table.view(-1, width), mode="sum", per_sample_weights=weights)
+    return sums.view(*index.shape[:-1], width)
+
+
+def _blocked(lines: Tensor) -> Tensor:
+    """[lines, places, ...] as [BLOCK, lines, blocks, ...], in which a step of the scan is contiguous."""
+    return lines.unflatten(1, (-1, BLOCK)).movedim(2, 0).contiguous()
+
+
+def _scan(table: Tensor) -> None:
+    """Turn each line of a blocked table into its running sums."""
+    steps = table.unbind()
+    for previous, step in itertools.pairwise(steps):
+        step.add_(previous)
+    blocks = table.shape[2]
+    if blocks > 1:
+        carries = _blocked(F.pad(steps[-1][:, :-1].double(), (0, 0, 1, -blocks % BLOCK)))
+        _scan(carries)
+        table.add_(carries.to(table.dtype).movedim(0, 2).flatten(1, 2)[:, :blocks])

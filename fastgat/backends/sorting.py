@@ -1,0 +1,196 @@
+"""Exact all-pairs GAT in O(N log N + N·D), on any device. docs/dense.md derives it.
+
+With s a target's score and t a source's, a pair lies on one side of t = -s, where its score is k (s + t)
+for that side's slope k. So its weight is a product u_j c_i, and a target's sums are two partial sums over
+the sources in sorted order. An axis of size 2 holds the sides: below, then above.
+
+This module has the functions of `interface.Kernels`. It treats each head of each sample as a group.
+"""
+
+import contextlib
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fastgat.backends.interface import Call, Inputs, Options
+from fastgat.backends.scan import SplitSums
+from fastgat.graph.mask import Mask
+
+
+class Crossover(NamedTuple):
+    """Sorting's cost, in the pairs that the other kernels do meanwhile. benchmarks/sorting.py finds it."""
+
+    nodes: int  # for each node and head; so the N from which sorting wins on a large batch
+    pairs: int  # for each call
+
+
+CROSSOVER = Crossover(nodes=768, pairs=1 << 21)
+# Against tiles on a GPU, where sorting's few hundred launches weigh more.
+GPU_CROSSOVER = Crossover(nodes=2048, pairs=1 << 29)
+
+# Groups are taken together up to this many features. More need fewer calls; fewer need less memory and cache.
+_CPU_ELEMENTS, _GPU_ELEMENTS = 1 << 20, 1 << 26
+
+_forced: bool | None = None
+
+
+@contextlib.contextmanager
+def forced(choice: bool) -> Iterator[None]:
+    """In all threads, sort wherever it applies, or nowhere. It must enclose both forward and backward."""
+    global _forced
+    previous, _forced = _forced, choice
+    try:
+        yield
+    finally:
+        _forced = previous
+
+
+def applies(inputs: Inputs, mask: Mask, options: Options) -> bool:
+    """Whether every pair's weight is a product of factors that are at most 1."""
+    value, _, _, *per_pair = inputs
+    if options.dropout or options.return_attention or any(t is not None for t in per_pair):
+        return False
+    pairs = mask.batch_shape.numel() * mask.num_dst * mask.num_src
+    # Counting a mask's edges would make a GPU wait.
+    is_full = mask.is_all_pairs or (value.is_cpu and mask.num_edges == pairs)
+    return is_full and pairs > 0 and options.slope_below <= options.slope_above
+
+
+def is_faster(value: Tensor, mask: Mask, has_tiles: bool) -> bool:
+    if _forced is not None:
+        return _forced
+    crossover = GPU_CROSSOVER if has_tiles and not value.is_cpu else CROSSOVER
+    groups = math.prod(value.shape[:-3]) * value.shape[-2]
+    saved = mask.num_dst * mask.num_src - crossover.nodes * (mask.num_dst + mask.num_src) // 2
+    return groups * saved > crossover.pairs
+
+
+def padded_width(width: int, dtype: torch.dtype) -> int:
+    return max(width, 1)
+
+
+def forward(call: Call, out: Tensor) -> None:
+    stats = (None, None) if call.stats is None else call.stats.unbind(-2)
+    for value, src, dst, own_out, largest, inverse in _in_groups(*call.inputs[:3], out, *stats):
+        sides = _Sides(src, dst, call.options)
+        sums = SplitSums(_rows(value, 1, src.dtype), sides.u, sides.src_order).both(sides.dst_cuts, sides.c)
+        total = sums[..., -1:]
+        _store(own_out, sums[..., :-1] / total.masked_fill(total == 0, 1))
+        if largest is not None:
+            _store(largest, sides.largest)
+            _store(inverse, _inverse(total))
+
+
+def weights(call: Call, attention: Tensor) -> None:
+    raise NotImplementedError("sorting never forms the weights of single pairs")
+
+
+def backward(call: Call, d_out: Tensor, d_attention: Tensor | None, grads: Inputs) -> None:
+    options = call.options
+    for value, src, dst, upstream, d_value, d_src, d_dst in _in_groups(*call.inputs[:3], d_out, *grads[:3]):
+        sides = _Sides(src, dst, options)
+        # Where one source takes all the weight, its score's gradient is a difference of equal sums. Measured
+        # from that source's value, both are 0. A negative slope has two such sources, and needs float64.
+        dtype = src.dtype if options.slope_below >= 0 else torch.float64
+        values, upstreams = _rows(value, 1, dtype), _rows(upstream, 0, dtype)
+        features = values[:, :-1, :-1]
+        top = features.take_along_dim(sides.src_order[:, -1:, None], 1)
+        features.sub_(top.where(sides.top_dominates()[:, None, None], 0))
+
+        # For each target and side: the softmax's mass p, and that side's part q of delta = <d_out, out>.
+        parts = SplitSums(values, sides.u, sides.src_order).each(sides.dst_cuts, sides.c)
+        inverse = _inverse(parts[..., 0, -1].double() + parts[..., 1, -1])
+        p = parts[..., -1] * inverse.unsqueeze(-1)
+        q = parts.mul_(upstreams[:, :-1, None]).sum(-1) * inverse.unsqueeze(-1)
+        del parts
+        bend = options.slope_above - options.slope_below
+        _store(d_dst, bend * (q[..., 1] * p[..., 0] - q[..., 0] * p[..., 1]))
+
+        # The same sums with the roles swapped, over the rows (d_out, -delta).
+        upstreams[:, :-1, -1] = -(q[..., 0] + q[..., 1])
+        sums = SplitSums(upstreams, sides.c * inverse.unsqueeze(1), sides.dst_order)
+        _store(d_value, sums.both(sides.src_cuts, sides.u)[..., :-1])
+        sloped = sums.both(sides.src_cuts, _times_slopes(sides.u, options))
+        _store(d_src, sloped.mul_(values[:, :-1]).sum(-1))
+
+
+class _Sides:
+    """The factors of exp(e_ij - largest_i) = u_j c_i, and for each node the others that lie below it.
+
+    Those are the first `cuts[node]` in the others' order.
+    """
+
+    def __init__(self, src: Tensor, dst: Tensor, options: Options) -> None:
+        t, s = src.flatten(0, 1), dst.flatten(0, 1)
+        self._sort(t, s)
+        t, s = t.double().unsqueeze(1), s.double().unsqueeze(1)
+        slopes = (options.slope_below, options.slope_above)
+        best = torch.cat([t.amax(-1, True) if slope >= 0 else t.amin(-1, True) for slope in slopes], 1)
+        self.u = _times_slopes(t - _finite(best), options).exp_()
+        tops = _times_slopes(s + best, options)
+        self.largest = _finite(tops.amax(1, keepdim=True))
+        self.c = tops.sub_(self.largest).exp_()
+
+    def top_dominates(self) -> Tensor:
+        """[G]: whether the highest source outweighs all others. Integers add up alike in any order."""
+        return (self.u[:, 1] * 2**24).long().sum(-1) < 2**25
+
+    def _sort(self, t: Tensor, s: Tensor) -> None:
+        """One stable sort of t and -s together. A tie puts the source first, so z = 0 is below."""
+        num_src, num_dst = t.shape[-1], s.shape[-1]
+        # Adding 0 turns -0 into 0, which a radix sort might tell apart.
+        merged = torch.cat([t, -s], -1).add_(0.0).sort(stable=True).indices
+        is_src = merged < num_src
+        sources = is_src.cumsum(-1)
+        later_targets = sources + torch.arange(num_dst - 1, -num_src - 1, -1, device=t.device)
+        cuts = torch.empty_like(merged).scatter_(-1, merged, later_targets.where(is_src, sources))
+        places = (sources - 1).where(is_src, later_targets + num_src)
+        order = torch.empty_like(merged).scatter_(-1, places, merged)
+        self.src_cuts, self.dst_cuts = cuts[:, :num_src], cuts[:, num_src:]
+        self.src_order, self.dst_order = order[:, :num_src], order[:, num_src:] - num_src
+
+
+def _times_slopes(z: Tensor, options: Options) -> Tensor:
+    return torch.stack([z[:, 0] * options.slope_below, z[:, 1] * options.slope_above], 1)
+
+
+def _finite(largest: Tensor) -> Tensor:
+    return largest.masked_fill(largest == -torch.inf, 0)
+
+
+def _inverse(total: Tensor) -> Tensor:
+    return total.reciprocal().masked_fill_(total == 0, 0)
+
+
+def _rows(features: Tensor, last: float, dtype: torch.dtype) -> Tensor:
+    """[B, H, n, D] as [G, n + 1, D + 1], with a column of `last` and a row of zeros."""
+    samples, heads, count, width = features.shape
+    rows = features.new_empty((samples, heads, count + 1, width + 1), dtype=dtype)
+    rows[..., :-1, :-1] = features
+    rows[..., -1].fill_(last)
+    rows[..., -1, :].zero_()
+    return rows.flatten(0, 1)
+
+
+def _store(target: Tensor, result: Tensor) -> None:
+    target.copy_(result.reshape(target.shape))
+
+
+def _in_groups(value: Tensor, *others: Tensor | None) -> Iterator[list[Any]]:
+    """Views [B, H, nodes, ...] of the tensors, a few samples or a few heads at a time."""
+    has_batch = value.dim() == 4
+    views: list[Any] = [
+        t if t is None else (t if has_batch else t[None]).detach().transpose(1, 2) for t in (value, *others)
+    ]
+    samples, heads, _, width = views[0].shape
+    nodes = max(t.shape[2] for t in views if t is not None)
+    groups = max((_CPU_ELEMENTS if value.is_cpu else _GPU_ELEMENTS) // (nodes * (width + 1)), 1)
+    samples_at_once = max(groups // heads, 1)
+    for sample in range(0, samples, samples_at_once):
+        for head in range(0, heads, groups):
+            yield [
+                t if t is None else t[sample : sample + samples_at_once, head : head + groups] for t in views
+            ]
