@@ -1,14 +1,13 @@
 """The machine that a measurement runs on: what it is, and how much memory it has left."""
 
-import os
 import platform
 from importlib import metadata
-from pathlib import Path
 from typing import Any
 
 import torch
 
 import fastgat
+from fastgat._memory import available_host_memory, proc_field
 from fastgat.backends import default_backend
 from fastgat.backends.cpu import instruction_set
 from fastgat.bench.contenders.base import Skipped
@@ -58,17 +57,4 @@ def available_memory(device: str) -> int:
     if torch.device(device).type == "cuda":
         torch.cuda.empty_cache()
         return torch.cuda.mem_get_info(device)[0]
-    field = proc_field("/proc/meminfo", "MemAvailable")
-    available = (
-        int(field.split()[0]) * 1024 if field else os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    )
-    container = Path("/sys/fs/cgroup/memory.max")
-    limit = container.read_text().strip() if container.exists() else "max"
-    return available if limit == "max" else min(available, int(limit))
-
-
-def proc_field(path: str, key: str) -> str | None:
-    """The first value of `key` in one of Linux's "key: value" files, or None without either."""
-    lines = Path(path).read_text().splitlines() if os.path.exists(path) else []
-    fields = (line.partition(":") for line in lines)
-    return next((value.strip() for name, _, value in fields if name.strip() == key), None)
+    return available_host_memory()

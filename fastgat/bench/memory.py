@@ -12,11 +12,12 @@ from pathlib import Path
 
 import torch
 
+from fastgat._memory import proc_field
 from fastgat.backends import default_backend, use_backend
 from fastgat.bench.case import Case
 from fastgat.bench.contenders import CONTENDERS
 from fastgat.bench.contenders.base import Skipped
-from fastgat.bench.machine import proc_field, synchronize
+from fastgat.bench.machine import synchronize
 from fastgat.bench.workloads import Step, make_workload
 
 _M_MMAP_THRESHOLD = -3  # mallopt's parameter, from <malloc.h>
