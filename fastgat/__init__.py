@@ -7,14 +7,20 @@ from fastgat.backends import available_backends, use_backend
 from fastgat.data import load_graph
 from fastgat.graph import Graph
 from fastgat.ops import gat_attention, gatv2_attention
+from fastgat.sampling import NeighborLoader, k_hop, random_walks, sample_neighbors, walk_diffusion
 
 __all__ = [
     "Graph",
+    "NeighborLoader",
     "available_backends",
     "gat_attention",
     "gatv2_attention",
+    "k_hop",
     "load_graph",
     "nn",
+    "random_walks",
+    "sample_neighbors",
     "testing",
     "use_backend",
+    "walk_diffusion",
 ]

@@ -11,6 +11,7 @@
 #include "cpu/dense.h"
 #include "cpu/graph.h"
 #include "cpu/isa.h"
+#include "cpu/sampling/bindings.h"
 #include "cpu/threads.h"
 
 namespace py = pybind11;
@@ -153,4 +154,5 @@ PYBIND11_MODULE(_cpu, m) {
   bind_attention(m);
   bind_dense(m);
   bind_graphs(m);
+  sampling::bind(m);
 }
