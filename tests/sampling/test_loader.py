@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 import subprocess
 import sys
 from collections import Counter
@@ -10,6 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 from torch.testing import assert_close
+from torch.utils.data import DataLoader
 
 from fastgat import Graph, NeighborLoader
 from fastgat.nn import GAT, GraphAttention
@@ -128,6 +130,16 @@ def test_workers_change_no_batch_and_no_later_draw(workers, context, persistent)
     assert two_epochs(**options) == two_epochs()
 
 
+@pytest.mark.filterwarnings("ignore:.*use of fork")
+def test_sample_serves_as_a_collate_function():
+    graph = random_graph(20, 90)
+    sample = pickle.loads(pickle.dumps(NeighborLoader(graph, [-1, -1]).sample))  # as spawning does
+    batches = DataLoader(
+        torch.arange(20), 8, collate_fn=sample, num_workers=1, multiprocessing_context="fork"
+    )
+    assert contents(batches) == contents(NeighborLoader(graph, [-1, -1], batch_size=8))
+
+
 @pytest.mark.parametrize("batch_size", [1, 2, 4])
 @pytest.mark.parametrize("world_size", [2, 3])
 def test_ranks_share_the_nodes_in_equally_many_batches(world_size, batch_size):
@@ -152,9 +164,10 @@ def test_ranks_share_the_nodes_in_equally_many_batches(world_size, batch_size):
 
 
 JOB = """
-import json, os, sys, torch, torch.distributed as dist, fastgat
+import datetime, json, os, sys, torch, torch.distributed as dist, fastgat
 rank = int(os.fork() == 0)
-dist.init_process_group("gloo", init_method=f"file://{sys.argv[1]}/store", rank=rank, world_size=2)
+store, timeout = f"file://{sys.argv[1]}/store", datetime.timedelta(seconds=120)
+dist.init_process_group("gloo", init_method=store, rank=rank, world_size=2, timeout=timeout)
 torch.manual_seed(rank)
 graph = fastgat.Graph.from_adjacency(torch.ones(21, 21))
 loader, epochs = fastgat.NeighborLoader(graph, [2], batch_size=5, shuffle=True), []
