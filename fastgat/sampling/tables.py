@@ -42,7 +42,7 @@ def table_of(graph: Graph, weight: Tensor | None = None, *, incoming: bool, merg
     table, earlier = tables.get(kind, (None, None))
     if table is None or (weight is not None and not _equal(weight, earlier)):
         earlier = None if weight is None else weight.clone()
-        table = _prepare(graph._structure, earlier, incoming, merged)
+        table = _prepare(graph._rows(), earlier, incoming, merged)
         tables[kind] = table, earlier
     return table
 

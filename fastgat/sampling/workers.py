@@ -56,7 +56,7 @@ class _Batches(Dataset):
 
 
 def _pack(batch: Any) -> _Packed:
-    structures = [block._structure for block in batch.blocks]
+    structures = [block._rows() for block in batch.blocks]
     parts = [batch.input_nodes.int(), *(tensor for s in structures for tensor in s.tensors())]
     return torch.cat(parts), [len(part) for part in parts], [s.has_empty_rows for s in structures]
 
