@@ -6,12 +6,13 @@ from fastgat import _startup, nn, testing  # noqa: F401  (_startup must precede 
 from fastgat.backends import available_backends, use_backend
 from fastgat.data import load_graph
 from fastgat.graph import Graph
-from fastgat.ops import gat_attention, gatv2_attention
+from fastgat.ops import aggregate, gat_attention, gatv2_attention
 from fastgat.sampling import NeighborLoader, k_hop, random_walks, sample_neighbors, walk_diffusion
 
 __all__ = [
     "Graph",
     "NeighborLoader",
+    "aggregate",
     "available_backends",
     "gat_attention",
     "gatv2_attention",

@@ -3,6 +3,7 @@
 
 #include <pybind11/pybind11.h>
 
+#include "common/gather.h"
 #include "common/problem.h"
 
 namespace fastgat {
@@ -77,6 +78,31 @@ inline Problem read_problem(Item item) {
 
 inline Gradients read_gradients(Item item, bool is_v2) {
   return {read_view(item[0], 3), read_view(item[1], 2), read_inputs(item[2], is_v2)};
+}
+
+// As read_view, for a tensor with one number for each edge or node.
+inline View read_column(Item item) {
+  if (item.is_none()) return {};
+  const Item strides = item[1];
+  const int64_t first = strides.size() - 1;
+  return {item[0].address<void>(), first ? strides[0].integer() : 0, strides[first].integer(), 0};
+}
+
+inline Gather read_gather(Item item) {
+  const Item sizes = item[0], rows = item[1], views = item[2];
+  Gather g;
+  g.dtype = DType(sizes[0].integer());
+  g.reduce = Reduce(sizes[1].integer());
+  g.batch = sizes[2].integer();
+  g.rows = {rows[0].address<int32_t>(), rows[1].address<int32_t>(), rows[2].address<int32_t>(),
+            sizes[3].integer()};
+  g.num_edges = sizes[4].integer();
+  g.width = sizes[5].integer();
+  g.features = read_view(views[0], 2);
+  g.weight = read_column(views[1]);
+  g.scale = read_column(views[2]);
+  g.chosen = read_view(views[3], 2);
+  return g;
 }
 
 }  // namespace fastgat

@@ -1,6 +1,6 @@
 add_compile_options(-Wall -Wno-psabi $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
 
-pybind11_add_module(_cpu NO_EXTRAS bindings.cpp attention.cpp dense.cpp graph.cpp isa.cpp)
+pybind11_add_module(_cpu NO_EXTRAS bindings.cpp aggregate.cpp attention.cpp dense.cpp graph.cpp isa.cpp)
 target_sources(_cpu PRIVATE sampling/bindings.cpp sampling/neighbors.cpp sampling/node2vec.cpp sampling/reach.cpp
                             sampling/table.cpp sampling/walks.cpp)
 
@@ -14,7 +14,7 @@ endif()
 # One build of the SIMD kernels, in the namespace `name`. Builds are linked from the plainest up, so that an
 # inline function which several share comes from the one that runs everywhere.
 function(add_instruction_set name vector_bytes)
-  add_library(${name} OBJECT simd/kernels.cpp simd/dense/kernels.cpp)
+  add_library(${name} OBJECT simd/aggregate.cpp simd/kernels.cpp simd/dense/kernels.cpp)
   target_compile_definitions(${name} PRIVATE FASTGAT_ISA=${name} FASTGAT_VECTOR_BYTES=${vector_bytes})
   target_compile_options(${name} PRIVATE -ffp-contract=off -fno-strict-aliasing -ftree-vectorize ${ARGN})
   target_link_libraries(_cpu PRIVATE ${name})

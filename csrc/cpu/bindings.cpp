@@ -7,6 +7,7 @@
 #include <atomic>
 #include <cstring>
 
+#include "cpu/aggregate.h"
 #include "cpu/attention.h"
 #include "cpu/dense.h"
 #include "cpu/graph.h"
@@ -75,6 +76,21 @@ void bind_dense(py::module_& m) {
     job.grads = read_gradients({gradients}, job.problem.is_v2());
     py::gil_scoped_release release;
     dense_backward(job, threads);
+  });
+}
+
+void bind_aggregate(py::module_& m) {
+  m.def("gather", [](py::handle call, py::handle out, py::handle winner, int threads) {
+    const Gather g = read_gather({call});
+    const View out_view = read_view({out}, 2), winner_view = read_view({winner}, 2);
+    py::gil_scoped_release release;
+    gather(g, out_view, winner_view, threads);
+  });
+  m.def("edge_dots", [](py::handle call, py::handle own, py::handle dots, int threads) {
+    const Gather g = read_gather({call});
+    const View own_view = read_view({own}, 2), dots_view = read_column({dots});
+    py::gil_scoped_release release;
+    edge_dots(g, own_view, dots_view, threads);
   });
 }
 
@@ -153,6 +169,7 @@ PYBIND11_MODULE(_cpu, m) {
   m.def("select_instruction_set", select_instruction_set);
   bind_attention(m);
   bind_dense(m);
+  bind_aggregate(m);
   bind_graphs(m);
   sampling::bind(m);
 }

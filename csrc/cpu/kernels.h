@@ -2,6 +2,7 @@
 // set.
 #pragma once
 
+#include "common/gather.h"
 #include "common/problem.h"
 #include "cpu/dense.h"
 
@@ -75,6 +76,8 @@ struct EdgeTest {
   int64_t largest;    // leaves out NaN
 };
 
+struct GatherKernels;
+
 struct Kernels {
   int vector_bytes;  // of a vector of heads
   AttentionKernels (*attention)(const Problem&);
@@ -82,6 +85,7 @@ struct Kernels {
   void (*drop_elements)(DType, const void* x, void* out, int64_t begin, int64_t end, const DropoutRule&);
   void (*pack_row)(const void* row, int64_t element_size, int64_t count, const EdgeTest&, uint32_t* bits);
   int64_t (*count_bits)(const uint32_t* bits, int64_t words);
+  GatherKernels (*gather)(const Gather&);
 };
 
 // The widest vector of any build, in sums.

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fastgat._runtime import addressable, cpu_missing, cpu_module
 from fastgat.backends import cpu_tiles, native
-from fastgat.backends.interface import Call, Inputs, Options, dropout_rule
+from fastgat.backends.interface import Call, Gather, Inputs, Options, dropout_rule
 from fastgat.graph.mask import Mask
 
 # The kernels load whole vectors from inside a head, so narrower heads are padded.
@@ -77,6 +77,14 @@ def weights(call: Call, attention: Tensor) -> None:
 def backward(call: Call, d_out: Tensor, d_attention: Tensor | None, grads: Inputs) -> None:
     gradients = (native.view(d_out), native.view(d_attention), native.views(grads))
     cpu_module.backward(native.problem(call), gradients, torch.get_num_threads())
+
+
+def gather(call: Gather, out: Tensor, winner: Tensor | None) -> None:
+    cpu_module.gather(native.gather(call), native.view(out), native.view(winner), torch.get_num_threads())
+
+
+def edge_dots(call: Gather, own: Tensor, dots: Tensor) -> None:
+    cpu_module.edge_dots(native.gather(call), native.view(own), native.view(dots), torch.get_num_threads())
 
 
 def drop_elements(x: Tensor, seed: Tensor, rate: float) -> Tensor:

@@ -10,6 +10,8 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from fastgat.graph.structure import Rows
+
 
 class Inputs(NamedTuple):
     """The differentiable arguments of attention. `att` tells GATv2 (second shape) from GAT (first)."""
@@ -64,6 +66,43 @@ class Kernels(Protocol):
 
     def backward(self, call: Call, d_out: Tensor, d_attention: Tensor | None, grads: Inputs) -> None:
         """Fill `grads`, which are shaped like `call.inputs`. Those of edge terms may be None."""
+
+
+class Gather(NamedTuple):
+    """The messages of `aggregate`, forward or backward. The slot of edge e and neighbour j carries
+
+        message[f] = weight[e] * scale[j] * features[j, f], or exactly 0 unless chosen[j, f] == e
+
+    in the sum dtype, where what is None is left out. Tensors but `scale` have a batch axis exactly if
+    `features` has. F is a `padded_width` with stride 1; other strides are arbitrary, 0 included.
+    """
+
+    rows: Rows  # by target in forward, by source in backward; never empty of rows
+    reduce: str  # "sum", "mean" or "max". Only "sum" comes with `scale` or `chosen`, and never with both
+    features: Tensor  # [neighbours, F], of any of the four dtypes
+    weight: Tensor | None  # [E], in the sum dtype
+    scale: Tensor | None  # [neighbours], in the sum dtype, contiguous
+    chosen: Tensor | None  # [neighbours, F], int32, contiguous
+
+
+class AggregateKernels(Protocol):
+    """What a fused backend adds for `aggregate`. Its functions fill contiguous tensors, in a fixed order."""
+
+    def padded_width(self, width: int, dtype: torch.dtype) -> int: ...
+
+    def gather(self, call: Gather, out: Tensor, winner: Tensor | None) -> None:
+        """Reduce each row's messages into out [rows, F], of the features' dtype. An empty row gives 0.
+
+        "max" may be given `winner` [rows, F], int32, for the edge of the first slot that holds the largest
+        message, or -1 in an empty row. NaN is larger than all else, and -inf can win.
+        """
+
+    def edge_dots(self, call: Gather, own: Tensor, dots: Tensor) -> None:
+        """Fill dots [E], in the sum dtype, with each edge's sum over f of message[f] * own[row, f].
+
+        A feature that is not `chosen` adds exactly 0. `own` [rows, F] is laid out like the features.
+        `call.weight` is None, `call.reduce` is "sum", and E is at least 1.
+        """
 
 
 def sum_dtype(dtype: torch.dtype) -> torch.dtype:

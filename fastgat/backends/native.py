@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastgat.backends.interface import Call, Inputs, dropout_rule
+from fastgat.backends.interface import Call, Gather, Inputs, dropout_rule
 from fastgat.graph.mask import Mask
 
 DTYPES = {torch.float32: 0, torch.float64: 1, torch.float16: 2, torch.bfloat16: 3}
+REDUCTIONS = {"sum": 0, "mean": 1, "max": 2}
 
 
 def view(tensor: Tensor | None) -> tuple[int, tuple[int, ...]] | None:
@@ -39,4 +40,16 @@ def problem(call: Call) -> tuple[Any, ...]:
         view(stats),
         (options.slope_above, options.slope_below),
         None if seed is None else (seed.data_ptr(), *dropout_rule(options.dropout)),
+    )
+
+
+def gather(call: Gather) -> tuple[Any, ...]:
+    """A `Gather` as the modules' struct of that name."""
+    rows, reduce, features, *factors = call
+    *batch, _, width = features.shape
+    sizes = (batch[0] if batch else 1, rows.ptr.shape[0] - 1, rows.edge.shape[0], width)
+    return (
+        (DTYPES[features.dtype], REDUCTIONS[reduce], *sizes),
+        [t.data_ptr() for t in rows],
+        [view(t) for t in (features, *factors)],
     )

@@ -31,14 +31,14 @@ def check_rate(rate: Any, name: str = "dropout") -> float:
     return rate
 
 
-def check_features(tensor: Any, name: str, axes: str) -> None:
+def check_features(tensor: Any, name: str, axes: str, dims: int = 3) -> None:
     """Check the tensor that sets the dtype, device and batch shape of a call."""
     if not isinstance(tensor, Tensor) or tensor.dtype not in _FLOATS:
         raise TypeError(
             f"{name} must be a float32, float64, float16 or bfloat16 tensor, got {describe(tensor)}"
         )
     _check_layout(tensor, name)
-    if tensor.dim() < 3:
+    if tensor.dim() < dims:
         raise ValueError(f"{name} must have shape [..., {axes}], got {list(tensor.shape)}")
 
 
@@ -84,6 +84,26 @@ def check_inputs(inputs: Inputs, graph: Graph | None, value_name: str) -> tuple[
     return Inputs(value, src, dst, att, term, bias, weight), num_dst
 
 
+def check_aggregate(value: Tensor, graph: Graph | None, weight: Any) -> tuple[Tensor | None, int]:
+    """The weight, cast where autocast is on, and the number of targets."""
+    check_features(value, "value", "N_src, F", 2)
+    *batch, num_src, _ = value.shape
+    if graph is not None:
+        _check_graph(graph, value, "value", -2)
+    if weight is not None:
+        weight = _match(weight, "edge_weight", value, "value", False)
+    num_dst = _all_pairs_targets(num_src, ((weight, 2),)) if graph is None else graph.num_dst
+    if weight is not None:
+        edges = (num_dst, num_src) if graph is None or graph.is_dense else (graph.num_edges,)
+        if weight.shape[-len(edges) :] != edges or not _broadcasts(weight.shape[: -len(edges)], batch):
+            leading = f", alone or after the leading dimensions {batch} (each may be 1)" if batch else ""
+            raise ValueError(
+                f"edge_weight must have shape [{'E' if len(edges) == 1 else 'N_dst, N_src'}] = "
+                f"{list(edges)}{leading}, got {list(weight.shape)}"
+            )
+    return weight, num_dst
+
+
 _GAT_NAMES = ("score_src", "score_dst", "edge_score")
 _V2_NAMES = ("x_src", "x_dst", "edge_feat")
 
@@ -115,7 +135,7 @@ def _check_shape(tensor: Tensor, name: str, shape: tuple[int, ...], axes: str) -
         raise ValueError(f"{name} must have shape [{axes}] = {list(shape)}, got {list(tensor.shape)}")
 
 
-def _check_graph(graph: Any, value: Tensor, value_name: str) -> None:
+def _check_graph(graph: Any, value: Tensor, value_name: str, axis: int = -3) -> None:
     if not isinstance(graph, Graph):
         raise TypeError(
             f"graph must be a Graph or None, got {describe(graph)}: "
@@ -123,15 +143,15 @@ def _check_graph(graph: Any, value: Tensor, value_name: str) -> None:
         )
     if graph.device != value.device:
         raise ValueError(f"graph is on {graph.device}, but {value_name} is on {value.device}: use graph.to")
-    if graph.num_src != value.shape[-3]:
+    if graph.num_src != value.shape[axis]:
         raise ValueError(
-            f"{value_name} of shape {list(value.shape)} has {value.shape[-3]} sources on its third axis "
-            f"from the end, but graph has {graph.num_src}"
+            f"{value_name} of shape {list(value.shape)} has {value.shape[axis]} sources on its "
+            f"{'third' if axis == -3 else 'second'} axis from the end, but graph has {graph.num_src}"
         )
-    if graph.is_dense and not _broadcasts(graph.batch_shape, value.shape[:-3]):
+    if graph.is_dense and not _broadcasts(graph.batch_shape, value.shape[:axis]):
         raise ValueError(
             f"graph's mask has the leading dimensions {list(graph.batch_shape)}, but {value_name} has "
-            f"{list(value.shape[:-3])}: a mask has none, or as many, each equal or 1"
+            f"{list(value.shape[:axis])}: a mask has none, or as many, each equal or 1"
         )
 
 

@@ -35,8 +35,11 @@ def _unpack(problem: tuple[Any, ...]) -> tuple[Inputs, Structure | Mask, Options
 
 
 def _kernels(problem: tuple[Any, ...]) -> Any:
+    return recorded_kernels(problem[9], problem[0].device)
+
+
+def recorded_kernels(name: str, device: torch.device) -> Any:
     """The backend chosen when the call was traced or, for a program that has since moved, the best here."""
-    name, device = problem[9], problem[0].device
     usable = selection.available_backends(device)[:-1]
     if not usable:
         raise RuntimeError(f"this program calls fastgat's fused kernels, and none runs on {device} here")

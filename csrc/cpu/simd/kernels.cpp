@@ -24,8 +24,10 @@ AttentionKernels attention(const Problem& p) {
 
 }  // namespace
 
+GatherKernels gather_kernels(const Gather&);
 DenseKernels dense(const Problem& p, bool is_backward);
 
-extern const Kernels kKernels = {kNarrowBytes, attention, dense, drop_elements, pack_row, count_bits};
+extern const Kernels kKernels = {kNarrowBytes, attention,  dense,         drop_elements,
+                                 pack_row,     count_bits, gather_kernels};
 
 }  // namespace fastgat::cpu::FASTGAT_ISA

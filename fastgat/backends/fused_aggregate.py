@@ -1,0 +1,114 @@
+"""What all fused backends share for `aggregate`: its forward and backward as calls of two kernels."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fastgat._runtime import addressable
+from fastgat.backends import fused
+from fastgat.backends.interface import AggregateKernels, Gather, sum_dtype
+from fastgat.graph.mask import Mask
+from fastgat.graph.structure import Structure
+
+
+def forward(
+    kernels: AggregateKernels,
+    value: Tensor,
+    weight: Tensor | None,
+    structure: Structure | Mask,
+    reduce: str,
+    save: bool,
+) -> tuple[Tensor, Tensor | None]:
+    """The output and, for "max" if `save`, the winning edges in the same shape."""
+    shape = (*value.shape[:-2], structure.num_dst, value.shape[-1])
+    rows = _rows(structure)
+    features = _features(kernels, value, structure)
+    out = fused.allocate(value, (*features.shape[:-2], rows.num_dst, features.shape[-1]), value.dtype)
+    winner = torch.empty_like(out, dtype=torch.int32) if save and reduce == "max" else None
+    if out.numel():
+        call = Gather(rows.by_dst, reduce, features, _weight(weight, features, structure), None, None)
+        kernels.gather(call, out, winner)
+    return _restored(out, shape), None if winner is None else _restored(winner, shape)
+
+
+def backward(
+    kernels: AggregateKernels,
+    value: Tensor | None,
+    weight: Tensor | None,
+    structure: Structure | Mask,
+    reduce: str,
+    winner: Tensor | None,
+    d_out: Tensor,
+    needed: Sequence[bool],
+) -> tuple[Tensor | None, Tensor | None]:
+    """The gradients of value and weight, where `needed`. Only the weight's reads `value`."""
+    rows, dtype = _rows(structure), sum_dtype(d_out.dtype)
+    features = _features(kernels, d_out, structure)
+    *batch, _, width = features.shape
+    scale = rows.by_dst.ptr.diff().clamp_(min=1).to(dtype).reciprocal_() if reduce == "mean" else None
+    if winner is not None:
+        winner = addressable(_padded(_joined(winner, structure), width, -1)).contiguous()
+    call = Gather(rows.by_src, "sum", features, None, scale, winner)
+    d_value = d_weight = None
+    if needed[0]:
+        d_value = fused.allocate(d_out, (*batch, rows.num_src, width), d_out.dtype)
+        if d_value.numel():
+            kernels.gather(call._replace(weight=_weight(weight, features, structure)), d_value, None)
+        d_value = _restored(d_value, (*d_out.shape[:-2], structure.num_src, d_out.shape[-1]))
+    if needed[1]:
+        assert value is not None and weight is not None
+        dots = fused.allocate(d_out, (*batch, rows.num_edges), dtype)
+        if dots.numel():
+            kernels.edge_dots(call, _features(kernels, value, structure), dots)
+        if isinstance(structure, Mask):
+            pairs = dots.new_zeros((*d_out.shape[:-2], weight.shape[-1]))
+            dots = _by_pair(pairs, structure).index_copy_(-1, _pair_ids(structure), dots).view(pairs.shape)
+        if dots.dim() > weight.dim():
+            dots = fused.ordered_sum(dots, 0).squeeze(0)
+        d_weight = dots.to(weight.dtype)
+    return d_value, d_weight
+
+
+def _rows(structure: Structure | Mask) -> Structure:
+    return structure.structure() if isinstance(structure, Mask) else structure
+
+
+def _joined(tensor: Tensor, structure: Structure | Mask) -> Tensor:
+    """Samples that have a mask each are one large graph."""
+    return tensor.flatten(0, 1) if structure.batch_shape else tensor
+
+
+def _features(kernels: AggregateKernels, tensor: Tensor, structure: Structure | Mask) -> Tensor:
+    width = kernels.padded_width(tensor.shape[-1], tensor.dtype)
+    tensor = addressable(_padded(_joined(tensor, structure), width, 0))
+    return tensor if tensor.stride(-1) == 1 else tensor.clone(memory_format=torch.contiguous_format)
+
+
+def _weight(weight: Tensor | None, features: Tensor, structure: Structure | Mask) -> Tensor | None:
+    if weight is None:
+        return None
+    if isinstance(structure, Mask):
+        weight = _by_pair(weight, structure).index_select(-1, _pair_ids(structure))
+    return addressable(weight.to(sum_dtype(features.dtype))).expand(*features.shape[:-2], weight.shape[-1])
+
+
+def _by_pair(weight: Tensor, mask: Mask) -> Tensor:
+    return weight.expand(*mask.batch_shape, weight.shape[-1]).flatten() if mask.batch_shape else weight
+
+
+def _pair_ids(mask: Mask) -> Tensor:
+    src, dst = mask.structure().edge_index().long()
+    return dst * mask.num_src + src % max(mask.num_src, 1)
+
+
+def _padded(tensor: Tensor, width: int, fill: int) -> Tensor:
+    return tensor if tensor.shape[-1] == width else F.pad(tensor, (0, width - tensor.shape[-1]), value=fill)
+
+
+def _restored(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """Never a view, which autograd would forbid the caller to edit in place."""
+    if tensor.shape[-1] != shape[-1]:
+        tensor = torch.narrow_copy(tensor, -1, 0, shape[-1])
+    return tensor if tensor.shape == shape else tensor.resize_(shape)
