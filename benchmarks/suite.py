@@ -47,6 +47,12 @@ def _shape(text: str) -> tuple[int, int]:
     return int(match[1]), int(match[2])
 
 
+def _size(text: str) -> tuple[int, ...]:
+    if not re.fullmatch(r"([1-9]\d*[x×]){3}[1-9]\d*", text):
+        raise argparse.ArgumentTypeError(f"expected B, N, H and D such as 32x207x4x16, got {text!r}")
+    return tuple(map(int, re.split("[x×]", text)))
+
+
 def _preset(name: str) -> Preset:
     if name not in PRESETS:
         raise argparse.ArgumentTypeError(f"expected one of {', '.join(PRESETS)}, got {name!r}")
@@ -62,6 +68,8 @@ def _parser() -> argparse.ArgumentParser:
     add("--workloads", nargs="+", choices=WORKLOADS)
     add("--graphs", nargs="+", metavar="GRAPH", help=f"names in the data folder, paths, or {SYNTHETIC}")
     add("--shapes", nargs="+", type=_shape, metavar="HxD")
+    add("--sizes", nargs="+", type=_size, metavar="BxNxHxD", help="of the dense workloads")
+    add("--densities", nargs="+", type=arguments.density, metavar="P", help="of their masks; all for no mask")
     add("--score", nargs="+", choices=SCORES, dest="scores")
     add("--dropout", nargs="+", type=arguments.dropout_rate, dest="dropouts", metavar="P")
     add("--dtype", nargs="+", choices=DTYPES, dest="dtypes")

@@ -36,7 +36,8 @@ def _entries() -> list[Any]:
                 skip = pytest.mark.skip(reason=str(reason))
                 entries.append(pytest.param(None, None, None, id=f"{label}-{graph}", marks=skip))
         for case in cases:
-            group = f"{label}-{case.workload}-{Path(case.path or SYNTHETIC).stem}-{case.heads}x{case.dim}"
+            place = str(case.pairs).replace(" ", "_") if case.pairs else Path(case.path or SYNTHETIC).stem
+            group = f"{label}-{case.workload}-{place}-{case.heads}x{case.dim}"
             group += f"-{case.score}" if len(preset.scores) > 1 else ""
             for name in (OURS, *select(preset.peers, case.workload)):
                 entries.append(pytest.param(case, name, group, id=f"{group}-{name}"))

@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 
 from fastgat.bench.case import Case
-from fastgat.bench.workloads import Results
+from fastgat.bench.workload import Results
 
 # On the norm of the difference over the norm of the result. A rounding error that moves a score across
 # LeakyReLU's kink changes a derivative outright, so gradients agree to about the root of the precision.

@@ -7,7 +7,8 @@ import torch
 
 from fastgat.data import GraphData, load_graph_or_dataset, synthetic_citations
 
-WORKLOADS = ("operator", "forward", "layer", "cold", "batches", "train")
+DENSE_WORKLOADS = ("dense", "dense-layer")
+WORKLOADS = ("operator", "forward", "layer", "cold", "batches", "train", *DENSE_WORKLOADS)
 LAYER_WORKLOADS = ("layer", "cold", "batches")
 DROP_INS = ("pyg", "dgl")
 SCORES = ("gat", "gatv2")
@@ -19,16 +20,36 @@ EDGE_DIM = 8
 BATCH_SIZE = 32
 
 
+@dataclass(frozen=True)
+class Pairs:
+    """The graphs of a dense workload. `density` is each pair's chance of an edge; None means no mask."""
+
+    batch: int = 32
+    nodes: int = 207
+    density: float | None = 0.3
+
+    def __post_init__(self) -> None:
+        if self.batch < 1 or self.nodes < 1:
+            raise ValueError(f"batch and nodes must be at least 1, got {self.batch} and {self.nodes}")
+        if self.density is not None and not 0 <= self.density <= 1:
+            raise ValueError(f"density must be from 0 to 1, got {self.density}")
+
+    def __str__(self) -> str:
+        mask = "all pairs" if self.density is None else f"density {100 * self.density:g}%"
+        return f"B={self.batch} N={self.nodes} {mask}"
+
+
 @dataclass(frozen=True, kw_only=True)
 class Case:
     """A workload and its parameters, as plain values from which another process rebuilds the inputs.
 
     `path` is a graph file, or None for the synthetic citation graph. `edge_terms` adds `edge_bias`
     and `edge_weight` to an operator, and `EDGE_DIM` edge features to a layer. With `drop_in`, fastgat's
-    layer is its drop-in for that library's.
+    layer is its drop-in for that library's. A dense workload has `pairs` in place of a path.
     """
 
     path: str | None = None
+    pairs: Pairs | None = None
     workload: str = "operator"
     heads: int = 8
     dim: int = 8
@@ -56,6 +77,16 @@ class Case:
             raise ValueError(f"a drop-in is a layer, so it has no {self.workload} workload")
         if self.drop_in == "dgl" and (self.workload == "batches" or self.edge_terms):
             raise ValueError("the DGL drop-ins are measured without batches and without edge terms")
+        if self.workload == "dense-layer" and self.edge_terms:
+            raise ValueError("workload 'dense-layer' has no edge terms; 'dense' has")
+        if self.workload in DENSE_WORKLOADS:
+            if self.path is not None:
+                raise ValueError(f"workload {self.workload!r} draws its own masks, and takes no graph file")
+            object.__setattr__(self, "pairs", self.pairs or Pairs())
+        elif self.pairs is not None:
+            raise ValueError(
+                f"batch, nodes and density are for the workloads {' and '.join(DENSE_WORKLOADS)}"
+            )
         _check_device(self.device)
 
     @property
@@ -67,12 +98,23 @@ class Case:
         return _load(self.path)
 
     @property
+    def graph_name(self) -> str:
+        return str(self.pairs) if self.pairs else self.data.name
+
+    @property
+    def batch(self) -> int:
+        return self.pairs.batch if self.pairs else 1
+
+    @property
     def num_nodes(self) -> int:
-        return self.data.graph.num_dst
+        return self.pairs.nodes if self.pairs else self.data.graph.num_dst
 
     @property
     def num_edges(self) -> int:
-        """Edges once every node has exactly one self-loop, as in every workload."""
+        """Edges once every node has exactly one self-loop, as in every workload. Of masks, the mean."""
+        if self.pairs:
+            share = 1 if self.pairs.density is None else self.pairs.density
+            return round(self.batch * self.num_nodes * (1 + share * (self.num_nodes - 1)))
         src, dst = self.data.graph.edge_index
         return int((src != dst).sum()) + self.num_nodes
 

@@ -14,7 +14,8 @@ from fastgat.bench.contenders import CONTENDERS, OURS
 from fastgat.bench.contenders.base import Skipped
 from fastgat.bench.memory import needs_fresh_process, peak, server_starting
 from fastgat.bench.timing import interleave, time_once
-from fastgat.bench.workloads import Step, make_workload
+from fastgat.bench.workload import Step
+from fastgat.bench.workloads import make_workload
 
 Progress = Callable[[Sequence[str], str], Iterable[str]]
 
@@ -114,7 +115,7 @@ def measure(
     for name in progress(timed, "memory") if memory else ():
         with _noting(name, entries[name], "memory "):
             entries[name].peak_bytes = peak(case, name)
-    return Cell(case, case.data.name, case.num_nodes, case.num_edges, entries)
+    return Cell(case, case.graph_name, case.num_nodes, case.num_edges, entries)
 
 
 def _enter_all(case: Case, entries: dict[str, Entry], progress: Progress) -> dict[str, Callable[[], float]]:

@@ -18,7 +18,8 @@ from fastgat.bench.case import Case
 from fastgat.bench.contenders import CONTENDERS
 from fastgat.bench.contenders.base import Skipped
 from fastgat.bench.machine import synchronize
-from fastgat.bench.workloads import Step, make_workload
+from fastgat.bench.workload import Step
+from fastgat.bench.workloads import make_workload
 
 _M_MMAP_THRESHOLD = -3  # mallopt's parameter, from <malloc.h>
 _OWN_MAPPING_BYTES = 1 << 14

@@ -4,7 +4,7 @@ import itertools
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from fastgat.bench.case import SCORES, Case
+from fastgat.bench.case import DENSE_WORKLOADS, SCORES, Case, Pairs
 from fastgat.bench.contenders import PEERS
 
 SYNTHETIC = "synthetic"
@@ -17,6 +17,14 @@ class Preset:
     workloads: tuple[str, ...] = ("operator", "forward", "layer", "cold")
     graphs: tuple[str, ...] = ("cora", "pubmed", "amazon_photo", "tolokers", "blogcatalog")
     shapes: tuple[tuple[int, int], ...] = ((8, 8), (8, 32))
+    # The dense workloads take these, (B, N, H, D) and densities, in place of graphs and shapes.
+    sizes: tuple[tuple[int, int, int, int], ...] = (
+        (64, 64, 4, 16),
+        (32, 207, 4, 16),
+        (1, 2048, 8, 8),
+        (1, 2048, 4, 64),
+    )
+    densities: tuple[float | None, ...] = (0.05, 0.3, 1.0)
     scores: tuple[str, ...] = ("gat",)
     dropouts: tuple[float, ...] = (0.0,)
     dtypes: tuple[str, ...] = ("float32",)
@@ -26,11 +34,11 @@ class Preset:
 
     def cases(self, folder: str | None, device: str) -> list[Case]:
         """The cases, with graphs that are not paths looked up in `folder`."""
-        paths = [_locate(graph, folder) for graph in self.graphs]
-        axes = (self.workloads, self.scores, self.dtypes, self.dropouts, paths, self.shapes)
+        axes = (self.workloads, self.scores, self.dtypes, self.dropouts)
         return [
             Case(
                 path=path,
+                pairs=pairs,
                 workload=workload,
                 heads=heads,
                 dim=dim,
@@ -41,10 +49,21 @@ class Preset:
                 drop_in=self.drop_in,
                 device=device,
             )
-            for workload, score, dtype, dropout, path, (heads, dim) in itertools.product(*axes)
+            for workload, score, dtype, dropout in itertools.product(*axes)
+            for path, pairs, (heads, dim) in self._places(workload, folder)
         ]
 
+    def _places(
+        self, workload: str, folder: str | None
+    ) -> list[tuple[str | None, Pairs | None, tuple[int, int]]]:
+        if workload in DENSE_WORKLOADS:
+            return [
+                (None, Pairs(*size[:2], share), size[2:]) for size in self.sizes for share in self.densities
+            ]
+        return [(_locate(graph, folder), None, shape) for graph in self.graphs for shape in self.shapes]
 
+
+_DENSE = Preset(workloads=("dense",), graphs=(SYNTHETIC,), peers=("plain", "plain-compiled", "flex"))
 _PYG = Preset(workloads=("layer", "cold"), scores=SCORES, drop_in="pyg", peers=("pyg",))
 _MOLECULES = replace(_PYG, workloads=("batches",), graphs=("mutag",))
 
@@ -63,6 +82,13 @@ PRESETS = {
     "molecules": _MOLECULES,
     "molecules-edges": replace(_MOLECULES, edge_terms=True),
     "dgl": Preset(workloads=("layer",), scores=SCORES, drop_in="dgl", peers=("dgl",)),
+    "dense": _DENSE,
+    "dense-gatv2": replace(_DENSE, scores=("gatv2",), peers=("plain", "plain-compiled")),
+    "dense-layer": replace(_DENSE, workloads=("dense-layer",), peers=("dense", "dense-pairwise")),
+    "dense-large": replace(_DENSE, sizes=((1, 20_000, 8, 8),), densities=(0.3,), peers=()),
+    "all-pairs": replace(
+        _DENSE, sizes=tuple((1, 10**n, 4, 16) for n in (4, 5, 6)), densities=(None,), peers=()
+    ),
 }
 
 

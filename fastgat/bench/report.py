@@ -14,6 +14,8 @@ WORKLOAD_TITLES = {
     "cold": f"layer from {IN_FEATURES} features, forward + backward, a new graph each call",
     "batches": f"layer from {IN_FEATURES} features, forward + backward, on batches of {BATCH_SIZE} graphs",
     "train": "training step of pyGAT's model",
+    "dense": "operator, forward + backward, new dense masks or all pairs",
+    "dense-layer": f"layer from {IN_FEATURES} features, forward + backward, new dense masks or all pairs",
 }
 
 

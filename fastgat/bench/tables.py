@@ -53,7 +53,7 @@ def summary(cells: Iterable[Cell]) -> list[dict[str, Any]]:
 def _groups(cells: Iterable[Cell]) -> dict[Case, list[Cell]]:
     groups: dict[Case, list[Cell]] = {}
     for cell in cells:
-        groups.setdefault(replace(cell.case, path=None, heads=1, dim=1), []).append(cell)
+        groups.setdefault(replace(cell.case, path=None, pairs=None, heads=1, dim=1), []).append(cell)
     return groups
 
 

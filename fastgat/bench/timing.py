@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from time import perf_counter
 
 from fastgat.bench.machine import synchronize
-from fastgat.bench.workloads import Step
+from fastgat.bench.workload import Step
 
 # More turns spread a busy spell of the machine more evenly, but each turn starts with cold caches.
 TURNS = 9

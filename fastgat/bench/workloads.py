@@ -1,8 +1,7 @@
-"""The workloads: seeded inputs for a case, and the step that each contender runs on them."""
+"""The workloads on a graph file, and the choice among all workloads."""
 
 import itertools
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -10,77 +9,27 @@ from torch import Tensor
 
 from fastgat.bench.case import BATCH_SIZE, EDGE_DIM, IN_FEATURES, Case
 from fastgat.bench.contenders import CONTENDERS, OURS
-from fastgat.bench.contenders.base import Contender, Skipped
+from fastgat.bench.contenders.base import Contender
+from fastgat.bench.dense_workloads import DenseLayer, DenseOperator
 from fastgat.bench.edges import add_loops, adjacency, sort_by_target
-from fastgat.bench.machine import require_memory
+from fastgat.bench.workload import Results, Step, Workload
 from fastgat.graph import cache
 
-Results = dict[str, Tensor]
 
-
-class Step(NamedTuple):
-    """`run` is what is measured, and returns what is compared. `setup` precedes each run, unmeasured."""
-
-    run: Callable[[], Results]
-    setup: Callable[[], None] = lambda: None
-
-    def once(self) -> Results:
-        self.setup()
-        return self.run()
-
-
-class Workload:
-    """The inputs of one case, which all contenders share."""
-
+class _OnGraph(Workload):
     def __init__(self, case: Case, precision: torch.dtype) -> None:
-        self.case = case
+        super().__init__(case, precision)
         self.edge_index = case.data.graph.edge_index.to(case.device, torch.int64).contiguous()
-        self._precision = precision
-        self._generator = torch.Generator().manual_seed(0)
-        rows = case.num_nodes * case.heads * case.dim
-        self._require(_NODE_TENSORS * rows, f"heads × dim = {case.heads} × {case.dim} on this graph")
-
-    def step(self, contender: Contender) -> Step:
-        """The contender's step, or `Skipped` if it cannot run this case."""
-        if self.case.workload not in contender.workloads:
-            raise Skipped(f"it has no {self.case.workload} workload, only {', '.join(contender.workloads)}")
-        require_memory(contender.footprint(self.case), self.case.device)
-        return self._step(contender)
-
-    def _step(self, contender: Contender) -> Step:
-        raise NotImplementedError
-
-    def _random(self, *shape: int, scale: float = 1.0) -> Tensor:
-        # Drawn in one dtype on the CPU, so that every dtype and device gets the same problem.
-        values = scale * torch.randn(shape, dtype=torch.float32, generator=self._generator)
-        return values.to(self._precision).to(self.case.device, self.case.torch_dtype)
-
-    def _require(self, elements: int, what: str) -> None:
-        try:
-            require_memory(elements * self.case.torch_dtype.itemsize, self.case.device)
-        except Skipped as reason:
-            raise ValueError(f"{what} {reason}") from None
 
 
-class Operator(Workload):
+class Operator(_OnGraph):
     """Attention from values and scores on a prepared graph: forward + backward, or forward alone."""
 
     def __init__(self, case: Case, precision: torch.dtype) -> None:
         super().__init__(case, precision)
         nodes, heads, dim = case.num_nodes, case.heads, case.dim
         self.edge_index = sort_by_target(add_loops(self.edge_index, nodes), nodes)
-        if case.score == "gat":
-            self.tensors = {
-                "value": self._random(nodes, heads, dim),
-                "score_src": self._random(nodes, heads),
-                "score_dst": self._random(nodes, heads),
-            }
-        else:
-            self.tensors = {
-                "x_src": self._random(nodes, heads, dim),
-                "x_dst": self._random(nodes, heads, dim),
-                "att": self._random(heads, dim, scale=dim**-0.5),
-            }
+        self.tensors = self._operator_inputs(nodes)
         terms = ("edge_bias", "edge_weight") if case.edge_terms else ()
         self.edge_terms = {name: self._random(self.edge_index.shape[1], heads) for name in terms}
         self.upstream = self._random(nodes, heads, dim)
@@ -106,26 +55,15 @@ class Operator(Workload):
         return Step(forward_backward)
 
 
-class Layer(Workload):
+class Layer(_OnGraph):
     """A hidden layer's forward + backward, on one graph or (cold) on a new one each call."""
 
     def __init__(self, case: Case, precision: torch.dtype) -> None:
         super().__init__(case, precision)
-        width = case.heads * case.dim
-        projections = (
-            {"src": IN_FEATURES} if case.score == "gat" else {"src": IN_FEATURES, "dst": IN_FEATURES}
-        )
-        vectors = ["att_src", "att_dst"] if case.score == "gat" else ["att"]
-        if case.edge_terms:
-            projections["edge"] = EDGE_DIM
-            vectors += ["att_edge"] if case.score == "gat" else []
-        self.weights = {
-            name: self._random(width, size, scale=size**-0.5) for name, size in projections.items()
-        }
-        self.weights |= {name: self._random(case.heads, case.dim, scale=case.dim**-0.5) for name in vectors}
+        self.weights = self._layer_weights()
         self.x = self._random(case.num_nodes, IN_FEATURES).requires_grad_()
         self.edge_attr = self._random(self.edge_index.shape[1], EDGE_DIM) if case.edge_terms else None
-        self.upstream = self._random(case.num_nodes, width)
+        self.upstream = self._random(case.num_nodes, case.heads * case.dim)
 
     def _step(self, contender: Contender) -> Step:
         layer = contender.layer(self.case, self.weights)
@@ -190,7 +128,7 @@ def _differentiate(layer: Any, x: Tensor, graph: tuple[Any, ...], upstream: Tens
     return {"output": out, "gradient of x": torch.autograd.grad(out, [x, *layer.parameters], upstream)[0]}
 
 
-class Train(Workload):
+class Train(_OnGraph):
     """One step of pyGAT's training loop, with dense features and a dense adjacency."""
 
     def __init__(self, case: Case, precision: torch.dtype) -> None:
@@ -238,8 +176,6 @@ class Train(Workload):
         return Step(run)
 
 
-# N×H×D tensors that any step holds at once: inputs, output, upstream gradient and gradients.
-_NODE_TENSORS = 6
 _KINDS = {
     "operator": Operator,
     "forward": Operator,
@@ -247,6 +183,8 @@ _KINDS = {
     "cold": Layer,
     "batches": Batches,
     "train": Train,
+    "dense": DenseOperator,
+    "dense-layer": DenseLayer,
 }
 
 

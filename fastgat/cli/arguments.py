@@ -33,6 +33,11 @@ non_negative_float = _number(float, lambda value: 0 <= value < math.inf, "a numb
 dropout_rate = _number(float, lambda value: 0 <= value < 1, "a rate of at least 0 and below 1")
 
 
+def density(text: str) -> float | None:
+    """A share of the pairs, or None for no mask at all."""
+    return None if text == "all" else _number(float, lambda value: 0 <= value <= 1, "0 to 1, or all")(text)
+
+
 def available_devices() -> list[torch.device]:
     """The CPU, then each GPU that PyTorch sees."""
     return [torch.device("cpu"), *(torch.device("cuda", index) for index in range(torch.cuda.device_count()))]

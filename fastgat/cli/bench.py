@@ -7,6 +7,8 @@ examples:
   fastgat bench                                    one layer on a synthetic citation graph
   fastgat bench cora.npz --workload train --heads 8 --dropout 0.6 --peers dense
   fastgat bench pubmed.npz --workload operator --heads 8 --dim 32 --peers all
+  fastgat bench --workload dense --batch 32 --nodes 207 --density 0.3 --heads 4 --dim 16
+  fastgat bench --workload dense --batch 1 --nodes 100000 --density all
 """
 
 import argparse
@@ -14,14 +16,14 @@ import sys
 
 from fastgat.bench import report
 from fastgat.bench.agreement import Mismatch
-from fastgat.bench.case import DTYPES, SCORES, WORKLOADS, Case
+from fastgat.bench.case import DTYPES, SCORES, WORKLOADS, Case, Pairs
 from fastgat.bench.cell import Cell, measure
 from fastgat.bench.contenders import CHOICES, select
 from fastgat.bench.machine import describe
 from fastgat.cli import arguments
 from fastgat.cli.output import print_json, print_table, progress
 
-_DEFAULT_PEERS = ("dense", "dense-pairwise", "pyg", "dgl")
+_DEFAULT_PEERS = ("dense", "dense-pairwise", "plain", "pyg", "dgl")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,6 +38,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--heads", type=arguments.positive_int, default=1, metavar="H", help="heads (default: 1)")
     add("--dim", type=arguments.positive_int, default=8, metavar="D", help="width of a head (default: 8)")
+    for name, kind, meaning in (
+        ("batch", arguments.positive_int, "samples"),
+        ("nodes", arguments.positive_int, "nodes of a sample"),
+        ("density", arguments.density, "share of pairs that are edges, or all for no mask"),
+    ):
+        text = f"dense workloads: {meaning} (default: {getattr(Pairs, name)})"
+        add(f"--{name}", type=kind, default=argparse.SUPPRESS, help=text)
     add("--dtype", choices=DTYPES, default="float32", help="of inputs and weights (default: float32)")
     add("--dropout", type=arguments.dropout_rate, default=0.0, metavar="P", help="dropout rate (default: 0)")
     add("--score", choices=SCORES, default="gat", help="the attention function (default: gat)")
@@ -63,8 +72,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    sizes = {name: getattr(args, name) for name in ("batch", "nodes", "density") if name in args}
     case = Case(
         path=args.data,
+        pairs=Pairs(**sizes) if sizes else None,
         workload=args.workload,
         heads=args.heads,
         dim=args.dim,

@@ -2,9 +2,10 @@
 
 Runs GAT and GATv2 forward and backward on every device, backend, CPU
 instruction set and dtype, with dropout, edge terms, returned attention, hubs,
-empty rows, bipartite graphs, batches and odd shapes. An output may be off by
-twice the reference's own error in that dtype and a gradient by three times,
-plus a few units in the last place. The exit status is 1 if any is not.
+empty rows, bipartite graphs, batches, dense masks, all pairs and odd shapes.
+An output may be off by twice the reference's own error in that dtype and a
+gradient by three times, plus a few units in the last place. The exit status
+is 1 if any is not.
 
 examples:
   fastgat check
@@ -20,7 +21,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fastgat.backends import available_backends, backend_status, cpu, use_backend
+from fastgat.backends import available_backends, backend_status, cpu, sorting, use_backend
 from fastgat.cli.arguments import available_devices
 from fastgat.cli.check_cases import CASES, Case
 from fastgat.cli.output import print_json, print_table, progress
@@ -76,7 +77,7 @@ def _measure(
         for instruction_set in cpu.instruction_sets() if backend == "cpu" else [None]:
             target = _Target(str(device), backend, instruction_set, str(dtype).removeprefix("torch."))
             if backend != "reference":
-                with target.active():
+                with target.active(), sorting.forced(True) if case.sorted else nullcontext():
                     deviations = yardstick.measure()
                 yield target, deviations
             elif dtype != torch.float64:  # In float64 the reference would be compared with itself.

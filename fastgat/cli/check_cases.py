@@ -15,7 +15,7 @@ _HUB_SOURCES = 5000
 
 @dataclass(frozen=True)
 class Case:
-    """One call on a random graph, which has parallel edges and, as its last target, an empty row."""
+    """One call on a random graph, whose last target is an empty row. An edge list has parallel edges."""
 
     name: str
     v2: bool = False
@@ -26,6 +26,10 @@ class Case:
     num_dst: int = 37
     num_edges: int = 211
     hub: bool = False  # Target 0 attends to every source, and source 0 has as many edges.
+    density: float | None = None  # Of a dense mask, in place of the edge list.
+    mask_batch: tuple[int, ...] = ()
+    all_pairs: bool = False
+    sorted: bool = False  # Sort although the case is small: the reference could not hold a large one.
     batch: tuple[int, ...] = ()
     edge_terms: bool = False
     score_scale: float = 1.0
@@ -36,17 +40,24 @@ class Case:
     def build(self, device: torch.device, dtype: torch.dtype) -> tuple[Callable[..., Any], dict[str, Any]]:
         """The operator and its keyword arguments, which are the same on every call."""
         generator = torch.Generator().manual_seed(0)
-        graph = self.graph(generator)
-        tensors = self._tensors(graph.num_edges, generator)
+        graph = None if self.all_pairs else self.graph(generator)
+        edges = (self.num_dst, self.num_src) if graph is None or graph.is_dense else (graph.num_edges,)
+        tensors = self._tensors(edges, generator)
         return gatv2_attention if self.v2 else gat_attention, {
             **{name: tensor.to(device, dtype) for name, tensor in tensors.items()},
-            "graph": graph.to(device),
+            "graph": None if graph is None else graph.to(device),
             "negative_slope": self.negative_slope,
             "dropout": self.dropout,
             "return_attention": self.return_attention,
         }
 
     def graph(self, generator: torch.Generator) -> Graph:
+        if self.density is not None:
+            mask = (
+                torch.rand(*self.mask_batch, self.num_dst, self.num_src, generator=generator) < self.density
+            )
+            mask[..., -1, :] = False
+            return Graph.from_adjacency(mask)
         count = self.num_edges + (2 * self.num_src if self.hub else 0)
         src = torch.randint(self.num_src, (count,), generator=generator)
         dst = torch.randint(self.num_dst - 1, (count,), generator=generator)
@@ -55,9 +66,12 @@ class Case:
             src[-self.num_src :] = 0
         return Graph.from_edge_index(torch.stack([src, dst]), (self.num_src, self.num_dst))
 
-    def _tensors(self, num_edges: int, generator: torch.Generator) -> dict[str, Tensor]:
+    def _tensors(self, edges: tuple[int, ...], generator: torch.Generator) -> dict[str, Tensor]:
         def random(rows: int, *width: int) -> Tensor:
             return torch.randn(*self.batch, rows, self.heads, *width, generator=generator)
+
+        def per_edge(*width: int) -> Tensor:
+            return torch.randn(*self.batch, *edges, self.heads, *width, generator=generator)
 
         if self.v2:
             tensors = {
@@ -74,10 +88,8 @@ class Case:
                 "score_dst": random(self.num_dst) * self.score_scale,
             }
         if self.edge_terms:
-            tensors |= (
-                {"edge_feat": random(num_edges, self.width)} if self.v2 else {"edge_score": random(num_edges)}
-            )
-            tensors |= {"edge_bias": random(num_edges), "edge_weight": random(num_edges)}
+            tensors |= {"edge_feat": per_edge(self.width)} if self.v2 else {"edge_score": per_edge()}
+            tensors |= {"edge_bias": per_edge(), "edge_weight": per_edge()}
         return tensors
 
 
@@ -100,5 +112,28 @@ CASES = (
     Case("GATv2, hub, dropout", v2=True, heads=2, num_src=_HUB_SOURCES, hub=True, dropout=0.5),
     Case(
         "GATv2, edge terms, attention, dropout", v2=True, edge_terms=True, return_attention=True, dropout=0.3
+    ),
+    Case("GAT, dense mask, 4x16", density=0.6, heads=4, width=16, num_src=131, num_dst=70),
+    Case("GAT, sparse mask for all samples", density=0.01, num_src=131, num_dst=70, batch=(2,)),
+    Case("GAT, a mask for each sample, dropout", density=0.5, batch=(2, 3), mask_batch=(2, 1), dropout=0.3),
+    Case(
+        "GAT, dense edge terms, attention",
+        density=0.5,
+        batch=(2,),
+        mask_batch=(2,),
+        edge_terms=True,
+        return_attention=True,
+    ),
+    Case("GAT, all pairs, dropout", all_pairs=True, num_dst=19, dropout=0.3),
+    Case("GAT, all pairs by sorting", all_pairs=True, num_src=531, num_dst=77, batch=(2,), sorted=True),
+    Case("GAT, sorting, large scores", all_pairs=True, score_scale=100.0, sorted=True),
+    Case("GATv2, a mask for each sample", v2=True, density=0.5, batch=(2,), mask_batch=(2,)),
+    Case(
+        "GATv2, all pairs, edge terms, dropout",
+        v2=True,
+        all_pairs=True,
+        num_dst=19,
+        edge_terms=True,
+        dropout=0.3,
     ),
 )

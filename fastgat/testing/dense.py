@@ -37,11 +37,15 @@ class DenseGATLayer(nn.Module):
         self.W = nn.Parameter(nn.init.xavier_uniform_(torch.empty(in_features, out_features), gain=1.414))
         self.a = nn.Parameter(nn.init.xavier_uniform_(torch.empty(2 * out_features, 1), gain=1.414))
 
-    def forward(self, h: Tensor, adj: Tensor) -> Tensor:
-        """Map `h [..., N, in_features]` to `[..., N, out_features]`; i attends to j where `adj[i, j] > 0`."""
+    def forward(self, h: Tensor, adj: Tensor | None) -> Tensor:
+        """Map `h [..., N, in_features]` to `[..., N, out_features]`.
+
+        i attends to j where `adj[..., i, j] > 0`, or to every j without `adj`.
+        """
         value = h @ self.W
         score = F.leaky_relu(self._pair_scores(value), self.alpha)
-        score = torch.where(adj > 0, score, max(_NON_EDGE, torch.finfo(score.dtype).min))
+        if adj is not None:
+            score = torch.where(adj > 0, score, max(_NON_EDGE, torch.finfo(score.dtype).min))
         out = F.dropout(score.softmax(dim=-1), self.dropout, self.training) @ value
         return F.elu(out) if self.concat else out
 
@@ -80,7 +84,7 @@ class DenseGAT(nn.Module):
             self.add_module(f"attention_{index}", head)
         self.out_att = DenseGATLayer(nhid * nheads, nclass, dropout, alpha, concat=False, pairwise=pairwise)
 
-    def forward(self, x: Tensor, adj: Tensor) -> Tensor:
+    def forward(self, x: Tensor, adj: Tensor | None) -> Tensor:
         """Return log-probabilities `[..., N, nclass]`."""
         x = F.dropout(x, self.dropout, self.training)
         hidden = torch.cat([head(x, adj) for head in self.attentions], dim=-1)

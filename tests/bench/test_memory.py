@@ -15,7 +15,7 @@ pytestmark = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs
 KNOWN_PEAK = """
 import torch
 from fastgat.bench.memory import peak_bytes
-from fastgat.bench.workloads import Step
+from fastgat.bench.workload import Step
 
 def run():
     for _ in range(3):

@@ -1,5 +1,5 @@
 from fastgat.bench import timing
-from fastgat.bench.workloads import Step
+from fastgat.bench.workload import Step
 
 
 def run(costs, budget):

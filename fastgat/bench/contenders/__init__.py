@@ -7,6 +7,7 @@ from fastgat.bench.contenders.dense import Dense
 from fastgat.bench.contenders.dgl import DGL
 from fastgat.bench.contenders.floor import Floor
 from fastgat.bench.contenders.fused import Fused, FusedWithoutDropout
+from fastgat.bench.contenders.plain import Flex, Plain
 from fastgat.bench.contenders.pyg import PyG
 
 CONTENDERS: dict[str, Contender] = {
@@ -20,6 +21,9 @@ CONTENDERS: dict[str, Contender] = {
         PyG(compiled=False),
         PyG(compiled=True),
         DGL(),
+        Plain(compiled=False),
+        Plain(compiled=True),
+        Flex(),
     )
 }
 OURS = Fused.name

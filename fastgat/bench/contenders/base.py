@@ -21,6 +21,7 @@ class Layer(NamedTuple):
     """A layer, called as `call(x, *prepare(edge_index, edge_attr))`.
 
     `prepare` is what its users do once for each graph. The edge list it gets has no added loops.
+    In `dense-layer` the call is `call(x, mask)`.
     """
 
     call: Callable[..., Tensor]
@@ -45,6 +46,10 @@ class Contender:
         The result takes the positional tensors of `gat_attention` or `gatv2_attention`, and
         `edge_bias` and `edge_weight` by keyword.
         """
+        raise NotImplementedError
+
+    def dense_operator(self, case: Case) -> Callable[..., Tensor]:
+        """As `operator`, for tensors with a batch axis. After them it takes bools [B, N, N], or None."""
         raise NotImplementedError
 
     def layer(self, case: Case, weights: Mapping[str, Tensor]) -> Layer:

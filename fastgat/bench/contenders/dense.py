@@ -15,7 +15,7 @@ class Dense(Contender):
     """One layer for each head, as in pyGAT: the N×N form, or with `pairwise` the N×N×2d' form."""
 
     role = "plain"
-    workloads = ("layer", "cold", "train")
+    workloads = ("layer", "cold", "train", "dense-layer")
 
     def __init__(self, *, pairwise: bool) -> None:
         self.pairwise = pairwise
@@ -25,12 +25,13 @@ class Dense(Contender):
         # Every head saves its N×N tensors for backward, and the head in progress needs about two more sets.
         per_head = 3 + 2 * bool(case.dropout) + 2 * case.dim * self.pairwise
         heads = case.heads + (case.workload == "train") + 2
-        return heads * per_head * case.num_nodes**2 * case.torch_dtype.itemsize
+        return heads * per_head * case.batch * case.num_nodes**2 * case.torch_dtype.itemsize
 
     def layer(self, case: Case, weights: Mapping[str, Tensor]) -> Layer:
         if case.score != "gat" or case.edge_terms:
             raise Skipped("the plain layer has neither GATv2 nor edge terms")
-        _require_simple_graph(case)
+        if not case.pairs:
+            _require_simple_graph(case)
         heads, parameters = [], []
         for head, projection in enumerate(weights["src"].split(case.dim)):
             module = DenseGATLayer(
@@ -40,7 +41,7 @@ class Dense(Contender):
             parameters += load_weights(module, case, own, {"W": "W", "a": "a"})
             heads.append(module)
         return Layer(
-            lambda x, adj: torch.cat([head(x, adj) for head in heads], dim=1),
+            lambda x, adj: torch.cat([head(x, adj) for head in heads], dim=-1),
             parameters,
             lambda edge_index, edge_attr: (adjacency(edge_index, case.num_nodes, case.torch_dtype),),
         )

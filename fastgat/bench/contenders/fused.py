@@ -39,6 +39,19 @@ class Fused(Contender):
         graph = Graph.from_edge_index(edge_index, case.num_nodes)
         return partial(attention, graph=graph, negative_slope=NEGATIVE_SLOPE, dropout=self.dropout(case))
 
+    def dense_operator(self, case: Case) -> Callable[..., Tensor]:
+        attention: Callable[..., Tensor] = gat_attention if case.score == "gat" else gatv2_attention
+        attention = partial(attention, negative_slope=NEGATIVE_SLOPE, dropout=self.dropout(case))
+
+        def attend(
+            first: Tensor, second: Tensor, third: Tensor, mask: Tensor | None, **terms: Tensor
+        ) -> Tensor:
+            return attention(
+                first, second, third, None if mask is None else Graph.from_adjacency(mask), **terms
+            )
+
+        return attend
+
     def layer(self, case: Case, weights: Mapping[str, Tensor]) -> Layer:
         if case.drop_in:
             return _DROP_INS[case.drop_in].layer(replace(case, dropout=self.dropout(case)), weights)
@@ -54,7 +67,7 @@ class Fused(Contender):
             weights = dict(weights)
             weights["att"] = torch.stack([weights.pop("att_src"), weights.pop("att_dst")])
         return Layer(
-            lambda x, edge_index, edge_attr: module(x, edge_index, edge_attr=edge_attr),
+            lambda x, graph, edge_attr=None: module(x, graph, edge_attr=edge_attr),
             load_weights(module, case, weights, _PARAMETERS),
             lambda edge_index, edge_attr: (edge_index, edge_attr),
         )
