@@ -65,7 +65,7 @@ def choose_node(task: Task) -> int:
     return int(task.test[merit[task.test].argmax()])
 
 
-def colour(label: int) -> str | tuple[float, ...]:
+def colour(label: int) -> str | tuple[float, float, float, float]:
     return UNLABELLED if label < 0 else colormaps["Set3"]((0, 3, 4, 5, 6, 2, 11, 7, 9, 10, 1)[label % 11])
 
 

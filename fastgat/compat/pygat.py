@@ -1,7 +1,8 @@
 """Drop-ins for pyGAT (github.com/Diego999/pyGAT).
 
 Constructors, attributes, initial weights and `state_dict` keys are the original's, so checkpoints load
-in both directions. `adj` may also be sparse or a `Graph`, and features may be sparse or batched.
+in both directions. Features may also be sparse or batched. `adj` may be sparse, a mask for each sample,
+a `Graph`, or None for all pairs.
 """
 
 from collections.abc import Sequence

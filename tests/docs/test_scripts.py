@@ -47,3 +47,15 @@ def test_a_node_out_of_range_is_refused(drawing, capsys):
     with pytest.raises(SystemExit):
         drawing["main"](["--node", "99999"])
     assert "--node must be from 0 to" in capsys.readouterr().err
+
+
+def test_attention_helps_to_forecast_on_metr_la(data_dir, capsys):
+    example("traffic_forecast")["main"]([str(data_dir / "metr_la.npz"), "--steps", "40"])
+    title, alone, attending = capsys.readouterr().out.splitlines()
+    assert "SYNTHETIC" in title and "207 nodes, 1722 edges" in title
+    assert float(attending.split()[-1]) < 0.8 * float(alone.split()[-1])
+
+
+def test_the_forecast_needs_no_file(capsys):
+    example("traffic_forecast")["main"](["--steps", "1"])
+    assert "synthetic road network" in capsys.readouterr().out
