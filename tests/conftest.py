@@ -4,6 +4,13 @@ from pathlib import Path
 import pytest
 import torch
 
+from fastgat.backends.triton.support import is_interpreted
+
+if is_interpreted():
+    from tests.triton.interpreter import speed_up
+
+    speed_up()
+
 
 @pytest.fixture(autouse=True)
 def seeded():

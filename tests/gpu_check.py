@@ -147,7 +147,10 @@ def contract(backend, stage):
 
 
 def suite_of(*backends):
-    return ["tests/contract", *["tests/cuda/test_kernels.py"] * ("cuda" in backends)]
+    return [
+        "tests/contract",
+        *(f"tests/{name}/test_kernels.py" for name in ("cuda", "triton") if name in backends),
+    ]
 
 
 def runtime(stage):

@@ -1,0 +1,163 @@
+"""A `Call` as the kernels' arguments.
+
+Triton compiles a kernel for each combination of constants, of None and, for integers, of being 1, a multiple
+of 16 or beyond int32. Nothing here lets the size of a graph or a batch change that combination.
+"""
+
+import functools
+import math
+import struct
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fastgat.backends.interface import Call, dropout_rule
+
+# Edges in a hub's chunk. Shorter chunks shorten the longest program, but add scratch and merging.
+CHUNK = 128
+# Elements of one node that a warp holds. More saves index loads, and costs registers in every sum.
+WARP_ROW = 256
+# Elements that a warp gathers in one step. More hides more latency, and costs registers.
+WARP_STEP = 1024
+# A head wider than MAX_WARPS * WARP_ROW is cut into pieces, each of which computes the scores again.
+MAX_WARPS = 4
+# Rows of a program all wait for the longest, and a step's unused edges cost instructions.
+MAX_ROWS = MAX_EDGES = 8
+
+VECTOR_BYTES = 16
+# Without fusion, every pass rounds a score alike. Without a register limit, ptxas picks a low one and spills.
+OPTIONS = {"enable_fp_fusion": False, "maxnreg": 255, "num_stages": 1}
+
+
+class Shape(NamedTuple):
+    """Constants. A tile is [head_block, rows, edges, width_block or channel_block]."""
+
+    heads: Any
+    width: Any  # D
+    channels: Any  # C, and 1 for GAT
+    edges: Any
+    rows: Any
+    head_block: Any
+    width_block: Any
+    channel_block: Any
+    pieces: Any  # blocks that cover the wider of D and C
+    vector: Any  # channels in one load
+    chunk: Any
+    v2: Any
+
+
+class Tiling(NamedTuple):
+    shape: Shape
+    rows: int
+    parts: int  # programs for the same rows: blocks of heads times pieces
+    warps: int
+
+
+class View(NamedTuple):
+    """A tensor [batch, rows, heads, ...]. The first two strides count units, which proves their alignment.
+
+    Triton 3.6 forgets the constants of a nested tuple unless a constant of the outer one follows them. So a
+    tuple that holds views ends in a None.
+    """
+
+    data: Any
+    batch_stride: Any  # plus STRIDE_TAG, times 16
+    row_stride: Any
+    head_stride: Any  # the sparse kernels know that the heads of features are contiguous
+    unit: Any
+
+
+# `do_not_specialize` does not reach into a tuple. Tagged, a stride is always an int64 and a multiple of 16.
+STRIDE_TAG = 2**58
+
+
+class Problem(NamedTuple):
+    """The tensors that a pass reads. Those that it does not need are None."""
+
+    value: Any = None
+    src: Any = None  # a sparse pass gets None if it is `value`, and gathers it once
+    dst: Any = None
+    att: Any = None
+    edge_term: Any = None
+    edge_bias: Any = None
+    edge_weight: Any = None
+    seed: Any = None
+    ptr: Any = None  # this and the next two: the rows that a sparse pass walks
+    neighbor: Any = None
+    edge: Any = None
+    bits: Any = None  # a dense graph's mask, and None for all pairs
+    end: None = None  # see View
+
+
+class Numbers(NamedTuple):
+    """The arguments that are never specialised. Floats travel as their bits."""
+
+    num_src: Any
+    num_dst: Any
+    num_edges: Any
+    above: Any
+    below: Any
+    threshold: Any
+    scale: Any
+
+
+@functools.cache
+def tiling(heads: int, width: int, channels: int | None, itemsize: int) -> Tiling:
+    """Depends on the layer alone. A warp's lanes cover a tile's rows; its edges are in registers."""
+    widest = max(width, channels or 1)
+    width_block, channel_block = (
+        min(triton.next_power_of_2(size), MAX_WARPS * WARP_ROW) for size in (width, channels or 1)
+    )
+    block = max(width_block, channel_block)
+    head_block = min(triton.next_power_of_2(heads), max(WARP_ROW // block, 1))
+    row = head_block * block
+    warps = max(row // WARP_ROW, 1)
+    full = VECTOR_BYTES // itemsize
+    vector = math.gcd(widest, full)
+    rows = min(max(32 * vector // row, 1), MAX_ROWS)
+    step = WARP_STEP // (2 if itemsize == 8 or vector == 1 else 1)  # twice the registers, or more addresses
+    edges = min(warps * step // (rows * row), MAX_EDGES)
+    pieces = -(-widest // block)
+    blocks = (
+        edges,
+        rows,
+        head_block,
+        width_block,
+        channel_block,
+        pieces,
+        math.gcd(channels or 1, full),
+        CHUNK,
+    )
+    shape = Shape._make(map(tl.constexpr, (heads, width, channels or 1, *blocks, channels is not None)))
+    return Tiling(shape, rows, -(-heads // head_block) * pieces, warps)
+
+
+_constant = functools.cache(tl.constexpr)
+
+
+def view(tensor: Tensor | None, is_feature: bool) -> View | None:
+    if tensor is None:
+        return None
+    axes = slice(-1 if is_feature else None)
+    *_, batch, row, head = (0, *tensor.stride()[axes])
+    head = head if tensor.shape[axes][-1] > 1 else 0  # a lone head's stride may be anything
+    unit = math.gcd(tensor.shape[-1], VECTOR_BYTES // tensor.element_size(), batch, row)
+    return View(tensor, (batch // unit + STRIDE_TAG) * 16, row // unit, _constant(head), _constant(unit))
+
+
+def problem(call: Call) -> Problem:
+    """Without the graph."""
+    value, src, dst, att, term, bias, weight = call.inputs
+    v2 = att is not None
+    nodes = (view(value, True), view(src, v2), view(dst, v2))
+    return Problem(*nodes, att, view(term, v2), view(bias, False), view(weight, False), call.seed)
+
+
+@functools.lru_cache(maxsize=64)
+def rule_bits(above: float, below: float, dropout: float) -> tuple[int, int, int, int]:
+    """The last four of `Numbers`."""
+    threshold, scale = dropout_rule(dropout)
+    above_bits, below_bits, scale_bits = struct.unpack("3q", struct.pack("3d", above, below, scale))
+    return above_bits, below_bits, threshold, scale_bits

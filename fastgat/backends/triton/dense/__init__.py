@@ -1,0 +1,1 @@
+"""The tiled kernels for dense graphs."""

@@ -1,0 +1,157 @@
+"""What Triton's compiler makes of the kernels. No GPU is needed."""
+
+import re
+
+import pytest
+import torch
+
+from fastgat import Graph
+from fastgat.backends.triton.support import is_interpreted
+from tests.contract.test_aggregate import make
+from tests.problems import TERMS, Problem, hub_graph, make_problem, random_graph
+from tests.triton.offline import compile_launch, launches_of, resources
+
+pytestmark = pytest.mark.skipif(is_interpreted(), reason="the interpreter compiles nothing")
+both_gpus = pytest.mark.parametrize("arch", [80, 90], ids="sm_{}".format)
+both_scores = pytest.mark.parametrize("v2", [False, True], ids=["gat", "gatv2"])
+
+EVERYTHING = {"terms": TERMS, "dropout": 0.3, "return_attention": True, "batch": (2,)}
+SPARSE = ["Forward", "Forward merge", "Targets", "Targets merge", "Sources", "Sources merge"]
+DENSE = ["Forward", "Targets", "Sources"]
+
+
+def with_hubs():
+    return hub_graph([300], 9)
+
+
+def mask(*shape):
+    return Graph.from_adjacency(torch.rand(shape) < 0.5)
+
+
+def compiled(problem, arch):
+    """Each pass's kernel, none of which may hold an atomic."""
+    kernels = {}
+    for launch in launches_of(problem):
+        kernel = compile_launch(launch, arch)
+        name = launch.name + " again" * (launch.name in kernels)  # aggregation sums in both directions
+        kernels[name] = kernel
+        assert f".target sm_{arch}" in kernel.asm["ptx"], name
+        assert not re.search(r"\b(atom|red)\.", kernel.asm["ptx"]), name
+    return kernels
+
+
+def spills(kernels):
+    return {name: size for name, kernel in kernels.items() if (size := resources(kernel)["STACK"])}
+
+
+@both_gpus
+@both_scores
+@pytest.mark.parametrize("width", [8, 32])
+def test_the_suites_shapes_spill_nothing_and_load_16_bytes(arch, v2, width):
+    kernels = compiled(make_problem(with_hubs(), 8, width, v2=v2), arch)
+    assert list(kernels) == SPARSE
+    assert spills(kernels) == {}
+    for name in DENSE:
+        assert "ld.global.v4.b32" in kernels[name].asm["ptx"], name
+
+
+@both_gpus
+@pytest.mark.parametrize(("width", "v2"), [(16, False), (64, True)])
+def test_tiles_spill_nothing_and_keep_float32(arch, width, v2):
+    kernels = compiled(make_problem(mask(2, 40, 50), 4, width, v2=v2, batch=(2,)), arch)
+    assert list(kernels) == DENSE
+    assert spills(kernels) == {}
+    assert not any(".tf32" in kernel.asm["ptx"] for kernel in kernels.values())
+
+
+@both_gpus
+def test_tiles_use_tf32_where_torch_allows_it(arch):
+    problem = make_problem(mask(40, 50), 4, 16)
+    previous = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("high")
+    try:
+        kernels = compiled(Problem(None, problem.tensors | {"edge_bias": torch.randn(40, 50, 1)}), arch)
+    finally:
+        torch.set_float32_matmul_precision(previous)
+    assert list(kernels) == [*DENSE, "Terms"]
+    assert all(re.search(r"mma.*\.tf32", kernel.asm["ptx"]) for kernel in kernels.values())
+
+
+# Between them, these take every branch that a constant decides.
+VARIANTS = {
+    "gat-float16": lambda: make_problem(with_hubs(), 3, 20, dtype=torch.float16, **EVERYTHING),
+    "gatv2-float64": lambda: make_problem(
+        with_hubs(), 3, 2, v2=True, channels=3, dtype=torch.float64, **EVERYTHING
+    ),
+    "gatv2-bfloat16-pieces": lambda: make_problem(
+        random_graph(), 1, 1032, v2=True, dtype=torch.bfloat16, terms=["edge_term"]
+    ),
+    "tiles-gat-float64": lambda: make_problem(mask(9, 5), 1, 7, dtype=torch.float64, **EVERYTHING),
+    "tiles-gatv2-bfloat16-pieces": lambda: make_problem(
+        mask(2, 9, 5), 3, 7, v2=True, channels=70, dtype=torch.bfloat16, **EVERYTHING
+    ),
+}
+
+
+@both_gpus
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_every_variant_compiles(arch, variant):
+    problem = VARIANTS[variant]()
+    kernels = compiled(problem, arch)
+    assert set(kernels) >= {*DENSE, *["Weights"] * ("return_attention" in problem.options)}
+
+
+@both_gpus
+@pytest.mark.parametrize(
+    ("reduce", "width", "weighted", "dtype"),
+    [("mean", 64, False, torch.float32), ("max", 19, True, torch.float16)],
+)
+def test_aggregation_compiles_and_spills_nothing(arch, reduce, width, weighted, dtype):
+    kernels = compiled(make(with_hubs(), width, reduce, weighted, dtype=dtype), arch)
+    assert set(kernels) >= {"Sums", "Sums merge", *["Maxima", "Maxima merge", "Dots"] * weighted}
+    assert spills(kernels) == {}
+
+
+# Triton specialises an integer that is 1 or a multiple of 16.
+SIZES = [(1, 1, 1), (16, 32, 256), (17, 1, 4096), (1000, 999, 7), (2, 48, 0)]
+
+
+def assert_compiles_nothing_new(first, others):
+    known = {id(kernel) for kernel in compiled(first, 90).values()}
+    for problem in others:
+        assert {id(kernel) for kernel in compiled(problem, 90).values()} <= known, problem.graph
+
+
+@both_scores
+def test_a_new_graph_batch_or_slope_does_not_recompile(v2):
+    others = (
+        make_problem(random_graph(*sizes), 8, 8, v2=v2, batch=batch, negative_slope=slope)
+        for sizes in SIZES
+        for batch, slope in [((), 0.2), ((1,), 0.0), ((16,), 1.0)]
+    )
+    assert_compiles_nothing_new(make_problem(with_hubs(), 8, 8, v2=v2), others)
+
+
+def test_a_new_graph_or_dropout_rate_does_not_recompile_with_edge_terms():
+    others = (
+        make_problem(random_graph(*sizes), 3, 20, dtype=torch.float16, **EVERYTHING | {"dropout": rate})
+        for sizes, rate in zip(SIZES[:4], (1e-10, 0.5, 0.9, 1.0), strict=True)
+    )
+    assert_compiles_nothing_new(VARIANTS["gat-float16"](), others)
+
+
+def test_a_new_mask_does_not_recompile():
+    others = (
+        make_problem(mask(*lead, dst, src), 4, 16, batch=batch)
+        for src, dst, _ in SIZES
+        for lead, batch in [((), ()), ((), (16,)), ((3,), (3,))]
+    )
+    assert_compiles_nothing_new(make_problem(mask(2, 40, 50), 4, 16, batch=(2,)), others)
+
+
+@both_scores
+@pytest.mark.parametrize("graph", [with_hubs, lambda: mask(2, 40, 50)], ids=["sparse", "dense"])
+def test_the_host_reads_no_tensor(graph, v2):
+    """So it never waits for a GPU: a meta tensor has no contents, and reading one raises."""
+    launches = launches_of(make_problem(graph().to("meta"), v2=v2, **EVERYTHING))
+    assert {launch.name for launch in launches} >= {*DENSE, "Weights"}
