@@ -206,7 +206,7 @@ def one_tile(
         softmax = softmax_at(p, n, rule, pairs, x.stats, t, s)
         if name == "Weights":
             weight = weighted(dropped(softmax, p, rule, pairs), p, pairs)
-            tl.store(at(x.attention, pairs.id, t), weight, pairs.mask)
+            tl.store(at(x.attention, pairs.id, t), weight, pairs.mask)  # type: ignore[attr-defined]
         else:
             terms(p, n, rule, pairs, softmax, t, x, s)
 
