@@ -36,7 +36,7 @@ from fastgat.bench.contenders.base import Skipped, import_peer
 from fastgat.bench.contenders.dgl import _import_dgl
 from fastgat.bench.machine import describe
 from fastgat.bench.timing import interleave, time_once
-from fastgat.bench.workloads import Step
+from fastgat.bench.workload import Step
 from fastgat.cli import arguments
 
 FANOUTS = (25, 10)  # first layer first

@@ -4,6 +4,7 @@
 """
 
 import itertools
+import math
 
 import torch
 import torch.nn.functional as F
@@ -11,46 +12,66 @@ from torch import Tensor
 
 # Rows that are added one after another, in their own precision. More mean more calls and more rounding;
 # fewer mean more float64 carries.
-BLOCK = 16
+_BLOCK_BITS = 4
+BLOCK = 1 << _BLOCK_BITS
+
+
+class Scratch:
+    """Large tensors by name, each used again by the next who asks: fresh pages cost more than the sums."""
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self._empty = torch.empty(0, device=device, dtype=dtype)
+        self._kept: dict[str, Tensor] = {}
+
+    def take(self, name: str, *shape: int) -> Tensor:
+        size = math.prod(shape)
+        if self._kept.get(name, self._empty).numel() < size:
+            self._kept[name] = self._empty.new_empty(size)
+        return self._kept[name][:size].view(shape)
 
 
 class SplitSums:
     """For G groups of n rows: the sums over the rows before, and from, any cut in an order."""
 
-    def __init__(self, rows: Tensor, weights: Tensor, order: Tensor) -> None:
-        """`rows` is [G, n + 1, W] and ends in zeros. `weights` [G, 2, n] has one set for each side."""
+    def __init__(self, rows: Tensor, weights: Tensor, order: Tensor, scratch: Scratch) -> None:
+        """`rows` is [G, n + 1, W] and ends in zeros. `weights` [G, 2, n] has one set for each side.
+
+        The next `SplitSums` on the same `scratch` overwrites this one.
+        """
+        self.scratch = scratch
         groups, self.count = order.shape
         # Each side is a line that starts with the row of zeros, so that its place p sums p rows.
         ends = (1, -(self.count + 1) % BLOCK)
         lines = F.pad(torch.stack([order, order.flip(-1)], 1), ends, value=self.count)
         weights = F.pad(weights.to(rows.dtype), (0, 1)).gather(-1, lines)
         lines += torch.arange(groups, device=order.device)[:, None, None] * (self.count + 1)
-        lines, weights = (_blocked(t.flatten(0, 1)).unsqueeze(-1) for t in (lines, weights))
-        self.table = _weighted_rows(rows, lines, weights)
+        lines, weights = (_blocked(t.flatten(0, 1)) for t in (lines, weights))
+        self.table = _weighted_rows(rows, lines, weights, scratch.take("table", *lines.shape, rows.shape[-1]))
         _scan(self.table)
 
     def both(self, cuts: Tensor, factors: Tensor) -> Tensor:
         """[G, m, W]: at each of `cuts` [G, m], the two sides' sums times `factors` [G, 2, m], added."""
-        return _weighted_rows(self.table, self._places(cuts), factors.mT)
+        rows, bags = self.table.flatten(0, 2), self._places(cuts).view(-1, 2)
+        weights = factors.to(rows.dtype).mT.contiguous().view(-1, 2)
+        return F.embedding_bag(bags, rows, mode="sum", per_sample_weights=weights).view(*cuts.shape, -1)
 
     def each(self, cuts: Tensor, factors: Tensor) -> Tensor:
         """[G, m, 2, W]: as `both`, with the sides apart."""
-        return _weighted_rows(self.table, self._places(cuts).unsqueeze(-1), factors.mT.unsqueeze(-1))
+        out = self.scratch.take("sides", *cuts.shape, 2, self.table.shape[-1])
+        return _weighted_rows(self.table, self._places(cuts), factors.mT, out)
 
     def _places(self, cuts: Tensor) -> Tensor:
         _, lines, blocks, _ = self.table.shape
         place = torch.stack([cuts, self.count - cuts], -1)
         line = torch.arange(lines, device=cuts.device).view(-1, 1, 2)
-        return (place % BLOCK * lines + line) * blocks + place // BLOCK
+        return ((place & (BLOCK - 1)) * lines + line) * blocks + (place >> _BLOCK_BITS)
 
 
-def _weighted_rows(table: Tensor, index: Tensor, weights: Tensor) -> Tensor:
-    """The sum over the last axis of `weights * rows[index]`, in one pass."""
-    bag, width = index.shape[-1], table.shape[-1]
-    weights = weights.to(table.dtype).contiguous().view(-1, bag)
-    bags = index.contiguous().view(-1, bag)
-    sums = F.embedding_bag(bags, table.view(-1, width), mode="sum", per_sample_weights=weights)
-    return sums.view(*index.shape[:-1], width)
+def _weighted_rows(table: Tensor, index: Tensor, weights: Tensor, out: Tensor) -> Tensor:
+    """`weights * rows[index]`, where `table` holds the rows."""
+    width = table.shape[-1]
+    torch.index_select(table.view(-1, width), 0, index.flatten(), out=out.view(-1, width))
+    return out.mul_(weights.to(table.dtype).unsqueeze(-1))
 
 
 def _blocked(lines: Tensor) -> Tensor:

@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fastgat.backends.interface import Call, Inputs, Options
-from fastgat.backends.scan import SplitSums
+from fastgat.backends.interface import Call, Inputs, Options, sum_dtype
+from fastgat.backends.scan import Scratch, SplitSums
 from fastgat.graph.mask import Mask
 
 
@@ -74,11 +74,13 @@ def padded_width(width: int, dtype: torch.dtype) -> int:
 
 def forward(call: Call, out: Tensor) -> None:
     stats = (None, None) if call.stats is None else call.stats.unbind(-2)
+    scratch = Scratch(out.device, sum_dtype(out.dtype))
     for value, src, dst, own_out, largest, inverse in _in_groups(*call.inputs[:3], out, *stats):
         sides = _Sides(src, dst, call.options)
-        sums = SplitSums(_rows(value, 1, src.dtype), sides.u, sides.src_order).both(sides.dst_cuts, sides.c)
+        values = _rows(value, 1, scratch, "values")
+        sums = SplitSums(values, sides.u, sides.src_order, scratch).both(sides.dst_cuts, sides.c)
         total = sums[..., -1:]
-        _store(own_out, sums[..., :-1] / total.masked_fill(total == 0, 1))
+        _store(own_out, sums[..., :-1].div_(total.masked_fill(total == 0, 1)))
         if largest is not None:
             _store(largest, sides.largest)
             _store(inverse, _inverse(total))
@@ -90,28 +92,27 @@ def weights(call: Call, attention: Tensor) -> None:
 
 def backward(call: Call, d_out: Tensor, d_attention: Tensor | None, grads: Inputs) -> None:
     options = call.options
+    # Where one source takes all the weight, its score's gradient is a difference of equal sums. Measured
+    # from that source's value, both are 0. A negative slope has two such sources, and needs float64.
+    scratch = Scratch(d_out.device, sum_dtype(d_out.dtype) if options.slope_below >= 0 else torch.float64)
     for value, src, dst, upstream, d_value, d_src, d_dst in _in_groups(*call.inputs[:3], d_out, *grads[:3]):
         sides = _Sides(src, dst, options)
-        # Where one source takes all the weight, its score's gradient is a difference of equal sums. Measured
-        # from that source's value, both are 0. A negative slope has two such sources, and needs float64.
-        dtype = src.dtype if options.slope_below >= 0 else torch.float64
-        values, upstreams = _rows(value, 1, dtype), _rows(upstream, 0, dtype)
+        values, upstreams = _rows(value, 1, scratch, "values"), _rows(upstream, 0, scratch, "upstreams")
         features = values[:, :-1, :-1]
         top = features.take_along_dim(sides.src_order[:, -1:, None], 1)
         features.sub_(top.where(sides.top_dominates()[:, None, None], 0))
 
         # For each target and side: the softmax's mass p, and that side's part q of delta = <d_out, out>.
-        parts = SplitSums(values, sides.u, sides.src_order).each(sides.dst_cuts, sides.c)
+        parts = SplitSums(values, sides.u, sides.src_order, scratch).each(sides.dst_cuts, sides.c)
         inverse = _inverse(parts[..., 0, -1].double() + parts[..., 1, -1])
         p = parts[..., -1] * inverse.unsqueeze(-1)
         q = parts.mul_(upstreams[:, :-1, None]).sum(-1) * inverse.unsqueeze(-1)
-        del parts
         bend = options.slope_above - options.slope_below
         _store(d_dst, bend * (q[..., 1] * p[..., 0] - q[..., 0] * p[..., 1]))
 
         # The same sums with the roles swapped, over the rows (d_out, -delta).
         upstreams[:, :-1, -1] = -(q[..., 0] + q[..., 1])
-        sums = SplitSums(upstreams, sides.c * inverse.unsqueeze(1), sides.dst_order)
+        sums = SplitSums(upstreams, sides.c * inverse.unsqueeze(1), sides.dst_order, scratch)
         _store(d_value, sums.both(sides.src_cuts, sides.u)[..., :-1])
         sloped = sums.both(sides.src_cuts, _times_slopes(sides.u, options))
         _store(d_src, sloped.mul_(values[:, :-1]).sum(-1))
@@ -141,8 +142,7 @@ class _Sides:
     def _sort(self, t: Tensor, s: Tensor) -> None:
         """One stable sort of t and -s together. A tie puts the source first, so z = 0 is below."""
         num_src, num_dst = t.shape[-1], s.shape[-1]
-        # Adding 0 turns -0 into 0, which a radix sort might tell apart.
-        merged = torch.cat([t, -s], -1).add_(0.0).sort(stable=True).indices
+        merged = _stable_order(torch.cat([t, -s], -1))
         is_src = merged < num_src
         sources = is_src.cumsum(-1)
         later_targets = sources + torch.arange(num_dst - 1, -num_src - 1, -1, device=t.device)
@@ -151,6 +151,17 @@ class _Sides:
         order = torch.empty_like(merged).scatter_(-1, places, merged)
         self.src_cuts, self.dst_cuts = cuts[:, :num_src], cuts[:, num_src:]
         self.src_order, self.dst_order = order[:, :num_src], order[:, num_src:] - num_src
+
+
+def _stable_order(keys: Tensor) -> Tensor:
+    """The argsort of each row, in which -0 equals 0."""
+    if keys.dtype == torch.float64:
+        return (keys + 0.0).sort(stable=True).indices
+    # As one array of integers they get torch's radix sort, which on a CPU is several times faster.
+    bits = keys.view(torch.int32)
+    group = torch.arange(keys.shape[0], device=keys.device).unsqueeze(1)
+    numbers = bits.where(bits >= 0, -(bits & 0x7FFFFFFF)) + (group << 32)
+    return numbers.flatten().sort(stable=True).indices.view(keys.shape).sub_(group * keys.shape[1])
 
 
 def _times_slopes(z: Tensor, options: Options) -> Tensor:
@@ -165,10 +176,10 @@ def _inverse(total: Tensor) -> Tensor:
     return total.reciprocal().masked_fill_(total == 0, 0)
 
 
-def _rows(features: Tensor, last: float, dtype: torch.dtype) -> Tensor:
+def _rows(features: Tensor, last: float, scratch: Scratch, name: str) -> Tensor:
     """[B, H, n, D] as [G, n + 1, D + 1], with a column of `last` and a row of zeros."""
     samples, heads, count, width = features.shape
-    rows = features.new_empty((samples, heads, count + 1, width + 1), dtype=dtype)
+    rows = scratch.take(name, samples, heads, count + 1, width + 1)
     rows[..., :-1, :-1] = features
     rows[..., -1].fill_(last)
     rows[..., -1, :].zero_()

@@ -132,7 +132,9 @@ def test_sums_of_many_rows_keep_their_precision(device):
     rows = torch.full((1, count + 1, 1), 0.1, device=device)
     rows[:, -1] = 0
     order, ones = torch.arange(count, device=device)[None], torch.ones(1, 2, count, device=device)
-    sums = scan.SplitSums(rows, ones, order).each(order, ones)[0, :, :, 0]
+    sums = scan.SplitSums(rows, ones, order, scan.Scratch(rows.device, rows.dtype)).each(order, ones)[
+        0, :, :, 0
+    ]
     exact = torch.stack([order[0], count - order[0]], 1) * rows[0, 0].double()
     assert_close(sums.double(), exact, atol=0, rtol=4 * torch.finfo(torch.float32).eps)
 
