@@ -8,10 +8,12 @@ from fastgat.data import load_graph
 from fastgat.graph import Graph
 from fastgat.ops import aggregate, gat_attention, gatv2_attention
 from fastgat.sampling import NeighborLoader, k_hop, random_walks, sample_neighbors, walk_diffusion
+from fastgat.swap import accelerate, restore
 
 __all__ = [
     "Graph",
     "NeighborLoader",
+    "accelerate",
     "aggregate",
     "available_backends",
     "gat_attention",
@@ -20,6 +22,7 @@ __all__ = [
     "load_graph",
     "nn",
     "random_walks",
+    "restore",
     "sample_neighbors",
     "testing",
     "use_backend",

@@ -85,7 +85,7 @@ class _Head(nn.Module):
         return self._attend(x, self._graph(adj, x), self.W, self.a)
 
 
-def _attend_to_all(out: Tensor, value: Tensor, graph: Graph, dropout: float) -> Tensor:
+def attend_to_all(out: Tensor, value: Tensor, graph: Graph, dropout: float) -> Tensor:
     """Let the empty rows of `graph`, which are zero in `out`, attend equally to all nodes."""
     if not graph.has_empty_rows:
         if dropout:
@@ -129,7 +129,7 @@ class GraphAttentionLayer(_Head):
     @staticmethod
     def _aggregate(value: Tensor, src: Tensor, dst: Tensor, graph: Any, settings: _Settings) -> Tensor:
         out = gat_attention(value, src, dst, graph, negative_slope=settings.slope, dropout=settings.dropout)
-        return out if graph is None else _attend_to_all(out, value, graph, settings.dropout)
+        return out if graph is None else attend_to_all(out, value, graph, settings.dropout)
 
 
 class SpecialSpmm(nn.Module):

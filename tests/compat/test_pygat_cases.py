@@ -106,7 +106,7 @@ def test_gradients_through_dropped_rows_without_edges():
 
 
 def test_rows_without_edges_cost_nothing_when_there_are_none(monkeypatch):
-    monkeypatch.delattr(pygat, "_attend_to_all")
+    monkeypatch.delattr(pygat.Graph, "in_degree")
     check(make(GraphAttentionLayer)(X, torch.eye(3)), [1, 2, 6])
 
 

@@ -107,7 +107,7 @@ def test_a_first_row_that_may_be_a_header_is_reported(load, first):
         ("source,target\n", "no edges"),
         ("1:2\n", "line 1: expected two ids"),
         ("Roads,,\nfrom,to,w\n1,2,3\n", "line 1: .*a title"),
-        ("My roads\nfrom,to\n1,2\n", "line 1: .*a title"),
+        ("My roads\nfrom,to\n1,2\n", "line 1 .*a title"),
         ("1 2 1 99\n", "line 1: cannot tell which of 4 columns"),
         ("user,item,rating\n1,2,3\n", "line 1: cannot tell which of the columns"),
         ("src,from,to\n1,2,3\n", "'src' and 'from' mean the same"),

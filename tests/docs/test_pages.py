@@ -33,7 +33,9 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 @pytest.mark.parametrize("page", [p for p in PAGES if blocks(p.read_text("utf-8"))], ids=lambda p: p.name)
-def test_the_page_runs(page, tmp_path, monkeypatch):
+def test_the_page_runs(page, tmp_path, monkeypatch, request):
+    if "import dgl" in page.read_text("utf-8"):
+        request.getfixturevalue("dgl")
     monkeypatch.chdir(tmp_path)
     run(page)
 

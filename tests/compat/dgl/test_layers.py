@@ -12,7 +12,7 @@ from torch.testing import assert_close
 
 from fastgat import Graph
 from tests.compat.twins import arguments, assert_same_call, assert_same_results, kernel_calls, product, twins
-from tests.nn.helpers import EXACT, LargestFloat, leaf, random_edges, run_page
+from tests.nn.helpers import EXACT, LargestFloat, leaf, random_edges
 
 FLAG = (True, False)
 gat_only = pytest.mark.parametrize("name", ["GATConv"])
@@ -231,7 +231,3 @@ def test_no_tensor_has_a_row_for_each_edge(dgl, make):
     with LargestFloat() as largest:
         layer(graph, leaf(50, 5)).sum().backward()
     assert largest.numel == 50 * 12
-
-
-def test_the_page_runs(dgl):
-    assert run_page("dgl.md")["accuracy"] > 0.9

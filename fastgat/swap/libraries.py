@@ -1,0 +1,34 @@
+"""PyG's and DGL's layers. Their drop-ins are subclasses with no state of their own."""
+
+import importlib
+import sys
+
+from torch import nn
+
+# The library's module, the drop-ins' module, and the classes that both have.
+_LIBRARIES = (
+    ("torch_geometric.nn", "fastgat.compat.pyg", ("GATConv", "GATv2Conv", "DenseGATConv")),
+    ("dgl.nn.pytorch", "fastgat.compat.dgl", ("GATConv", "GATv2Conv")),
+)
+# Marks a layer that `accelerate` swapped, as opposed to one that was built as a drop-in.
+_MARK = "_fastgat_swapped"
+
+
+def stock_class(layer: nn.Module) -> tuple[type, type] | None:
+    """The library's attention layer that `layer` is an instance of, and its drop-in."""
+    for library, ours, names in _LIBRARIES:
+        for name in names:
+            stock = getattr(sys.modules.get(library), name, None)
+            if stock is not None and isinstance(layer, stock):
+                return stock, getattr(importlib.import_module(ours), name)
+    return None
+
+
+def install(layer: nn.Module, drop_in: type) -> None:
+    layer.__class__ = drop_in
+    vars(layer)[_MARK] = True
+
+
+def uninstall(layer: nn.Module) -> None:
+    if vars(layer).pop(_MARK, False) and (classes := stock_class(layer)):
+        layer.__class__ = classes[0]
