@@ -89,7 +89,7 @@ def _check_model(model: object) -> None:
 
 def _inside(path: Path, container: Any, seen: set[int], named: bool = False) -> list[tuple[Path, Any]]:
     """The modules not yet seen in nested lists, tuples and dicts."""
-    found = []
+    found: list[tuple[Path, Any]] = []
     for key, item in container.items() if isinstance(container, dict) else enumerate(container):
         if isinstance(item, nn.Module | list | tuple | dict) and id(item) not in seen:
             seen.add(id(item))

@@ -75,7 +75,7 @@ class Spy(TorchFunctionMode):
         self.rates: list[float] = []
         self.slopes: list[float] = []  # given to LeakyReLU and ELU
         self.numbers: list[float] = []  # given to anything
-        self.answers: list[bool] = []  # of the layer's checks for NaN
+        self.answers: list[Any] = []  # of the layer's checks for NaN
         self.casts = self.overflows = self.underflows = False
         self.made: dict[int, Tensor] = {}
         self._known = {id(tensor) for tensor in known}
