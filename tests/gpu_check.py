@@ -210,8 +210,8 @@ def bench(options, stage, *, backend=None, is_small=False):
         stage.run(*command, "--peers", *peers, *options.split(), "--graphs", *graphs, **variables)
     finally:
         if output.exists():  # Also the cells of a run that did not finish.
-            stage.details |= json.loads(output.read_text(encoding="utf-8"))
-    return f"{len(stage.details['cells'])} cells on the {stage.details['machine']['backend']} backend"
+            stage.details["suite"] = suite = json.loads(output.read_text(encoding="utf-8"))
+    return f"backend: {suite['machine']['backend']}; cells: {len(suite['cells'])}"
 
 
 STAGES = {
@@ -264,7 +264,8 @@ def print_tables(stages):
     results += [(name, s["result"], str(s["seconds"]), s["summary"]) for name, s in stages.items()]
     cells = [("stage", "forward + backward", "edges", "ms", "PyG", "compiled PyG", "PyG's memory")]
     for name, stage in stages.items():
-        cells += [cell_row(name, c) for c in stage.get("cells", ()) if c["case"]["workload"] != "forward"]
+        measured = stage.get("suite", {}).get("cells", ())
+        cells += [cell_row(name, cell) for cell in measured if cell["case"]["workload"] != "forward"]
     for rows in (results, cells):
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         if rows[1:]:

@@ -2,11 +2,14 @@
 
 import json
 import sys
+from functools import partial
 
 import pytest
 import torch
 
 from tests import gpu_check
+
+ROOT = gpu_check.ROOT
 
 
 @pytest.fixture
@@ -93,3 +96,16 @@ def test_the_sanitizers_verdict_is_reported(check, tmp_path, monkeypatch, script
     monkeypatch.setattr(gpu_check, "suite_of", lambda *backends: ["test_one.py"])
     stage = check({"memcheck": gpu_check.STAGES["memcheck"]})[1]["memcheck"]
     assert stage["result"] == result and summary in stage["summary"]
+
+
+def test_a_benchmark_reaches_the_file_and_the_table(check, tmp_path, monkeypatch, capsys):
+    pytest.importorskip("torch_geometric")
+    for name in ("benchmarks", "fastgat"):
+        (tmp_path / name).symlink_to(ROOT / name)
+    monkeypatch.setattr(gpu_check, "GRAPHS", {"few": (10_000, 50_000)})
+    status, stages = check(
+        {"bench": partial(gpu_check.bench, "--workloads operator --shapes 2x4 --budget 0")}
+    )
+    assert (status, stages["bench"]["summary"]) == (0, "backend: cpu; cells: 1")
+    assert stages["bench"]["suite"]["cells"][0]["entries"]["pyg"]["seconds"] > 0
+    assert "gat few 2×4" in capsys.readouterr().out
