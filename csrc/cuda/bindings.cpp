@@ -2,8 +2,8 @@
 // only when asked, so it imports without a driver.
 #include "common/bindings.h"
 
-#include "cuda/attention.h"
 #include "cuda/check.h"
+#include "cuda/kernels.h"
 
 namespace py = pybind11;
 
@@ -51,6 +51,23 @@ void bind_attention(py::module_& m) {
   });
 }
 
+void bind_aggregate(py::module_& m) {
+  m.def("gather", [](py::handle place, py::handle call, py::handle out, py::handle winner) {
+    const Context context = enter({place});
+    const Gather g = read_gather({call});
+    const View out_view = read_view({out}, 2), winner_view = read_view({winner}, 2);
+    py::gil_scoped_release release;
+    gather(context, g, out_view, winner_view);
+  });
+  m.def("edge_dots", [](py::handle place, py::handle call, py::handle own, py::handle dots) {
+    const Context context = enter({place});
+    const Gather g = read_gather({call});
+    const View own_view = read_view({own}, 2), dots_view = read_column({dots});
+    py::gil_scoped_release release;
+    edge_dots(context, g, own_view, dots_view);
+  });
+}
+
 }  // namespace
 }  // namespace fastgat::cuda
 
@@ -65,4 +82,5 @@ PYBIND11_MODULE(_cuda, m) {
     return version;
   });
   bind_attention(m);
+  bind_aggregate(m);
 }

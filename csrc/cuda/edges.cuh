@@ -1,4 +1,4 @@
-// The walk over an item's edges that every pass shares: it gathers from the neighbours and computes scores.
+// The walker that the passes of attention share: it gathers from the neighbours and computes scores.
 #pragma once
 
 #include "common/dropout.h"
@@ -19,8 +19,7 @@ enum class Walk { kWeights, kForward, kTargets, kSources };
 template <class T>
 struct Edge {
   using S = Sum<T>;
-  // Past the item's last edge, a thread reads node 0, which is cheaper than a branch, and must ignore it.
-  bool is_real;
+  bool is_real;  // if not, the rest is of node 0 and must be ignored
   int neighbor;
   int64_t id;
   Pack<T> message;  // the neighbour's value or, on a walk over sources, its d_out
@@ -47,7 +46,7 @@ struct SavedSoftmax {
 };
 
 template <class V, Walk kWalk>
-struct Edges {
+struct Edges : Slots {
   using T = typename V::T;
   using S = Sum<T>;
   static constexpr bool kV2 = V::kV2, kPlain = V::kPlain;
@@ -59,30 +58,26 @@ struct Edges {
   const Job& job;
   const Problem& p;
   const Lane<T>& lane;
-  const Span span;
   const Activation<S> activation;
   const Column<T> messages, xs;  // of the neighbours
   const Column<S> scores;        // or, on a walk over sources, their Target
-  const Column<int32_t> neighbors, ids;
   S own_score = 0;
   Pack<T> own_x{}, own_message{};
   Wide<T> att{};
   uint32_t salt = 0;
 
   FASTGAT_DEVICE Edges(const Job& job, const Lane<T>& lane, const Span& span)
-      : job(job),
+      : Slots(kSources ? job.problem.by_src : job.problem.by_dst, span),
+        job(job),
         p(job.problem),
         lane(lane),
-        span(span),
         activation(job.constants(S{}).activation),
         messages(lane.packs(kSources ? job.grads.out : p.in.value, p.width)),
         xs(kV2 ? lane.packs(kSources ? p.in.dst : p.in.src, p.channels) : messages),
         scores(kSources ? lane.target(job, 0)
                : kV2    ? nullptr
                         : lane.scalar(p.in.src, 0),
-               kSources ? 4 * p.heads : p.in.src.row_stride),
-        neighbors((kSources ? p.by_src : p.by_dst).neighbor + span.begin, 1),
-        ids((kSources ? p.by_src : p.by_dst).edge + span.begin, 1) {
+               kSources ? 4 * p.heads : p.in.src.row_stride) {
     const View& own = kSources ? p.in.src : p.in.dst;
     if constexpr (kV2) {
       own_x = lane.load(own, p.channels, span.row, span.is_real());
@@ -105,41 +100,6 @@ struct Edges {
   }
   FASTGAT_DEVICE S weighted(const Edge<T>& edge, S x) const { return kPlain ? x : x * edge.weight; }
 
-  // Calls pass.visit(*this, batch) until the warp's longest item is done. Threads with fewer edges idle
-  // along, which lets every shuffle name the whole warp.
-  template <class Pass>
-  FASTGAT_DEVICE void walk(Pass& pass) const {
-    int next[kCount];
-    read(neighbors, 0, next);
-    for (int first = 0; __any_sync(kWholeWarp, first < span.count); first += kCount) {
-      Batch batch;
-      FASTGAT_UNROLL
-      for (int k = 0; k < kCount; ++k) batch[k] = gather(first + k, next[k]);
-      // One step ahead, so that a gather never waits for its address.
-      read(neighbors, first + kCount, next);
-      identify(first, batch);
-      evaluate(batch);
-      pass.visit(*this, batch);
-    }
-  }
-
- private:
-  FASTGAT_DEVICE int dst_of(const Edge<T>& edge) const { return kSources ? edge.neighbor : span.row; }
-  FASTGAT_DEVICE int src_of(const Edge<T>& edge) const { return kSources ? span.row : edge.neighbor; }
-
-  // Both walks get the same bits, because the first sum commutes.
-  FASTGAT_DEVICE static S sum_of(S own, S other, S term) { return kPlain ? own + other : own + other + term; }
-
-  FASTGAT_DEVICE void read(const Column<int32_t>& slots, int first, int (&into)[kCount]) const {
-    const int32_t* from = slots[first];
-    FASTGAT_UNROLL
-    for (int k = 0; k < kCount; ++k) into[k] = k < span.count - first ? __ldg(from + k) : 0;
-  }
-
-  FASTGAT_DEVICE S edge_scalar(const View& view, const Edge<T>& edge, S absent) const {
-    return view && edge.is_real ? __ldg(lane.scalar(view, edge.id)) : absent;
-  }
-
   // Only starts loads: to use one here would hold up the next edge's.
   FASTGAT_DEVICE Edge<T> gather(int position, int neighbor) const {
     Edge<T> edge{};
@@ -159,6 +119,19 @@ struct Edges {
       edge.other = __ldg(scores[neighbor]);
     }
     return edge;
+  }
+
+  FASTGAT_DEVICE void complete(int first, Batch& batch) const { identify(first, batch), evaluate(batch); }
+
+ private:
+  FASTGAT_DEVICE int dst_of(const Edge<T>& edge) const { return kSources ? edge.neighbor : span.row; }
+  FASTGAT_DEVICE int src_of(const Edge<T>& edge) const { return kSources ? span.row : edge.neighbor; }
+
+  // Both walks get the same bits, because the first sum commutes.
+  FASTGAT_DEVICE static S sum_of(S own, S other, S term) { return kPlain ? own + other : own + other + term; }
+
+  FASTGAT_DEVICE S edge_scalar(const View& view, const Edge<T>& edge, S absent) const {
+    return view && edge.is_real ? __ldg(lane.scalar(view, edge.id)) : absent;
   }
 
   // All that needs the edges' ids. The branch also keeps nvcc from moving a gather behind another's use.

@@ -41,7 +41,7 @@ struct ForwardState {
 };
 
 template <class V>
-struct Forward : PassBase<V, Walk::kForward> {
+struct Forward : PassBase<typename V::T, Walk::kForward> {
   using S = Sum<typename V::T>;
   using Walker = Edges<V, Walk::kForward>;
   using State = ForwardState<typename V::T>;

@@ -4,6 +4,7 @@
 // tiles, with a group for each.
 #pragma once
 
+#include "common/gather.h"
 #include "common/hubs.h"
 #include "common/score.h"
 #include "cuda/memory.cuh"
@@ -42,7 +43,8 @@ struct Constants {
 struct Job {
   Problem problem;
   Gradients grads;
-  View result;
+  Gather gather;  // for `aggregate`, whose `problem` has only sizes and rows
+  View result, winner;
   Layout layout;
   Constants<float> floats;
   Constants<double> doubles;
@@ -138,5 +140,22 @@ FASTGAT_DEVICE Span span_of(const Rows& rows, int64_t probes, int64_t item) {
   if (!slots.is_hub() || chunk >= slots.count()) return {};
   return {int(row), int(slots.chunk_begin(chunk)), int(slots.chunk_end(chunk) - slots.chunk_begin(chunk))};
 }
+
+// Reads the neighbours and the edge ids of one item.
+struct Slots {
+  const Span span;
+  const Column<int32_t> neighbors, ids;
+
+  FASTGAT_DEVICE Slots(const Rows& rows, const Span& span)
+      : span(span), neighbors(rows.neighbor + span.begin, 1), ids(rows.edge + span.begin, 1) {}
+
+  // Past the item's last edge it gives 0. To load that row is cheaper than a branch.
+  template <int kCount>
+  FASTGAT_DEVICE void read(const Column<int32_t>& slots, int first, int (&into)[kCount]) const {
+    const int32_t* from = slots[first];
+    FASTGAT_UNROLL
+    for (int k = 0; k < kCount; ++k) into[k] = k < span.count - first ? __ldg(from + k) : 0;
+  }
+};
 
 }  // namespace fastgat::cuda

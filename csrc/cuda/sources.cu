@@ -33,7 +33,7 @@ struct SourceState {
 };
 
 template <class V>
-struct Sources : PassBase<V, Walk::kSources> {
+struct Sources : PassBase<typename V::T, Walk::kSources> {
   using T = typename V::T;
   using S = Sum<T>;
   using Walker = Edges<V, Walk::kSources>;

@@ -47,7 +47,7 @@ struct TargetState {
 };
 
 template <class V>
-struct Targets : PassBase<V, Walk::kTargets> {
+struct Targets : PassBase<typename V::T, Walk::kTargets> {
   using S = Sum<typename V::T>;
   using Walker = Edges<V, Walk::kTargets>;
   using State = TargetState<typename V::T, V::kV2>;

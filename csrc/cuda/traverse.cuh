@@ -1,28 +1,29 @@
 // The two kernels behind every pass, and their launch.
 //
-// A pass has `visit`, which adds a batch of edges to its `state`. A state is a struct of Sum<T> with `empty`,
-// `merge` and `finish`, which writes a row's results. A chunk of a hub leaves its state in scratch, and the
-// states of a hub are merged in the order of its edges. So every result has one writer and one order.
+// A pass has a `Walker`, which loads a batch of edges, and `visit`, which adds it to the pass's `state`. A
+// state fills whole words of Sum<T>, and has `empty`, `merge` and `finish`, which writes a row's results. A
+// chunk of a hub leaves its state in scratch, and the states of a hub are merged in the order of its edges.
+// So every result has one writer and one order.
 #pragma once
 
 #include <algorithm>
 #include <cstring>
 
-#include "cuda/attention.h"
 #include "cuda/check.h"
 #include "cuda/edges.cuh"
+#include "cuda/kernels.h"
 
 namespace fastgat::cuda {
 
 // What a pass does unless it says otherwise.
-template <class V, Walk kWhich>
+template <class Stored, Walk kWhich>
 struct PassBase {
-  using T = typename V::T;
-  using S = Sum<T>;
-  using Walker = Edges<V, kWhich>;
+  using T = Stored;
   static constexpr Walk kWalk = kWhich;
+  // Blocks that must fit on a multiprocessor, which bounds the registers. 0 leaves that to ptxas.
+  static constexpr int kMinBlocks = 0;
 
-  FASTGAT_DEVICE void begin_item(const Walker&) {}
+  FASTGAT_DEVICE void begin_item(const Slots&) {}
   FASTGAT_DEVICE void end_thread(const Job&, const Lane<T>&) {}
 };
 
@@ -31,6 +32,7 @@ template <class T, class State>
 struct Partials {
   using S = Sum<T>;
   static constexpr int kWords = sizeof(State) / sizeof(S);
+  static_assert(sizeof(State) % sizeof(S) == 0);
   const int64_t pitch;
   S* const first;
 
@@ -54,8 +56,26 @@ struct Partials {
   }
 };
 
+// Visits batches until the warp's longest item is done. Threads with fewer edges idle along, which lets every
+// shuffle name the whole warp.
+template <class Walker, class Pass>
+FASTGAT_DEVICE void walk(const Walker& edges, Pass& pass) {
+  constexpr int kCount = Walker::kCount;
+  int next[kCount];
+  edges.read(edges.neighbors, 0, next);
+  for (int first = 0; __any_sync(kWholeWarp, first < edges.span.count); first += kCount) {
+    typename Walker::Batch batch;
+    FASTGAT_UNROLL
+    for (int k = 0; k < kCount; ++k) batch[k] = edges.gather(first + k, next[k]);
+    // One step ahead, so that a gather never waits for its address.
+    edges.read(edges.neighbors, first + kCount, next);
+    edges.complete(first, batch);
+    pass.visit(edges, batch);
+  }
+}
+
 template <class Pass>
-__global__ void __launch_bounds__(kBlock) traverse(const Job job) {
+__global__ void __launch_bounds__(kBlock, Pass::kMinBlocks) traverse(const Job job) {
   using T = typename Pass::T;
   const Layout& layout = job.layout;
   const Rows& rows = Pass::kWalk == Walk::kSources ? job.problem.by_src : job.problem.by_dst;
@@ -70,11 +90,11 @@ __global__ void __launch_bounds__(kBlock) traverse(const Job job) {
       const typename Pass::Walker edges(job, lane, span);
       pass.begin_item(edges);
       if constexpr (Pass::kWalk == Walk::kWeights) {
-        edges.walk(pass);
+        walk(edges, pass);
       } else {
         using State = typename Pass::State;
         pass.state = State::empty();
-        edges.walk(pass);
+        walk(edges, pass);
         if (has_item && item < job.probes) {
           if (lane.sample == 0 && lane.index == 0) job.probe_rows[item] = span.row;
           if (span.is_real()) Partials<T, State>(job, lane).store(item, pass.state);

@@ -4,7 +4,7 @@
 namespace fastgat::cuda {
 
 template <class V>
-struct Weights : PassBase<V, Walk::kWeights> {
+struct Weights : PassBase<typename V::T, Walk::kWeights> {
   using S = Sum<typename V::T>;
   using Walker = Edges<V, Walk::kWeights>;
   SavedSoftmax<typename V::T> softmax;

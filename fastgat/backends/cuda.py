@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fastgat._runtime import load_extension
 from fastgat.backends import fused, native
-from fastgat.backends.interface import Call, Inputs
+from fastgat.backends.interface import Call, Gather, Inputs
 
 # The kernels move features in packs of this many bytes, which must be aligned.
 PACK_BYTES = 16
@@ -69,16 +69,26 @@ def padded_width(width: int, dtype: torch.dtype) -> int:
 
 
 def forward(call: Call, out: Tensor) -> None:
-    _run(module.forward, call, native.view(out))
+    _attend(module.forward, call, native.view(out))
 
 
 def weights(call: Call, attention: Tensor) -> None:
-    _run(module.weights, call, native.view(attention))
+    _attend(module.weights, call, native.view(attention))
 
 
 def backward(call: Call, d_out: Tensor, d_attention: Tensor | None, grads: Inputs) -> None:
     d_out = _aligned(d_out)
-    _run(module.backward, call, (native.view(d_out), native.view(d_attention), native.views(grads)))
+    _attend(module.backward, call, (native.view(d_out), native.view(d_attention), native.views(grads)))
+
+
+def gather(call: Gather, out: Tensor, winner: Tensor | None) -> None:
+    call = _aligned_messages(call)
+    _run(module.gather, out, native.gather(call), native.view(out), native.view(winner))
+
+
+def edge_dots(call: Gather, own: Tensor, dots: Tensor) -> None:
+    call, own = _aligned_messages(call), _aligned(own, -1)
+    _run(module.edge_dots, dots, native.gather(call), native.view(own), native.view(dots))
 
 
 def current_stream(device: int) -> int:
@@ -86,19 +96,22 @@ def current_stream(device: int) -> int:
     return torch._C._cuda_getCurrentRawStream(device)
 
 
-def _run(function: Callable[..., None], call: Call, results: Any) -> None:
+def _attend(function: Callable[..., None], call: Call, results: Any) -> None:
     call = Call(_aligned_inputs(call.inputs), *call[1:])
-    value = call.inputs.value
+    _run(function, call.inputs.value, native.problem(call), results)
+
+
+def _run(function: Callable[..., None], like: Tensor, *arguments: Any) -> None:
     # Copies and scratch may be freed while the kernels run: torch reuses them only later on this stream.
     held = []
 
     def scratch(size: int) -> int:
-        held.append(fused.allocate(value, (size // 4,), torch.float32))
+        held.append(fused.allocate(like, (size // 4,), torch.float32))
         return held[-1].data_ptr()
 
-    device = value.get_device()
+    device = like.get_device()
     with torch.cuda.device(device):
-        function((device, current_stream(device), scratch), native.problem(call), results)
+        function((device, current_stream(device), scratch), *arguments)
 
 
 def _aligned_inputs(inputs: Inputs) -> Inputs:
@@ -113,9 +126,14 @@ def _aligned_inputs(inputs: Inputs) -> Inputs:
     return Inputs(aligned, src, _aligned(dst), _aligned(att), term, bias, weight)
 
 
-def _aligned(features: Tensor) -> Tensor:
-    """The tensor, or a copy if some row starts inside a pack."""
+def _aligned_messages(call: Gather) -> Gather:
+    chosen = None if call.chosen is None else _aligned(call.chosen, 0)
+    return call._replace(features=_aligned(call.features, -1), chosen=chosen)
+
+
+def _aligned(features: Tensor, row_axes: int = -2) -> Tensor:
+    """The tensor, or a copy if some row starts inside a pack. The axes before `row_axes` pick a row."""
     offsets, size = features.data_ptr(), features.element_size()
-    for stride in features.stride()[:-2]:
+    for stride in features.stride()[:row_axes]:
         offsets |= stride * size
     return features.clone(memory_format=torch.contiguous_format) if offsets % PACK_BYTES else features

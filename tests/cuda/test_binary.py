@@ -43,15 +43,17 @@ def cuobjdump(architecture, *options):
 
 
 @functools.cache
+def resources(architecture):
+    """Symbol -> bytes of stack and of shared memory."""
+    pattern = r"Function (\w+):\s+REG:\d+ STACK:(\d+) SHARED:(\d+)"
+    found = re.findall(pattern, cuobjdump(architecture, "-res-usage"))
+    return {symbol: (int(stack), int(shared)) for symbol, stack, shared in found}
+
+
 def variants(architecture):
-    """(pass, dtype, is GATv2, is plain) -> (symbol, bytes of stack)."""
-    found = {}
-    for symbol, stack in re.findall(
-        r"Function (\w+):\s+REG:\d+ STACK:(\d+)", cuobjdump(architecture, "-res-usage")
-    ):
-        if match := KERNEL.search(symbol):
-            found[match[1], STORED[match[2]], match[3] == "1", match[4] == "1"] = symbol, int(stack)
-    return found
+    """(pass, dtype, is GATv2, is plain) -> symbol."""
+    matches = filter(None, map(KERNEL.search, resources(architecture)))
+    return {(m[1], STORED[m[2]], m[3] == "1", m[4] == "1"): m.string for m in matches}
 
 
 def plain(dtypes=("float32", "float16", "bfloat16")):
@@ -69,15 +71,25 @@ def test_the_module_needs_no_library_of_cuda_or_torch():
 def test_every_variant_is_compiled(architecture):
     general = itertools.product((*PASSES, "Weights"), STORED.values(), (False, True), [False])
     assert variants(architecture).keys() == {*plain(), *general}
+    aggregation = re.findall(r"traverseI\w*?(SumState|MaxState|EdgeDots)", " ".join(resources(architecture)))
+    assert sorted(aggregation) == sorted(["SumState", "MaxState", "EdgeDots"] * len(STORED))
 
 
 @architectures
 def test_the_suites_shapes_spill_no_registers(architecture):
-    assert [variant for variant in plain() if variants(architecture)[variant][1]] == []
+    """Nor do the merges of hubs and the kernels of `aggregate`."""
+    general = {symbol for variant, symbol in variants(architecture).items() if variant not in plain()}
+    spilling = {symbol for symbol, (stack, _) in resources(architecture).items() if stack}
+    assert spilling <= general
+
+
+@architectures
+def test_no_kernel_uses_shared_memory(architecture):
+    assert {shared for _, shared in resources(architecture).values()} == {0}
 
 
 def test_features_move_16_bytes_at_a_time_and_without_atomics():
-    symbols = [variants("90")[variant][0] for variant in plain(["float32"])]
+    symbols = [variants("90")[variant] for variant in plain(["float32"])]
     kernels = cuobjdump("90", "-sass", "-fun", ",".join(symbols)).split("Function :")[1:]
     assert len(kernels) == len(symbols)
     for code in kernels:

@@ -3,8 +3,10 @@
 import pytest
 import torch
 
-from fastgat import Graph
+from fastgat import Graph, aggregate
 from fastgat.backends import cuda
+from tests.contract.test_aggregate import every_reduction
+from tests.contract.test_aggregate import make as make_aggregation
 from tests.cuda import emulate
 from tests.problems import DTYPES, TERMS, assert_matches_reference, hub_graph, make_problem, random_graph
 
@@ -122,3 +124,51 @@ def test_rows_and_upstream_gradients_that_start_inside_a_pack(target, v2):
     expected = out, *torch.autograd.grad(out, leaves, upstream)
     found = other, *torch.autograd.grad(other, leaves, uneven(upstream))
     torch.testing.assert_close(found, expected, atol=0, rtol=0)
+
+
+@every_reduction
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("weighted", [False, True], ids=["plain", "weighted"])
+def test_aggregation_over_hubs(target, reduce, dtype, weighted):
+    for graph in both_ways([1, 2 * CHUNK, 0, 2 * CHUNK - 1, 3 * CHUNK + 1], target.device):
+        assert_matches_reference(make_aggregation(graph, 20, reduce, weighted, (3,), dtype))
+
+
+@every_reduction
+def test_aggregation_merged_in_two_steps(target, reduce):
+    for graph in both_ways([3, CHUNK * (FAN_IN + 1) + 5], target.device, others=2000):
+        assert_matches_reference(make_aggregation(graph, 4, reduce, True))
+
+
+@every_reduction
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_aggregation_wider_than_a_warp(target, reduce, dtype):
+    graph = random_graph(4, 3, 9, target.device)
+    assert_matches_reference(make_aggregation(graph, 300, reduce, True, dtype=dtype))
+
+
+@every_reduction
+def test_aggregation_of_rows_that_start_inside_a_pack(target, reduce):
+    problem = make_aggregation(random_graph(device=target.device), 8, reduce, True)
+    value, weight = (t.requires_grad_() for t in problem.tensors.values())
+    upstream = torch.randn(problem.graph.num_dst, 8, device=target.device)
+
+    def results(layout):
+        out = aggregate(layout(value), problem.graph, reduce, edge_weight=weight)
+        return out, *torch.autograd.grad(out, (value, weight), layout(upstream))
+
+    uneven = results(lambda t: torch.nn.functional.pad(t, (0, 1))[:, :-1])
+    torch.testing.assert_close(uneven, results(torch.clone), atol=0, rtol=0)
+
+
+def test_the_first_largest_message_wins_across_chunks(target):
+    """Columns: all equal, all -inf, NaN in two later chunks after inf, a tie between later chunks."""
+    sources = torch.arange(4 * CHUNK, device=target.device)
+    graph = Graph.from_edge_index(torch.stack([sources, sources * 0]), (len(sources), 1))
+    value = torch.tensor([1, -torch.inf, 0, 0], device=target.device).repeat(len(sources), 1)
+    value[0, 2] = torch.inf
+    value[[CHUNK + 1, 3 * CHUNK], 2:] = value.new_tensor([torch.nan, 7])
+    out = aggregate(value.requires_grad_(), graph, "max")
+    torch.testing.assert_close(out, value.new_tensor([[1, -torch.inf, torch.nan, 7]]), equal_nan=True)
+    (grad,) = torch.autograd.grad(out, value, torch.ones_like(out))
+    assert grad.t().nonzero()[:, 1].tolist() == [0, 0, CHUNK + 1, CHUNK + 1]

@@ -8,6 +8,8 @@ import torch
 
 import fastgat
 from fastgat import Graph
+from tests.contract.test_aggregate import every_reduction
+from tests.contract.test_aggregate import make as make_aggregation
 from tests.problems import TERMS, Problem, assert_matches_reference, hub_graph, make_problem, random_edges
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -86,6 +88,18 @@ def test_a_captured_step_follows_its_inputs(backend, v2, options):
             tensor.normal_()
         graph.replay()
         assert_same_bits(results, step(problem))
+
+
+@every_reduction
+def test_aggregation_never_syncs_and_can_be_captured(backend, reduce):
+    problem = make_aggregation(hub_graph([3000], 500, "cuda"), 20, reduce, True)
+    graph, results = captured(problem)
+    for tensor in problem.tensors.values():
+        tensor.normal_()
+    graph.replay()
+    with syncs_are("error"):
+        expected = step(problem)
+    assert_same_bits(results, expected)
 
 
 @both_scores

@@ -3,6 +3,7 @@
 
 #include <functional>
 
+#include "common/gather.h"
 #include "common/problem.h"
 
 namespace fastgat::cuda {
@@ -20,5 +21,8 @@ void weights(const Context& context, const Problem& problem, const View& attenti
 // Backward is these two in turn. The first returns what the second needs to know of each target.
 void* backward_targets(const Context& context, const Problem& problem, const Gradients& grads);
 void backward_sources(const Context& context, const Problem& problem, const Gradients& grads, void* targets);
+
+void gather(const Context& context, const Gather& call, const View& out, const View& winner);
+void edge_dots(const Context& context, const Gather& call, const View& own, const View& dots);
 
 }  // namespace fastgat::cuda
