@@ -10,6 +10,7 @@ from fastgat._runtime import describe, is_traced, is_transformed
 from fastgat.graph.adjacency import check_adjacency, is_scipy
 from fastgat.graph.graph import Graph, edge_graph, mask_graph, matrix_graph
 from fastgat.graph.mask import Mask
+from fastgat.graph.shard import Shard
 
 _with_loops: "weakref.WeakKeyDictionary[Graph, Graph]" = weakref.WeakKeyDictionary()
 
@@ -50,9 +51,10 @@ def adjacency_graph(
     if adj is None:
         return None
     if isinstance(adj, Graph):
-        if adj.num_src != num_src or adj.num_dst != num_dst:
+        own_src = adj.num_dst if isinstance(adj, Shard) else adj.num_src  # the operators fetch the rest
+        if own_src != num_src or adj.num_dst != num_dst:
             raise ValueError(
-                f"{name} has {adj.num_src} sources and {adj.num_dst} targets, "
+                f"{name} has {own_src} sources and {adj.num_dst} targets, "
                 f"but the features have {num_src} and {num_dst}"
             )
         return _looped(adj) if self_loops and not adj._looped else adj
@@ -74,6 +76,7 @@ def _looped(graph: Graph) -> Graph:
         else:
             counts = (graph.num_src, graph.num_dst)
             looped = edge_graph(graph.edge_index, counts, self_loops=True, cached=traced)
+            looped = graph._with_edges(looped) if isinstance(graph, Shard) else looped
         if not traced:
             _with_loops[graph] = looped
     return looped

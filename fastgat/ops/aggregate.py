@@ -9,6 +9,7 @@ from fastgat._runtime import is_traced, is_transformed
 from fastgat.backends import fused_aggregate, reference_aggregate, selection
 from fastgat.graph import Graph
 from fastgat.graph.mask import Mask
+from fastgat.graph.shard import Shard
 from fastgat.graph.structure import Structure
 from fastgat.ops.aggregate_autograd import FusedAggregate
 from fastgat.ops.checks import check_aggregate
@@ -34,6 +35,8 @@ def aggregate(
     """
     if not isinstance(reduce, str) or reduce not in REDUCTIONS:
         raise ValueError(f"reduce must be one of {', '.join(REDUCTIONS)}, got {reduce!r}")
+    if isinstance(graph, Shard):
+        value = graph.fetch(value, -2, name="value")
     weight, num_dst = check_aggregate(value, graph, edge_weight)
     batch, num_src, device = value.shape[:-2], value.shape[-2], value.device
     if len(batch) > 1:

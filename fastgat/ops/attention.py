@@ -12,6 +12,7 @@ from fastgat.backends.interface import Inputs, Options
 from fastgat.graph import Graph
 from fastgat.graph.graph import mask_graph
 from fastgat.graph.mask import Mask
+from fastgat.graph.shard import Shard
 from fastgat.ops import library
 from fastgat.ops.autograd import FusedAttention
 from fastgat.ops.checks import check_features, check_inputs, check_number, check_rate
@@ -117,6 +118,8 @@ def _attend(
     return_attention: bool,
 ) -> Any:
     dropout = check_rate(dropout)
+    if isinstance(graph, Shard):
+        inputs = _with_remote_sources(inputs, graph, value_name)
     inputs, num_dst = check_inputs(inputs, graph, value_name)
     value = inputs.value
     batch = value.shape[:-3]
@@ -139,6 +142,19 @@ def _attend(
     assert attention is not None
     edges = (num_dst, graph.num_src) if graph.is_dense else (graph.num_edges,)
     return out, attention.reshape(*batch, *edges, value.shape[-2])
+
+
+def _with_remote_sources(inputs: Inputs, shard: Shard, value_name: str) -> Inputs:
+    value, src = shard.fetch(inputs.value, -3, name=value_name), inputs.src
+    if src is inputs.value:
+        src = value
+    elif src is not None:
+        src = (
+            shard.fetch(src, -2, name="score_src")
+            if inputs.att is None
+            else shard.fetch(src, -3, name="x_src")
+        )
+    return inputs._replace(value=value, src=src)
 
 
 def _run(

@@ -50,7 +50,7 @@ def check_inputs(inputs: Inputs, graph: Graph | None, value_name: str) -> tuple[
     src_name, dst_name, term_name = _V2_NAMES if v2 else _GAT_NAMES
     width = (src.shape[-1],) if v2 and src is not None else ()
     if graph is not None:
-        _check_graph(graph, value, value_name)
+        check_graph(graph, value, value_name)
     if src is not None:
         src = _match(src, src_name, value, value_name, v2)
         _check_shape(src, src_name, (*batch, num_src, heads, *width), "..., N_src, H" + ", C" * v2)
@@ -89,7 +89,7 @@ def check_aggregate(value: Tensor, graph: Graph | None, weight: Any) -> tuple[Te
     check_features(value, "value", "N_src, F", 2)
     *batch, num_src, _ = value.shape
     if graph is not None:
-        _check_graph(graph, value, "value", -2)
+        check_graph(graph, value, "value", -2)
     if weight is not None:
         weight = _match(weight, "edge_weight", value, "value", False)
     num_dst = _all_pairs_targets(num_src, ((weight, 2),)) if graph is None else graph.num_dst
@@ -135,7 +135,7 @@ def _check_shape(tensor: Tensor, name: str, shape: tuple[int, ...], axes: str) -
         raise ValueError(f"{name} must have shape [{axes}] = {list(shape)}, got {list(tensor.shape)}")
 
 
-def _check_graph(graph: Any, value: Tensor, value_name: str, axis: int = -3) -> None:
+def check_graph(graph: Any, value: Tensor, value_name: str, axis: int = -3) -> None:
     if not isinstance(graph, Graph):
         raise TypeError(
             f"graph must be a Graph or None, got {describe(graph)}: "
