@@ -1,6 +1,7 @@
-"""Graph attention layers, and the model of the GAT paper."""
+"""Graph attention and message passing layers, and whole models."""
 
 from fastgat.nn.attention import GraphAttention, GraphAttentionV2
-from fastgat.nn.models import GAT
+from fastgat.nn.message_passing import HopBias, MPNNLayer
+from fastgat.nn.models import GAT, MPNN
 
-__all__ = ["GAT", "GraphAttention", "GraphAttentionV2"]
+__all__ = ["GAT", "MPNN", "GraphAttention", "GraphAttentionV2", "HopBias", "MPNNLayer"]

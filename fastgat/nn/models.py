@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from fastgat.graph import Graph, as_graph
 from fastgat.nn.attention import GraphAttention, GraphAttentionV2
 from fastgat.nn.checks import check_input, check_size
+from fastgat.nn.message_passing import MPNNLayer
 from fastgat.ops import feature_dropout
 from fastgat.ops.checks import check_rate
 
@@ -35,7 +36,54 @@ def _first_rows(x: Tensor, count: int) -> Tensor:
     return x.to_sparse_coo().index_select(0, torch.arange(count, device=x.device))
 
 
-class GAT(nn.Module):
+class _Classifier(nn.Module):
+    """Layers in a row, with dropout before each."""
+
+    layers: Any
+    dropout: float
+
+    def reset_parameters(self) -> None:
+        """Initialise every layer afresh."""
+        for layer in self.layers:
+            layer.reset_parameters()
+
+    def forward(self, x: Tensor, graph: Any, *, edge_bias: Tensor | list[Tensor] | None = None) -> Tensor:
+        """Return the logits `[..., N, classes]`.
+
+        Args:
+            x: `[..., N, in_features]`, or a sparse matrix (COO or CSR).
+            graph: what the layers take, or a list with a `Graph` for each layer, whose targets are its
+                first sources and the sources of the next. The logits are then those of the last targets.
+            edge_bias: `[..., E, 1]` for the attention scores of all layers, or a list with each layer's.
+        """
+        check_input(x, "x", self.layers[0].weight)
+        num_nodes, count = x.shape[-2], len(self.layers)
+        blocks = isinstance(graph, (list, tuple))
+        if blocks:
+            _check_blocks(graph, count, num_nodes)
+        elif edge_bias is None:  # A bias follows the edges as given.
+            graph = self._shared(graph, num_nodes)
+        biases = edge_bias if isinstance(edge_bias, (list, tuple)) else [edge_bias] * count
+        if len(biases) != count:
+            raise ValueError(
+                f"edge_bias must hold a tensor for each of the {count} layers, got {len(biases)}"
+            )
+
+        for index, layer in enumerate(self.layers):
+            x = feature_dropout(self._between(x) if index else x, self.dropout, self.training)
+            inputs = ((x, _first_rows(x, graph[index].num_dst)), graph[index]) if blocks else (x, graph)
+            x = layer(*inputs, edge_bias=biases[index])
+        return x
+
+    def _between(self, x: Tensor) -> Tensor:
+        return x
+
+    def _shared(self, graph: Any, num_nodes: int) -> Any:
+        """The graph, looked up once for all layers."""
+        return as_graph(graph, num_nodes, num_nodes)
+
+
+class GAT(_Classifier):
     """The model of *Graph Attention Networks* (arXiv 1710.10903); the defaults are its recipe for Cora.
 
     Each hidden layer concatenates its heads and applies ELU. The last layer averages its heads.
@@ -75,31 +123,40 @@ class GAT(nn.Module):
 
         layer = GraphAttentionV2 if v2 else GraphAttention
         rates: dict[str, Any] = {"dropout": dropout, "value_dropout": dropout if drop_values else 0.0}
-        self.layers: Any = nn.ModuleList(layer(width, hidden, heads, **rates) for width in widths[:-1])
+        self.layers = nn.ModuleList(layer(width, hidden, heads, **rates) for width in widths[:-1])
         self.layers.append(layer(widths[-1], classes, out_heads, concat=False, **rates))
 
-    def reset_parameters(self) -> None:
-        """Initialise every layer afresh."""
-        for layer in self.layers:
-            layer.reset_parameters()
+    def _between(self, x: Tensor) -> Tensor:
+        return F.elu(x)
 
-    def forward(self, x: Tensor, graph: Any) -> Tensor:
-        """Return the logits `[..., N, classes]`.
+    def _shared(self, graph: Any, num_nodes: int) -> Any:
+        self_loops = all(layer.self_loops for layer in self.layers)
+        return as_graph(graph, num_nodes, num_nodes, self_loops=True) if self_loops else graph
 
-        Args:
-            x: `[..., N, in_features]`, or a sparse matrix (COO or CSR).
-            graph: what the layers take, or a list with a `Graph` for each layer, whose targets are its
-                first sources and the sources of the next. The logits are then those of the last targets.
-        """
-        check_input(x, "x", self.layers[0].weight)
-        num_nodes = x.shape[-2]
-        blocks = isinstance(graph, (list, tuple))
-        if blocks:
-            _check_blocks(graph, len(self.layers), num_nodes)
-        elif all(layer.self_loops for layer in self.layers):
-            graph = as_graph(graph, num_nodes, num_nodes, self_loops=True)  # one look-up for all layers
 
-        for index, layer in enumerate(self.layers):
-            x = feature_dropout(F.elu(x) if index else x, self.dropout, self.training)
-            x = layer((x, _first_rows(x, graph[index].num_dst)), graph[index]) if blocks else layer(x, graph)
-        return x
+class MPNN(_Classifier):
+    """A stack of `MPNNLayer`. The last has no activation.
+
+    Args:
+        hidden: width of each hidden layer.
+        layers: number of layers, the last included.
+        aggregator: as in `MPNNLayer`.
+        dropout: on every layer's input.
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        hidden: int,
+        classes: int,
+        *,
+        layers: int = 2,
+        aggregator: str = "mean",
+        dropout: float = 0.5,
+    ) -> None:
+        super().__init__()
+        hidden, classes = check_size(hidden, "hidden"), check_size(classes, "classes")
+        widths = [in_features] + [hidden] * (check_size(layers, "layers") - 1)
+        self.dropout = check_rate(dropout, "dropout")
+        self.layers = nn.ModuleList(MPNNLayer(width, hidden, aggregator=aggregator) for width in widths[:-1])
+        self.layers.append(MPNNLayer(widths[-1], classes, aggregator=aggregator, activation=None))
