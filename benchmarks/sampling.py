@@ -33,7 +33,7 @@ except ModuleNotFoundError:  # A checkout that was built in place.
 from fastgat.bench import report
 from fastgat.bench.agreement import Mismatch
 from fastgat.bench.contenders.base import Skipped, import_peer
-from fastgat.bench.contenders.dgl import _import_dgl
+from fastgat.bench.contenders.dgl import import_dgl
 from fastgat.bench.machine import describe
 from fastgat.bench.timing import interleave, time_once
 from fastgat.bench.workload import Step
@@ -65,7 +65,7 @@ def _compressed(own: Tensor, other: Tensor, num_nodes: int) -> tuple[Tensor, Ten
 
 
 def _dgl_graph(graph: fastgat.Graph) -> tuple[Any, Any]:
-    dgl = _import_dgl()
+    dgl = import_dgl()
     theirs = dgl.graph(tuple(graph.edge_index), num_nodes=graph.num_dst)
     theirs.create_formats_()
     return dgl, theirs

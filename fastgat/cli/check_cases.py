@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fastgat.graph import Graph
-from fastgat.ops import gat_attention, gatv2_attention
+from fastgat.ops import aggregate, gat_attention, gatv2_attention
 
 _HUB_SOURCES = 5000
 
@@ -19,6 +19,7 @@ class Case:
 
     name: str
     v2: bool = False
+    reduce: str | None = None  # `aggregate` over heads · width features, in place of attention.
     heads: int = 3
     width: int = 5
     value_width: int | None = None  # GATv2 only: a `value` apart from `x_src`.
@@ -43,6 +44,10 @@ class Case:
         graph = None if self.all_pairs else self.graph(generator)
         edges = (self.num_dst, self.num_src) if graph is None or graph.is_dense else (graph.num_edges,)
         tensors = self._tensors(edges, generator)
+        if self.reduce and graph is not None:
+            tensors = self._for_aggregate(tensors)
+            moved = {name: tensor.to(device, dtype) for name, tensor in tensors.items()}
+            return aggregate, {**moved, "graph": graph.to(device), "reduce": self.reduce}
         return gatv2_attention if self.v2 else gat_attention, {
             **{name: tensor.to(device, dtype) for name, tensor in tensors.items()},
             "graph": None if graph is None else graph.to(device),
@@ -65,6 +70,13 @@ class Case:
             src[: self.num_src], dst[: self.num_src] = torch.arange(self.num_src), 0
             src[-self.num_src :] = 0
         return Graph.from_edge_index(torch.stack([src, dst]), (self.num_src, self.num_dst))
+
+    def _for_aggregate(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        kept = {"value": tensors["value"].flatten(-2)}
+        if self.edge_terms:
+            kept["edge_weight"] = tensors["edge_weight"][..., 0]
+        # On a grid, products are exact and ties are common, so every precision must pick the same edge.
+        return {name: (t * 8).round() / 8 for name, t in kept.items()} if self.reduce == "max" else kept
 
     def _tensors(self, edges: tuple[int, ...], generator: torch.Generator) -> dict[str, Tensor]:
         def random(rows: int, *width: int) -> Tensor:
@@ -136,4 +148,9 @@ CASES = (
         edge_terms=True,
         dropout=0.3,
     ),
+    Case("sum, weights, batch, bipartite", reduce="sum", edge_terms=True, batch=(2,), num_src=53, num_dst=19),
+    Case("mean, 150 features", reduce="mean", width=50),
+    Case("mean, hub", reduce="mean", num_src=_HUB_SOURCES, hub=True),
+    Case("max, 150 features", reduce="max", width=50),
+    Case("max, weights, hub", reduce="max", edge_terms=True, num_src=_HUB_SOURCES, hub=True),
 )

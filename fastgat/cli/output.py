@@ -26,9 +26,10 @@ def print_json(obj: object) -> None:
     print(json.dumps(_finite(obj), indent=2, allow_nan=False))
 
 
-def progress(iterable: Iterable[Any], label: str) -> tqdm:
+def progress(iterable: Iterable[Any], label: str, *, shown: bool = True) -> tqdm:
     """Wrap `iterable` in a progress bar, shown only where stderr is a terminal and erased at the end."""
-    return tqdm(iterable, desc=label, file=sys.stderr, leave=False, disable=None, dynamic_ncols=True)
+    disable = None if shown else True
+    return tqdm(iterable, desc=label, file=sys.stderr, leave=False, disable=disable, dynamic_ncols=True)
 
 
 def _finite(obj: object) -> object:

@@ -1,12 +1,15 @@
 """Turn a graph's data into a node classification task, or say why it is not one."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from fastgat.data.graph_data import MASKS, GraphData, csr_features
 from fastgat.data.split import random_split
+from fastgat.distributed import shard_graph
 from fastgat.graph import Graph
 
 # Features stored dense count as a bag of words up to this share of non-zeros. Pubmed has a tenth.
@@ -26,6 +29,13 @@ class Task:
     test: Tensor
     normalized: bool
     random_split: bool
+    edge_values: Tensor | None = None  # what a diffusion found out about each edge
+
+    def to(self, device: torch.device) -> "Task":
+        moved = {
+            name: part.to(device) for name, part in vars(self).items() if isinstance(part, Tensor | Graph)
+        }
+        return replace(self, **moved)  # type: ignore[arg-type]
 
 
 def make_task(data: GraphData, *, normalize: bool | None, seed: int, device: torch.device) -> Task:
@@ -54,6 +64,40 @@ def make_task(data: GraphData, *, normalize: bool | None, seed: int, device: tor
         normalized=normalized,
         random_split=not has_masks,
     )
+
+
+def own_part(task: Task, partition: Tensor | None) -> Task:
+    """This rank's shard of `task`, with nodes numbered by their place in it."""
+    shard = shard_graph(task.graph, partition).to(task.y.device)
+    nodes = shard.nodes
+    split: Any = {
+        name: torch.isin(nodes, getattr(task, name)).nonzero().flatten() for name in ("train", "val", "test")
+    }
+    values = None if task.edge_values is None else task.edge_values[shard.edge_ids]
+    return replace(
+        task, graph=shard, x=take_rows(task.x, nodes), y=task.y[nodes], edge_values=values, **split
+    )
+
+
+def read_partition(path: str) -> Tensor:
+    """A rank for each node, one on a line, as METIS writes them."""
+    try:
+        return torch.tensor([int(word) for word in Path(path).read_text().split()], dtype=torch.int64)
+    except (ValueError, RuntimeError):
+        raise ValueError(f"{path}: a partition has one whole number for each node, its rank") from None
+
+
+def take_rows(x: Tensor, rows: Tensor) -> Tensor:
+    """`x[rows]`, also of a CSR matrix."""
+    if x.layout == torch.strided:
+        return x[rows]
+    begin = x.crow_indices()[rows]
+    counts = x.crow_indices()[rows + 1] - begin
+    ptr = torch.cat([counts.new_zeros(1), counts.cumsum(0)])
+    shift = (begin - ptr[:-1]).repeat_interleave(counts)
+    slots = shift + torch.arange(len(shift), device=x.device)
+    entries = (x.col_indices()[slots], x.values()[slots])
+    return torch.sparse_csr_tensor(ptr, *entries, (len(rows), x.shape[1]), check_invariants=False)
 
 
 def _classes(data: GraphData) -> Tensor:

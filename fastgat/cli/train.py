@@ -1,4 +1,4 @@
-"""Train a GAT to classify nodes, and report its test accuracy.
+"""Train a GAT or an MPNN to classify nodes, and report its test accuracy.
 
 The defaults are the GAT paper's recipe for Cora: two layers, 8 heads of 8,
 dropout 0.6, Adam, and early stopping on validation loss and accuracy. Data
@@ -10,34 +10,26 @@ examples:
   fastgat train data/cora                 a folder with cora.content, cora.cites
   fastgat train edges.csv --nodes nodes.csv
   fastgat train pubmed.npz --out-heads 8 --lr 0.01 --weight-decay 0.001
+  fastgat train cora.npz --model mpnn --aggregator max --diffusion hops
+  torchrun --nproc-per-node 2 -m fastgat train cora.npz --fanout 10,10
 """
 
 import argparse
 import statistics
-from dataclasses import fields
+from dataclasses import asdict, fields
 from typing import Any
 
 import torch
 
-from fastgat.cli import arguments
+from fastgat.cli import arguments, job, recipe
+from fastgat.cli.checkpoint import Checkpoint, fingerprint
+from fastgat.cli.feeds import MiniBatches, WholeGraph
 from fastgat.cli.fit import Result, fit
 from fastgat.cli.output import print_json, print_table
-from fastgat.cli.task import Task, make_task
+from fastgat.cli.task import Task, make_task, own_part, read_partition
 from fastgat.data import load_graph_or_dataset, synthetic_citations
-from fastgat.nn import GAT
 
-# Name, type, default and help of each setting, which the JSON report repeats.
-_SETTINGS = (
-    ("layers", arguments.positive_int, 2, "attention layers"),
-    ("heads", arguments.positive_int, 8, "heads in each hidden layer"),
-    ("hidden", arguments.positive_int, 8, "features of each hidden head"),
-    ("out_heads", arguments.positive_int, 1, "heads averaged in the last layer"),
-    ("dropout", arguments.dropout_rate, 0.6, "dropout on features and attention"),
-    ("lr", arguments.positive_float, 0.005, "Adam's learning rate"),
-    ("weight_decay", arguments.non_negative_float, 5e-4, "L2 penalty"),
-    ("epochs", arguments.positive_int, 2000, "most epochs in a run"),
-    ("patience", arguments.positive_int, 100, "stop after this many epochs without progress"),
-)
+_SAVE_EVERY = 10
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -58,19 +50,78 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action=argparse.BooleanOptionalAction,
         help="scale each node's features to sum to 1 (default: only sparse, non-negative features)",
     )
-    recipe = parser.add_argument_group("model and optimiser")
-    for name, parse, default, text in _SETTINGS:
-        recipe.add_argument(
-            f"--{name.replace('_', '-')}",
-            type=parse,
-            default=default,
-            metavar="N" if isinstance(default, int) else "X",
-            help=f"{text} (default: {default})",
-        )
+    add(
+        "--partition",
+        nargs="?",
+        const="",
+        metavar="FILE",
+        help="under torchrun, give each rank a part of the graph: as in FILE, or a range balanced by edges",
+    )
+    add("--checkpoint", metavar="FILE", help="save progress here, and resume from it if it exists")
+    add(
+        "--checkpoint-every",
+        type=arguments.positive_int,
+        default=_SAVE_EVERY,
+        metavar="N",
+        help=f"epochs between saves (default: {_SAVE_EVERY})",
+    )
+    recipe.add_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    backend = arguments.backend_for(args.device)
+    with job.joined(args.device) as device:
+        report = train(args, device)
+        if job.rank() == 0:
+            (print_json if args.json else _print_results)(report)
+    return 0
+
+
+def train(args: argparse.Namespace, device: torch.device) -> dict[str, Any]:
+    """Do all runs, and return the report."""
+    settings, backend = recipe.settings_of(args), arguments.backend_for(device)
+    if args.partition is not None and args.fanout:
+        raise ValueError("--partition trains on the whole graph and --fanout on samples: choose one")
+    if job.size() > 1 and args.partition is None and not args.fanout:
+        raise ValueError("several processes share the work by --partition or by --fanout: give one")
+    if job.size() == 1 and args.partition:
+        raise ValueError(f"--partition {args.partition} needs several processes: launch with torchrun")
+    partition = read_partition(args.partition) if args.partition else None
+    task, report = _load(args)
+    report |= {"device": str(device), "backend": backend, "ranks": job.size(), "settings": settings}
+    identity = {"data": args.checkpoint and fingerprint(task), "seed": args.seed, "ranks": job.size()}
+    checkpoint = Checkpoint(
+        args.checkpoint, identity | {"partition": args.partition, "fanout": None} | settings
+    )
+    if not args.json and job.rank() == 0:
+        _print_task(report, args.seed)
+
+    torch.manual_seed(args.seed)
+    task = recipe.diffused(task, settings)
+    task = (own_part(task, partition) if job.size() > 1 and not args.fanout else task).to(device)
+    for index in range(len(checkpoint.state["results"]), args.runs):
+        seed = args.seed + index
+        torch.manual_seed(seed)
+        model = recipe.Classifier(task, settings).to(device)
+        feed = (
+            MiniBatches(task, args.fanout, settings["batch_size"], seed) if args.fanout else WholeGraph(task)
+        )
+        label, every = f"run {index + 1}/{args.runs}", args.checkpoint_every
+        result = fit(model, feed, settings, seed=seed, label=label, checkpoint=checkpoint, save_every=every)
+        results = [*checkpoint.state["results"], asdict(result)]
+        checkpoint.update(results=results, progress=None, model=model.state_dict())
+
+    results = checkpoint.state["results"][: args.runs]
+    report["seeds"] = [args.seed + index for index in range(args.runs)]
+    report |= {field.name: [result[field.name] for result in results] for field in fields(Result)}
+    for name in ("test_accuracy", "test_auc"):
+        scores = [] if None in report[name] else report[name]
+        report[f"{name}_mean"] = statistics.fmean(scores) if scores else None
+        report[f"{name}_std"] = statistics.stdev(scores) if len(scores) > 1 else None
+    return report
+
+
+def _load(args: argparse.Namespace) -> tuple[Task, dict[str, Any]]:
+    """The whole task on the host, and what the report says about it."""
     if args.data is not None:
         data = load_graph_or_dataset(args.data, undirected=not args.directed, nodes=args.nodes)
     elif args.nodes is not None:
@@ -78,11 +129,11 @@ def run(args: argparse.Namespace) -> int:
     else:
         data = synthetic_citations()
     try:
-        task = make_task(data, normalize=args.normalize, seed=args.seed, device=args.device)
+        task = make_task(data, normalize=args.normalize, seed=args.seed, device=torch.device("cpu"))
     except ValueError as error:
         raise ValueError(f"{args.data}: {error}") from None
 
-    report: dict[str, Any] = {
+    return task, {
         "data": data.name,
         "synthetic": args.data is None,
         "nodes": task.graph.num_dst,
@@ -96,68 +147,35 @@ def run(args: argparse.Namespace) -> int:
             "val": len(task.val),
             "test": len(task.test),
         },
-        "device": str(args.device),
-        "backend": backend,
-        "settings": {name: getattr(args, name) for name, *_ in _SETTINGS},
     }
-    if not args.json:
-        _print_task(report, args.seed)
-
-    results = [_train_once(task, args, index) for index in range(args.runs)]
-    report["seeds"] = [args.seed + index for index in range(args.runs)]
-    report |= {field.name: [getattr(result, field.name) for result in results] for field in fields(Result)}
-    report["test_accuracy_mean"] = statistics.fmean(report["test_accuracy"])
-    report["test_accuracy_std"] = statistics.stdev(report["test_accuracy"]) if args.runs > 1 else None
-    if args.json:
-        print_json(report)
-    else:
-        _print_results(report, results)
-    return 0
-
-
-def _train_once(task: Task, args: argparse.Namespace, index: int) -> Result:
-    torch.manual_seed(args.seed + index)
-    model = GAT(
-        task.x.shape[1],
-        args.hidden,
-        task.num_classes,
-        layers=args.layers,
-        heads=args.heads,
-        out_heads=args.out_heads,
-        dropout=args.dropout,
-    ).to(args.device)
-    optimizer = torch.optim.Adam(model.parameters(), lr=args.lr, weight_decay=args.weight_decay, fused=True)
-    label = f"run {index + 1}/{args.runs}"
-    return fit(model, optimizer, task, epochs=args.epochs, patience=args.patience, label=label)
 
 
 def _print_task(report: dict[str, Any], seed: int) -> None:
     split = report["split"]
+    ranks = f", in {report['ranks']} processes" if report["ranks"] > 1 else ""
     scaling = "row-normalised" if report["normalized"] else "unscaled"
     origin = f"random with seed {seed}, as the data has no masks" if split["random"] else "from the data"
     print(
         f"Data: {report['data']}, {report['nodes']:,} nodes, {report['edges']:,} edges, "
         f"{report['features']:,} features ({scaling}), {report['classes']} classes\n"
         f"Split: {split['train']:,} train, {split['val']:,} validation, {split['test']:,} test ({origin})\n"
-        f"Backend: {report['backend']}, on device {report['device']}\n",
+        f"Backend: {report['backend']}, on device {report['device']}{ranks}\n",
         flush=True,
     )
 
 
-def _print_results(report: dict[str, Any], results: list[Result]) -> None:
-    print_table(
-        ["seed", "epochs", "best epoch", "validation", "test", "seconds"],
-        [
-            (
-                seed,
-                r.epochs,
-                r.best_epoch,
-                f"{r.val_accuracy:.1%}",
-                f"{r.test_accuracy:.1%}",
-                f"{r.seconds:.1f}",
-            )
-            for seed, r in zip(report["seeds"], results, strict=True)
-        ],
-    )
-    spread = f" +/- {100 * report['test_accuracy_std']:.1f} over {len(results)} runs" if results[1:] else ""
-    print(f"\nTest accuracy on {report['data']}: {report['test_accuracy_mean']:.1%}{spread}")
+def _print_results(report: dict[str, Any]) -> None:
+    columns = {"seed": "seeds", "epochs": "epochs", "best epoch": "best_epoch"}
+    scores = {"validation": "val_accuracy", "test": "test_accuracy", "test AUC": "test_auc"}
+    cells = {title: report[key] for title, key in columns.items()}
+    cells |= {
+        title: [f"{x:.1%}" for x in report[key]] for title, key in scores.items() if None not in report[key]
+    }
+    cells["seconds"] = [f"{seconds:.1f}" for seconds in report["seconds"]]
+    print_table(list(cells), zip(*cells.values(), strict=True))
+    print()
+    for title, name in (("accuracy", "test_accuracy"), ("ROC AUC", "test_auc")):
+        mean, std = report[f"{name}_mean"], report[f"{name}_std"]
+        if mean is not None:
+            spread = "" if std is None else f" +/- {100 * std:.1f} over {len(report['seeds'])} runs"
+            print(f"Test {title} on {report['data']}: {mean:.1%}{spread}")

@@ -1,0 +1,116 @@
+"""The options of `fastgat train` that describe a model, and the model and graph that they describe."""
+
+import argparse
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor, nn
+
+from fastgat.cli import arguments
+from fastgat.cli.task import Task
+from fastgat.nn import GAT, MPNN, HopBias
+from fastgat.nn.message_passing import AGGREGATORS, ATTENTIONS
+from fastgat.sampling import k_hop, walk_diffusion
+
+_count = arguments.positive_int
+_GATS, _WIDER = ("model", "gat", "gatv2"), ("diffusion", "hops", "walk")
+# Name, type or choices, default, help, and the values of an earlier setting without which it has no use.
+_SETTINGS: tuple[tuple[str, Any, Any, str, tuple[str, ...] | None], ...] = (
+    ("model", ("gat", "gatv2", "mpnn"), "gat", "the kind of layers", None),
+    ("aggregator", AGGREGATORS, "mean", "of mpnn", ("model", "mpnn")),
+    ("layers", _count, 2, "layers, the last included", None),
+    ("heads", _count, 8, "heads in each hidden layer", _GATS),
+    ("hidden", _count, 8, "features of each hidden head, or layer of mpnn", None),
+    ("out_heads", _count, 1, "heads averaged in the last layer", _GATS),
+    ("dropout", arguments.dropout_rate, 0.6, "dropout on features and attention", None),
+    ("diffusion", ("none", "hops", "walk"), "none", "widen the neighbourhoods", None),
+    ("hops", _count, 2, "longest distance, or steps in a walk", _WIDER),
+    ("max_neighbors", _count, 32, "nearest or most visited sources kept", _WIDER),
+    ("walks", _count, 200, "walks from each node", ("diffusion", "walk")),
+    ("lr", arguments.positive_float, 0.005, "Adam's learning rate", None),
+    ("weight_decay", arguments.non_negative_float, 5e-4, "L2 penalty", None),
+    ("epochs", _count, 2000, "most epochs in a run", None),
+    ("patience", _count, 100, "stop after this many epochs without progress", None),
+)
+_MPNN_DEFAULTS = {"hidden": 64, "dropout": 0.5}
+_BATCH_SIZE = 1024
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("model and optimiser").add_argument
+    for name, kind, default, text, _ in _SETTINGS:
+        metavar = "N" if isinstance(default, int) else "X"
+        parsing: Any = {"choices": kind} if isinstance(kind, tuple) else {"type": kind, "metavar": metavar}
+        other = f"; mpnn: {_MPNN_DEFAULTS[name]}" if name in _MPNN_DEFAULTS else ""
+        add(_flag(name), help=f"{text} (default: {default}{other})", **parsing)
+    add = parser.add_argument_group("mini-batches").add_argument
+    add("--fanout", type=_fanouts, metavar="N,N", help="neighbours sampled for each layer, or 'all'")
+    add("--batch-size", type=_count, metavar="N", help=f"nodes in a rank's batch (default: {_BATCH_SIZE})")
+
+
+def settings_of(args: argparse.Namespace) -> dict[str, Any]:
+    """The settings that apply, with their defaults. One that was given and does not apply is a mistake."""
+    settings: dict[str, Any] = {}
+    for name, _, default, _, needs in _SETTINGS:
+        given = getattr(args, name)
+        if needs is None or settings[needs[0]] in needs[1:]:
+            default = _MPNN_DEFAULTS.get(name, default) if args.model == "mpnn" else default
+            settings[name] = default if given is None else given
+        elif given is not None:
+            raise ValueError(f"{_flag(name)} needs {_flag(needs[0])} {' or '.join(needs[1:])}")
+    if args.fanout is None:
+        if args.batch_size is not None:
+            raise ValueError("--batch-size needs --fanout")
+        return settings
+    if len(args.fanout) != settings["layers"]:
+        raise ValueError(
+            f"--fanout needs an entry for each of {settings['layers']} layers, got {args.fanout}"
+        )
+    return settings | {"fanout": args.fanout, "batch_size": args.batch_size or _BATCH_SIZE}
+
+
+def diffused(task: Task, settings: dict[str, Any]) -> Task:
+    """The task on the wider graph, with each edge's distance or the log of its share of visits."""
+    if settings["diffusion"] == "none":
+        return task
+    hops, most = settings["hops"], settings["max_neighbors"]
+    if settings["diffusion"] == "hops":
+        graph, values = k_hop(task.graph, hops, max_neighbors=most)
+    else:
+        graph, share = walk_diffusion(task.graph, hops, settings["walks"], top_k=most)
+        values = share.log().unsqueeze(1)
+    return replace(task, graph=graph, edge_values=values)
+
+
+class Classifier(nn.Module):
+    """A network, and what turns a task's `edge_values` into a bias on its attention, if it has any."""
+
+    def __init__(self, task: Task, settings: dict[str, Any]) -> None:
+        super().__init__()
+        sizes = (task.x.shape[1], settings["hidden"], task.num_classes)
+        names = ("layers", "dropout", "aggregator", "heads", "out_heads")
+        options = {name: settings[name] for name in names if name in settings}
+        is_mpnn, is_v2 = settings["model"] == "mpnn", settings["model"] == "gatv2"
+        self.network = MPNN(*sizes, **options) if is_mpnn else GAT(*sizes, v2=is_v2, **options)
+        self.biases = nn.ModuleList()
+        if settings["diffusion"] != "none" and (not is_mpnn or settings["aggregator"] in ATTENTIONS):
+            for layer in self.network.layers:
+                is_hops = settings["diffusion"] == "hops"
+                self.biases.append(
+                    HopBias(settings["hops"], getattr(layer, "heads", 1)) if is_hops else nn.Identity()
+                )
+
+    def forward(self, x: Tensor, graph: Any, edge_values: Any) -> Tensor:
+        if not self.biases:
+            return self.network(x, graph)
+        per_layer = edge_values if isinstance(edge_values, list) else [edge_values] * len(self.biases)
+        biases = [bias(values) for bias, values in zip(self.biases, per_layer, strict=True)]
+        return self.network(x, graph, edge_bias=biases)
+
+
+def _flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+def _fanouts(text: str) -> list[int]:
+    return [-1 if part.strip() in ("all", "-1") else _count(part) for part in text.split(",")]

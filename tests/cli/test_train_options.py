@@ -1,0 +1,113 @@
+"""Models, diffusions, mini-batches and checkpoints of `fastgat train`."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+
+from fastgat.cli import fit, main
+from fastgat.cli.task import take_rows
+
+NODES = np.arange(80)
+
+
+@pytest.fixture
+def rings(tmp_path):
+    """Two rings. A node's class shows only in the features of every other node on its ring."""
+    x = np.eye(2)[NODES % 2] * (NODES // 2 % 2)[:, None] + np.random.default_rng(0).normal(0, 0.05, (80, 2))
+    np.savez(tmp_path / "rings.npz", edge_index=[NODES, (NODES + 2) % 80], num_nodes=80, x=x, y=NODES % 2)
+    return tmp_path / "rings.npz"
+
+
+@pytest.fixture
+def train(capsys, rings):
+    def train(options, status=0):
+        assert main(["train", str(rings), "--json", *options.split()]) == status
+        out, err = capsys.readouterr()
+        return err if status else {k: v for k, v in json.loads(out).items() if not k.startswith("seconds")}
+
+    return train
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        "--model gatv2 --diffusion hops",
+        "--diffusion walk --fanout 3,all --batch-size 16",
+        "--model mpnn --aggregator mean --fanout 2,2",
+        "--model mpnn --aggregator max --diffusion walk",
+        "--model mpnn --aggregator lstm",
+        "--model mpnn --aggregator attention --diffusion hops --fanout 4,4",
+        "--model mpnn --aggregator attention_v2",
+    ],
+)
+def test_each_model_learns_from_the_neighbours(train, options):
+    report = train(f"{options} --epochs 15 --lr 0.05 --dropout 0.1")
+    assert report["test_accuracy"][0] > 0.95 and report["test_auc_mean"] > 0.95
+
+
+def test_roc_auc_counts_pairs():
+    score, is_positive = torch.randint(5, (50,)).float(), torch.rand(50) < 0.3
+    gaps = score[is_positive, None] - score[~is_positive]
+    assert fit.roc_auc(score, is_positive) == pytest.approx(float((gaps.sign() + 1).mean() / 2))
+    assert fit.roc_auc(score, score < 0) is None
+
+
+def test_rows_of_sparse_features():
+    x, rows = torch.randn(6, 4).relu() * torch.arange(6)[:, None], torch.tensor([5, 0, 2, 5])
+    assert torch.equal(take_rows(x.to_sparse_csr(), rows).to_dense(), x[rows])
+
+
+@pytest.mark.parametrize("options", ["--diffusion walk", "--model mpnn --aggregator lstm --fanout 1,1"])
+def test_an_interrupted_write_resumes_to_the_same_weights(train, tmp_path, monkeypatch, options):
+    options += f" --runs 2 --epochs 6 --checkpoint-every 2 --checkpoint {tmp_path}/"
+    expected, save, epochs = train(options + "whole.pt"), torch.save, []
+
+    def failing(state, file):
+        if state["results"] and state["progress"] and state["progress"]["run"]["epoch"] == 4:
+            file.write(b"half")
+            raise KeyboardInterrupt
+        save(state, file)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(torch, "save", failing)
+        train(options + "cut.pt", status=130)
+    step = fit._train_epoch
+    monkeypatch.setattr(fit, "_train_epoch", lambda *args: (epochs.append(args[-1]), step(*args)))
+    assert train(options + "cut.pt") == expected == train(options + "cut.pt")
+    assert epochs == [3, 4, 5, 6]
+    whole, cut = (torch.load(tmp_path / name, weights_only=True) for name in ("whole.pt", "cut.pt"))
+    assert cut["format_version"] == 1
+    torch.testing.assert_close(cut["model"], whole["model"], atol=0, rtol=0)
+
+
+def test_a_file_for_something_else_is_refused_and_kept(train, tmp_path, rings):
+    path = tmp_path / "run.pt"
+    options = f"--epochs 1 --checkpoint {path}"
+    train(options)
+    assert "lr 0.005, not 0.1" in train(f"{options} --lr 0.1", status=2)
+    np.savez(rings, **{**np.load(rings), "y": NODES // 40})
+    assert "written with data" in train(options, status=2)
+    torch.save({"format_version": 2}, path)
+    assert "newer fastgat" in train(options, status=2)
+    path.write_text("notes")
+    assert "not a checkpoint" in train(options, status=2)
+    assert path.read_text() == "notes"
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ("--aggregator max", "--aggregator needs --model mpnn"),
+        ("--model mpnn --heads 2", "--heads needs --model gat or gatv2"),
+        ("--hops 3", "--hops needs --diffusion"),
+        ("--batch-size 5", "--batch-size needs --fanout"),
+        ("--fanout 5", "each of 2 layers"),
+        ("--fanout 5,5 --partition", "choose one"),
+        ("--partition parts.txt", "launch with torchrun"),
+        ("--checkpoint no/such/folder.pt", "no/such/folder.pt"),
+    ],
+)
+def test_options_that_cannot_work_are_refused(train, options, cause):
+    assert cause in train(options, status=2)

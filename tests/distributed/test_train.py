@@ -1,0 +1,77 @@
+"""`fastgat train` on several ranks."""
+
+import contextlib
+import io
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+
+from fastgat.cli import main
+from fastgat.data import synthetic_citations
+from tests.distributed.ranks import ENVIRONMENT, PATIENCE
+
+
+def train(options):
+    with contextlib.redirect_stdout(io.StringIO()) as out:
+        assert main(["train", "--json", *options.split()]) == 0
+    return json.loads(out.getvalue() or "null")
+
+
+def weights(path):
+    return torch.load(path, weights_only=True)["model"]
+
+
+@pytest.mark.parametrize("size", [2, 3, 4])
+def test_cora_reaches_the_same_accuracy(ranks, data_dir, size):
+    options = f"{data_dir / 'cora.npz'} --dropout 0 --epochs 20 --lr 0.02"
+    alone, (shared, *silent) = train(options), ranks.run(size, train, f"{options} --partition")
+    assert shared["ranks"] == size and not any(silent)
+    assert shared["best_epoch"] == alone["best_epoch"]
+    assert shared["test_accuracy"][0] == pytest.approx(alone["test_accuracy"][0], abs=0.002)
+    assert shared["test_accuracy"][0] > 0.75
+
+
+@pytest.mark.parametrize("sharing", ["--partition {}/parts.txt", "--fanout all,all"])
+def test_ranks_take_the_steps_of_one_process(ranks, tmp_path, sharing):
+    partition = torch.randint(3, (synthetic_citations().graph.num_dst,))
+    (tmp_path / "parts.txt").write_text("\n".join(map(str, partition.tolist())))
+    options = f"--dropout 0 --epochs 2 --heads 2 --diffusion hops --max-neighbors 6 --checkpoint {tmp_path}"
+    alone = train(f"{options}/alone.pt")
+    shared = ranks.run(3, train, f"{options}/shared.pt {sharing.format(tmp_path)}")[0]
+    assert shared["test_accuracy"][0] == pytest.approx(alone["test_accuracy"][0], abs=0.002)
+    # A step of Adam is 0.005 at any size of gradient, so a wrong one would show.
+    both = weights(tmp_path / "shared.pt"), weights(tmp_path / "alone.pt")
+    torch.testing.assert_close(*both, atol=1e-4, rtol=0)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="finds the ranks in /proc")
+def test_a_killed_rank_ends_a_torchrun_job_which_then_resumes(ranks, tmp_path):
+    options = f"--fanout 10,10 --heads 2 --epochs 25 --checkpoint-every 1 --checkpoint {tmp_path}"
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    launch = f"-m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port}"
+    command = [sys.executable, *f"{launch} -m fastgat train {options}/cut.pt".split()]
+    path, root = tmp_path / "cut.pt", Path(__file__).parents[2]
+    with subprocess.Popen(command, env=os.environ | ENVIRONMENT, cwd=root) as job:
+        try:
+            deadline = time.monotonic() + PATIENCE
+            while not (path.exists() and torch.load(path, weights_only=True)["progress"]):
+                assert job.poll() is None and time.monotonic() < deadline
+                time.sleep(0.02)
+            children = Path(f"/proc/{job.pid}/task/{job.pid}/children").read_text().split()
+            os.kill(int(children[-1]), signal.SIGKILL)
+            assert job.wait(PATIENCE) != 0
+        finally:
+            job.terminate()
+    assert torch.load(path, weights_only=True)["results"] == []
+    resumed, whole = (ranks.run(2, train, f"{options}/{name}")[0] for name in ("cut.pt", "whole.pt"))
+    assert resumed["test_accuracy"] == whole["test_accuracy"]
+    torch.testing.assert_close(weights(path), weights(tmp_path / "whole.pt"), atol=0, rtol=0)
