@@ -76,7 +76,7 @@ class _Head(nn.Module):
         """Run heads with this one's settings, given their `W` side by side and their `a` stacked."""
         settings = self._settings()
         att = a.reshape(-1, 2, self.W.shape[1]).transpose(0, 1)
-        value, score_dst, score_src = project_and_score(x, weight.t(), att)
+        value, score_dst, score_src = project_and_score(x, weight.t().contiguous(), att)
         out = self._aggregate(value, score_src, score_dst, graph, settings).flatten(-2)
         return F.elu(out) if settings.elu else out
 

@@ -48,7 +48,8 @@ class Projection(NamedTuple):
 
     def __call__(self, layer: object, x: Tensor) -> Tensor:
         parts = [follow(layer, p).movedim(self.axis, -1).reshape(-1, self.features) for p in self.weights]
-        weight = parts[0] if len(parts) == 1 else torch.cat(parts)
+        # The gradient of a narrow weight takes a much slower BLAS path if its features are not adjacent.
+        weight = parts[0].contiguous() if len(parts) == 1 else torch.cat(parts)
         value = F.linear(x, weight, _join(layer, self.biases) if self.biases else None)
         if self.heads_last:
             return value.unflatten(-1, (self.width, self.heads)).transpose(-1, -2)
