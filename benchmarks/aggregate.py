@@ -40,7 +40,11 @@ Operator = Callable[[Tensor], Tensor]
 
 def _matrix(graph: fastgat.Graph, values: Tensor) -> Tensor:
     shape = (graph.num_dst, graph.num_src)
-    return torch.sparse_coo_tensor(graph.edge_index.flip(0), values, shape).coalesce().to_sparse_csr()
+    return (
+        torch.sparse_coo_tensor(graph.edge_index.flip(0), values, shape, check_invariants=True)
+        .coalesce()
+        .to_sparse_csr()
+    )
 
 
 def _sparse_mm(graph: fastgat.Graph, reduce: str) -> Operator:
@@ -77,9 +81,9 @@ def _prepare(graph: fastgat.Graph, reduce: str) -> dict[str, Operator]:
 
 def _step(operator: Operator, x: Tensor, upstream: Tensor | None) -> dict[str, Tensor]:
     if upstream is None:
-        return {"out": operator(x.detach())}
+        return {"output": operator(x.detach())}
     out = operator(x)
-    return {"out": out.detach(), "grad": torch.autograd.grad(out, x, upstream)[0]}
+    return {"output": out.detach(), "grad": torch.autograd.grad(out, x, upstream)[0]}
 
 
 def _time(

@@ -29,6 +29,8 @@ def score_matrix(att: Tensor) -> Tensor:
     for each of the K vectors, forward and backward.
     """
     heads, width = att.shape[-2:]
+    if heads == 1:  # The general form gives the gradient strides that make DDP warn.
+        return att.reshape(-1, width)
     return torch.diag_embed(att.mT, dim1=-3, dim2=-2).reshape(-1, heads * width)
 
 

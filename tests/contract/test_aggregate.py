@@ -5,18 +5,10 @@ import torch
 
 import fastgat
 from fastgat import Graph, aggregate
-from fastgat.backends import selection
 from tests.problems import DTYPES, Problem, assert_matches_reference, hub_graph, random_graph
 
 every_reduction = pytest.mark.parametrize("reduce", ["sum", "mean", "max"])
 weighted_or_not = pytest.mark.parametrize("weighted", [False, True], ids=["plain", "weighted"])
-
-
-@pytest.fixture
-def target(target):
-    if not hasattr(selection.kernels(target.backend), "gather"):
-        pytest.skip(f"{target.backend} has no aggregation kernels")
-    return target
 
 
 class Aggregation(Problem):

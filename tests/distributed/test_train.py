@@ -54,7 +54,7 @@ def test_ranks_take_the_steps_of_one_process(ranks, tmp_path, sharing):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="finds the ranks in /proc")
 def test_a_killed_rank_ends_a_torchrun_job_which_then_resumes(ranks, tmp_path):
-    options = f"--fanout 10,10 --heads 2 --epochs 25 --checkpoint-every 1 --checkpoint {tmp_path}"
+    options = f"--fanout 10,10 --heads 2 --epochs 50 --checkpoint-every 1 --checkpoint {tmp_path}"
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     launch = f"-m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port}"
