@@ -1,10 +1,14 @@
-"""The Python blocks of the README and the docs run as printed. Those of one page share their names."""
+"""The Python blocks of the README and the docs run as printed. Those of one page share their names.
+
+Without a GPU, a block with `device="cuda"` is only compiled.
+"""
 
 import re
 import textwrap
 from pathlib import Path
 
 import pytest
+import torch
 
 ROOT = Path(__file__).parents[2]
 OPTIONAL = {"dgl", "matplotlib", "pandas", "scipy", "torch_geometric", "triton"}
@@ -20,7 +24,9 @@ def run(page):
     names = {"__name__": "page"}
     try:
         for code in blocks(page.read_text(encoding="utf-8")):
-            exec(compile(code, str(page), "exec"), names)
+            program = compile(code, str(page), "exec")
+            if 'device="cuda"' not in code or torch.cuda.is_available():
+                exec(program, names)
     except ImportError as error:
         # An optional import may be reported by an ImportError of our own, raised from the first.
         missing = {(getattr(e, "name", None) or "").partition(".")[0] for e in (error, error.__cause__)}
