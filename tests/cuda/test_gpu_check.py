@@ -7,6 +7,7 @@ from functools import partial
 import pytest
 import torch
 
+from fastgat.backends import default_backend
 from tests import gpu_check
 
 ROOT = gpu_check.ROOT
@@ -106,6 +107,6 @@ def test_a_benchmark_reaches_the_file_and_the_table(check, tmp_path, monkeypatch
     status, stages = check(
         {"bench": partial(gpu_check.bench, "--workloads operator --shapes 2x4 --budget 0")}
     )
-    assert (status, stages["bench"]["summary"]) == (0, "backend: cpu; cells: 1")
+    assert (status, stages["bench"]["summary"]) == (0, f"backend: {default_backend('cpu')}; cells: 1")
     assert stages["bench"]["suite"]["cells"][0]["entries"]["pyg"]["seconds"] > 0
     assert "gat few 2×4" in capsys.readouterr().out
