@@ -3,7 +3,7 @@ project(fastgat LANGUAGES CXX)
 
 option(FASTGAT_CUDA "Build the CUDA kernels too, with nvcc" OFF)
 option(FASTGAT_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
-option(FASTGAT_EMULATE_AVX512 "Build the 512-bit kernels from AVX2 instructions, to test them anywhere" OFF)
+set(FASTGAT_INSTRUCTION_SETS baseline avx2 avx512 CACHE STRING "Builds of the SIMD kernels; fewer compile sooner")
 
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -16,7 +16,7 @@ find_package(pybind11 CONFIG REQUIRED)
 
 include_directories(csrc)
 if(FASTGAT_SANITIZE)
-  add_compile_options(-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all)
+  add_compile_options(-Og -g1 -fsanitize=address,undefined -fno-sanitize-recover=all)
   add_link_options(-fsanitize=address,undefined)
 endif()
 

@@ -11,17 +11,17 @@ namespace {
 
 class Runner {
  public:
-  Runner(const Problem& p, int threads)
+  Runner(const Problem& p, const Gradients& grads, int threads)
       : build_(kernels()),
-        passes(build_.attention(p)),
+        passes(build_.attention(p, grads)),
         sum_bytes(p.dtype == DType::kFloat64 ? 8 : 4),
-        job(make_job(p)),
+        job(make_job(p, grads)),
         threads_(threads),
         // The odd multiple of a cache line keeps the arrays out of each other's cache sets.
-        edge_bytes_(bytes(std::min(p.num_edges, kMaxTileEdges) * job.pitch) + 576),
-        row_bytes_(bytes(kTileRows * job.pitch)),
-        sums_bytes_(bytes(p.heads * round_up(std::max(p.width, p.channels), kMaxLanes))),
-        thread_bytes_(4 * edge_bytes_ + row_bytes_ + 2 * sums_bytes_),
+        edge_bytes_(round_up(std::min(p.num_edges, kMaxTileEdges) * build_.vector_bytes, 64) + 576),
+        row_bytes_(kTileRows * build_.vector_bytes),
+        sums_bytes_(build_.vector_bytes * round_up(std::max(p.width, p.channels), kMaxLanes)),
+        thread_bytes_(3 * edge_bytes_ + row_bytes_ + 2 * sums_bytes_),
         memory_(threads * thread_bytes_) {}
 
   Schedule schedule(const Rows& rows) const {
@@ -49,19 +49,17 @@ class Runner {
   Job job;
 
  private:
-  int64_t bytes(int64_t sums) const { return round_up(sums * sum_bytes, 64); }
-
-  Job make_job(const Problem& p) const {
+  Job make_job(const Problem& p, const Gradients& grads) const {
     const int64_t pitch = round_up(p.heads, build_.vector_bytes / sum_bytes);
-    const int64_t features = 2 * pitch + p.heads * p.width;
+    const int64_t features = 3 * pitch + p.heads * p.width;
     const int64_t size = round_up(features + p.heads * p.channels, kMaxLanes);
-    return {p, {}, {}, pitch, {0, pitch, 2 * pitch, features, size}, nullptr};
+    return {p, grads, {}, pitch, {{0, pitch, 2 * pitch}, 3 * pitch, features, size}, nullptr};
   }
 
   Scratch scratch_of(int thread) const {
     char* edges = memory_.data() + thread * thread_bytes_;
-    char* rows = edges + 4 * edge_bytes_;
-    return {{edges, edges + edge_bytes_, edges + 2 * edge_bytes_, edges + 3 * edge_bytes_},
+    char* rows = edges + 3 * edge_bytes_;
+    return {{edges, edges + edge_bytes_, edges + 2 * edge_bytes_},
             rows,
             {rows + row_bytes_, rows + row_bytes_ + sums_bytes_},
             nullptr};
@@ -75,29 +73,29 @@ class Runner {
 }  // namespace
 
 void forward(const Problem& problem, const View& out, int threads) {
-  Runner runner(problem, threads);
+  Runner runner(problem, {}, threads);
   runner.job.result = out;
   runner.run(runner.passes.forward, runner.schedule(problem.by_dst));
 }
 
 void weights(const Problem& problem, const View& attention, int threads) {
-  Runner runner(problem, threads);
+  Runner runner(problem, {}, threads);
   runner.job.result = attention;
   runner.run(runner.passes.weights, runner.schedule(problem.by_dst));
 }
 
 void backward(const Problem& problem, const Gradients& grads, int threads) {
-  Runner runner(problem, threads);
+  Runner runner(problem, grads, threads);
   const Buffer targets(problem.batch * problem.by_dst.count * 4 * runner.job.pitch * runner.sum_bytes);
-  runner.job.grads = grads;
   runner.job.targets = targets.data();
 
   const Schedule by_dst = runner.schedule(problem.by_dst);
   const int64_t att_size = problem.heads * problem.channels;
   const Buffer d_att(by_dst.num_tasks() * att_size * runner.sum_bytes);
-  // A chunk needs its whole row's delta before it can go on.
-  if (by_dst.has_hubs()) runner.run(runner.passes.hub_deltas, by_dst, true);
-  runner.run(runner.passes.targets, by_dst, false, d_att.data());
+  // The pass over edges finds the deltas of whole rows itself, but a chunk needs its hub's beforehand.
+  const bool has_edge_pass = problem.is_v2() || grads.in.edge_term || grads.in.edge_bias;
+  runner.run(runner.passes.deltas, by_dst, has_edge_pass);
+  if (has_edge_pass) runner.run(runner.passes.edges, by_dst, false, d_att.data());
   runner.run(runner.passes.sources, runner.schedule(problem.by_src));
 
   if (!problem.is_v2()) return;

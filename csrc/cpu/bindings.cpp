@@ -9,6 +9,7 @@
 
 #include "cpu/aggregate.h"
 #include "cpu/attention.h"
+#include "cpu/buffer.h"
 #include "cpu/dense.h"
 #include "cpu/graph.h"
 #include "cpu/isa.h"
@@ -59,7 +60,8 @@ void bind_attention(py::module_& m) {
 void bind_dense(py::module_& m) {
   const auto read_job = [](py::handle problem, py::handle bits) {
     const Item mask{bits};
-    return DenseJob{read_problem({problem}), {mask[0].address<uint32_t>(), mask[1].integer(), mask[2].integer()}};
+    return DenseJob{read_problem({problem}),
+                    {mask[0].address<uint32_t>(), mask[1].integer(), mask[2].integer()}};
   };
   const auto bind_result = [&](const char* name, auto run, int64_t axes) {
     m.def(name, [=](py::handle problem, py::handle mask, py::handle result, int threads) {
@@ -163,10 +165,13 @@ void bind_graphs(py::module_& m) {
 
 PYBIND11_MODULE(_cpu, m) {
   using namespace fastgat::cpu;
+  if (instruction_sets().empty())
+    throw py::import_error("it was built for no instruction set of this processor");
   pthread_atfork(nullptr, nullptr, [] { is_forked_child = true; });
   m.def("instruction_sets", instruction_sets);
   m.def("instruction_set", instruction_set);
   m.def("select_instruction_set", select_instruction_set);
+  m.def("prefer_huge_pages", [](uintptr_t data, int64_t bytes) { prefer_huge_pages(at<void>(data), bytes); });
   bind_attention(m);
   bind_dense(m);
   bind_aggregate(m);

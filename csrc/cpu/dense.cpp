@@ -3,6 +3,7 @@
 
 #include <vector>
 
+#include "cpu/buffer.h"
 #include "cpu/isa.h"
 #include "cpu/threads.h"
 

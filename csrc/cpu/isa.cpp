@@ -24,24 +24,27 @@ struct Build {
 
 std::vector<Build> usable_builds() {
   std::vector<Build> builds;
-#ifdef FASTGAT_X86
+#if defined(FASTGAT_HAS_AVX512) || defined(FASTGAT_HAS_AVX2)
   __builtin_cpu_init();
-  const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-#ifdef FASTGAT_EMULATE_AVX512
-  const bool has_avx512 = has_avx2;
-#else
-  const bool has_avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512vl") &&
-                          __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq");
 #endif
-  if (has_avx512) builds.push_back({"avx512", &avx512::kKernels});
-  if (has_avx2) builds.push_back({"avx2", &avx2::kKernels});
+#ifdef FASTGAT_HAS_AVX512
+  if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512vl") &&
+      __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq")) {
+    builds.push_back({"avx512", &avx512::kKernels});
+  }
 #endif
+#ifdef FASTGAT_HAS_AVX2
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
+    builds.push_back({"avx2", &avx2::kKernels});
+#endif
+#ifdef FASTGAT_HAS_BASELINE
   builds.push_back({"baseline", &baseline::kKernels});
+#endif
   return builds;
 }
 
 const std::vector<Build> builds = usable_builds();
-std::atomic<const Build*> selected = &builds.front();
+std::atomic<const Build*> selected = builds.data();
 
 }  // namespace
 

@@ -11,8 +11,8 @@ namespace fastgat::cpu {
 FASTGAT_INLINE int64_t divide_up(int64_t n, int64_t by) { return (n + by - 1) / by; }
 FASTGAT_INLINE int64_t round_up(int64_t n, int64_t multiple) { return divide_up(n, multiple) * multiple; }
 
-// A tile is either a few whole rows or one chunk of a hub. Kernels go over it in several short loops, which
-// pass H numbers per edge to each other through the first-level cache.
+// A tile is either a few whole rows or one chunk of a hub. Kernels go over it once or a few times, and
+// pass numbers per edge from one loop to the next through the first-level cache.
 struct Tile {
   int64_t sample, first_row, rows;
   const int32_t* ptr;              // rows + 1 slots
@@ -33,15 +33,15 @@ struct Hub {
 
 // Where each part lies in a chunk's partial results, counted in sums.
 struct PartialLayout {
-  int64_t max, sum;  // a padded row of heads each; backward keeps delta and a score's gradient there
+  int64_t heads[3];  // a padded row of heads each
   int64_t value;     // H * D
   int64_t features;  // H * C
   int64_t size;
 };
 
-// One thread's memory, in the sum type. Arrays per edge or row hold `Job::pitch` heads for each.
+// One thread's memory, in the sum type. Arrays per edge or row hold a vector of heads for each.
 struct Scratch {
-  void* per_edge[4];
+  void* per_edge[3];
   void* per_row;
   void* sums[2];  // a row of features each, with every head padded to whole vectors
   void* d_att;    // the running task's share of the gradient, H * C
@@ -66,7 +66,7 @@ struct Pass {
 };
 
 struct AttentionKernels {
-  Pass forward, weights, hub_deltas, targets, sources;
+  Pass forward, weights, deltas, edges, sources;
 };
 
 // Which values of an adjacency are edges, as tests on its elements read as signed integers.
@@ -80,7 +80,7 @@ struct GatherKernels;
 
 struct Kernels {
   int vector_bytes;  // of a vector of heads
-  AttentionKernels (*attention)(const Problem&);
+  AttentionKernels (*attention)(const Problem&, const Gradients&);
   DenseKernels (*dense)(const Problem&, bool is_backward);
   void (*drop_elements)(DType, const void* x, void* out, int64_t begin, int64_t end, const DropoutRule&);
   void (*pack_row)(const void* row, int64_t element_size, int64_t count, const EdgeTest&, uint32_t* bits);

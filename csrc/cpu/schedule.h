@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "common/hubs.h"
+#include "cpu/buffer.h"
 #include "cpu/kernels.h"
 #include "cpu/threads.h"
 

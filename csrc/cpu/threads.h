@@ -1,9 +1,8 @@
-// Parallel loops on torch's OpenMP pool, and the memory that they work in.
+// Parallel loops on torch's OpenMP pool.
 #pragma once
 
 #include <algorithm>
 #include <cstdint>
-#include <new>
 #include <vector>
 
 #ifdef _OPENMP
@@ -45,21 +44,5 @@ void add_shares(const Share* shares, int64_t tasks, int64_t size, S* total) {
   }
   std::copy(sums.begin(), sums.end(), total);
 }
-
-// Uninitialised memory that starts on a cache line. Python sees a failure as MemoryError.
-class Buffer {
- public:
-  explicit Buffer(int64_t bytes) : data_(bytes ? ::operator new(bytes + kLine) : nullptr) {}
-  Buffer(const Buffer&) = delete;
-  ~Buffer() { ::operator delete(data_); }
-  template <class T = char>
-  T* data() const {
-    return reinterpret_cast<T*>((reinterpret_cast<uintptr_t>(data_) + kLine - 1) / kLine * kLine);
-  }
-
- private:
-  static constexpr uintptr_t kLine = 128;
-  void* data_;
-};
 
 }  // namespace fastgat::cpu

@@ -6,11 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastgat._runtime import addressable
+from fastgat._runtime import addressable, cpu_module
 from fastgat.backends import dense
 from fastgat.backends.interface import Call, Inputs, Kernels, Options, sum_dtype
 from fastgat.graph.mask import Mask
 from fastgat.graph.structure import Structure
+
+_HUGE_PAGE = 2 << 20
 
 
 def forward(
@@ -87,7 +89,10 @@ def backward(
 
 def allocate(like: Tensor, shape: Sequence[int], dtype: torch.dtype, zeroed: bool = False) -> Tensor:
     """Every result is made here, so that tests can fill it with NaN first."""
-    return like.new_zeros(shape, dtype=dtype) if zeroed else like.new_empty(shape, dtype=dtype)
+    tensor = like.new_empty(shape, dtype=dtype)
+    if tensor.nbytes > _HUGE_PAGE and tensor.is_cpu and cpu_module:
+        cpu_module.prefer_huge_pages(tensor.data_ptr(), tensor.nbytes)
+    return tensor.zero_() if zeroed else tensor
 
 
 def num_edge_ids(structure: Structure | Mask, options: Options) -> int:

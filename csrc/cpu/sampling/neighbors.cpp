@@ -1,9 +1,10 @@
-#include "cpu/sampling/neighbors.h"
 
 #include <cmath>
 #include <numeric>
 #include <utility>
 
+#include "cpu/buffer.h"
+#include "cpu/buffer.h"
 #include "cpu/sampling/tasks.h"
 
 namespace fastgat::cpu::sampling {

@@ -17,138 +17,189 @@ struct Target {
 
 // The records of one sample and vector of heads, one for each target.
 template <class S>
-FASTGAT_INLINE Target<Narrow<S>>* targets_of(const Job& job, int64_t sample, int64_t block) {
-  const int64_t blocks = job.pitch / kLanes<Narrow<S>>;
-  return static_cast<Target<Narrow<S>>*>(job.targets) + (sample * blocks + block) * job.problem.by_dst.count;
+FASTGAT_INLINE Target<Narrow<S>>* targets_of(const Job& job, int64_t sample, int64_t first_head) {
+  const int64_t block = (sample * job.pitch + first_head) / kLanes<Narrow<S>>;
+  return static_cast<Target<Narrow<S>>*>(job.targets) + block * job.problem.by_dst.count;
 }
 
-// With kDeltaOnly, a hub's chunk stops at its share of delta.
-template <class T, bool kPlain, bool kDeltaOnly>
-void targets_tile(const Job& job, const Tile& shared_tile, const Scratch& scratch) {
-  using S = Sum<T>;
+// Sums over a target's edges, with P not yet divided by the row's sum. They give delta and GAT's
+// d_score_dst = sum_j slope P g - delta sum_j slope P, so one visit of the edges is enough.
+template <class V>
+struct TargetSums {
+  V g, sloped_g, sloped;
+
+  FASTGAT_INLINE V delta(V inverse_sum) const { return g * inverse_sum; }
+  FASTGAT_INLINE V d_score(V inverse_sum) const {
+    return (sloped_g - delta(inverse_sum) * sloped) * inverse_sum;
+  }
+};
+
+template <class S, bool kPlain>
+struct FindDeltas : Operation<false, true>, TargetScores<S, kPlain> {
   using V = Narrow<S>;
-  const Tile tile = shared_tile;
-  const Problem& p = job.problem;
-  const Gradients& d = job.grads;
-  S *all_scores = static_cast<S*>(scratch.per_edge[0]), *all_dots = static_cast<S*>(scratch.per_edge[1]);
-  if (!kPlain && p.is_v2()) sweep_v2_scores<T>(job, tile, scratch, false, all_scores);
-  sweep(job, tile, scratch, Operands<T>{d.out, p.in.value, p.width, nullptr, all_dots},
-        Linear<false, true>{});
+  using Base = TargetScores<S, kPlain>;
+  using Base::heads;
+  struct Row {
+    int64_t r;
+    V own, shift;
+    TargetSums<V> sums;
+  };
+  struct Edge {};
 
-  int64_t block = 0;
-  for_heads<S, kPlain>(job, tile, false, [&](const auto& heads) FASTGAT_LAMBDA {
-    const TargetScores score(heads, p, tile, all_scores);
-    const auto softmax = heads.padded(all_scores), g = heads.padded(all_dots);
-    const auto slopes = heads.padded(scratch.per_edge[2]);
-    const auto shifts = heads.stats(p.stats, 0), inverse_sums = heads.stats(p.stats, 1);
-    const auto d_attention = heads.column(d.attention), d_weight = heads.column(d.in.edge_weight);
-    const auto d_bias = heads.column(d.in.edge_bias), d_term = heads.scores(d.in.edge_term);
-    const auto d_dst = heads.scores(d.in.dst);
-    Target<V>* targets = targets_of<S>(job, tile.sample, block++);
+  Target<V>* const targets;
+  V *const g, *const slopes;  // with `swept`, which takes P, what `edges_tile` needs of each edge
+  const typename Base::Column d_attention, d_weight, d_dst;
+  const PartialLayout partial;
 
-    for (int64_t r = 0; r < tile.rows; ++r) {
-      const int64_t row = tile.first_row + r, begin = tile.begin(r), end = tile.end(r);
-      const V own = score.own(row), shift = shifts[row], inverse_sum = inverse_sums[row];
-      V delta{};
-      for (int64_t e = begin; e < end; ++e) {
-        const int64_t id = heads.edge_id(row, e);
-        const auto [value, slope] = score(own, e, id);
-        const V weight = exp_nonpositive(value - shift) * inverse_sum;
-        const V dot = heads.dropped(d_attention ? g[e] + d_attention[id] : g[e], id);
-        if (!kPlain && !kDeltaOnly && d_weight) d_weight.set(id, weight * dot);
-        softmax[e] = weight, slopes[e] = slope, g[e] = heads.weighted(dot, id);
-        delta = fma(weight, g[e], delta);
-      }
-      if constexpr (kDeltaOnly) {
-        heads.partial(job.partial.sum) = delta;
-        if (tile.ptr[0] == p.by_dst.ptr[row]) targets[row] = {own, shift, inverse_sum, V{}};
-        continue;
-      }
-      if (tile.partial) {
-        delta = targets[row].delta;
-      } else {
-        targets[row] = {own, shift, inverse_sum, delta};
-      }
+  FASTGAT_INLINE FindDeltas(const Job& job, const Heads<S, kPlain>& heads, const Scratch& scratch)
+      : Base(job, heads, scratch),
+        targets(targets_of<S>(job, heads.tile.sample, heads.first) + heads.tile.first_row),
+        g(static_cast<V*>(scratch.per_edge[1])),
+        slopes(static_cast<V*>(scratch.per_edge[2])),
+        d_attention(heads.column(job.grads.attention)),
+        d_weight(heads.column(job.grads.in.edge_weight)),
+        d_dst(heads.scores(job.grads.in.dst)),
+        partial(job.partial) {}
 
-      V d_own{};
-      for (int64_t e = begin; e < end; ++e) {
-        const V d_score = softmax[e] * (g[e] - delta), d_z = d_score * slopes[e];
-        d_own += d_z;
-        if constexpr (!kPlain) {
-          softmax[e] = d_score;
-          if (d_bias) d_bias.set(heads.edge_id(row, e), d_score);
-          if (d_term) d_term.set(heads.edge_id(row, e), d_z);
-        }
-      }
-      if (tile.partial) {
-        heads.partial(job.partial.sum) = d_own;
-      } else if (d_dst) {
-        d_dst.set(row, d_own);
-      }
+  FASTGAT_INLINE Row start(int64_t r) const {
+    return {r, this->own(r), this->of_row(this->shifts, r), {V{}, V{}, V{}}};
+  }
+  FASTGAT_INLINE void prefetch(int64_t source) const {
+    if (kPlain) __builtin_prefetch(this->src.data + source * this->src.stride);
+  }
+  FASTGAT_INLINE Edge edge(Row&, int64_t) const { return {}; }
+  FASTGAT_INLINE void take(Row& row, Edge, int64_t e, V dot) const {
+    const int64_t id = heads.edge_id(row.r, e);
+    const auto [value, slope] = this->score(row.own, e, id);
+    const V weight = exp_nonpositive(value - row.shift), sloped = weight * slope;
+    dot = heads.dropped(!kPlain && d_attention ? dot + heads.get(d_attention, id) : dot, id);
+    if constexpr (!kPlain) {
+      const V softmax = weight * this->of_row(this->inverse_sums, row.r);
+      if (d_weight) heads.set(d_weight, id, softmax * dot);
+      dot = heads.weighted(dot, id);
+      this->swept[e] = softmax, g[e] = dot, slopes[e] = slope;
     }
-  });
+    row.sums = {fma(weight, dot, row.sums.g), fma(sloped, dot, row.sums.sloped_g), row.sums.sloped + sloped};
+  }
+  FASTGAT_INLINE V end(const Row& row, int64_t r) const {
+    if (heads.tile.partial) {
+      heads.partial(partial.heads[0]) = row.sums.g;
+      heads.partial(partial.heads[1]) = row.sums.sloped_g;
+      heads.partial(partial.heads[2]) = row.sums.sloped;
+    } else {
+      record(row.sums, r);
+    }
+    return V{};
+  }
+  FASTGAT_INLINE void record(const TargetSums<V>& sums, int64_t r) const {
+    const V inverse_sum = this->of_row(this->inverse_sums, r);
+    targets[r] = {this->own(r), this->of_row(this->shifts, r), inverse_sum, sums.delta(inverse_sum)};
+    if (d_dst) heads.set(d_dst, heads.tile.first_row + r, sums.d_score(inverse_sum));
+  }
+};
 
-  if (!kPlain && !kDeltaOnly && p.is_v2()) sweep_v2_gradients<T, true>(job, tile, scratch, all_scores);
+template <class T, bool kPlain>
+FASTGAT_INLINE auto find_deltas(const Job& job, const Heads<Sum<T>, kPlain>& heads, const Scratch& scratch) {
+  const FindDeltas<Sum<T>, kPlain> op(job, heads, scratch);
+  find_v2_scores<T>(job, heads, scratch, false, op.swept);
+  sweep<T>(op, {job.grads.out, job.problem.in.value, job.problem.width}, scratch);
+  return op;
 }
 
 template <class T, bool kPlain>
-void sources_tile(const Job& job, const Tile& shared_tile, const Scratch& scratch) {
+void deltas_tile(const Job& job, const Tile& tile, const Scratch& scratch) {
+  for_heads<Sum<T>, kPlain>(job, tile, false,
+                            [&](const auto& heads) FASTGAT_LAMBDA { find_deltas<T>(job, heads, scratch); });
+}
+
+// The deltas, and then what needs them edge by edge: the gradients of edge terms and of GATv2's targets.
+// A hub's delta must have been found before.
+template <class T>
+void edges_tile(const Job& job, const Tile& tile, const Scratch& scratch) {
   using S = Sum<T>;
+  for_heads<S, false>(job, tile, false, [&](const auto& heads) FASTGAT_LAMBDA {
+    const auto op = find_deltas<T>(job, heads, scratch);
+    const auto d_bias = heads.column(job.grads.in.edge_bias), d_term = heads.scores(job.grads.in.edge_term);
+    for (int64_t r = 0; r < tile.rows; ++r) {
+      const Narrow<S> delta = op.targets[r].delta;
+      for (int64_t e = tile.begin(r), end = tile.end(r); e < end; ++e) {
+        const Narrow<S> d_score = op.swept[e] *= op.g[e] - delta;
+        if (d_bias) heads.set(d_bias, heads.edge_id(r, e), d_score);
+        if (d_term) heads.set(d_term, heads.edge_id(r, e), d_score * op.slopes[e]);
+      }
+    }
+    find_v2_gradients<T, true>(job, heads, scratch, op.swept);
+  });
+}
+
+// d_value, and the gradient of the source's score.
+template <class S, bool kPlain>
+struct PassBack : Operation<true, true> {
   using V = Narrow<S>;
-  const Tile tile = shared_tile;
+  static constexpr bool kIsPlain = kPlain, kIsRare = false;
+  struct Row {
+    int64_t r;
+    V own, d_own;
+  };
+  struct Edge {
+    V weight, slope, offset;  // offset = P delta
+  };
+
+  const Heads<S, kPlain> heads;
+  const Target<V>* const targets;
+  V* const swept;  // GATv2's scores, which become their gradients
+  const typename Heads<S, kPlain>::Column src, d_src, d_attention;
+  const int64_t partial;
+
+  FASTGAT_INLINE PassBack(const Job& job, const Heads<S, kPlain>& heads, const Scratch& scratch)
+      : heads(heads),
+        targets(targets_of<S>(job, heads.tile.sample, heads.first)),
+        swept(static_cast<V*>(scratch.per_edge[0])),
+        src(heads.scores(job.problem.in.src)),
+        d_src(heads.scores(job.grads.in.src)),
+        d_attention(heads.column(job.grads.attention)),
+        partial(job.partial.heads[0]) {}
+
+  FASTGAT_INLINE Row start(int64_t r) const {
+    return {r, heads.is_v2() ? V{} : heads.get(src, heads.tile.first_row + r), V{}};
+  }
+  FASTGAT_INLINE void prefetch(int64_t target) const {
+    __builtin_prefetch(&targets[target].score), __builtin_prefetch(&targets[target].delta);
+  }
+  FASTGAT_INLINE Edge edge(Row& row, int64_t e) const {
+    const int64_t id = heads.edge_id(row.r, e);
+    const Target<V>& target = targets[heads.tile.neighbor[e]];
+    const auto [value, slope] = heads.score(heads.is_v2() ? swept[e] : target.score + row.own, id);
+    const V softmax = exp_nonpositive(value - target.shift) * target.inverse_sum;
+    return {heads.scaled(softmax, id), slope, softmax * target.delta};
+  }
+  FASTGAT_INLINE void take(Row& row, const Edge& edge, int64_t e, V dot) const {
+    if (!kPlain && d_attention) dot += heads.get(d_attention, heads.edge_id(row.r, e));
+    const V d_score = edge.weight * dot - edge.offset;
+    row.d_own = fma(d_score, edge.slope, row.d_own);
+    if constexpr (!kPlain) swept[e] = d_score;
+  }
+  FASTGAT_INLINE V end(const Row& row, int64_t r) const {
+    if (heads.tile.partial) {
+      heads.partial(partial) = row.d_own;
+    } else if (d_src) {
+      heads.set(d_src, heads.tile.first_row + r, row.d_own);
+    }
+    return V{};
+  }
+};
+
+template <class T, bool kPlain>
+void sources_tile(const Job& job, const Tile& tile, const Scratch& scratch) {
+  using S = Sum<T>;
   const Problem& p = job.problem;
-  const Gradients& d = job.grads;
-  S *all_weights = static_cast<S*>(scratch.per_edge[0]), *all_dots = static_cast<S*>(scratch.per_edge[1]);
-  if (!kPlain && p.is_v2()) sweep_v2_scores<T>(job, tile, scratch, true, all_weights);
-
-  int64_t block = 0;
+  const Operands x{p.in.value, job.grads.out, p.width, job.grads.in.value, job.partial.value};
   for_heads<S, kPlain>(job, tile, true, [&](const auto& heads) FASTGAT_LAMBDA {
-    const auto src = heads.scores(p.in.src);
-    const auto weights = heads.padded(all_weights), slopes = heads.padded(scratch.per_edge[2]);
-    const auto offsets = heads.padded(scratch.per_edge[3]);  // P * delta
-    const Target<V>* targets = targets_of<S>(job, tile.sample, block++);
-    for (int64_t r = 0; r < tile.rows; ++r) {
-      const int64_t row = tile.first_row + r, end = tile.end(r);
-      const V own = heads.is_v2() ? V{} : src[row];
-      for (int64_t e = tile.begin(r); e < end; ++e) {
-        if (e + kPrefetchEdges < tile.edges_left) {
-          const Target<V>* ahead = targets + tile.neighbor[e + kPrefetchEdges];
-          __builtin_prefetch(&ahead->score), __builtin_prefetch(&ahead->delta);
-        }
-        const int64_t id = heads.edge_id(row, e);
-        const Target<V>& target = targets[tile.neighbor[e]];
-        const auto [value, slope] = heads.score(heads.is_v2() ? weights[e] : target.score + own, id);
-        const V weight = exp_nonpositive(value - target.shift) * target.inverse_sum;
-        weights[e] = heads.scaled(weight, id), slopes[e] = slope, offsets[e] = weight * target.delta;
-      }
-    }
+    const PassBack<S, kPlain> op(job, heads, scratch);
+    find_v2_scores<T>(job, heads, scratch, true, op.swept);
+    sweep<T>(op, x, scratch);
+    if constexpr (!kPlain) find_v2_gradients<T, false>(job, heads, scratch, op.swept);
   });
-
-  const Operands<T> x{p.in.value, d.out, p.width, all_weights, all_dots, d.in.value, job.partial.value};
-  sweep(job, tile, scratch, x, Linear<true, true>{});
-
-  for_heads<S, kPlain>(job, tile, true, [&](const auto& heads) FASTGAT_LAMBDA {
-    const auto weights = heads.padded(all_weights), dots = heads.padded(all_dots);
-    const auto slopes = heads.padded(scratch.per_edge[2]), offsets = heads.padded(scratch.per_edge[3]);
-    const auto d_attention = heads.column(d.attention), d_src = heads.scores(d.in.src);
-    for (int64_t r = 0; r < tile.rows; ++r) {
-      const int64_t row = tile.first_row + r, end = tile.end(r);
-      V d_own{};
-      for (int64_t e = tile.begin(r); e < end; ++e) {
-        const V dot = d_attention ? dots[e] + d_attention[heads.edge_id(row, e)] : dots[e];
-        const V d_score = weights[e] * dot - offsets[e];
-        d_own += d_score * slopes[e];
-        if constexpr (!kPlain) dots[e] = d_score;
-      }
-      if (tile.partial) {
-        heads.partial(job.partial.sum) = d_own;
-      } else if (d_src) {
-        d_src.set(row, d_own);
-      }
-    }
-  });
-
-  if (!kPlain && p.is_v2()) sweep_v2_gradients<T, false>(job, tile, scratch, all_dots);
 }
 
 template <class S, class T>
@@ -158,11 +209,14 @@ void add_chunks(const Hub& hub, int64_t offset, int64_t count, T* to) {
 
 template <class S>
 void deltas_merge(const Job& job, const Hub& hub) {
-  constexpr int kBlock = kLanes<Narrow<S>>;
-  for (int64_t block = 0; block < job.pitch / kBlock; ++block) {
-    S* delta = reinterpret_cast<S*>(&targets_of<S>(job, hub.sample, block)[hub.row].delta);
-    add_chunks<S>(hub, job.partial.sum + block * kBlock, kBlock, delta);
-  }
+  using V = Narrow<S>;
+  for_heads<S, false>(job, Tile{hub.sample, hub.row}, false, [&](const auto& heads) {
+    V sums[3];
+    for (int part = 0; part < 3; ++part) {
+      add_chunks<S>(hub, job.partial.heads[part] + heads.first, kLanes<V>, reinterpret_cast<S*>(sums + part));
+    }
+    FindDeltas<S, false>(job, heads, Scratch{}).record({sums[0], sums[1], sums[2]}, 0);
+  });
 }
 
 template <class T, bool kSources>
@@ -175,8 +229,8 @@ void gradients_merge(const Job& job, const Hub& hub) {
   }
   if (p.is_v2()) {
     add_chunks<S>(hub, job.partial.features, p.heads * p.channels, own.row<T>(hub.sample, hub.row));
-  } else {
-    add_chunks<S>(hub, job.partial.sum, p.heads, own.row<S>(hub.sample, hub.row));
+  } else if (kSources) {
+    add_chunks<S>(hub, job.partial.heads[0], p.heads, own.row<S>(hub.sample, hub.row));
   }
 }
 

@@ -2,71 +2,107 @@
 #pragma once
 
 #include "common/softmax.h"
-#include "cpu/simd/heads.h"
+#include "cpu/simd/v2.h"
 
 namespace fastgat::cpu::FASTGAT_ISA {
 
-// The scores of a tile of targets, row by row. For GATv2, a sweep has left them in `swept`.
-template <class H>
+// The scores of a tile of targets. For GATv2, a sweep has left them in `swept`.
+template <class S, bool kPlain>
 struct TargetScores {
-  using V = typename H::V;
-  const H& heads;
-  const int32_t* neighbor;
-  typename H::Column src, dst;
-  typename H::Padded swept;
+  using V = Narrow<S>;
+  using Column = typename Heads<S, kPlain>::Column;
+  static constexpr bool kIsPlain = kPlain, kIsRare = false;
 
-  FASTGAT_INLINE TargetScores(const H& heads, const Problem& p, const Tile& tile, void* swept)
+  const Heads<S, kPlain> heads;
+  const Column src, dst, shifts, inverse_sums;
+  V* const swept;
+
+  FASTGAT_INLINE TargetScores(const Job& job, const Heads<S, kPlain>& heads, const Scratch& scratch)
       : heads(heads),
-        neighbor(tile.neighbor),
-        src(heads.scores(p.in.src)),
-        dst(heads.scores(p.in.dst)),
-        swept(heads.padded(swept)) {}
+        src(heads.scores(job.problem.in.src)),
+        dst(heads.scores(job.problem.in.dst)),
+        shifts(heads.stats(job.problem.stats, 0)),
+        inverse_sums(heads.stats(job.problem.stats, 1)),
+        swept(static_cast<V*>(scratch.per_edge[0])) {}
 
-  FASTGAT_INLINE V own(int64_t row) const { return heads.is_v2() ? V{} : dst[row]; }
-  FASTGAT_INLINE auto operator()(V own, int64_t e, int64_t id) const {
-    return heads.score(heads.is_v2() ? swept[e] : own + src[neighbor[e]], id);
+  FASTGAT_INLINE V of_row(Column column, int64_t r) const {
+    return heads.get(column, heads.tile.first_row + r);
+  }
+  FASTGAT_INLINE V own(int64_t r) const { return heads.is_v2() ? V{} : of_row(dst, r); }
+  FASTGAT_INLINE auto score(V own, int64_t e, int64_t id) const {
+    return heads.score(heads.is_v2() ? swept[e] : own + heads.get(src, heads.tile.neighbor[e]), id);
+  }
+};
+
+// sum += exp(score - shift) * value, divided at the end by the sum of these weights.
+template <class S, bool kPlain>
+struct Attend : Operation<true, false>, TargetScores<S, kPlain> {
+  using V = Narrow<S>;
+  using Base = TargetScores<S, kPlain>;
+  using Base::heads, Base::swept;
+  struct Row {
+    int64_t r;
+    Softmax<V> softmax;
+    V shift;
+  };
+  struct Edge {
+    V weight;
+  };
+
+  V* const maxima;
+  const PartialLayout partial;
+
+  // Leaves the scores in `swept`, and each row's largest in `maxima`.
+  FASTGAT_INLINE Attend(const Job& job, const Heads<S, kPlain>& given, const Scratch& scratch)
+      : Base(job, given, scratch), maxima(static_cast<V*>(scratch.per_row)), partial(job.partial) {
+    const Base scores = *this;
+    const Tile tile = heads.tile;
+    for (int64_t r = 0; r < tile.rows; ++r) {
+      const V own = scores.own(r);
+      V max = Softmax<V>::empty().max;
+      for (int64_t e = tile.begin(r), end = tile.end(r); e < end; ++e) {
+        max = larger(scores.swept[e] = scores.score(own, e, scores.heads.edge_id(r, e)).value, max);
+      }
+      maxima[r] = max;
+    }
+  }
+
+  FASTGAT_INLINE Row start(int64_t r) const {
+    const Softmax<V> softmax{maxima[r], V{}};
+    return {r, softmax, softmax.shift()};
+  }
+  FASTGAT_INLINE Edge edge(Row& row, int64_t e) const {
+    const V weight = exp_nonpositive(swept[e] - row.shift);
+    row.softmax.sum += weight;
+    return {heads.scaled(weight, heads.edge_id(row.r, e))};
+  }
+  FASTGAT_INLINE V end(const Row& row, int64_t r) const {
+    if (heads.tile.partial) {
+      heads.partial(partial.heads[0]) = maxima[r];
+      heads.partial(partial.heads[1]) = row.softmax.sum;
+      return splat<V>(1);
+    }
+    const V inverse_sum = row.softmax.inverse_sum();
+    if (this->shifts) {
+      heads.set(this->shifts, heads.tile.first_row + r, row.shift);
+      heads.set(this->inverse_sums, heads.tile.first_row + r, inverse_sum);
+    }
+    return inverse_sum;
+  }
+  template <class W>
+  FASTGAT_INLINE W finish(Place, W sum, S scale) const {
+    return sum * scale;
   }
 };
 
 template <class T, bool kPlain>
-void forward_tile(const Job& job, const Tile& shared_tile, const Scratch& scratch) {
+void forward_tile(const Job& job, const Tile& tile, const Scratch& scratch) {
   using S = Sum<T>;
-  using V = Narrow<S>;
-  const Tile tile = shared_tile;
-  const Problem& p = job.problem;
-  S* all_weights = static_cast<S*>(scratch.per_edge[0]);
-  if (!kPlain && p.is_v2()) sweep_v2_scores<T>(job, tile, scratch, false, all_weights);
-
+  const Operands x{{}, job.problem.in.value, job.problem.width, job.result, job.partial.value};
   for_heads<S, kPlain>(job, tile, false, [&](const auto& heads) FASTGAT_LAMBDA {
-    const TargetScores score(heads, p, tile, all_weights);
-    const auto weights = heads.padded(all_weights), scales = heads.padded(scratch.per_row);
-    const auto shifts = heads.stats(p.stats, 0), inverse_sums = heads.stats(p.stats, 1);
-    for (int64_t r = 0; r < tile.rows; ++r) {
-      const int64_t row = tile.first_row + r, begin = tile.begin(r), end = tile.end(r);
-      const V own = score.own(row);
-      auto softmax = Softmax<V>::empty();
-      for (int64_t e = begin; e < end; ++e) {
-        softmax.raise_max(weights[e] = score(own, e, heads.edge_id(row, e)).value);
-      }
-      const V shift = softmax.shift();
-      for (int64_t e = begin; e < end; ++e) {
-        const V weight = exp_nonpositive(weights[e] - shift);
-        softmax.sum += weight;
-        weights[e] = heads.scaled(weight, heads.edge_id(row, e));
-      }
-      if (tile.partial) {
-        heads.partial(job.partial.max) = softmax.max;
-        heads.partial(job.partial.sum) = softmax.sum;
-        scales[r] = splat<V>(1);
-        continue;
-      }
-      scales[r] = softmax.inverse_sum();
-      if (shifts) shifts.set(row, shift), inverse_sums.set(row, scales[r]);
-    }
+    find_v2_scores<T>(job, heads, scratch, false, static_cast<Narrow<S>*>(scratch.per_edge[0]));
+    sweep<T>(Attend<S, kPlain>(job, heads, scratch), x, scratch);
   });
-
-  const Operands<T> x{{}, p.in.value, p.width, all_weights, nullptr, job.result, job.partial.value};
-  sweep(job, tile, scratch, x, ScaledSum<S>{{}, static_cast<S*>(scratch.per_row), job.pitch});
 }
 
 // to[0:count] = scale * the sum over a hub's chunks of factor(chunk) * partial[offset:offset + count].
@@ -90,7 +126,7 @@ void forward_merge(const Job& job, const Hub& hub) {
   const Problem& p = job.problem;
   S* partials = static_cast<S*>(hub.partials);
   for (int64_t head = 0; head < p.heads; ++head) {
-    const int64_t max = job.partial.max + head, sum = job.partial.sum + head;
+    const int64_t max = job.partial.heads[0] + head, sum = job.partial.heads[1] + head;
     auto softmax = Softmax<S>::empty();
     for (int64_t c = 0; c < hub.chunks; ++c) softmax.raise_max(partials[c * hub.stride + max]);
     for (int64_t c = 0; c < hub.chunks; ++c) {
@@ -113,19 +149,17 @@ template <class T>
 void weights_tile(const Job& job, const Tile& tile, const Scratch& scratch) {
   using S = Sum<T>;
   using V = Narrow<S>;
-  const Problem& p = job.problem;
-  if (p.is_v2()) sweep_v2_scores<T>(job, tile, scratch, false, static_cast<S*>(scratch.per_edge[0]));
-
   for_heads<S, false>(job, tile, false, [&](const auto& heads) FASTGAT_LAMBDA {
-    const TargetScores score(heads, p, tile, scratch.per_edge[0]);
+    const TargetScores<S, false> scores(job, heads, scratch);
+    find_v2_scores<T>(job, heads, scratch, false, scores.swept);
     const auto attention = heads.column(job.result);
     for (int64_t r = 0; r < tile.rows; ++r) {
-      const int64_t row = tile.first_row + r;
-      const V own = score.own(row);
-      const V shift = heads.stats(p.stats, 0)[row], inverse_sum = heads.stats(p.stats, 1)[row];
+      const V own = scores.own(r), shift = scores.of_row(scores.shifts, r);
+      const V inverse_sum = scores.of_row(scores.inverse_sums, r);
       for (int64_t e = tile.begin(r); e < tile.end(r); ++e) {
-        const int64_t id = heads.edge_id(row, e);
-        attention.set(id, heads.scaled(exp_nonpositive(score(own, e, id).value - shift) * inverse_sum, id));
+        const int64_t id = heads.edge_id(r, e);
+        const V weight = exp_nonpositive(scores.score(own, e, id).value - shift) * inverse_sum;
+        heads.set(attention, id, heads.scaled(weight, id));
       }
     }
   });

@@ -2,17 +2,18 @@
 #pragma once
 
 #include "common/dropout.h"
-#include "cpu/simd/sweep_ops.h"
+#include "common/score.h"
+#include "cpu/kernels.h"
+#include "cpu/simd/memory.h"
 
 namespace fastgat::cpu::FASTGAT_ISA {
 
-// A plain problem is GAT on a sparse graph with whole vectors of heads and no edge term. It needs no tests
+// A plain problem is GAT on a sparse graph with scores for each head and nothing per edge. It needs no tests
 // for any of these inside its loops.
-template <class S>
-FASTGAT_INLINE bool is_plain(const Problem& p) {
+FASTGAT_INLINE bool is_plain(const Problem& p, const Gradients& grads) {
   const Inputs& in = p.in;
-  return !p.is_v2() && !p.is_dense && !in.edge_term && !in.edge_bias && !in.edge_weight &&
-         p.heads % kLanes<Narrow<S>> == 0 && in.src.head_stride == 1 && in.dst.head_stride == 1;
+  return !p.is_v2() && !p.is_dense && !in.edge_term && !in.edge_bias && !in.edge_weight && !grads.attention &&
+         (p.heads == 1 || (in.src.head_stride == 1 && in.dst.head_stride == 1));
 }
 
 template <class S, bool kPlain>
@@ -24,40 +25,28 @@ class Heads {
   // These heads of a tensor [rows, H].
   struct Column {
     S* data;
-    int64_t stride, count;
+    int64_t stride;
     bool is_shared;  // one number serves all heads
 
     FASTGAT_INLINE explicit operator bool() const { return data != nullptr; }
-    FASTGAT_INLINE V operator[](int64_t row) const {
-      const S* at = data + row * stride;
-      if (!kPlain && is_shared) return splat<V>(*at);
-      return kPlain || count == kLanes<V> ? load<V>(at) : load_first<V>(at, count);
-    }
-    FASTGAT_INLINE void set(int64_t row, V v) const {
-      if (kPlain || count == kLanes<V>) return store(data + row * stride, v);
-      store_first(data + row * stride, v, count);
-    }
-  };
-
-  // These heads of an array in scratch, whose rows are whole vectors.
-  struct Padded {
-    S* data;
-    int64_t pitch;
-
-    FASTGAT_INLINE V& operator[](int64_t row) const { return *reinterpret_cast<V*>(data + row * pitch); }
   };
 
   struct Score {
     V value, slope;  // e, and its derivative by z
   };
 
+  const Tile tile;
+  const int64_t first, count;
+
   FASTGAT_INLINE Heads(const Job& job, const Tile& tile, int64_t first, bool by_src)
-      : tile_(tile),
-        first_(first),
-        count_(job.problem.heads - first < kLanes<V> ? job.problem.heads - first : kLanes<V>),
-        pitch_(job.pitch),
+      : tile(tile),
+        first(first),
+        count(std::min<int64_t>(job.problem.heads - first, kLanes<V>)),
         is_v2_(job.problem.is_v2()),
-        ids_(job.problem, by_src),
+        row_step_(!job.problem.is_dense ? 0
+                  : by_src              ? 1
+                                        : job.problem.by_src.count),
+        neighbor_step_(by_src ? job.problem.by_src.count : 1),
         activation_{splat<V>(job.problem.slope_above), splat<V>(job.problem.slope_below)},
         has_dropout_(job.problem.dropout.seed),
         threshold_(job.problem.dropout.threshold),
@@ -71,34 +60,44 @@ class Heads {
 
   FASTGAT_INLINE Column column(const View& view) const {
     if (!view) return {};
-    return {view.row<S>(tile_.sample, 0) + first_ * view.head_stride, view.row_stride, count_,
-            !view.head_stride};
+    return {view.row<S>(tile.sample, 0) + first * view.head_stride, view.row_stride, !view.head_stride};
   }
   // As `column`, for a view that holds scores in GAT and features in GATv2.
   FASTGAT_INLINE Column scores(const View& view) const { return is_v2() ? Column{} : column(view); }
   // The rows' shifts (part 0) or inverse sums (part 1).
   FASTGAT_INLINE Column stats(const View& view, int part) const {
     if (!view) return {};
-    return {view.row<S>(tile_.sample, 0) + part * view.head_stride + first_, view.row_stride, count_, false};
+    return {view.row<S>(tile.sample, 0) + part * view.head_stride + first, view.row_stride, false};
   }
-  FASTGAT_INLINE Padded padded(void* array) const { return {static_cast<S*>(array) + first_, pitch_}; }
+  FASTGAT_INLINE V get(Column column, int64_t row) const {
+    const S* at = column.data + row * column.stride;
+    if (!kPlain && column.is_shared) return splat<V>(*at);
+    return count == kLanes<V> ? load<V>(at) : load_first<V>(at, count);
+  }
+  FASTGAT_INLINE void set(Column column, int64_t row, V v) const {
+    S* at = column.data + row * column.stride;
+    count == kLanes<V> ? store(at, v) : store_first(at, v, count);
+  }
+  // These heads' place in a chunk's partial results.
   FASTGAT_INLINE V& partial(int64_t offset) const {
-    return padded(static_cast<S*>(tile_.partial) + offset)[0];
+    return *reinterpret_cast<V*>(static_cast<S*>(tile.partial) + offset + first);
   }
 
   FASTGAT_INLINE bool is_v2() const { return !kPlain && is_v2_; }
-  FASTGAT_INLINE int64_t edge_id(int64_t row, int64_t e) const {
-    return kPlain ? uint32_t(tile_.edge[e]) : ids_(tile_, row, e);
+  // Where the tile's edge e, in its row r, is found in per-edge tensors and in dropout's hash.
+  FASTGAT_INLINE int64_t edge_id(int64_t r, int64_t e) const {
+    if (kPlain || !row_step_) return uint32_t(tile.edge[e]);
+    return (tile.first_row + r) * row_step_ + tile.neighbor[e] * neighbor_step_;
   }
 
-  // `nodes` is score_dst + score_src for GAT, and what the sweep found for GATv2.
+  // `nodes` is score_dst + score_src for GAT, and what a sweep found for GATv2.
   FASTGAT_INLINE Score score(V nodes, int64_t id) const {
     Score score{nodes, splat<V>(1)};
     if (!is_v2()) {
-      const V z = !kPlain && term_ ? nodes + term_[id] : nodes;
+      const V z = !kPlain && term_ ? nodes + get(term_, id) : nodes;
       score = {activation_(z), activation_.slope(z)};
     }
-    if (!kPlain && bias_) score.value += bias_[id];
+    if (!kPlain && bias_) score.value += get(bias_, id);
     return score;
   }
 
@@ -106,14 +105,12 @@ class Heads {
   FASTGAT_INLINE V dropped(V x, int64_t id) const {
     return has_dropout_ ? x * where_kept(dropout_hash(salt_, dropout_word(id)), threshold_, scale_) : x;
   }
-  FASTGAT_INLINE V weighted(V x, int64_t id) const { return !kPlain && weight_ ? x * weight_[id] : x; }
+  FASTGAT_INLINE V weighted(V x, int64_t id) const { return !kPlain && weight_ ? x * get(weight_, id) : x; }
   FASTGAT_INLINE V scaled(V x, int64_t id) const { return weighted(dropped(x, id), id); }
 
  private:
-  Tile tile_;
-  int64_t first_, count_, pitch_;
   bool is_v2_;
-  EdgeIds ids_;
+  int64_t row_step_, neighbor_step_;  // of a dense graph's edge ids; the first is 0 on a sparse graph
   Activation<V> activation_;
   bool has_dropout_;
   uint32_t threshold_;

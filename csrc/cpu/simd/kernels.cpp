@@ -7,19 +7,21 @@ namespace {
 
 template <class T, bool kPlain>
 constexpr AttentionKernels kAttention = {
-    {forward_tile<T, kPlain>, forward_merge<T>},
-    {weights_tile<T>, nullptr},
-    {targets_tile<T, false, true>, deltas_merge<Sum<T>>},
-    {targets_tile<T, kPlain, false>, gradients_merge<T, false>},
+    {forward_tile<T, kPlain>, forward_merge<T>},         {weights_tile<T>, nullptr},
+    {deltas_tile<T, kPlain>, deltas_merge<Sum<T>>},      {edges_tile<T>, gradients_merge<T, false>},
     {sources_tile<T, kPlain>, gradients_merge<T, true>},
 };
 
-AttentionKernels attention(const Problem& p) {
+AttentionKernels attention(const Problem& p, const Gradients& grads) {
+#ifdef TUNE
+  return is_plain(p, grads) ? kAttention<float, true> : kAttention<float, TUNE>;
+#else
   return with_dtype(p.dtype, [&](auto stored) {
     using T = decltype(stored);
     constexpr bool kHasPlain = !std::is_same_v<T, double>;
-    return is_plain<Sum<T>>(p) ? kAttention<T, kHasPlain> : kAttention<T, false>;
+    return is_plain(p, grads) ? kAttention<T, kHasPlain> : kAttention<T, false>;
   });
+#endif
 }
 
 }  // namespace

@@ -1,147 +1,118 @@
-// The one loop that reads neighbours' features. What it does with them is an operation from sweep_ops.h.
+// The one loop that reads neighbours' features, for a tile and one vector of heads. An operation says what
+// to do with them. Its arithmetic for each edge runs inside this loop, while the next rows are on their way.
 #pragma once
+
+#include <algorithm>
 
 #include "cpu/kernels.h"
 #include "cpu/simd/memory.h"
+#include "cpu/simd/shapes.h"
 
 namespace fastgat::cpu::FASTGAT_ISA {
 
-// A vector's place in a row of H * D features.
-struct Place {
-  int64_t head, column;
-  int64_t index;  // counts the row's vectors
-};
-
-// A row shape known at compile time and small enough for its sums to stay in registers.
-template <class Vector, int kHeads, int kWidth>
-struct FixedShape {
-  using V = Vector;
-  static constexpr int kPerHead = kWidth / kLanes<V>, kRegisters = kHeads * kPerHead;
-  static constexpr int kGroup = 1;
-  static constexpr int64_t heads = kHeads, width = kWidth;
-
-  static FASTGAT_INLINE int64_t pitch(const Job&) { return kHeads; }
-  // Calls f(head, its lane) on each head, and done(first head) after each vector of heads.
-  template <int kBlock, class F, class Done>
-  static FASTGAT_INLINE void for_heads(F f, Done done) {
-    unroll<kHeads / kBlock>([&](auto block) FASTGAT_LAMBDA {
-      unroll<kBlock>([&](auto lane) FASTGAT_LAMBDA { f(block * kBlock + lane, lane); });
-      done(block * kBlock);
-    });
-  }
-  template <class F>
-  static FASTGAT_INLINE void for_vectors(int64_t head, F f) {
-    unroll<kPerHead>([&](auto v) FASTGAT_LAMBDA {
-      f(Place{head, head * kWidth + v * kLanes<V>, head * kPerHead + v}, std::false_type{});
-    });
-  }
-  static FASTGAT_INLINE V fresh_lanes(V, V all) { return all; }
-};
-
-// Any H, with D = kWidth or, if that is 0, any D of at least one vector. Sums stay in the first-level cache,
-// and a group of edges shares each load and store of them. Whole rows are read in order, which suits the
-// processor's own prefetchers.
-template <class Vector, int kWidth = 0, int kGroupEdges = 4>
-struct AnyShape {
-  using V = Vector;
-  static constexpr int kRegisters = 0, kGroup = kGroupEdges;
-  int64_t heads, width;
-
-  static FASTGAT_INLINE int64_t pitch(const Job& job) { return job.pitch; }
-  template <int kBlock, class F, class Done>
-  FASTGAT_INLINE void for_heads(F f, Done done) const {
-    for (int64_t first = 0; first < heads; first += kBlock) {
-      const int64_t count = heads - first < kBlock ? heads - first : kBlock;
-#pragma GCC unroll 1
-      for (int64_t lane = 0; lane < count; ++lane) f(first + lane, lane);
-      done(first);
-    }
-  }
-  // Where D is no multiple of the lanes, a last vector ends with the head and overlaps the one before.
-  template <class F>
-  FASTGAT_INLINE void for_vectors(int64_t head, F f) const {
-    if constexpr (kWidth > 0) {
-      FixedShape<V, 1, kWidth>::for_vectors(head, f);
-    } else {
-      const int64_t whole = uint64_t(width) / kLanes<V>, has_tail = width % kLanes<V> != 0;
-      const int64_t column = head * width, index = head * (whole + has_tail);
-#pragma GCC unroll 1
-      for (int64_t v = 0; v < whole; ++v)
-        f(Place{head, column + v * kLanes<V>, index + v}, std::false_type{});
-      if (has_tail) f(Place{head, column + width - kLanes<V>, index + whole}, std::true_type{});
-    }
-  }
-  // `all` in the lanes that only the last vector covers, and `old` in the overlap.
-  FASTGAT_INLINE V fresh_lanes(V old, V all) const {
-    return lane_numbers<V>() >= Element<V>(kLanes<V> - uint64_t(width) % kLanes<V>) ? all : old;
-  }
-};
-
-// What a sweep reads and writes. Rows are those of one sample.
-template <class T>
+// What a sweep reads and writes.
 struct Operands {
-  using S = Sum<T>;
   View own, other;         // features of the tile's rows, and of their neighbours
   int64_t width;           // of a head
-  const S* weights;        // per edge and head, for operations that sum
-  S* dots;                 // per edge and head, for operations that reduce over a head
   View out;                // takes each row's sums
   int64_t partial_offset;  // where a chunk's go instead
 };
 
-// How many edges ahead a neighbour's row is requested, and how much of it.
-constexpr int64_t kPrefetchEdges = 8, kPrefetchBytes = 256;
+// An operation has these steps, of which `Operation` supplies the ones that most share:
+//
+//   Row start(r)                  before the edges of the tile's row r
+//   Edge edge(Row&, e)            before the features of the tile's edge e; Edge::weight has a lane per head
+//   step(Edge, place, ...)        for each vector of them: adds to the row's sum, the tile's total, or the
+//   dot take(Row&, Edge, e, dots)     after them, with a lane per head scales end(Row&, r)           after
+//   the row's edges finish(place, sum, scale)     what to store for a vector of the row's sums
+template <bool kWithSums, bool kWithDots>
+struct Operation {
+  static constexpr bool kSums = kWithSums, kDots = kWithDots, kReadsOwn = kWithDots, kTotals = false;
+
+  FASTGAT_INLINE void prefetch(int64_t) const {}
+  template <class Edge, class V>
+  FASTGAT_INLINE void step(const Edge&, Place, V own, V other, V weight, V& sum, V&, V& dot) const {
+    if constexpr (kSums) sum = fma(weight, other, sum);
+    if constexpr (kDots) dot = fma(own, other, dot);
+  }
+  template <class V>
+  FASTGAT_INLINE V finish(Place, V sum, Element<V>) const {
+    return sum;
+  }
+};
+
+// A neighbour's row is requested about this many bytes before it is needed.
+#ifdef TUNE
+extern "C" int64_t tune[16];
+#define kPrefetchBytes tune[0]
+#define kMaxPrefetchEdges tune[1]
+#else
+constexpr int64_t kPrefetchBytes = 4096, kMaxPrefetchEdges = 16;
+#endif
+
+// Lanes that are broadcast from memory, which keeps the shuffle units free.
+template <class S>
+struct Spread {
+  Narrow<S> lanes;
+
+  FASTGAT_INLINE void operator=(Narrow<S> v) {
+    lanes = v;
+    asm("" : "+m"(lanes));
+  }
+  FASTGAT_INLINE S operator[](int64_t lane) const { return reinterpret_cast<const S*>(&lanes)[lane]; }
+};
 
 template <class T, class Op, class Shape>
-__attribute__((noinline)) void sweep_shape(const Job& job, const Tile& tile_, const Scratch& scratch,
-                                           const Operands<T>& operands, const Op& op_, const Shape shape) {
+__attribute__((noinline)) void sweep_shape(const Op& shared_op, const Operands& operands,
+                                           const Scratch& scratch, const Shape shape) {
   using S = Sum<T>;
   using V = typename Shape::V;
-  constexpr int kBlock = kLanes<Narrow<S>>;
   // Copies, so that the compiler need not read them again after every store.
-  const Tile tile = tile_;
-  const Operands<T> x = operands;
-  const Op op = op_;
-  const int64_t pitch = shape.pitch(job), row_bytes = shape.heads * shape.width * sizeof(T);
-  const T* others = x.other.template row<T>(tile.sample, 0);
+  const Op op = shared_op;
+  const Operands x = operands;
+  const Tile tile = op.heads.tile;
+  const int64_t offset = op.heads.first * shape.width, row_bytes = shape.heads * shape.width * sizeof(T);
+  const T* others = x.other.row<T>(tile.sample, 0) + offset;
+  const int64_t distance = std::clamp<int64_t>(kPrefetchBytes / row_bytes, 2, kMaxPrefetchEdges);
+  const int32_t* upcoming = tile.neighbor + std::min(distance, tile.edges_left - tile.end(tile.rows - 1));
 
   V registers[Shape::kRegisters + 1];
   V* sums = Shape::kRegisters ? registers : static_cast<V*>(scratch.sums[0]);
-  V* totals = static_cast<V*>(scratch.sums[1]);  // over all rows of the tile
-  Narrow<S> dots[Shape::kGroup][kBlock] = {};
+  V* totals = static_cast<V*>(scratch.sums[1]);
+  Narrow<S> dots[Shape::kGroup][kLanes<Narrow<S>>] = {};
   const auto for_places = [&](auto f) FASTGAT_LAMBDA {
-    shape.template for_heads<kBlock>([&](int64_t head, auto) FASTGAT_LAMBDA { shape.for_vectors(head, f); },
-                                     [](int64_t) {});
+    shape.for_heads([&](int64_t head) FASTGAT_LAMBDA { shape.for_vectors(head, f); });
   };
   if constexpr (Op::kTotals) for_places([&](Place at, auto) FASTGAT_LAMBDA { totals[at.index] = V{}; });
 
   for (int64_t r = 0; r < tile.rows; ++r) {
-    const int64_t row = tile.first_row + r, end = tile.end(r);
-    const T* own = Op::kReadsOwn ? x.own.template row<T>(tile.sample, row) : nullptr;
+    const int64_t end = tile.end(r);
+    const T* own = Op::kReadsOwn ? x.own.row<T>(tile.sample, tile.first_row + r) + offset : nullptr;
+    auto row = op.start(r);
 
     const auto visit = [&](int64_t first, auto count) FASTGAT_LAMBDA {
       constexpr int kCount = count;
-      const T* other[kCount];
+      const T *other[kCount], *ahead[kCount];
       typename Op::Edge edge[kCount];
+      Spread<S> weights[kCount];
       unroll<kCount>([&](auto u) FASTGAT_LAMBDA {
         other[u] = others + tile.neighbor[first + u] * x.other.row_stride;
-        edge[u] = op.edge(tile, row, first + u);
-        if (first + u + kPrefetchEdges >= tile.edges_left) return;
-        const T* ahead = others + tile.neighbor[first + u + kPrefetchEdges] * x.other.row_stride;
-        unroll<kPrefetchBytes / 64>([&](auto line) FASTGAT_LAMBDA {
-          if (line * 64 < row_bytes) __builtin_prefetch(reinterpret_cast<const char*>(ahead) + line * 64);
-        });
+        ahead[u] = others + upcoming[first + u] * x.other.row_stride;
+        op.prefetch(upcoming[first + u]);
+        edge[u] = op.edge(row, first + u);
+        if constexpr (Op::kSums) weights[u] = edge[u].weight;
       });
-      const auto visit_head = [&](int64_t head, auto lane) FASTGAT_LAMBDA {
-        V weight[kCount] = {}, dot[kCount];
-        unroll<kCount>([&](auto u) FASTGAT_LAMBDA {
-          if constexpr (Op::kSums) weight[u] = splat<V>(x.weights[(first + u) * pitch + head]);
-          dot[u] = V{};
-        });
+      shape.for_heads([&](int64_t head) FASTGAT_LAMBDA {
+        V weight[kCount] = {}, dot[kCount] = {};
+        if constexpr (Op::kSums)
+          unroll<kCount>([&](auto u) FASTGAT_LAMBDA { weight[u] = splat<V>(weights[u][head]); });
         shape.for_vectors(head, [&](Place at, auto is_tail) FASTGAT_LAMBDA {
           const V mine = Op::kReadsOwn ? load<V>(own + at.column) : V{};
           V sum = Op::kSums ? sums[at.index] : V{}, total = Op::kTotals ? totals[at.index] : V{};
           unroll<kCount>([&](auto u) FASTGAT_LAMBDA {
+            // Where the place is a constant, only the first vector of a cache line asks for it.
+            const int64_t in_line = at.column * sizeof(T) % 64;
+            if (!__builtin_constant_p(in_line) || in_line == 0) __builtin_prefetch(ahead[u] + at.column);
             const V before = dot[u];
             op.step(edge[u], at, mine, load<V>(other[u] + at.column), weight[u], sum, total, dot[u]);
             if constexpr (Op::kDots && is_tail) dot[u] = shape.fresh_lanes(before, dot[u]);
@@ -150,38 +121,40 @@ __attribute__((noinline)) void sweep_shape(const Job& job, const Tile& tile_, co
           if constexpr (Op::kTotals) totals[at.index] = total;
         });
         if constexpr (Op::kDots)
-          unroll<kCount>([&](auto u) FASTGAT_LAMBDA { dots[u][lane] = narrowed(dot[u]); });
-      };
-      shape.template for_heads<kBlock>(visit_head, [&](int64_t head) FASTGAT_LAMBDA {
-        if constexpr (Op::kDots) {
-          unroll<kCount>(
-              [&](auto u) FASTGAT_LAMBDA { store(x.dots + (first + u) * pitch + head, sum_each(dots[u])); });
-        }
+          unroll<kCount>([&](auto u) FASTGAT_LAMBDA { dots[u][head] = narrowed(dot[u]); });
       });
+      if constexpr (Op::kDots) {
+        unroll<kCount>([&](auto u) FASTGAT_LAMBDA { op.take(row, edge[u], first + u, sum_each(dots[u])); });
+      }
     };
 
     if constexpr (Op::kSums) for_places([&](Place at, auto) FASTGAT_LAMBDA { sums[at.index] = V{}; });
     int64_t e = tile.begin(r);
     for (; e + Shape::kGroup <= end; e += Shape::kGroup)
       visit(e, std::integral_constant<int, Shape::kGroup>{});
-    unroll<Shape::kGroup - 1>([&](auto less) FASTGAT_LAMBDA {
-      if (end - e == less + 1) visit(e, std::integral_constant<int, less + 1>{});
-    });
+    if constexpr (Shape::kGroup > 1) {
+#pragma GCC unroll 1
+      for (; e < end; ++e) visit(e, std::integral_constant<int, 1>{});
+    }
+    Spread<S> scales;
+    scales = op.end(row, r);
     if constexpr (Op::kSums) {
       const auto write = [&](auto* to) FASTGAT_LAMBDA {
-        for_places([&](Place at, auto)
-                       FASTGAT_LAMBDA { store(to + at.column, op.finish(r, at, sums[at.index])); });
+        for_places([&](Place at, auto) FASTGAT_LAMBDA {
+          store(to + offset + at.column, op.finish(at, sums[at.index], scales[at.head]));
+        });
       };
-      if (tile.partial) {
-        write(static_cast<S*>(tile.partial) + x.partial_offset);
+      S* partial = tile.partial ? static_cast<S*>(tile.partial) + x.partial_offset : nullptr;
+      if constexpr (std::is_same_v<S, T>) {
+        write(partial ? partial : x.out.row<T>(tile.sample, tile.first_row + r));
       } else {
-        write(x.out.template row<T>(tile.sample, row));
+        partial ? write(partial) : write(x.out.row<T>(tile.sample, tile.first_row + r));
       }
     }
   }
 
   if constexpr (Op::kTotals) {
-    S* to = static_cast<S*>(scratch.d_att);
+    S* to = static_cast<S*>(scratch.d_att) + offset;
     for_places([&](Place at, auto is_tail) FASTGAT_LAMBDA {
       const V old = load<V>(to + at.column), all = old + totals[at.index];
       store(to + at.column, is_tail ? shape.fresh_lanes(old, all) : all);
@@ -189,21 +162,14 @@ __attribute__((noinline)) void sweep_shape(const Job& job, const Tile& tile_, co
   }
 }
 
-// Runs `op` over a tile. The common shapes have code of their own where the operation is a common one too.
+// The half types have fixed shapes only where that pays most, which `kIsPlain` marks.
 template <class T, class Op>
-FASTGAT_INLINE void sweep(const Job& job, const Tile& tile, const Scratch& scratch, const Operands<T>& x,
-                          const Op& op) {
-  using S = Sum<T>;
-  const int64_t heads = job.problem.heads, width = x.width;
-  const auto run = [&](auto shape) FASTGAT_LAMBDA { sweep_shape(job, tile, scratch, x, op, shape); };
-  if constexpr (std::is_same_v<S, float> && Op::kIsCommon) {
-    if (heads == 8 && width == 8) return run(FixedShape<Narrow<S>, 8, 8>{});
-    if (width == 32) return run(AnyShape<Wide<S>, 32>{heads, width});
-    if (width >= kLanes<Wide<S>>) return run(AnyShape<Wide<S>>{heads, width});
-    run(AnyShape<Narrow<S>>{heads, width});
-  } else {
-    run(AnyShape<Narrow<S>, 0, 1>{heads, width});
-  }
+FASTGAT_INLINE void sweep(const Op& op, const Operands& x, const Scratch& scratch) {
+  constexpr Tuning kTuning = Op::kIsRare                                ? Tuning::kNone
+                             : Op::kIsPlain || std::is_same_v<T, float> ? Tuning::kFixed
+                                                                        : Tuning::kWide;
+  with_shape<Sum<T>, kTuning>(op.heads.count, x.width,
+                              [&](auto shape) FASTGAT_LAMBDA { sweep_shape<T>(op, x, scratch, shape); });
 }
 
 }  // namespace fastgat::cpu::FASTGAT_ISA

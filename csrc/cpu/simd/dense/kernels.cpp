@@ -191,7 +191,8 @@ class DensePass {
     };
     if (p_.dropout.seed) for_dropout(block, times), used = weights;
     if (d.in.edge_weight) {
-      each(block, [&](int64_t k, int h) FASTGAT_LAMBDA { staged[k].half[h] = softmax[k].half[h] * g[k].half[h]; });
+      each(block,
+           [&](int64_t k, int h) FASTGAT_LAMBDA { staged[k].half[h] = softmax[k].half[h] * g[k].half[h]; });
       tile_.add_to_pairs(d.in.edge_weight, 0, block, staged);
     }
     if (p_.in.edge_weight) {
@@ -203,7 +204,8 @@ class DensePass {
     V sums[2][2] = {};
     for (int64_t k = 0; k < block.count; k += 2) {
       unroll<4>([&](auto i) FASTGAT_LAMBDA {
-        sums[i / 2][i % 2] = fma(softmax[k + i / 2].half[i % 2], g[k + i / 2].half[i % 2], sums[i / 2][i % 2]);
+        sums[i / 2][i % 2] =
+            fma(softmax[k + i / 2].half[i % 2], g[k + i / 2].half[i % 2], sums[i / 2][i % 2]);
       });
     }
     return {sums[0][0] + sums[1][0], sums[0][1] + sums[1][1]};
@@ -214,7 +216,7 @@ class DensePass {
   const Slab& slab_;
   DenseTile<S> tile_;
   DenseScores<S> scores_;
-  const Matrix<S> value_, rows_;  // rows_: the tile's output, or its gradient
+  const Matrix<S> value_, rows_;      // rows_: the tile's output, or its gradient
   L *const weights_, *const staged_;  // a block each
   L *const softmax_, *const g_;       // all columns
   L *const d_out_, *const d_dst_;
@@ -254,7 +256,8 @@ DenseKernels kernels_for(const Problem& p, bool is_backward) {
 }  // namespace
 
 DenseKernels dense(const Problem& p, bool is_backward) {
-  return p.dtype == DType::kFloat64 ? kernels_for<double>(p, is_backward) : kernels_for<float>(p, is_backward);
+  return p.dtype == DType::kFloat64 ? kernels_for<double>(p, is_backward)
+                                    : kernels_for<float>(p, is_backward);
 }
 
 }  // namespace fastgat::cpu::FASTGAT_ISA

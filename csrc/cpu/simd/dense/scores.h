@@ -53,7 +53,8 @@ class DenseScores {
   L find_shifts(L* kept) const {
     Softmax<V> softmax[2] = {Softmax<V>::empty(), Softmax<V>::empty()};
     if (is_factored_) {
-      both_halves([&](auto h) FASTGAT_LAMBDA { softmax[h].raise_max(activation_(dst_->half[h] + src_max_)); });
+      both_halves([&](auto h)
+                      FASTGAT_LAMBDA { softmax[h].raise_max(activation_(dst_->half[h] + src_max_)); });
     } else {
       tile_.for_blocks([&](Block block) {
         L* e = kept + block.first;
@@ -79,9 +80,8 @@ class DenseScores {
     };
     if (!is_factored_) {
       if (!kept) scores(block, to), kept = to;
-      fill([&](int64_t k, int h) FASTGAT_LAMBDA {
-        return exp_nonpositive(kept[k].half[h] - shift.half[h]) * scale.half[h];
-      });
+      fill([&](int64_t k, int h)
+               FASTGAT_LAMBDA { return exp_nonpositive(kept[k].half[h] - shift.half[h]) * scale.half[h]; });
       return sum;
     }
     L above, below;
@@ -170,7 +170,8 @@ class DenseScores {
       for (int64_t k = 0; k < block.count; k += 4) v2_scores(column + k, e + k);
     } else {
       const L dst = *dst_;
-      each([&](int64_t k, int h) FASTGAT_LAMBDA { e[k].half[h] = activation(dst.half[h] + src.data[column[k]]); });
+      each([&](int64_t k, int h)
+               FASTGAT_LAMBDA { e[k].half[h] = activation(dst.half[h] + src.data[column[k]]); });
     }
     if (p_.in.edge_bias) {
       tile_.read_pairs(p_.in.edge_bias, 0, block, term_);

@@ -19,7 +19,9 @@ struct Line {
   V half[2];
 
   FASTGAT_INLINE Element<V>& operator[](int64_t r) { return reinterpret_cast<Element<V>*>(half)[r]; }
-  FASTGAT_INLINE Element<V> operator[](int64_t r) const { return reinterpret_cast<const Element<V>*>(half)[r]; }
+  FASTGAT_INLINE Element<V> operator[](int64_t r) const {
+    return reinterpret_cast<const Element<V>*>(half)[r];
+  }
 };
 
 template <class F>
@@ -113,10 +115,10 @@ class DenseTile {
 
   const DenseJob& job;
   const Slab& slab;
-  const int64_t sources;      // without the spare ones
-  int64_t first_row, rows;    // the targets; lanes past them have no edges
-  int64_t real_columns;       // without the spare ones
-  uint32_t* const column;      // each column's source, in increasing order
+  const int64_t sources;    // without the spare ones
+  int64_t first_row, rows;  // the targets; lanes past them have no edges
+  int64_t real_columns;     // without the spare ones
+  uint32_t* const column;   // each column's source, in increasing order
 
   DenseTile(const DenseJob& job, const Slab& slab, Arena& arena)
       : job(job),
@@ -167,13 +169,13 @@ class DenseTile {
       }
     });
     for (int64_t k = 0; k < block.count; ++k) {
-      both_halves([&](auto h) FASTGAT_LAMBDA {
-        to[k].half[h] = masked(column[block.first + k], h, to[k].half[h]);
-      });
+      both_halves([&](auto h)
+                      FASTGAT_LAMBDA { to[k].half[h] = masked(column[block.first + k], h, to[k].half[h]); });
     }
   }
   void add_to_pairs(const View& view, int64_t channel, Block block, const Line<V>* from) const {
-    for_pairs<S>(view, channel, block, [&](S* at, int64_t k, int64_t r) FASTGAT_LAMBDA { *at += from[k][r]; });
+    for_pairs<S>(view, channel, block,
+                 [&](S* at, int64_t k, int64_t r) FASTGAT_LAMBDA { *at += from[k][r]; });
   }
 
  private:

@@ -1,0 +1,95 @@
+// How the features of one vector of heads are cut into SIMD vectors.
+#pragma once
+
+#include "cpu/simd/vec.h"
+
+namespace fastgat::cpu::FASTGAT_ISA {
+
+// A vector's place among the features.
+struct Place {
+  int64_t head, column;
+  int64_t index;  // counts the vectors
+};
+
+// A shape known at compile time and small enough for a row's sums to stay in registers.
+template <class Vector, int kHeads, int kWidth>
+struct FixedShape {
+  using V = Vector;
+  static constexpr int kPerHead = kWidth / kLanes<V>, kRegisters = kHeads * kPerHead;
+  static constexpr int kGroup = 1;
+  static constexpr int64_t heads = kHeads, width = kWidth;
+
+  template <class F>
+  static FASTGAT_INLINE void for_heads(F f) {
+    unroll<kHeads>(f);
+  }
+  // Calls f(place, whether it overlaps the vector before).
+  template <class F>
+  static FASTGAT_INLINE void for_vectors(int64_t head, F f) {
+    unroll<kPerHead>([&](auto v) FASTGAT_LAMBDA {
+      f(Place{head, head * kWidth + v * kLanes<V>, head * kPerHead + v}, std::false_type{});
+    });
+  }
+  static FASTGAT_INLINE V fresh_lanes(V, V all) { return all; }
+};
+
+// Any heads, with D = kWidth or, if that is 0, any D of at least one vector. Sums stay in the first-level
+// cache, and a group of edges shares each load and store of them.
+template <class Vector, int kWidth = 0, int kGroupEdges = 2>
+struct AnyShape {
+  using V = Vector;
+  static constexpr int kRegisters = 0, kGroup = kGroupEdges;
+  int64_t heads, width;
+
+  template <class F>
+  FASTGAT_INLINE void for_heads(F f) const {
+#pragma GCC unroll 1
+    for (int64_t head = 0; head < heads; ++head) f(head);
+  }
+  // Where D is no multiple of the lanes, a last vector ends with the head and overlaps the one before.
+  template <class F>
+  FASTGAT_INLINE void for_vectors(int64_t head, F f) const {
+    if constexpr (kWidth > 0) {
+      FixedShape<V, 1, kWidth>::for_vectors(head, f);
+    } else {
+      const int64_t whole = uint64_t(width) / kLanes<V>, has_tail = width % kLanes<V> != 0;
+      const int64_t column = head * width, index = head * (whole + has_tail);
+#pragma GCC unroll 1
+      for (int64_t v = 0; v < whole; ++v)
+        f(Place{head, column + v * kLanes<V>, index + v}, std::false_type{});
+      if (has_tail) f(Place{head, column + width - kLanes<V>, index + whole}, std::true_type{});
+    }
+  }
+  // `all` in the lanes that only the last vector covers, and `old` in the overlap.
+  FASTGAT_INLINE V fresh_lanes(V old, V all) const {
+    return lane_numbers<V>() >= Element<V>(kLanes<V> - uint64_t(width) % kLanes<V>) ? all : old;
+  }
+};
+
+// How much code an operation is worth: each shape adds to the build's time.
+enum class Tuning { kNone, kWide, kFixed };
+
+// Calls f with the best shape that `kTuning` allows.
+template <class S, Tuning kTuning, class F>
+FASTGAT_INLINE void with_shape(int64_t heads, int64_t width, F f) {
+  if constexpr (std::is_same_v<S, double> || kTuning == Tuning::kNone) {
+    f(AnyShape<Narrow<S>, 0, 1>{heads, width});
+  } else {
+    constexpr int kBlock = kLanes<Narrow<S>>;
+    constexpr bool kHasWide = sizeof(Wide<S>) > kNarrowBytes;
+    if constexpr (kTuning == Tuning::kFixed) {
+      if (heads == kBlock && width == 8) return f(FixedShape<Narrow<S>, kBlock, 8>{});
+      if constexpr (kHasWide) {
+        if (heads == kBlock && width == 32) return f(FixedShape<Wide<S>, kBlock, 32>{});
+      } else if constexpr (kBlock == 8) {
+        if (width == 32) return f(AnyShape<Wide<S>, 32>{heads, width});
+      }
+    }
+    if constexpr (kHasWide) {
+      if (width >= kLanes<Wide<S>>) return f(AnyShape<Wide<S>>{heads, width});
+    }
+    f(AnyShape<Narrow<S>>{heads, width});
+  }
+}
+
+}  // namespace fastgat::cpu::FASTGAT_ISA
