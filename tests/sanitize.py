@@ -15,7 +15,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 FOLDER = ROOT / "build" / "sanitize"
-TESTS = ["tests/contract", "tests/graph", "tests/ops", "tests/sampling", "-m", "not huge"]
+TESTS = ["tests/contract", "tests/graph", "tests/ops", "tests/sampling"]
 
 
 def build(source, folder, *options):
