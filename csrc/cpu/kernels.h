@@ -22,6 +22,11 @@ struct Tile {
 
   FASTGAT_INLINE int64_t begin(int64_t r) const { return ptr[r] - ptr[0]; }
   FASTGAT_INLINE int64_t end(int64_t r) const { return begin(r + 1); }
+  // `neighbor`, moved on by `distance` edges or as far as the graph goes.
+  FASTGAT_INLINE const int32_t* upcoming(int64_t distance) const {
+    const int64_t room = edges_left - begin(rows);
+    return neighbor + (distance < room ? distance : room);
+  }
 };
 
 // A hub's partial results, `stride` sums apart.

@@ -36,64 +36,69 @@ struct TargetSums {
 
 template <class S, bool kPlain>
 struct FindDeltas : Operation<false, true>, TargetScores<S, kPlain> {
-  using V = Narrow<S>;
+  using N = Narrow<S>;
+  using V = Wide<S>;
   using Base = TargetScores<S, kPlain>;
   using Base::heads;
   struct Row {
-    int64_t r;
-    V own, shift;
+    V own, shift, inverse_sum;
     TargetSums<V> sums;
   };
-  struct Edge {};
+  struct Edges {};
 
-  Target<V>* const targets;
-  V *const g, *const slopes;  // with `swept`, which takes P, what `edges_tile` needs of each edge
+  Target<N>* const targets;
+  N *const g, *const slopes;  // with `swept`, which takes P, what `edges_tile` needs of each edge
   const typename Base::Column d_attention, d_weight, d_dst;
   const PartialLayout partial;
 
   FASTGAT_INLINE FindDeltas(const Job& job, const Heads<S, kPlain>& heads, const Scratch& scratch)
       : Base(job, heads, scratch),
         targets(targets_of<S>(job, heads.tile.sample, heads.first) + heads.tile.first_row),
-        g(static_cast<V*>(scratch.per_edge[1])),
-        slopes(static_cast<V*>(scratch.per_edge[2])),
+        g(static_cast<N*>(scratch.per_edge[1])),
+        slopes(static_cast<N*>(scratch.per_edge[2])),
         d_attention(heads.column(job.grads.attention)),
         d_weight(heads.column(job.grads.in.edge_weight)),
         d_dst(heads.scores(job.grads.in.dst)),
         partial(job.partial) {}
 
   FASTGAT_INLINE Row start(int64_t r) const {
-    return {r, this->own(r), this->of_row(this->shifts, r), {V{}, V{}, V{}}};
+    return {
+        this->own(r), this->of_row(this->shifts, r), this->of_row(this->inverse_sums, r), {V{}, V{}, V{}}};
   }
-  FASTGAT_INLINE void prefetch(int64_t source) const {
-    if (kPlain) __builtin_prefetch(this->src.data + source * this->src.stride);
+  FASTGAT_INLINE void prefetch(int64_t source) const { this->prefetch_score(source); }
+  template <class P>
+  FASTGAT_INLINE Edges begin(Row&, P) const {
+    return {};
   }
-  FASTGAT_INLINE Edge edge(Row&, int64_t) const { return {}; }
-  FASTGAT_INLINE void take(Row& row, Edge, int64_t e, V dot) const {
-    const int64_t id = heads.edge_id(row.r, e);
-    const auto [value, slope] = this->score(row.own, e, id);
+  template <class P>
+  FASTGAT_INLINE void take(Row& row, Edges, P pack, V dot) const {
+    const auto [value, slope] = this->score(row.own, pack);
     const V weight = exp_nonpositive(value - row.shift), sloped = weight * slope;
-    dot = heads.dropped(!kPlain && d_attention ? dot + heads.get(d_attention, id) : dot, id);
+    dot = heads.dropped(!kPlain && d_attention ? dot + heads.get(d_attention, pack) : dot, pack);
     if constexpr (!kPlain) {
-      const V softmax = weight * this->of_row(this->inverse_sums, row.r);
-      if (d_weight) heads.set(d_weight, id, softmax * dot);
-      dot = heads.weighted(dot, id);
-      this->swept[e] = softmax, g[e] = dot, slopes[e] = slope;
+      const V softmax = weight * row.inverse_sum;
+      if (d_weight) heads.set(d_weight, pack, softmax * dot);
+      dot = heads.weighted(dot, pack);
+      pack.set(this->swept, softmax), pack.set(g, dot), pack.set(slopes, slope);
     }
-    row.sums = {fma(weight, dot, row.sums.g), fma(sloped, dot, row.sums.sloped_g), row.sums.sloped + sloped};
+    pack.advance(row.sums.g, fma(weight, dot, row.sums.g));
+    pack.advance(row.sums.sloped_g, fma(sloped, dot, row.sums.sloped_g));
+    pack.advance(row.sums.sloped, row.sums.sloped + sloped);
   }
-  FASTGAT_INLINE V end(const Row& row, int64_t r) const {
+  FASTGAT_INLINE N end(const Row& row, int64_t r) const {
+    const TargetSums<N> sums{narrowed(row.sums.g), narrowed(row.sums.sloped_g), narrowed(row.sums.sloped)};
     if (heads.tile.partial) {
-      heads.partial(partial.heads[0]) = row.sums.g;
-      heads.partial(partial.heads[1]) = row.sums.sloped_g;
-      heads.partial(partial.heads[2]) = row.sums.sloped;
+      heads.partial(partial.heads[0]) = sums.g;
+      heads.partial(partial.heads[1]) = sums.sloped_g;
+      heads.partial(partial.heads[2]) = sums.sloped;
     } else {
-      record(row.sums, r);
+      record(row, sums, r);
     }
-    return V{};
+    return N{};
   }
-  FASTGAT_INLINE void record(const TargetSums<V>& sums, int64_t r) const {
-    const V inverse_sum = this->of_row(this->inverse_sums, r);
-    targets[r] = {this->own(r), this->of_row(this->shifts, r), inverse_sum, sums.delta(inverse_sum)};
+  FASTGAT_INLINE void record(const Row& row, const TargetSums<N>& sums, int64_t r) const {
+    const N inverse_sum = part<0>(row.inverse_sum);
+    targets[r] = {part<0>(row.own), part<0>(row.shift), inverse_sum, sums.delta(inverse_sum)};
     if (d_dst) heads.set(d_dst, heads.tile.first_row + r, sums.d_score(inverse_sum));
   }
 };
@@ -121,12 +126,13 @@ void edges_tile(const Job& job, const Tile& tile, const Scratch& scratch) {
     const auto op = find_deltas<T>(job, heads, scratch);
     const auto d_bias = heads.column(job.grads.in.edge_bias), d_term = heads.scores(job.grads.in.edge_term);
     for (int64_t r = 0; r < tile.rows; ++r) {
-      const Narrow<S> delta = op.targets[r].delta;
-      for (int64_t e = tile.begin(r), end = tile.end(r); e < end; ++e) {
-        const Narrow<S> d_score = op.swept[e] *= op.g[e] - delta;
-        if (d_bias) heads.set(d_bias, heads.edge_id(r, e), d_score);
-        if (d_term) heads.set(d_term, heads.edge_id(r, e), d_score * op.slopes[e]);
-      }
+      const Wide<S> delta = for_each_edge(op.targets[r].delta);
+      for_packs<S>(tile, r, [&](auto pack) FASTGAT_LAMBDA {
+        const Wide<S> d_score = pack.get(op.swept) * (pack.get(op.g) - delta);
+        pack.set(op.swept, d_score);
+        if (d_bias) heads.set(d_bias, pack, d_score);
+        if (d_term) heads.set(d_term, pack, d_score * pack.get(op.slopes));
+      });
     }
     find_v2_gradients<T, true>(job, heads, scratch, op.swept);
   });
@@ -135,57 +141,62 @@ void edges_tile(const Job& job, const Tile& tile, const Scratch& scratch) {
 // d_value, and the gradient of the source's score.
 template <class S, bool kPlain>
 struct PassBack : Operation<true, true> {
-  using V = Narrow<S>;
+  using N = Narrow<S>;
+  using V = Wide<S>;
   static constexpr bool kIsPlain = kPlain, kIsRare = false;
   struct Row {
-    int64_t r;
     V own, d_own;
   };
-  struct Edge {
+  struct Edges {
     V weight, slope, offset;  // offset = P delta
   };
 
   const Heads<S, kPlain> heads;
-  const Target<V>* const targets;
-  V* const swept;  // GATv2's scores, which become their gradients
+  const Target<N>* const targets;
+  N* const swept;  // GATv2's scores, which become their gradients
   const typename Heads<S, kPlain>::Column src, d_src, d_attention;
   const int64_t partial;
 
   FASTGAT_INLINE PassBack(const Job& job, const Heads<S, kPlain>& heads, const Scratch& scratch)
       : heads(heads),
         targets(targets_of<S>(job, heads.tile.sample, heads.first)),
-        swept(static_cast<V*>(scratch.per_edge[0])),
+        swept(static_cast<N*>(scratch.per_edge[0])),
         src(heads.scores(job.problem.in.src)),
         d_src(heads.scores(job.grads.in.src)),
         d_attention(heads.column(job.grads.attention)),
         partial(job.partial.heads[0]) {}
 
   FASTGAT_INLINE Row start(int64_t r) const {
-    return {r, heads.is_v2() ? V{} : heads.get(src, heads.tile.first_row + r), V{}};
+    return {heads.is_v2() ? V{} : for_each_edge(heads.get(src, heads.tile.first_row + r)), V{}};
   }
   FASTGAT_INLINE void prefetch(int64_t target) const {
     __builtin_prefetch(&targets[target].score), __builtin_prefetch(&targets[target].delta);
   }
-  FASTGAT_INLINE Edge edge(Row& row, int64_t e) const {
-    const int64_t id = heads.edge_id(row.r, e);
-    const Target<V>& target = targets[heads.tile.neighbor[e]];
-    const auto [value, slope] = heads.score(heads.is_v2() ? swept[e] : target.score + row.own, id);
-    const V softmax = exp_nonpositive(value - target.shift) * target.inverse_sum;
-    return {heads.scaled(softmax, id), slope, softmax * target.delta};
+  template <class P>
+  FASTGAT_INLINE Edges begin(Row& row, P pack) const {
+    using Record = Target<N>;
+    const auto target = [&](N Record::* field) FASTGAT_LAMBDA {
+      return pack.map([&](int64_t e) FASTGAT_LAMBDA { return targets[heads.tile.neighbor[e]].*field; });
+    };
+    const auto [value, slope] =
+        heads.score(heads.is_v2() ? pack.get(swept) : target(&Record::score) + row.own, pack);
+    const V softmax = exp_nonpositive(value - target(&Record::shift)) * target(&Record::inverse_sum);
+    return {heads.scaled(softmax, pack), slope, softmax * target(&Record::delta)};
   }
-  FASTGAT_INLINE void take(Row& row, const Edge& edge, int64_t e, V dot) const {
-    if (!kPlain && d_attention) dot += heads.get(d_attention, heads.edge_id(row.r, e));
-    const V d_score = edge.weight * dot - edge.offset;
-    row.d_own = fma(d_score, edge.slope, row.d_own);
-    if constexpr (!kPlain) swept[e] = d_score;
+  template <class P>
+  FASTGAT_INLINE void take(Row& row, const Edges& edges, P pack, V dot) const {
+    if (!kPlain && d_attention) dot += heads.get(d_attention, pack);
+    const V d_score = edges.weight * dot - edges.offset;
+    pack.advance(row.d_own, fma(d_score, edges.slope, row.d_own));
+    if constexpr (!kPlain) pack.set(swept, d_score);
   }
-  FASTGAT_INLINE V end(const Row& row, int64_t r) const {
+  FASTGAT_INLINE N end(const Row& row, int64_t r) const {
     if (heads.tile.partial) {
-      heads.partial(partial) = row.d_own;
+      heads.partial(partial) = narrowed(row.d_own);
     } else if (d_src) {
-      heads.set(d_src, heads.tile.first_row + r, row.d_own);
+      heads.set(d_src, heads.tile.first_row + r, narrowed(row.d_own));
     }
-    return V{};
+    return N{};
   }
 };
 
@@ -215,7 +226,8 @@ void deltas_merge(const Job& job, const Hub& hub) {
     for (int part = 0; part < 3; ++part) {
       add_chunks<S>(hub, job.partial.heads[part] + heads.first, kLanes<V>, reinterpret_cast<S*>(sums + part));
     }
-    FindDeltas<S, false>(job, heads, Scratch{}).record({sums[0], sums[1], sums[2]}, 0);
+    const FindDeltas<S, false> op(job, heads, Scratch{});
+    op.record(op.start(0), {sums[0], sums[1], sums[2]}, 0);
   });
 }
 

@@ -9,13 +9,14 @@ namespace fastgat::cpu::FASTGAT_ISA {
 // The scores of a tile of targets. For GATv2, a sweep has left them in `swept`.
 template <class S, bool kPlain>
 struct TargetScores {
-  using V = Narrow<S>;
+  using N = Narrow<S>;
+  using V = Wide<S>;
   using Column = typename Heads<S, kPlain>::Column;
   static constexpr bool kIsPlain = kPlain, kIsRare = false;
 
   const Heads<S, kPlain> heads;
   const Column src, dst, shifts, inverse_sums;
-  V* const swept;
+  N* const swept;
 
   FASTGAT_INLINE TargetScores(const Job& job, const Heads<S, kPlain>& heads, const Scratch& scratch)
       : heads(heads),
@@ -23,74 +24,81 @@ struct TargetScores {
         dst(heads.scores(job.problem.in.dst)),
         shifts(heads.stats(job.problem.stats, 0)),
         inverse_sums(heads.stats(job.problem.stats, 1)),
-        swept(static_cast<V*>(scratch.per_edge[0])) {}
+        swept(static_cast<N*>(scratch.per_edge[0])) {}
 
   FASTGAT_INLINE V of_row(Column column, int64_t r) const {
-    return heads.get(column, heads.tile.first_row + r);
+    return for_each_edge(heads.get(column, heads.tile.first_row + r));
   }
   FASTGAT_INLINE V own(int64_t r) const { return heads.is_v2() ? V{} : of_row(dst, r); }
-  FASTGAT_INLINE auto score(V own, int64_t e, int64_t id) const {
-    return heads.score(heads.is_v2() ? swept[e] : own + heads.get(src, heads.tile.neighbor[e]), id);
+  FASTGAT_INLINE void prefetch_score(int64_t source) const {
+    if (!heads.is_v2()) __builtin_prefetch(src.data + source * src.stride);
+  }
+  template <class P>
+  FASTGAT_INLINE auto score(V own, P pack) const {
+    const auto other = [&](int64_t e) FASTGAT_LAMBDA { return heads.get(src, heads.tile.neighbor[e]); };
+    return heads.score(heads.is_v2() ? pack.get(swept) : own + pack.map(other), pack);
   }
 };
 
 // sum += exp(score - shift) * value, divided at the end by the sum of these weights.
 template <class S, bool kPlain>
 struct Attend : Operation<true, false>, TargetScores<S, kPlain> {
-  using V = Narrow<S>;
+  using N = Narrow<S>;
+  using V = Wide<S>;
   using Base = TargetScores<S, kPlain>;
   using Base::heads, Base::swept;
   struct Row {
-    int64_t r;
-    Softmax<V> softmax;
-    V shift;
+    V shift, sum;
   };
-  struct Edge {
+  struct Edges {
     V weight;
   };
 
-  V* const maxima;
+  N* const maxima;
   const PartialLayout partial;
 
   // Leaves the scores in `swept`, and each row's largest in `maxima`.
   FASTGAT_INLINE Attend(const Job& job, const Heads<S, kPlain>& given, const Scratch& scratch)
-      : Base(job, given, scratch), maxima(static_cast<V*>(scratch.per_row)), partial(job.partial) {
+      : Base(job, given, scratch), maxima(static_cast<N*>(scratch.per_row)), partial(job.partial) {
     const Base scores = *this;
     const Tile tile = heads.tile;
+    const int32_t* upcoming = tile.upcoming(kMaxPrefetchEdges);
     for (int64_t r = 0; r < tile.rows; ++r) {
       const V own = scores.own(r);
       V max = Softmax<V>::empty().max;
-      for (int64_t e = tile.begin(r), end = tile.end(r); e < end; ++e) {
-        max = larger(scores.swept[e] = scores.score(own, e, scores.heads.edge_id(r, e)).value, max);
-      }
-      maxima[r] = max;
+      for_packs<S>(tile, r, [&](auto pack) FASTGAT_LAMBDA {
+        pack.each(own, [&](int64_t e, N) FASTGAT_LAMBDA { scores.prefetch_score(upcoming[e]); });
+        const V score = scores.score(own, pack).value;
+        pack.set(scores.swept, score);
+        max = larger(score, max);
+      });
+      maxima[r] = larger(part<0>(max), part<1>(max));
     }
   }
 
-  FASTGAT_INLINE Row start(int64_t r) const {
-    const Softmax<V> softmax{maxima[r], V{}};
-    return {r, softmax, softmax.shift()};
+  FASTGAT_INLINE Row start(int64_t r) const { return {for_each_edge(Softmax<N>{maxima[r]}.shift()), V{}}; }
+  template <class P>
+  FASTGAT_INLINE Edges begin(Row& row, P pack) const {
+    const V weight = exp_nonpositive(pack.get(swept) - row.shift);
+    pack.advance(row.sum, row.sum + weight);
+    return {heads.scaled(weight, pack)};
   }
-  FASTGAT_INLINE Edge edge(Row& row, int64_t e) const {
-    const V weight = exp_nonpositive(swept[e] - row.shift);
-    row.softmax.sum += weight;
-    return {heads.scaled(weight, heads.edge_id(row.r, e))};
-  }
-  FASTGAT_INLINE V end(const Row& row, int64_t r) const {
+  FASTGAT_INLINE N end(const Row& row, int64_t r) const {
+    const Softmax<N> softmax{maxima[r], narrowed(row.sum)};
     if (heads.tile.partial) {
-      heads.partial(partial.heads[0]) = maxima[r];
-      heads.partial(partial.heads[1]) = row.softmax.sum;
-      return splat<V>(1);
+      heads.partial(partial.heads[0]) = softmax.max;
+      heads.partial(partial.heads[1]) = softmax.sum;
+      return splat<N>(1);
     }
-    const V inverse_sum = row.softmax.inverse_sum();
+    const N inverse_sum = softmax.inverse_sum();
     if (this->shifts) {
-      heads.set(this->shifts, heads.tile.first_row + r, row.shift);
+      heads.set(this->shifts, heads.tile.first_row + r, part<0>(row.shift));
       heads.set(this->inverse_sums, heads.tile.first_row + r, inverse_sum);
     }
     return inverse_sum;
   }
   template <class W>
-  FASTGAT_INLINE W finish(Place, W sum, S scale) const {
+  FASTGAT_INLINE W finish(Place, W sum, W scale) const {
     return sum * scale;
   }
 };
@@ -148,7 +156,7 @@ void forward_merge(const Job& job, const Hub& hub) {
 template <class T>
 void weights_tile(const Job& job, const Tile& tile, const Scratch& scratch) {
   using S = Sum<T>;
-  using V = Narrow<S>;
+  using V = Wide<S>;
   for_heads<S, false>(job, tile, false, [&](const auto& heads) FASTGAT_LAMBDA {
     const TargetScores<S, false> scores(job, heads, scratch);
     find_v2_scores<T>(job, heads, scratch, false, scores.swept);
@@ -156,11 +164,10 @@ void weights_tile(const Job& job, const Tile& tile, const Scratch& scratch) {
     for (int64_t r = 0; r < tile.rows; ++r) {
       const V own = scores.own(r), shift = scores.of_row(scores.shifts, r);
       const V inverse_sum = scores.of_row(scores.inverse_sums, r);
-      for (int64_t e = tile.begin(r); e < tile.end(r); ++e) {
-        const int64_t id = heads.edge_id(r, e);
-        const V weight = exp_nonpositive(scores.score(own, e, id).value - shift) * inverse_sum;
-        heads.set(attention, id, heads.scaled(weight, id));
-      }
+      for_packs<S>(tile, r, [&](auto pack) FASTGAT_LAMBDA {
+        const V weight = exp_nonpositive(scores.score(own, pack).value - shift) * inverse_sum;
+        heads.set(attention, pack, heads.scaled(weight, pack));
+      });
     }
   });
 }

@@ -3,8 +3,7 @@
 
 #include "common/dropout.h"
 #include "common/score.h"
-#include "cpu/kernels.h"
-#include "cpu/simd/memory.h"
+#include "cpu/simd/pack.h"
 
 namespace fastgat::cpu::FASTGAT_ISA {
 
@@ -19,8 +18,9 @@ FASTGAT_INLINE bool is_plain(const Problem& p, const Gradients& grads) {
 template <class S, bool kPlain>
 class Heads {
  public:
-  using V = Narrow<S>;
-  using U = Vec<uint32_t, kLanes<V>>;
+  using N = Narrow<S>;  // a row's numbers
+  using V = Wide<S>;    // a pack's
+  using U = Vec<uint32_t, kLanes<N>>;
 
   // These heads of a tensor [rows, H].
   struct Column {
@@ -41,7 +41,7 @@ class Heads {
   FASTGAT_INLINE Heads(const Job& job, const Tile& tile, int64_t first, bool by_src)
       : tile(tile),
         first(first),
-        count(std::min<int64_t>(job.problem.heads - first, kLanes<V>)),
+        count(std::min<int64_t>(job.problem.heads - first, kLanes<N>)),
         is_v2_(job.problem.is_v2()),
         row_step_(!job.problem.is_dense ? 0
                   : by_src              ? 1
@@ -55,7 +55,7 @@ class Heads {
         bias_(column(job.problem.in.edge_bias)),
         weight_(column(job.problem.in.edge_weight)) {
     const U heads = lane_numbers<U>() + uint32_t(first);
-    salt_ = has_dropout_ ? dropout_salt(*job.problem.dropout.seed, tile.sample, heads) : U{};
+    salt_ = for_each_edge(has_dropout_ ? dropout_salt(*job.problem.dropout.seed, tile.sample, heads) : U{});
   }
 
   FASTGAT_INLINE Column column(const View& view) const {
@@ -69,18 +69,27 @@ class Heads {
     if (!view) return {};
     return {view.row<S>(tile.sample, 0) + part * view.head_stride + first, view.row_stride, false};
   }
-  FASTGAT_INLINE V get(Column column, int64_t row) const {
+  FASTGAT_INLINE N get(Column column, int64_t row) const {
     const S* at = column.data + row * column.stride;
-    if (!kPlain && column.is_shared) return splat<V>(*at);
-    return count == kLanes<V> ? load<V>(at) : load_first<V>(at, count);
+    if (!kPlain && column.is_shared) return splat<N>(*at);
+    return count == kLanes<N> ? load<N>(at) : load_first<N>(at, count);
   }
-  FASTGAT_INLINE void set(Column column, int64_t row, V v) const {
+  FASTGAT_INLINE void set(Column column, int64_t row, N v) const {
     S* at = column.data + row * column.stride;
-    count == kLanes<V> ? store(at, v) : store_first(at, v, count);
+    count == kLanes<N> ? store(at, v) : store_first(at, v, count);
+  }
+  // The same for a tensor [edge ids, H].
+  template <int kCount>
+  FASTGAT_INLINE V get(Column column, Pack<S, kCount> pack) const {
+    return pack.map([&](int64_t e) FASTGAT_LAMBDA { return get(column, edge_id(pack.r, e)); });
+  }
+  template <int kCount>
+  FASTGAT_INLINE void set(Column column, Pack<S, kCount> pack, V v) const {
+    pack.each(v, [&](int64_t e, N lanes) FASTGAT_LAMBDA { set(column, edge_id(pack.r, e), lanes); });
   }
   // These heads' place in a chunk's partial results.
-  FASTGAT_INLINE V& partial(int64_t offset) const {
-    return *reinterpret_cast<V*>(static_cast<S*>(tile.partial) + offset + first);
+  FASTGAT_INLINE N& partial(int64_t offset) const {
+    return *reinterpret_cast<N*>(static_cast<S*>(tile.partial) + offset + first);
   }
 
   FASTGAT_INLINE bool is_v2() const { return !kPlain && is_v2_; }
@@ -91,22 +100,32 @@ class Heads {
   }
 
   // `nodes` is score_dst + score_src for GAT, and what a sweep found for GATv2.
-  FASTGAT_INLINE Score score(V nodes, int64_t id) const {
+  template <class P>
+  FASTGAT_INLINE Score score(V nodes, P pack) const {
     Score score{nodes, splat<V>(1)};
     if (!is_v2()) {
-      const V z = !kPlain && term_ ? nodes + get(term_, id) : nodes;
+      const V z = !kPlain && term_ ? nodes + get(term_, pack) : nodes;
       score = {activation_(z), activation_.slope(z)};
     }
-    if (!kPlain && bias_) score.value += get(bias_, id);
+    if (!kPlain && bias_) score.value += get(bias_, pack);
     return score;
   }
 
   // x times dropout's factor, x times edge_weight, and both.
-  FASTGAT_INLINE V dropped(V x, int64_t id) const {
-    return has_dropout_ ? x * where_kept(dropout_hash(salt_, dropout_word(id)), threshold_, scale_) : x;
+  template <class P>
+  FASTGAT_INLINE V dropped(V x, P pack) const {
+    if (!has_dropout_) return x;
+    const auto word = [&](int64_t e) FASTGAT_LAMBDA { return splat<U>(dropout_word(edge_id(pack.r, e))); };
+    return x * where_kept(dropout_hash(salt_, pack.map(word)), threshold_, scale_);
   }
-  FASTGAT_INLINE V weighted(V x, int64_t id) const { return !kPlain && weight_ ? x * get(weight_, id) : x; }
-  FASTGAT_INLINE V scaled(V x, int64_t id) const { return weighted(dropped(x, id), id); }
+  template <class P>
+  FASTGAT_INLINE V weighted(V x, P pack) const {
+    return !kPlain && weight_ ? x * get(weight_, pack) : x;
+  }
+  template <class P>
+  FASTGAT_INLINE V scaled(V x, P pack) const {
+    return weighted(dropped(x, pack), pack);
+  }
 
  private:
   bool is_v2_;
@@ -115,7 +134,7 @@ class Heads {
   bool has_dropout_;
   uint32_t threshold_;
   V scale_;
-  U salt_;
+  Joined<U> salt_;
   Column term_, bias_, weight_;
 };
 

@@ -1,7 +1,7 @@
 // How the features of one vector of heads are cut into SIMD vectors.
 #pragma once
 
-#include "cpu/simd/vec.h"
+#include "cpu/simd/pack.h"
 
 namespace fastgat::cpu::FASTGAT_ISA {
 
@@ -11,12 +11,49 @@ struct Place {
   int64_t index;  // counts the vectors
 };
 
-// A shape known at compile time and small enough for a row's sums to stay in registers.
-template <class Vector, int kHeads, int kWidth>
-struct FixedShape {
+// Where each vector of features belongs to one head.
+template <class Vector>
+struct WholeHeads {
   using V = Vector;
+  using S = Element<V>;
+
+  // A number for each head of a pack's edges. They are broadcast from memory, which spares the shuffle units.
+  struct Factors {
+    Wide<S> lanes;
+
+    FASTGAT_INLINE void operator=(Wide<S> v) {
+      lanes = v;
+      asm("" : "+m"(lanes));
+    }
+    FASTGAT_INLINE V operator()(int edge, int64_t head) const {
+      return splat<V>(reinterpret_cast<const S*>(&lanes)[edge * kLanes<Narrow<S>> + head]);
+    }
+  };
+  // One edge's dot products, still spread over lanes.
+  struct Dots {
+    Narrow<S> heads[kLanes<Narrow<S>>];
+
+    FASTGAT_INLINE void set(int64_t head, V dot) { heads[head] = narrowed(dot); }
+    // With a lane for each head of this edge and of `next`.
+    FASTGAT_INLINE Wide<S> sum_with(const Dots& next) const {
+      if constexpr (kLanes<Wide<S>> == 16) {
+        Wide<S> a[4], b[4];
+        unroll<4>([&](auto i) FASTGAT_LAMBDA {
+          a[i] = join(heads[2 * i], heads[2 * i + 1]), b[i] = join(next.heads[2 * i], next.heads[2 * i + 1]);
+        });
+        return sum_eighths(a, b);
+      } else {
+        return join(sum_each(heads), sum_each(next.heads));
+      }
+    }
+  };
+};
+
+// A shape known at compile time and small enough for a row's sums to stay in registers.
+template <class V, int kHeads, int kWidth>
+struct FixedShape : WholeHeads<V> {
   static constexpr int kPerHead = kWidth / kLanes<V>, kRegisters = kHeads * kPerHead;
-  static constexpr int kGroup = 1;
+  static constexpr int kGroup = kPackEdges;
   static constexpr int64_t heads = kHeads, width = kWidth;
 
   template <class F>
@@ -33,13 +70,35 @@ struct FixedShape {
   static FASTGAT_INLINE V fresh_lanes(V, V all) { return all; }
 };
 
+// 8 heads of 8 in vectors of 16 lanes. It is walked as 4 heads of 16, and tells the halves apart itself.
+template <class V>
+struct PairedHeads : FixedShape<V, 4, 16> {
+  static constexpr int64_t heads = 8, width = 8;
+
+  struct Factors {
+    V lanes;
+
+    FASTGAT_INLINE void operator=(V v) { lanes = v; }
+    FASTGAT_INLINE V operator()(int edge, int64_t pair) const {
+      return permute(lanes, lane_numbers<Vec<int32_t, 16>>() / 8 + int32_t(8 * edge + 2 * pair));
+    }
+  };
+  struct Dots {
+    V pairs[4];
+
+    FASTGAT_INLINE void set(int64_t pair, V dot) { pairs[pair] = dot; }
+    FASTGAT_INLINE V sum_with(const Dots& next) const { return sum_eighths(pairs, next.pairs); }
+  };
+};
+
 // Any heads, with D = kWidth or, if that is 0, any D of at least one vector. Sums stay in the first-level
 // cache, and a group of edges shares each load and store of them.
-template <class Vector, int kWidth = 0, int kGroupEdges = 2>
-struct AnyShape {
-  using V = Vector;
+template <class V, int kWidth = 0, int kGroupEdges = 2>
+struct AnyShape : WholeHeads<V> {
   static constexpr int kRegisters = 0, kGroup = kGroupEdges;
   int64_t heads, width;
+
+  FASTGAT_INLINE AnyShape(int64_t heads, int64_t width) : heads(heads), width(width) {}
 
   template <class F>
   FASTGAT_INLINE void for_heads(F f) const {
@@ -73,12 +132,13 @@ enum class Tuning { kNone, kWide, kFixed };
 template <class S, Tuning kTuning, class F>
 FASTGAT_INLINE void with_shape(int64_t heads, int64_t width, F f) {
   if constexpr (std::is_same_v<S, double> || kTuning == Tuning::kNone) {
-    f(AnyShape<Narrow<S>, 0, 1>{heads, width});
+    f(AnyShape<Narrow<S>, 0, kPackEdges>{heads, width});
   } else {
     constexpr int kBlock = kLanes<Narrow<S>>;
     constexpr bool kHasWide = sizeof(Wide<S>) > kNarrowBytes;
     if constexpr (kTuning == Tuning::kFixed) {
-      if (heads == kBlock && width == 8) return f(FixedShape<Narrow<S>, kBlock, 8>{});
+      using Eights = std::conditional_t<kHasWide, PairedHeads<Wide<S>>, FixedShape<Narrow<S>, kBlock, 8>>;
+      if (heads == kBlock && width == 8) return f(Eights{});
       if constexpr (kHasWide) {
         if (heads == kBlock && width == 32) return f(FixedShape<Wide<S>, kBlock, 32>{});
       } else if constexpr (kBlock == 8) {

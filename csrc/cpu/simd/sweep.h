@@ -18,25 +18,26 @@ struct Operands {
   int64_t partial_offset;  // where a chunk's go instead
 };
 
-// An operation has these steps, of which `Operation` supplies the ones that most share:
+// An operation has these steps, of which `Operation` supplies the ones that most share. Their numbers have a
+// lane for each head and each edge of a pack.
 //
-//   Row start(r)                  before the edges of the tile's row r
-//   Edge edge(Row&, e)            before the features of the tile's edge e; Edge::weight has a lane per head
-//   step(Edge, place, ...)        for each vector of them: adds to the row's sum, the tile's total, or the
-//   dot take(Row&, Edge, e, dots)     after them, with a lane per head scales end(Row&, r)           after
-//   the row's edges finish(place, sum, scale)     what to store for a vector of the row's sums
+//   Row start(r)                   before the edges of the tile's row r
+//   Edges begin(Row&, pack)        before a pack's features; Edges::weight multiplies them
+//   step(Edges, edge, place, ...)  for each vector of them: adds to the row's sum, the tile's total or the
+//   dot take(Row&, Edges, pack, dots)  after them scales end(Row&, r)            after the row's edges, with
+//   a lane for each head finish(place, sum, scale)      what to store for a vector of the row's sums
 template <bool kWithSums, bool kWithDots>
 struct Operation {
   static constexpr bool kSums = kWithSums, kDots = kWithDots, kReadsOwn = kWithDots, kTotals = false;
 
   FASTGAT_INLINE void prefetch(int64_t) const {}
-  template <class Edge, class V>
-  FASTGAT_INLINE void step(const Edge&, Place, V own, V other, V weight, V& sum, V&, V& dot) const {
+  template <class Edges, class V>
+  FASTGAT_INLINE void step(const Edges&, int, Place, V own, V other, V weight, V& sum, V&, V& dot) const {
     if constexpr (kSums) sum = fma(weight, other, sum);
     if constexpr (kDots) dot = fma(own, other, dot);
   }
   template <class V>
-  FASTGAT_INLINE V finish(Place, V sum, Element<V>) const {
+  FASTGAT_INLINE V finish(Place, V sum, V) const {
     return sum;
   }
 };
@@ -50,18 +51,6 @@ extern "C" int64_t tune[16];
 constexpr int64_t kPrefetchBytes = 4096, kMaxPrefetchEdges = 16;
 #endif
 
-// Lanes that are broadcast from memory, which keeps the shuffle units free.
-template <class S>
-struct Spread {
-  Narrow<S> lanes;
-
-  FASTGAT_INLINE void operator=(Narrow<S> v) {
-    lanes = v;
-    asm("" : "+m"(lanes));
-  }
-  FASTGAT_INLINE S operator[](int64_t lane) const { return reinterpret_cast<const S*>(&lanes)[lane]; }
-};
-
 template <class T, class Op, class Shape>
 __attribute__((noinline)) void sweep_shape(const Op& shared_op, const Operands& operands,
                                            const Scratch& scratch, const Shape shape) {
@@ -74,12 +63,12 @@ __attribute__((noinline)) void sweep_shape(const Op& shared_op, const Operands& 
   const int64_t offset = op.heads.first * shape.width, row_bytes = shape.heads * shape.width * sizeof(T);
   const T* others = x.other.row<T>(tile.sample, 0) + offset;
   const int64_t distance = std::clamp<int64_t>(kPrefetchBytes / row_bytes, 2, kMaxPrefetchEdges);
-  const int32_t* upcoming = tile.neighbor + std::min(distance, tile.edges_left - tile.end(tile.rows - 1));
+  const int32_t* upcoming = tile.upcoming(distance);
 
   V registers[Shape::kRegisters + 1];
   V* sums = Shape::kRegisters ? registers : static_cast<V*>(scratch.sums[0]);
   V* totals = static_cast<V*>(scratch.sums[1]);
-  Narrow<S> dots[Shape::kGroup][kLanes<Narrow<S>>] = {};
+  typename Shape::Dots dots[Shape::kGroup] = {};
   const auto for_places = [&](auto f) FASTGAT_LAMBDA {
     shape.for_heads([&](int64_t head) FASTGAT_LAMBDA { shape.for_vectors(head, f); });
   };
@@ -93,19 +82,23 @@ __attribute__((noinline)) void sweep_shape(const Op& shared_op, const Operands& 
     const auto visit = [&](int64_t first, auto count) FASTGAT_LAMBDA {
       constexpr int kCount = count;
       const T *other[kCount], *ahead[kCount];
-      typename Op::Edge edge[kCount];
-      Spread<S> weights[kCount];
+      constexpr int kInPack = std::min(kCount, kPackEdges), kPacks = kCount / kInPack;
+      const auto pack = [&](int i) FASTGAT_LAMBDA { return Pack<S, kInPack>{r, first + i * kInPack}; };
+      typename Op::Edges edges[kPacks];
+      typename Shape::Factors weights[kPacks];
       unroll<kCount>([&](auto u) FASTGAT_LAMBDA {
         other[u] = others + tile.neighbor[first + u] * x.other.row_stride;
         ahead[u] = others + upcoming[first + u] * x.other.row_stride;
         op.prefetch(upcoming[first + u]);
-        edge[u] = op.edge(row, first + u);
-        if constexpr (Op::kSums) weights[u] = edge[u].weight;
+      });
+      unroll<kPacks>([&](auto i) FASTGAT_LAMBDA {
+        edges[i] = op.begin(row, pack(i));
+        if constexpr (Op::kSums) weights[i] = edges[i].weight;
       });
       shape.for_heads([&](int64_t head) FASTGAT_LAMBDA {
         V weight[kCount] = {}, dot[kCount] = {};
         if constexpr (Op::kSums)
-          unroll<kCount>([&](auto u) FASTGAT_LAMBDA { weight[u] = splat<V>(weights[u][head]); });
+          unroll<kCount>([&](auto u) FASTGAT_LAMBDA { weight[u] = weights[u / kInPack](u % kInPack, head); });
         shape.for_vectors(head, [&](Place at, auto is_tail) FASTGAT_LAMBDA {
           const V mine = Op::kReadsOwn ? load<V>(own + at.column) : V{};
           V sum = Op::kSums ? sums[at.index] : V{}, total = Op::kTotals ? totals[at.index] : V{};
@@ -114,17 +107,19 @@ __attribute__((noinline)) void sweep_shape(const Op& shared_op, const Operands& 
             const int64_t in_line = at.column * sizeof(T) % 64;
             if (!__builtin_constant_p(in_line) || in_line == 0) __builtin_prefetch(ahead[u] + at.column);
             const V before = dot[u];
-            op.step(edge[u], at, mine, load<V>(other[u] + at.column), weight[u], sum, total, dot[u]);
+            op.step(edges[u / kInPack], u % kInPack, at, mine, load<V>(other[u] + at.column), weight[u], sum,
+                    total, dot[u]);
             if constexpr (Op::kDots && is_tail) dot[u] = shape.fresh_lanes(before, dot[u]);
           });
           if constexpr (Op::kSums) sums[at.index] = sum;
           if constexpr (Op::kTotals) totals[at.index] = total;
         });
-        if constexpr (Op::kDots)
-          unroll<kCount>([&](auto u) FASTGAT_LAMBDA { dots[u][head] = narrowed(dot[u]); });
+        if constexpr (Op::kDots) unroll<kCount>([&](auto u) FASTGAT_LAMBDA { dots[u].set(head, dot[u]); });
       });
       if constexpr (Op::kDots) {
-        unroll<kCount>([&](auto u) FASTGAT_LAMBDA { op.take(row, edge[u], first + u, sum_each(dots[u])); });
+        unroll<kPacks>([&](auto i) FASTGAT_LAMBDA {
+          op.take(row, edges[i], pack(i), dots[i * kInPack].sum_with(dots[i * kInPack + kInPack - 1]));
+        });
       }
     };
 
@@ -133,15 +128,14 @@ __attribute__((noinline)) void sweep_shape(const Op& shared_op, const Operands& 
     for (; e + Shape::kGroup <= end; e += Shape::kGroup)
       visit(e, std::integral_constant<int, Shape::kGroup>{});
     if constexpr (Shape::kGroup > 1) {
-#pragma GCC unroll 1
-      for (; e < end; ++e) visit(e, std::integral_constant<int, 1>{});
+      if (e < end) visit(e, std::integral_constant<int, 1>{});
     }
-    Spread<S> scales;
-    scales = op.end(row, r);
+    typename Shape::Factors scales;
+    scales = for_each_edge(op.end(row, r));
     if constexpr (Op::kSums) {
       const auto write = [&](auto* to) FASTGAT_LAMBDA {
         for_places([&](Place at, auto) FASTGAT_LAMBDA {
-          store(to + offset + at.column, op.finish(at, sums[at.index], scales[at.head]));
+          store(to + offset + at.column, op.finish(at, sums[at.index], scales(0, at.head)));
         });
       };
       S* partial = tile.partial ? static_cast<S*>(tile.partial) + x.partial_offset : nullptr;

@@ -11,10 +11,10 @@ template <class T, bool kEdgeFeat, bool kSums>
 struct V2Operation : Operation<kSums, !kSums> {
   using S = Sum<T>;
   static constexpr bool kReadsOwn = true, kIsPlain = false, kIsRare = kEdgeFeat;
-  struct Edge {
-    Narrow<S> weight;
-    const T* feat;
-    T* d_feat;
+  struct Edges {
+    Wide<S> weight;
+    const T* feat[kPackEdges];
+    T* d_feat[kPackEdges];
   };
 
   const Heads<S, false> heads;
@@ -34,22 +34,23 @@ struct V2Operation : Operation<kSums, !kSums> {
         feat(job.problem.in.edge_term),
         d_feat(job.grads.in.edge_term) {}
 
-  FASTGAT_INLINE int64_t start(int64_t r) const { return r; }
-  FASTGAT_INLINE Edge edge(int64_t r, int64_t e) const {
-    Edge edge{};
-    if constexpr (kSums) edge.weight = scores[e];
-    if constexpr (kEdgeFeat) {
-      const int64_t sample = heads.tile.sample, id = heads.edge_id(r, e);
-      edge.feat = feat.row<T>(sample, id) + offset;
-      if (d_feat) edge.d_feat = d_feat.row<T>(sample, id) + offset;
+  FASTGAT_INLINE int start(int64_t) const { return 0; }
+  template <int kCount>
+  FASTGAT_INLINE Edges begin(int, Pack<S, kCount> pack) const {
+    Edges edges{};
+    if constexpr (kSums) edges.weight = pack.get(scores);
+    for (int i = 0; kEdgeFeat && i < kCount; ++i) {
+      const int64_t sample = heads.tile.sample, id = heads.edge_id(pack.r, pack.first + i);
+      edges.feat[i] = feat.row<T>(sample, id) + offset;
+      if (d_feat) edges.d_feat[i] = d_feat.row<T>(sample, id) + offset;
     }
-    return edge;
+    return edges;
   }
-  FASTGAT_INLINE Narrow<S> end(int64_t, int64_t) const { return Narrow<S>{}; }
+  FASTGAT_INLINE Narrow<S> end(int, int64_t) const { return Narrow<S>{}; }
 
   template <class V>
-  FASTGAT_INLINE V z(const Edge& edge, Place at, V own, V other) const {
-    return kEdgeFeat ? own + other + load<V>(edge.feat + at.column) : own + other;
+  FASTGAT_INLINE V z(const Edges& edges, int i, Place at, V own, V other) const {
+    return kEdgeFeat ? own + other + load<V>(edges.feat[i] + at.column) : own + other;
   }
   template <class V>
   FASTGAT_INLINE Activation<V> activation() const {
@@ -62,15 +63,16 @@ template <class T, bool kEdgeFeat>
 struct V2Score : V2Operation<T, kEdgeFeat, false> {
   using Base = V2Operation<T, kEdgeFeat, false>;
   using Base::Base;
-  using typename Base::Edge;
+  using typename Base::Edges;
 
   template <class V>
-  FASTGAT_INLINE void step(const Edge& edge, Place at, V own, V other, V, V&, V&, V& dot) const {
-    const V z = this->z(edge, at, own, other);
+  FASTGAT_INLINE void step(const Edges& edges, int i, Place at, V own, V other, V, V&, V&, V& dot) const {
+    const V z = this->z(edges, i, at, own, other);
     dot = fma(load<V>(this->att + at.column), this->template activation<V>()(z), dot);
   }
-  FASTGAT_INLINE void take(int64_t, const Edge&, int64_t e, Narrow<Sum<T>> dots) const {
-    this->scores[e] = dots;
+  template <class P>
+  FASTGAT_INLINE void take(int, const Edges&, P pack, Wide<Sum<T>> dots) const {
+    pack.set(this->scores, dots);
   }
 };
 
@@ -83,17 +85,17 @@ struct V2Gradient : V2Operation<T, kEdgeFeat, true> {
   static constexpr bool kTotals = kTargets;
 
   template <class V>
-  FASTGAT_INLINE void step(const typename Base::Edge& edge, Place at, V own, V other, V weight, V& sum,
-                           V& total, V&) const {
-    const V z = this->z(edge, at, own, other), sloped = weight * this->template activation<V>().slope(z);
+  FASTGAT_INLINE void step(const typename Base::Edges& edges, int i, Place at, V own, V other, V weight,
+                           V& sum, V& total, V&) const {
+    const V z = this->z(edges, i, at, own, other), sloped = weight * this->template activation<V>().slope(z);
     sum += sloped;
     if constexpr (kTargets) total = fma(sloped, z, total);
     if constexpr (kTargets && kEdgeFeat) {
-      if (edge.d_feat) store(edge.d_feat + at.column, finish(at, sloped, 0));
+      if (edges.d_feat[i]) store(edges.d_feat[i] + at.column, finish(at, sloped, V{}));
     }
   }
   template <class V>
-  FASTGAT_INLINE V finish(Place at, V sum, Element<V>) const {
+  FASTGAT_INLINE V finish(Place at, V sum, V) const {
     return sum * load<V>(this->att + at.column);
   }
 };

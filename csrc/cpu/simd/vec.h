@@ -151,15 +151,23 @@ FASTGAT_INLINE V sum_each(const V* v) {
   }
 }
 
+// The first or the last Narrow vector in a Wide one.
+template <int kPart, class V>
+FASTGAT_INLINE Narrow<Element<V>> part(V v) {
+#ifdef __AVX512F__
+  return Narrow<Element<V>>(kPart ? _mm512_extractf32x8_ps(__m512(v), 1) : _mm512_castps512_ps256(__m512(v)));
+#else
+  return v;
+#endif
+}
+
 // A Narrow vector with the same sum over its lanes.
 template <class V>
 FASTGAT_INLINE Narrow<Element<V>> narrowed(V v) {
   if constexpr (sizeof(V) == kNarrowBytes) {
     return v;
   } else {
-    Narrow<Element<V>> halves[2];
-    std::memcpy(halves, &v, sizeof v);
-    return halves[0] + halves[1];
+    return part<0>(v) + part<1>(v);
   }
 }
 
