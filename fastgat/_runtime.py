@@ -20,14 +20,14 @@ def load_extension(name: str) -> tuple[Any, str | None]:
 # Loaded after torch, so that both share one OpenMP runtime and one pool of threads.
 cpu_module, cpu_missing = load_extension("_cpu")
 
-_PLAIN = (Tensor, torch.nn.Parameter, type(None))
+_PLAIN = frozenset((Tensor, torch.nn.Parameter, type(None)))
 
 
 def is_traced(*tensors: Tensor | None) -> bool:
     """Whether a compiler, a tracer or a tensor subclass must see this call as a registered operator."""
     if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() or torch._C._is_tracing():
         return True
-    return not all(type(tensor) in _PLAIN for tensor in tensors)
+    return not _PLAIN.issuperset(map(type, tensors))
 
 
 def is_transformed() -> bool:

@@ -29,14 +29,37 @@ struct Item {
   T* address() const {
     return reinterpret_cast<T*>(object.cast<uintptr_t>());
   }
+
+  // Of a tensor. The names are made once, and never freed because Python may be gone by then.
+  template <class T>
+  T* data() const {
+    static PyObject* const name = PyUnicode_InternFromString("data_ptr");
+    return Item{call(name)}.address<T>();
+  }
+  int64_t elements() const {
+    static PyObject* const name = PyUnicode_InternFromString("numel");
+    return Item{call(name)}.integer();
+  }
+  pybind11::object strides() const {
+    static PyObject* const name = PyUnicode_InternFromString("stride");
+    return call(name);
+  }
+
+ private:
+  pybind11::object call(PyObject* method) const {
+    PyObject* result = PyObject_CallMethodNoArgs(object.ptr(), method);
+    if (!result) throw pybind11::error_already_set();
+    return pybind11::reinterpret_steal<pybind11::object>(result);
+  }
 };
 
-// (address, strides) of a tensor with `axes` axes, and perhaps a batch axis in front.
+// A tensor with `axes` axes, and perhaps a batch axis in front.
 inline View read_view(Item item, int64_t axes) {
   if (item.is_none()) return {};
-  const Item strides = item[1];
+  const pybind11::object held = item.strides();
+  const Item strides{held};
   const int64_t first = strides.size() - axes;
-  return {item[0].address<void>(), first ? strides[0].integer() : 0, strides[first].integer(),
+  return {item.data<void>(), first ? strides[0].integer() : 0, strides[first].integer(),
           strides[first + 1].integer()};
 }
 
@@ -52,27 +75,29 @@ inline DropoutRule read_dropout(Item item) {
   return {item[0].address<int64_t>(), uint32_t(item[1].integer()), item[2].real()};
 }
 
+inline Rows read_rows(Item rows, int64_t count) {
+  return {rows[0].data<int32_t>(), rows[1].data<int32_t>(), rows[2].data<int32_t>(), count};
+}
+
 inline Problem read_problem(Item item) {
-  const Item sizes = item[0], graph = item[1];
-  const auto rows = [&](int first, int64_t count) {
-    return Rows{graph[first].address<int32_t>(), graph[first + 1].address<int32_t>(),
-                graph[first + 2].address<int32_t>(), count};
-  };
-  Problem p;
-  p.dtype = DType(sizes[0].integer());
-  p.batch = sizes[1].integer();
-  p.by_src = rows(3, sizes[2].integer());
-  p.by_dst = rows(0, sizes[3].integer());
-  p.num_edges = sizes[4].integer();
-  p.heads = sizes[5].integer();
-  p.width = sizes[6].integer();
-  p.channels = sizes[7].integer();
-  p.is_dense = sizes[8].integer();
-  p.in = read_inputs(item[2], p.is_v2());
-  p.stats = read_view(item[3], 3);
-  p.slope_above = item[4][0].real();
-  p.slope_below = item[4][1].real();
-  p.dropout = read_dropout(item[5]);
+  const Item shape = item[1], graph = item[4], options = item[7];
+  const int64_t first = shape.size() - 3, num_src = shape[first].integer(), num_dst = item[2].integer();
+  Problem p{DType(item[0].integer())};
+  p.batch = first ? shape[0].integer() : 1;
+  p.heads = shape[first + 1].integer();
+  p.width = shape[first + 2].integer();
+  p.channels = item[3].integer();
+  p.by_dst.count = num_dst, p.by_src.count = num_src;
+  if (!graph.is_none()) {
+    p.by_dst = read_rows(graph[0], num_dst), p.by_src = read_rows(graph[1], num_src);
+    p.num_edges = graph[0][2].elements();
+  }
+  p.in = read_inputs(item[5], p.is_v2());
+  p.stats = read_view(item[6], 3);
+  p.slope_above = options[0].real();
+  p.slope_below = options[1].real();
+  p.is_dense = options[3].integer();
+  p.dropout = read_dropout(item[8]);
   return p;
 }
 
@@ -83,9 +108,10 @@ inline Gradients read_gradients(Item item, bool is_v2) {
 // As read_view, for a tensor with one number for each edge or node.
 inline View read_column(Item item) {
   if (item.is_none()) return {};
-  const Item strides = item[1];
+  const pybind11::object held = item.strides();
+  const Item strides{held};
   const int64_t first = strides.size() - 1;
-  return {item[0].address<void>(), first ? strides[0].integer() : 0, strides[first].integer(), 0};
+  return {item.data<void>(), first ? strides[0].integer() : 0, strides[first].integer(), 0};
 }
 
 inline Gather read_gather(Item item) {
@@ -94,8 +120,7 @@ inline Gather read_gather(Item item) {
   g.dtype = DType(sizes[0].integer());
   g.reduce = Reduce(sizes[1].integer());
   g.batch = sizes[2].integer();
-  g.rows = {rows[0].address<int32_t>(), rows[1].address<int32_t>(), rows[2].address<int32_t>(),
-            sizes[3].integer()};
+  g.rows = read_rows(rows, sizes[3].integer());
   g.num_edges = sizes[4].integer();
   g.width = sizes[5].integer();
   g.features = read_view(views[0], 2);

@@ -9,6 +9,15 @@
 namespace fastgat::cpu {
 namespace {
 
+// Keeping each edge's dots saves one gather of the rows, for a scattered write and two reads. That pays for
+// wide heads, and sooner at a low degree, where a row is seldom still in a cache.
+bool is_worth_keeping_dots(const Problem& p) {
+  const int64_t head_bytes =
+      with_dtype(p.dtype, [&](auto stored) { return p.width * int64_t(sizeof stored); });
+  const bool is_low_degree = p.num_edges <= 16 * p.by_dst.count;
+  return p.num_edges > 0 && head_bytes >= (is_low_degree ? 128 : 256);
+}
+
 class Runner {
  public:
   Runner(const Problem& p, const Gradients& grads, int threads)
@@ -92,11 +101,20 @@ void backward(const Problem& problem, const Gradients& grads, int threads) {
   const Schedule by_dst = runner.schedule(problem.by_dst);
   const int64_t att_size = problem.heads * problem.channels;
   const Buffer d_att(by_dst.num_tasks() * att_size * runner.sum_bytes);
+  // Its chunks leave their shares of d_value for the merge of the last pass.
+  const Schedule by_src = runner.schedule(problem.by_src);
+  const bool keeps_dots = runner.passes.dots.tile && is_worth_keeping_dots(problem);
+  const int64_t dots_size = problem.num_edges * problem.heads;
+  const Buffer dots(keeps_dots * problem.batch * dots_size * runner.sum_bytes);
+  if (keeps_dots) {
+    runner.job.dots = {dots.data(), dots_size, problem.heads, 1};
+    runner.run(runner.passes.dots, by_src);
+  }
   // The pass over edges finds the deltas of whole rows itself, but a chunk needs its hub's beforehand.
   const bool has_edge_pass = problem.is_v2() || grads.in.edge_term || grads.in.edge_bias;
   runner.run(runner.passes.deltas, by_dst, has_edge_pass);
   if (has_edge_pass) runner.run(runner.passes.edges, by_dst, false, d_att.data());
-  runner.run(runner.passes.sources, runner.schedule(problem.by_src));
+  runner.run(runner.passes.sources, by_src);
 
   if (!problem.is_v2()) return;
   with_dtype(problem.dtype, [&](auto stored) {

@@ -60,6 +60,7 @@ struct Job {
   int64_t pitch;    // heads, rounded up to whole vectors
   PartialLayout partial;
   void* targets;  // backward's record of each target, [batch, num_dst, 4, pitch]
+  View dots;      // <d_out, value> of each edge and head, if backward keeps them
 };
 
 using TileKernel = void (*)(const Job&, const Tile&, const Scratch&);
@@ -71,7 +72,7 @@ struct Pass {
 };
 
 struct AttentionKernels {
-  Pass forward, weights, deltas, edges, sources;
+  Pass forward, weights, dots, deltas, edges, sources;  // `dots` only for a plain problem
 };
 
 // Which values of an adjacency are edges, as tests on its elements read as signed integers.

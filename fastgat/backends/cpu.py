@@ -63,28 +63,28 @@ def tiles(inputs: Inputs, mask: Mask, options: Options) -> Any:
 
 
 def padded_width(width: int, dtype: torch.dtype) -> int:
-    return max(width, MIN_WIDTH)
+    return width if width > MIN_WIDTH else MIN_WIDTH
 
 
 def forward(call: Call, out: Tensor) -> None:
-    cpu_module.forward(native.problem(call), native.view(out), torch.get_num_threads())
+    cpu_module.forward(native.problem(call), out, torch.get_num_threads())
 
 
 def weights(call: Call, attention: Tensor) -> None:
-    cpu_module.weights(native.problem(call), native.view(attention), torch.get_num_threads())
+    cpu_module.weights(native.problem(call), attention, torch.get_num_threads())
 
 
 def backward(call: Call, d_out: Tensor, d_attention: Tensor | None, grads: Inputs) -> None:
-    gradients = (native.view(d_out), native.view(d_attention), native.views(grads))
+    gradients = (d_out, d_attention, grads)
     cpu_module.backward(native.problem(call), gradients, torch.get_num_threads())
 
 
 def gather(call: Gather, out: Tensor, winner: Tensor | None) -> None:
-    cpu_module.gather(native.gather(call), native.view(out), native.view(winner), torch.get_num_threads())
+    cpu_module.gather(native.gather(call), out, winner, torch.get_num_threads())
 
 
 def edge_dots(call: Gather, own: Tensor, dots: Tensor) -> None:
-    cpu_module.edge_dots(native.gather(call), native.view(own), native.view(dots), torch.get_num_threads())
+    cpu_module.edge_dots(native.gather(call), own, dots, torch.get_num_threads())
 
 
 def drop_elements(x: Tensor, seed: Tensor, rate: float) -> Tensor:

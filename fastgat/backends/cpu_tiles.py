@@ -26,15 +26,15 @@ def padded_width(width: int, dtype: torch.dtype) -> int:
 
 
 def forward(call: Call, out: Tensor) -> None:
-    cpu_module.dense_forward(*_job(call), native.view(out), torch.get_num_threads())
+    cpu_module.dense_forward(*_job(call), out, torch.get_num_threads())
 
 
 def weights(call: Call, attention: Tensor) -> None:
-    cpu_module.dense_weights(*_job(call), native.view(attention), torch.get_num_threads())
+    cpu_module.dense_weights(*_job(call), attention, torch.get_num_threads())
 
 
 def backward(call: Call, d_out: Tensor, d_attention: Tensor | None, grads: Inputs) -> None:
-    gradients = (native.view(d_out), native.view(d_attention), native.views(grads))
+    gradients = (d_out, d_attention, grads)
     cpu_module.dense_backward(*_job(call), gradients, torch.get_num_threads())
 
 

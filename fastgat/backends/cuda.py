@@ -69,26 +69,26 @@ def padded_width(width: int, dtype: torch.dtype) -> int:
 
 
 def forward(call: Call, out: Tensor) -> None:
-    _attend(module.forward, call, native.view(out))
+    _attend(module.forward, call, out)
 
 
 def weights(call: Call, attention: Tensor) -> None:
-    _attend(module.weights, call, native.view(attention))
+    _attend(module.weights, call, attention)
 
 
 def backward(call: Call, d_out: Tensor, d_attention: Tensor | None, grads: Inputs) -> None:
     d_out = _aligned(d_out)
-    _attend(module.backward, call, (native.view(d_out), native.view(d_attention), native.views(grads)))
+    _attend(module.backward, call, (d_out, d_attention, grads))
 
 
 def gather(call: Gather, out: Tensor, winner: Tensor | None) -> None:
     call = _aligned_messages(call)
-    _run(module.gather, out, native.gather(call), native.view(out), native.view(winner))
+    _run(module.gather, out, native.gather(call), out, winner)
 
 
 def edge_dots(call: Gather, own: Tensor, dots: Tensor) -> None:
     call, own = _aligned_messages(call), _aligned(own, -1)
-    _run(module.edge_dots, dots, native.gather(call), native.view(own), native.view(dots))
+    _run(module.edge_dots, dots, native.gather(call), own, dots)
 
 
 def current_stream(device: int) -> int:

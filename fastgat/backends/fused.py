@@ -13,6 +13,7 @@ from fastgat.graph.mask import Mask
 from fastgat.graph.structure import Structure
 
 _HUGE_PAGE = 2 << 20
+_PER_EDGE = Inputs._fields.index("edge_term")  # the first of the inputs that have a row for each edge
 
 
 def forward(
@@ -29,22 +30,22 @@ def forward(
     ready = _lay_out(kernels, inputs, structure, options)
     value = ready.value
     *batch, _, heads, width = value.shape
-    num_dst = structure.num_dst
-    out = allocate(value, (*batch, num_dst, heads, width), value.dtype)
+    dtype, num_dst = value.dtype, structure.num_dst
+    out = allocate(value, (*batch, num_dst, heads, width), dtype)
     stats = attention = None
     if save or options.return_attention:
-        stats = allocate(value, (*batch, num_dst, 2, heads), sum_dtype(value.dtype))
+        stats = allocate(value, (*batch, num_dst, 2, heads), sum_dtype(dtype))
     call = Call(ready, structure, options, seed, stats)
     has_work = out.numel() > 0
     if has_work:
         kernels.forward(call, out)
     if options.return_attention:
         shape = (*batch, num_edge_ids(structure, options), heads)
-        attention = allocate(value, shape, sum_dtype(value.dtype), zeroed=options.is_dense)
+        attention = allocate(value, shape, sum_dtype(dtype), zeroed=options.is_dense)
         if has_work:
             kernels.weights(call, attention)
-        attention = attention.to(value.dtype)
-    return _unpad(out, inputs.value), attention, stats
+        attention = attention.to(dtype)
+    return out if value is inputs.value else _unpad(out, inputs.value), attention, stats
 
 
 def backward(
@@ -64,32 +65,39 @@ def backward(
     has_work = stats.numel() > 0
     has_width = (True, *[inputs.att is not None] * 4, False, False)
 
-    def blank(position: int, tensor: Tensor | None) -> Tensor | None:
-        per_edge = Inputs._fields[position].startswith("edge")
-        if tensor is None or (per_edge and not needed[position]):
-            return None
-        if per_edge and is_tiled:
-            given: Any = inputs[position]
-            shape = (*given.shape[:-1], tensor.shape[-1]) if has_width[position] else given.shape
-            return allocate(tensor, shape, stats.dtype, zeroed=True)
-        return allocate(tensor, tensor.shape, tensor.dtype, (per_edge and options.is_dense) or not has_work)
+    grads: Any = [t if t is None else allocate(t, t.shape, t.dtype, not has_work) for t in ready[:_PER_EDGE]]
+    for i in range(_PER_EDGE, len(ready)):
+        tensor, given = ready[i], inputs[i]
+        if tensor is None or given is None or not needed[i]:
+            grads.append(None)
+        elif is_tiled:
+            shape = (*given.shape[:-1], tensor.shape[-1]) if has_width[i] else given.shape
+            grads.append(allocate(tensor, shape, stats.dtype, zeroed=True))
+        else:
+            grads.append(allocate(tensor, tensor.shape, tensor.dtype, options.is_dense or not has_work))
 
-    grads = Inputs._make(blank(*item) for item in enumerate(ready))
     if has_work:
         d_attention = None if d_attention is None else _scores(d_attention, stats.dtype)
         call = Call(ready, structure, options, seed, addressable(stats).contiguous())
-        shared: Any = (g if g is None else g.expand_as(t) for g, t in zip(grads, ready, strict=True))  # type: ignore[arg-type]
-        kernels.backward(call, _features(kernels, d_out), d_attention, Inputs(*shared) if is_tiled else grads)
+        views = (
+            [g if g is None else g.expand_as(t) for g, t in zip(grads, ready, strict=True)]
+            if is_tiled
+            else grads
+        )
+        kernels.backward(call, _features(kernels, d_out), d_attention, Inputs(*views))
 
-    return Inputs._make(
-        _fold(_unpad(grad, given) if padded else grad, given) if need else None  # type: ignore[arg-type]
-        for grad, given, need, padded in zip(grads, inputs, needed, has_width, strict=True)
-    )
+    for i, given in enumerate(inputs):
+        if given is None or not needed[i]:
+            grads[i] = None
+        elif given is not ready[i] or is_tiled:
+            grads[i] = _fold(_unpad(grads[i], given) if has_width[i] else grads[i], given)
+    return Inputs(*grads)
 
 
 def allocate(like: Tensor, shape: Sequence[int], dtype: torch.dtype, zeroed: bool = False) -> Tensor:
     """Every result is made here, so that tests can fill it with NaN first."""
-    tensor = like.new_empty(shape, dtype=dtype)
+    # Sizes given one by one are parsed faster than a sequence.
+    tensor = like.new_empty(*shape) if dtype is like.dtype else like.new_empty(*shape, dtype=dtype)
     if tensor.nbytes > _HUGE_PAGE and tensor.is_cpu and cpu_module:
         cpu_module.prefer_huge_pages(tensor.data_ptr(), tensor.nbytes)
     return tensor.zero_() if zeroed else tensor
@@ -117,8 +125,8 @@ def _lay_out(kernels: Kernels, inputs: Inputs, structure: Structure | Mask, opti
     dtype = sum_dtype(value.dtype)
     if att is not None:
         assert src is not None and dst is not None
-        src, dst, att = _features(kernels, src), _features(kernels, dst), att.to(dtype)
-        att = addressable(_pad(att, src.shape[-1])).contiguous()
+        src, dst = _features(kernels, src), _features(kernels, dst)
+        att = addressable(_pad(att if att.dtype is dtype else att.to(dtype), src.shape[-1])).contiguous()
     else:
         src = _zero_scores(value, value.shape[-3]) if src is None else _scores(src, dtype)
         dst = _zero_scores(value, structure.num_dst) if dst is None else _scores(dst, dtype)
@@ -135,14 +143,15 @@ def _lay_out(kernels: Kernels, inputs: Inputs, structure: Structure | Mask, opti
 
 
 def _features(kernels: Kernels, tensor: Tensor) -> Tensor:
-    width = kernels.padded_width(tensor.shape[-1], tensor.dtype)
-    tensor = addressable(_pad(tensor, width))
-    return tensor if tensor.stride()[-2:] == (width, 1) else tensor.contiguous()
+    given = tensor.shape[-1]
+    width = kernels.padded_width(given, tensor.dtype)
+    tensor = addressable(tensor if width == given else _pad(tensor, width))
+    return tensor if tensor.is_contiguous() or tensor.stride()[-2:] == (width, 1) else tensor.contiguous()
 
 
 def _scores(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    tensor = addressable(tensor if tensor.dtype == dtype else tensor.to(dtype))
-    return tensor if tensor.stride(-1) <= 1 else tensor.clone(memory_format=torch.contiguous_format)
+    tensor = addressable(tensor if tensor.dtype is dtype else tensor.to(dtype))
+    return tensor if tensor.stride()[-1] <= 1 else tensor.clone(memory_format=torch.contiguous_format)
 
 
 def _zero_scores(value: Tensor, nodes: int) -> Tensor:

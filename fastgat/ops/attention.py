@@ -13,8 +13,7 @@ from fastgat.graph import Graph
 from fastgat.graph.graph import mask_graph
 from fastgat.graph.mask import Mask
 from fastgat.graph.shard import Shard
-from fastgat.ops import library
-from fastgat.ops.autograd import FusedAttention
+from fastgat.ops import autograd, library
 from fastgat.ops.checks import check_features, check_inputs, check_number, check_rate
 from fastgat.ops.dropout import draw_seed
 
@@ -122,11 +121,11 @@ def _attend(
         inputs = _with_remote_sources(inputs, graph, value_name)
     inputs, num_dst = check_inputs(inputs, graph, value_name)
     value = inputs.value
-    batch = value.shape[:-3]
+    *batch, num_src, heads, _ = value.shape
     if graph is None:
-        graph = mask_graph(Mask.all_pairs(value.shape[-3], num_dst, value.device))
+        graph = mask_graph(Mask.all_pairs(num_src, num_dst, value.device))
     elif isinstance(graph._structure, Mask) and graph.batch_shape:
-        graph = mask_graph(graph._structure.for_batch(batch))
+        graph = mask_graph(graph._structure.for_batch(tuple(batch)))
     backend = selection.select("cpu" if value.is_cpu else value.device.type, graph.is_dense)
     options = Options(above, below, dropout, graph.is_dense, bool(return_attention))
     seed = draw_seed(value.device) if dropout else None
@@ -141,7 +140,7 @@ def _attend(
         return out
     assert attention is not None
     edges = (num_dst, graph.num_src) if graph.is_dense else (graph.num_edges,)
-    return out, attention.reshape(*batch, *edges, value.shape[-2])
+    return out, attention.reshape(*batch, *edges, heads)
 
 
 def _with_remote_sources(inputs: Inputs, shard: Shard, value_name: str) -> Inputs:
@@ -165,8 +164,10 @@ def _run(
     if is_traced(*inputs):
         return library.attention(backend, inputs, graph, options, seed)
     kernels = selection.kernels(backend)
-    if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in inputs):
-        return FusedAttention.apply((kernels, graph, options), seed, *inputs)
+    if torch.is_grad_enabled():
+        for tensor in inputs:
+            if tensor is not None and tensor.requires_grad:
+                return autograd.attention((kernels, graph, options), seed, inputs)
     return fused.forward(kernels, inputs, graph._structure, options, seed, False)[:2]
 
 

@@ -39,6 +39,15 @@ class FusedAttention(torch.autograd.Function):
         return None, None, *grads
 
 
+# `Function.apply` spends 8 µs on torch.func, whose calls never come here, before it calls this.
+_apply = super(torch.autograd.Function, FusedAttention).apply  # type: ignore[attr-defined]
+
+
+def attention(setting: tuple[Any, Graph, Options], seed: Tensor | None, inputs: Inputs) -> Any:
+    # A tensor that has outlived a transform is still wrapped, and has no address.
+    return _apply(setting, seed, *[t if t is None else torch._C._functorch.unwrap_if_dead(t) for t in inputs])
+
+
 def needs_reference(*grads: Tensor | None) -> bool:
     """Whether this backward is itself being differentiated or batched, which no kernel can follow."""
     if torch.is_grad_enabled() or is_transformed():

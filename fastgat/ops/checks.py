@@ -16,7 +16,7 @@ _FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 
 
 def check_number(number: Any, name: str) -> float:
-    if not isinstance(number, float | int) and not isinstance(number, numbers.Real):
+    if not isinstance(number, (float, int)) and not isinstance(number, numbers.Real):
         raise TypeError(f"{name} must be a number, got {describe(number)}")
     number = float(number)
     if not -math.inf < number < math.inf:
@@ -53,10 +53,12 @@ def check_inputs(inputs: Inputs, graph: Graph | None, value_name: str) -> tuple[
         check_graph(graph, value, value_name)
     if src is not None:
         src = _match(src, src_name, value, value_name, v2)
-        _check_shape(src, src_name, (*batch, num_src, heads, *width), "..., N_src, H" + ", C" * v2)
+        if src.shape != (shape := (*batch, num_src, heads, *width)):
+            raise _shape_error(src, src_name, shape, "..., N_src, H" + ", C" * v2)
     if att is not None:
         att = _match(att, "att", value, value_name, False)
-        _check_shape(att, "att", (heads, *width), "H, C")
+        if att.shape != (shape := (heads, *width)):
+            raise _shape_error(att, "att", shape, "H, C")
     if dst is not None:
         dst = _match(dst, dst_name, value, value_name, v2)
     if term is not None:
@@ -70,8 +72,8 @@ def check_inputs(inputs: Inputs, graph: Graph | None, value_name: str) -> tuple[
         num_dst = _all_pairs_targets(num_src, ((dst, 2 + v2), (term, 3 + v2), (bias, 3), (weight, 3)))
     else:
         num_dst = graph.num_dst
-    if dst is not None:
-        _check_shape(dst, dst_name, (*batch, num_dst, heads, *width), "..., N_dst, H" + ", C" * v2)
+    if dst is not None and dst.shape != (shape := (*batch, num_dst, heads, *width)):
+        raise _shape_error(dst, dst_name, shape, "..., N_dst, H" + ", C" * v2)
     if term is not None or bias is not None or weight is not None:
         edges = (num_dst, num_src) if graph is None or graph.is_dense else (graph.num_edges,)
         for tensor, name, tail in (
@@ -120,7 +122,7 @@ def _match(tensor: Any, name: str, value: Tensor, value_name: str, is_feature: b
     if not isinstance(tensor, Tensor) or tensor.dtype not in _FLOATS:
         raise TypeError(f"{name} must be a {value.dtype} tensor like {value_name}, got {describe(tensor)}")
     _check_layout(tensor, name)
-    if tensor.device != value.device:
+    if not (tensor.is_cpu and value.is_cpu) and tensor.device != value.device:
         raise ValueError(f"{name} is on {tensor.device}, but {value_name} is on {value.device}")
     if tensor.dtype == value.dtype:
         return tensor
@@ -130,9 +132,8 @@ def _match(tensor: Any, name: str, value: Tensor, value_name: str, is_feature: b
     return tensor.to(dtype)
 
 
-def _check_shape(tensor: Tensor, name: str, shape: tuple[int, ...], axes: str) -> None:
-    if tensor.shape != shape:
-        raise ValueError(f"{name} must have shape [{axes}] = {list(shape)}, got {list(tensor.shape)}")
+def _shape_error(tensor: Tensor, name: str, shape: tuple[int, ...], axes: str) -> ValueError:
+    return ValueError(f"{name} must have shape [{axes}] = {list(shape)}, got {list(tensor.shape)}")
 
 
 def check_graph(graph: Any, value: Tensor, value_name: str, axis: int = -3) -> None:

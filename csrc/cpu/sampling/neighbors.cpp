@@ -1,9 +1,9 @@
+#include "cpu/sampling/neighbors.h"
 
 #include <cmath>
 #include <numeric>
 #include <utility>
 
-#include "cpu/buffer.h"
 #include "cpu/buffer.h"
 #include "cpu/sampling/tasks.h"
 

@@ -107,7 +107,11 @@ template <class T, bool kPlain>
 FASTGAT_INLINE auto find_deltas(const Job& job, const Heads<Sum<T>, kPlain>& heads, const Scratch& scratch) {
   const FindDeltas<Sum<T>, kPlain> op(job, heads, scratch);
   find_v2_scores<T>(job, heads, scratch, false, op.swept);
-  sweep<T>(op, {job.grads.out, job.problem.in.value, job.problem.width}, scratch);
+  if (kPlain && job.dots) {
+    replay(op, job.dots);
+  } else {
+    sweep<T>(op, {job.grads.out, job.problem.in.value, job.problem.width}, scratch);
+  }
   return op;
 }
 
@@ -200,16 +204,68 @@ struct PassBack : Operation<true, true> {
   }
 };
 
+FASTGAT_INLINE Operands source_operands(const Job& job) {
+  return {job.problem.in.value, job.grads.out, job.problem.width, job.grads.in.value, job.partial.value};
+}
+
 template <class T, bool kPlain>
 void sources_tile(const Job& job, const Tile& tile, const Scratch& scratch) {
   using S = Sum<T>;
-  const Problem& p = job.problem;
-  const Operands x{p.in.value, job.grads.out, p.width, job.grads.in.value, job.partial.value};
   for_heads<S, kPlain>(job, tile, true, [&](const auto& heads) FASTGAT_LAMBDA {
     const PassBack<S, kPlain> op(job, heads, scratch);
+    if (kPlain && job.dots) return replay(op, job.dots);
     find_v2_scores<T>(job, heads, scratch, true, op.swept);
-    sweep<T>(op, x, scratch);
+    sweep<T>(op, source_operands(job), scratch);
     if constexpr (!kPlain) find_v2_gradients<T, false>(job, heads, scratch, op.swept);
+  });
+}
+
+// Wide rows cost more to gather twice than their dots cost to keep. For these, a first pass over sources
+// finds d_value and every <d_out_i, value_j>, and the two passes above replay them.
+template <class S>
+struct KeepDots : Operation<true, true> {
+  using N = Narrow<S>;
+  using V = Wide<S>;
+  static constexpr bool kIsPlain = false, kIsRare = false;
+  struct Edges {
+    V weight;
+  };
+
+  const Heads<S, true> heads;
+  const typename Heads<S, true>::Column src, dst, shifts, inverse_sums, dots;
+
+  FASTGAT_INLINE KeepDots(const Job& job, const Heads<S, true>& heads)
+      : heads(heads),
+        src(heads.scores(job.problem.in.src)),
+        dst(heads.scores(job.problem.in.dst)),
+        shifts(heads.stats(job.problem.stats, 0)),
+        inverse_sums(heads.stats(job.problem.stats, 1)),
+        dots(heads.column(job.dots)) {}
+
+  FASTGAT_INLINE V start(int64_t r) const { return for_each_edge(heads.get(src, heads.tile.first_row + r)); }
+  FASTGAT_INLINE void prefetch(int64_t target) const {
+    __builtin_prefetch(dst.data + target * dst.stride),
+        __builtin_prefetch(shifts.data + target * shifts.stride);
+  }
+  template <class P>
+  FASTGAT_INLINE Edges begin(V own, P pack) const {
+    const auto target = [&](auto column) FASTGAT_LAMBDA {
+      return pack.map([&](int64_t e) FASTGAT_LAMBDA { return heads.get(column, heads.tile.neighbor[e]); });
+    };
+    const V score = heads.score(target(dst) + own, pack).value;
+    return {heads.scaled(exp_nonpositive(score - target(shifts)) * target(inverse_sums), pack)};
+  }
+  template <class P>
+  FASTGAT_INLINE void take(V, Edges, P pack, V dot) const {
+    heads.set(dots, pack, dot);
+  }
+  FASTGAT_INLINE N end(V, int64_t) const { return N{}; }
+};
+
+template <class T>
+void dots_tile(const Job& job, const Tile& tile, const Scratch& scratch) {
+  for_heads<Sum<T>, true>(job, tile, true, [&](const auto& heads) FASTGAT_LAMBDA {
+    sweep<T>(KeepDots<Sum<T>>(job, heads), source_operands(job), scratch);
   });
 }
 

@@ -67,7 +67,7 @@ struct Attend : Operation<true, false>, TargetScores<S, kPlain> {
       const V own = scores.own(r);
       V max = Softmax<V>::empty().max;
       for_packs<S>(tile, r, [&](auto pack) FASTGAT_LAMBDA {
-        pack.each(own, [&](int64_t e, N) FASTGAT_LAMBDA { scores.prefetch_score(upcoming[e]); });
+        pack.for_edges([&](int64_t e) FASTGAT_LAMBDA { scores.prefetch_score(upcoming[e]); });
         const V score = scores.score(own, pack).value;
         pack.set(scores.swept, score);
         max = larger(score, max);

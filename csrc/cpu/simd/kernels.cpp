@@ -6,22 +6,24 @@ namespace fastgat::cpu::FASTGAT_ISA {
 namespace {
 
 template <class T, bool kPlain>
+constexpr TileKernel dots_kernel() {
+  if constexpr (kPlain) return dots_tile<T>;
+  return nullptr;
+}
+
+template <class T, bool kPlain>
 constexpr AttentionKernels kAttention = {
-    {forward_tile<T, kPlain>, forward_merge<T>},         {weights_tile<T>, nullptr},
-    {deltas_tile<T, kPlain>, deltas_merge<Sum<T>>},      {edges_tile<T>, gradients_merge<T, false>},
-    {sources_tile<T, kPlain>, gradients_merge<T, true>},
+    {forward_tile<T, kPlain>, forward_merge<T>}, {weights_tile<T>, nullptr},
+    {dots_kernel<T, kPlain>(), nullptr},         {deltas_tile<T, kPlain>, deltas_merge<Sum<T>>},
+    {edges_tile<T>, gradients_merge<T, false>},  {sources_tile<T, kPlain>, gradients_merge<T, true>},
 };
 
 AttentionKernels attention(const Problem& p, const Gradients& grads) {
-#ifdef TUNE
-  return is_plain(p, grads) ? kAttention<float, true> : kAttention<float, TUNE>;
-#else
   return with_dtype(p.dtype, [&](auto stored) {
     using T = decltype(stored);
     constexpr bool kHasPlain = !std::is_same_v<T, double>;
     return is_plain(p, grads) ? kAttention<T, kHasPlain> : kAttention<T, false>;
   });
-#endif
 }
 
 }  // namespace

@@ -55,6 +55,10 @@ struct Pack {
       return join(f(first), f(first + 1));
     }
   }
+  template <class F>
+  FASTGAT_INLINE void for_edges(F f) const {
+    unroll<kCount>([&](auto i) FASTGAT_LAMBDA { f(first + i); });
+  }
   // Calls f(e, its part of v) on each edge.
   template <class F>
   FASTGAT_INLINE void each(V v, F f) const {

@@ -70,6 +70,23 @@ struct FixedShape : WholeHeads<V> {
   static FASTGAT_INLINE V fresh_lanes(V, V all) { return all; }
 };
 
+// 8 heads of 32 in vectors of 16 lanes. Their sums take half of the registers, so dots are halved early.
+template <class V>
+struct WideHeads : FixedShape<V, 8, 32> {
+  struct Dots {
+    V pairs[4];
+
+    FASTGAT_INLINE void set(int64_t head, V dot) {
+      V& pair = pairs[head / 2];
+      pair = head % 2 == 0
+                 ? dot
+                 : shuffle<0, 1, 2, 3, 4, 5, 6, 7, 24, 25, 26, 27, 28, 29, 30, 31>(pair, dot) +
+                       shuffle<8, 9, 10, 11, 12, 13, 14, 15, 16, 17, 18, 19, 20, 21, 22, 23>(pair, dot);
+    }
+    FASTGAT_INLINE V sum_with(const Dots& next) const { return sum_eighths(pairs, next.pairs); }
+  };
+};
+
 // 8 heads of 8 in vectors of 16 lanes. It is walked as 4 heads of 16, and tells the halves apart itself.
 template <class V>
 struct PairedHeads : FixedShape<V, 4, 16> {
@@ -140,7 +157,7 @@ FASTGAT_INLINE void with_shape(int64_t heads, int64_t width, F f) {
       using Eights = std::conditional_t<kHasWide, PairedHeads<Wide<S>>, FixedShape<Narrow<S>, kBlock, 8>>;
       if (heads == kBlock && width == 8) return f(Eights{});
       if constexpr (kHasWide) {
-        if (heads == kBlock && width == 32) return f(FixedShape<Wide<S>, kBlock, 32>{});
+        if (heads == kBlock && width == 32) return f(WideHeads<Wide<S>>{});
       } else if constexpr (kBlock == 8) {
         if (width == 32) return f(AnyShape<Wide<S>, 32>{heads, width});
       }

@@ -43,13 +43,7 @@ struct Operation {
 };
 
 // A neighbour's row is requested about this many bytes before it is needed.
-#ifdef TUNE
-extern "C" int64_t tune[16];
-#define kPrefetchBytes tune[0]
-#define kMaxPrefetchEdges tune[1]
-#else
 constexpr int64_t kPrefetchBytes = 4096, kMaxPrefetchEdges = 16;
-#endif
 
 template <class T, class Op, class Shape>
 __attribute__((noinline)) void sweep_shape(const Op& shared_op, const Operands& operands,
@@ -81,6 +75,8 @@ __attribute__((noinline)) void sweep_shape(const Op& shared_op, const Operands& 
 
     const auto visit = [&](int64_t first, auto count) FASTGAT_LAMBDA {
       constexpr int kCount = count;
+      // Too many to stay in registers, the row's own features would be copied to the stack.
+      if constexpr (Op::kReadsOwn && Op::kSums && Shape::kRegisters > 4) asm volatile("" : "+r"(own));
       const T *other[kCount], *ahead[kCount];
       constexpr int kInPack = std::min(kCount, kPackEdges), kPacks = kCount / kInPack;
       const auto pack = [&](int i) FASTGAT_LAMBDA { return Pack<S, kInPack>{r, first + i * kInPack}; };
@@ -153,6 +149,26 @@ __attribute__((noinline)) void sweep_shape(const Op& shared_op, const Operands& 
       const V old = load<V>(to + at.column), all = old + totals[at.index];
       store(to + at.column, is_tail ? shape.fresh_lanes(old, all) : all);
     });
+  }
+}
+
+// The steps of a sweep that only takes dots, where an earlier pass has left these in `dots`.
+template <class Op>
+FASTGAT_INLINE void replay(const Op op, const View& dots) {
+  using S = Element<typename Op::V>;
+  const Tile tile = op.heads.tile;
+  const auto column = op.heads.column(dots);
+  const int32_t* upcoming = tile.upcoming(kMaxPrefetchEdges);
+  const int32_t* upcoming_id = tile.edge + (upcoming - tile.neighbor);
+  for (int64_t r = 0; r < tile.rows; ++r) {
+    auto row = op.start(r);
+    for_packs<S>(tile, r, [&](auto pack) FASTGAT_LAMBDA {
+      pack.for_edges([&](int64_t e) FASTGAT_LAMBDA {
+        op.prefetch(upcoming[e]), __builtin_prefetch(column.data + upcoming_id[e] * column.stride);
+      });
+      op.take(row, op.begin(row, pack), pack, op.heads.get(column, pack));
+    });
+    op.end(row, r);
   }
 }
 
