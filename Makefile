@@ -4,13 +4,14 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+TESTING := env PATH="$(abspath $(BIN)):$$PATH" OMP_NUM_THREADS=1
 NATIVE := $(shell find csrc -type f)
 CXX_FILES := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cuh' -o -name '*.cu')
 
-.PHONY: help build demo test lint format sanitize bench benchmark gpu-check clean
+.PHONY: help build demo test lint format sanitize emulate-cuda emulate-triton bench benchmark gpu-check clean
 
 help: ## List the targets
-	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 12
+	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 16
 
 $(VENV)/.run: requirements/run.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
@@ -38,7 +39,7 @@ demo: build ## Check the kernels, train a GAT and benchmark it
 	$(BIN)/fastgat bench
 
 test: $(VENV)/.dev build ## Run the tests; ARGS goes to pytest
-	PATH="$(abspath $(BIN)):$$PATH" OMP_NUM_THREADS=1 $(BIN)/pytest --quiet --numprocesses auto --dist worksteal $(ARGS)
+	$(TESTING) pytest --quiet --numprocesses auto --dist worksteal $(ARGS)
 
 lint: $(VENV)/.dev ## Check formatting, lint and types
 	$(BIN)/ruff check .
@@ -51,8 +52,14 @@ format: $(VENV)/.dev ## Format the Python and the C++
 	$(BIN)/ruff format .
 	$(BIN)/clang-format -i $(CXX_FILES)
 
-sanitize: $(VENV)/.dev ## Test the C++ under ASan and UBSan
-	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python tests/sanitize.py $(ARGS)
+sanitize: $(VENV)/.dev ## Test the CPU kernels under ASan and UBSan
+	$(TESTING) python -m tests.sanitize $(ARGS)
+
+emulate-cuda: $(VENV)/.dev build ## Test the CUDA kernels on the host, under ASan and UBSan
+	$(TESTING) python -m tests.cuda.emulate $(ARGS)
+
+emulate-triton: $(VENV)/.dev build ## Test the Triton kernels under the interpreter
+	$(TESTING) TRITON_INTERPRET=1 FASTGAT_TEST_TARGETS=triton pytest --quiet tests/contract tests/triton $(ARGS)
 
 bench: $(VENV)/.dev build ## Measure speed and memory against the peers; ARGS goes to benchmarks/suite.py
 	$(BIN)/python benchmarks/suite.py $(ARGS)

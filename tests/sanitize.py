@@ -1,6 +1,6 @@
 """Runs the CPU module's tests under ASan and UBSan.
 
-    python tests/sanitize.py [pytest's arguments]
+    python -m tests.sanitize [pytest's arguments]
 
 This builds the module in build/sanitize, with GCC, for one instruction set: FASTGAT_ISA, or else the best
 that the processor has. The kernels of all sets come from one source.
@@ -69,7 +69,7 @@ def main():
     isa = os.environ.get("FASTGAT_ISA") or best_instruction_set()
     options = [f"-DFASTGAT_INSTRUCTION_SETS={isa}", f"-DCMAKE_LIBRARY_OUTPUT_DIRECTORY={FOLDER}"]
     build(ROOT, FOLDER, "-DFASTGAT_SANITIZE=ON", *options)
-    command = [sys.executable, __file__, "--inside", *sys.argv[1:]]
+    command = [sys.executable, "-m", "tests.sanitize", "--inside", *sys.argv[1:]]
     return subprocess.call(command, cwd=ROOT, env=environment() | {"FASTGAT_TEST_TARGETS": f"cpu-{isa}"})
 
 

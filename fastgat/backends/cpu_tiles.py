@@ -10,15 +10,21 @@ from fastgat.backends import native
 from fastgat.backends.interface import Call, Inputs, Options
 from fastgat.graph.mask import Mask
 
-# Below this share of pairs, listing the edges and running the sparse kernels beats the tiles.
-SPARSE_DENSITY = 0.02
+# Below this share of pairs, listing a new mask's edges and running the sparse kernels beats the tiles.
+SPARSE_DENSITY = 0.15
+# A listed edge takes the memory of 200 pairs, so many edges are listed only at a far lower density.
+_MANY_EDGES, _LOW_DENSITY = 1 << 22, 0.01
+# The sparse kernels take a mask for each sample in a call each, which needs this many pairs to pay.
+_SAMPLE_PAIRS = 1 << 20
 
 
 def are_faster(inputs: Inputs, mask: Mask, options: Options) -> bool:
+    pairs = mask.num_dst * mask.num_src
     # Only the tiles add up the gradient of a shared edge term without a copy for each sample and head.
-    if mask.batch_shape or any(term is not None for term in inputs[4:]):
+    if (mask.batch_shape and pairs < _SAMPLE_PAIRS) or any(term is not None for term in inputs[4:]):
         return True
-    return mask.num_edges > SPARSE_DENSITY * mask.num_dst * mask.num_src
+    edges = mask.num_edges / max(mask.batch_shape.numel(), 1)
+    return edges > pairs * (SPARSE_DENSITY if edges < _MANY_EDGES else _LOW_DENSITY)
 
 
 def padded_width(width: int, dtype: torch.dtype) -> int:

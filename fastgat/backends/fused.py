@@ -23,11 +23,15 @@ def forward(
     options: Options,
     seed: Tensor | None,
     save: bool,
+    is_ready: bool = False,
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    """The output, the weights if they were asked for, and the softmax statistics if `save`."""
+    """The output, the weights if they were asked for, and the softmax statistics if `save`.
+
+    With `is_ready`, the caller knows that the inputs are laid out as the kernels need.
+    """
     if options.is_dense:
         kernels, structure, _ = dense.route(kernels, inputs, structure, options)
-    ready = _lay_out(kernels, inputs, structure, options)
+    ready = inputs if is_ready else _lay_out(kernels, inputs, structure, options)
     value = ready.value
     *batch, _, heads, width = value.shape
     dtype, num_dst = value.dtype, structure.num_dst

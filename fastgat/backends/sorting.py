@@ -27,7 +27,7 @@ class Crossover(NamedTuple):
     pairs: int  # for each call
 
 
-CROSSOVER = Crossover(nodes=768, pairs=1 << 21)
+CROSSOVER = Crossover(nodes=1100, pairs=2**21)
 # Against tiles on a GPU, where sorting's few hundred launches weigh more.
 GPU_CROSSOVER = Crossover(nodes=2048, pairs=1 << 29)
 

@@ -7,11 +7,25 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fastgat._runtime import is_traced, is_transformed
+from fastgat.backends import selection
+from fastgat.graph import Graph
+from fastgat.ops import aggregate
+
+# Listing the non-zeros of a dense matrix pays if it is this large and wide, and this share of it is not zero.
+_MIN_ELEMENTS, _MIN_COLUMNS, _MAX_DENSITY = 1 << 18, 128, 0.03
+_SAMPLED_ROWS = 16
+
 
 def project(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear` for dense or sparse `x`."""
     if x.layout == torch.strided:
-        return F.linear(x, weight, bias)
+        entries = _few_entries(x, weight)
+        if entries is None:
+            return F.linear(x, weight, bias)
+        graph = Graph.from_edge_index(entries, (x.shape[1], x.shape[0]))
+        out = aggregate(weight.t(), graph, "sum", edge_weight=x[entries[1], entries[0]])
+        return out if bias is None else out + bias
     device = x.device.type
     autocast = torch.is_autocast_enabled(device) and x.dtype != torch.float64
     dtype = torch.get_autocast_dtype(device) if autocast else x.dtype
@@ -20,6 +34,22 @@ def project(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     with torch.autocast(device, enabled=False):
         out = torch.sparse.mm(x.to(wide), weight.t().to(wide).contiguous())
     return (out if bias is None else out + bias).to(dtype)
+
+
+def _few_entries(x: Tensor, weight: Tensor) -> Tensor | None:
+    """(column, row) of each non-zero, where a constant `x` is nearly all zeros, as bags of words are."""
+    if x.requires_grad or x.dim() != 2 or not x.is_cpu or is_traced(x, weight) or is_transformed():
+        return None
+    rows, columns = x.shape
+    if rows * columns < _MIN_ELEMENTS or columns < _MIN_COLUMNS or weight.shape[1] != columns:
+        return None
+    if x.dtype != weight.dtype or not weight.is_cpu or torch.is_autocast_enabled("cpu"):
+        return None
+    sample = x[:: max(rows // _SAMPLED_ROWS, 1)]
+    if selection.select("cpu") != "cpu" or sample.count_nonzero() > 2 * _MAX_DENSITY * sample.numel():
+        return None
+    mask = Graph.from_adjacency(x)._structure
+    return mask.edge_index() if mask.num_edges <= _MAX_DENSITY * rows * columns else None
 
 
 def score_matrix(att: Tensor) -> Tensor:

@@ -16,6 +16,7 @@ from fastgat.graph.shard import Shard
 from fastgat.ops import autograd, library
 from fastgat.ops.checks import check_features, check_inputs, check_number, check_rate
 from fastgat.ops.dropout import draw_seed
+from fastgat.ops.usual import is_usual
 
 
 def gat_attention(
@@ -117,6 +118,12 @@ def _attend(
     return_attention: bool,
 ) -> Any:
     dropout = check_rate(dropout)
+    if not return_attention and not is_transformed() and is_usual(inputs, graph):
+        assert graph is not None
+        if (backend := selection.select("cpu")) == "cpu":
+            options = Options(above, below, dropout, False, False)
+            seed = draw_seed(inputs.value.device) if dropout else None
+            return _run_fused(backend, inputs, graph, options, seed, True)[0]
     if isinstance(graph, Shard):
         inputs = _with_remote_sources(inputs, graph, value_name)
     inputs, num_dst = check_inputs(inputs, graph, value_name)
@@ -163,12 +170,18 @@ def _run(
         return reference.attention(inputs, graph, options, seed)
     if is_traced(*inputs):
         return library.attention(backend, inputs, graph, options, seed)
+    return _run_fused(backend, inputs, graph, options, seed, False)
+
+
+def _run_fused(
+    backend: str, inputs: Inputs, graph: Graph, options: Options, seed: Tensor | None, is_ready: bool
+) -> tuple[Tensor, Tensor | None]:
     kernels = selection.kernels(backend)
     if torch.is_grad_enabled():
         for tensor in inputs:
             if tensor is not None and tensor.requires_grad:
-                return autograd.attention((kernels, graph, options), seed, inputs)
-    return fused.forward(kernels, inputs, graph._structure, options, seed, False)[:2]
+                return autograd.attention((kernels, graph, options, is_ready), seed, inputs)
+    return fused.forward(kernels, inputs, graph._structure, options, seed, False, is_ready)[:2]
 
 
 def _flatten(inputs: Inputs, is_dense: bool) -> Inputs:

@@ -17,9 +17,9 @@ class FusedAttention(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, setting: Any, seed: Tensor | None, *tensors: Any) -> tuple[Tensor, Tensor | None]:
-        kernels, graph, options = ctx.setting = setting
+        kernels, graph, options, is_ready = ctx.setting = setting
         out, attention, stats = fused.forward(
-            kernels, Inputs(*tensors), graph._structure, options, seed, True
+            kernels, Inputs(*tensors), graph._structure, options, seed, True, is_ready
         )
         ctx.save_for_backward(seed, stats, *tensors)
         ctx.set_materialize_grads(False)
@@ -27,7 +27,7 @@ class FusedAttention(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor | None, d_attention: Tensor | None) -> tuple[Tensor | None, ...]:
-        kernels, graph, options = ctx.setting
+        kernels, graph, options, _ = ctx.setting
         seed, stats, *tensors = ctx.saved_tensors
         inputs, needed = Inputs(*tensors), ctx.needs_input_grad[2:]
         if d_out is None:
@@ -39,13 +39,12 @@ class FusedAttention(torch.autograd.Function):
         return None, None, *grads
 
 
-# `Function.apply` spends 8 µs on torch.func, whose calls never come here, before it calls this.
+# `Function.apply` spends 8 µs on the wrappers of torch.func, which a usual call has none of, to call this.
 _apply = super(torch.autograd.Function, FusedAttention).apply  # type: ignore[attr-defined]
 
 
-def attention(setting: tuple[Any, Graph, Options], seed: Tensor | None, inputs: Inputs) -> Any:
-    # A tensor that has outlived a transform is still wrapped, and has no address.
-    return _apply(setting, seed, *[t if t is None else torch._C._functorch.unwrap_if_dead(t) for t in inputs])
+def attention(setting: tuple[Any, Graph, Options, bool], seed: Tensor | None, inputs: Inputs) -> Any:
+    return _apply(setting, seed, *inputs) if setting[3] else FusedAttention.apply(setting, seed, *inputs)
 
 
 def needs_reference(*grads: Tensor | None) -> bool:

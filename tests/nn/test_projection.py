@@ -1,0 +1,48 @@
+"""Dense features that are nearly all zeros are multiplied as a sparse matrix."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.testing import assert_close
+
+from fastgat.nn import projection
+
+
+@pytest.fixture
+def sparse_products(monkeypatch):
+    calls, aggregate = [], projection.aggregate
+    monkeypatch.setattr(projection, "aggregate", lambda *a, **k: calls.append(1) or aggregate(*a, **k))
+    return calls
+
+
+def words(density=0.01):
+    return torch.randn(700, 400, dtype=torch.float64) * (torch.rand(700, 400) < density)
+
+
+def assert_is_linear(x):
+    leaves = [torch.randn(shape, dtype=x.dtype, requires_grad=True) for shape in ((9, x.shape[1]), (9,))]
+    wanted, upstream = [*leaves, *[x] * x.requires_grad], torch.randn(len(x), 9, dtype=x.dtype)
+    ours, plain = projection.project(x, *leaves), F.linear(x, *leaves)
+    assert_close(ours, plain, equal_nan=True)
+    assert_close(*(torch.autograd.grad(out, wanted, upstream) for out in (ours, plain)), equal_nan=True)
+
+
+@pytest.mark.parametrize("change", [torch.clone, torch.t, torch.zeros_like])
+def test_the_sparse_product_equals_the_dense_one(sparse_products, change):
+    assert_is_linear(change(words()))
+    assert sparse_products
+
+
+def test_a_nan_feature_is_not_taken_for_a_zero(sparse_products):
+    x = words()
+    x[5, 7] = torch.nan
+    assert_is_linear(x)
+    assert sparse_products
+
+
+def test_other_features_are_multiplied_densely(sparse_products):
+    zero_where_sampled = words(0.5)
+    zero_where_sampled[:: 700 // 16] = 0
+    for x in (words(0.5), zero_where_sampled, words().requires_grad_(), words()[:20]):
+        assert_is_linear(x)
+    assert not sparse_products
