@@ -61,8 +61,8 @@ emulate-cuda: $(VENV)/.dev build ## Test the CUDA kernels on the host, under ASa
 emulate-triton: $(VENV)/.dev build ## Test the Triton kernels under the interpreter
 	$(TESTING) TRITON_INTERPRET=1 FASTGAT_TEST_TARGETS=triton pytest --quiet tests/contract tests/triton $(ARGS)
 
-bench: $(VENV)/.dev build ## Measure speed and memory against the peers; ARGS goes to benchmarks/suite.py
-	$(BIN)/python benchmarks/suite.py $(ARGS)
+bench: $(VENV)/.dev build ## Measure speed and memory against the peers; ARGS picks less than all
+	$(BIN)/python benchmarks/suite.py $(or $(ARGS),all --memory --output results/bench.json)
 
 benchmark: bench
 

@@ -10,6 +10,7 @@ examples:
 """
 
 import argparse
+import itertools
 import json
 import os
 import re
@@ -53,10 +54,10 @@ def _size(text: str) -> tuple[int, ...]:
     return tuple(map(int, re.split("[x×]", text)))
 
 
-def _preset(name: str) -> Preset:
-    if name not in PRESETS:
-        raise argparse.ArgumentTypeError(f"expected one of {', '.join(PRESETS)}, got {name!r}")
-    return PRESETS[name]
+def _presets(name: str) -> list[Preset]:
+    if name not in (*PRESETS, "all"):
+        raise argparse.ArgumentTypeError(f"expected all or one of {', '.join(PRESETS)}, got {name!r}")
+    return list(PRESETS.values()) if name == "all" else [PRESETS[name]]
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -64,7 +65,13 @@ def _parser() -> argparse.ArgumentParser:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     add = parser.add_argument
-    add("presets", nargs="*", type=_preset, metavar="PRESET", help=f"{', '.join(PRESETS)} (default: suite)")
+    add(
+        "presets",
+        nargs="*",
+        type=_presets,
+        metavar="PRESET",
+        help=f"{', '.join(PRESETS)} or all (default: suite)",
+    )
     add("--workloads", nargs="+", choices=WORKLOADS)
     add("--graphs", nargs="+", metavar="GRAPH", help=f"names in the data folder, paths, or {SYNTHETIC}")
     add("--shapes", nargs="+", type=_shape, metavar="HxD")
@@ -99,12 +106,14 @@ def _parser() -> argparse.ArgumentParser:
 def _plan(args: argparse.Namespace) -> dict[Case, list[str]]:
     """Each case to measure, with fastgat's rivals in it."""
     changes = {f.name: value for f in fields(Preset) if (value := getattr(args, f.name)) is not None}
-    if not args.data and not args.graphs:
-        print("FASTGAT_DATA is not set: using the synthetic graph", file=sys.stderr)
-        changes["graphs"] = [SYNTHETIC]
+    lacks_data = not args.data and not args.graphs
+    if lacks_data:
+        print("FASTGAT_DATA is not set: using synthetic graphs, and no molecules", file=sys.stderr)
     plan: dict[Case, list[str]] = {}
-    for chosen in args.presets or [PRESETS["suite"]]:
+    for chosen in itertools.chain(*args.presets or [_presets("suite")]):
         preset = replace(chosen, **changes)
+        if lacks_data and not preset.graphs[0].startswith(SYNTHETIC):
+            preset = replace(preset, graphs=() if "batches" in preset.workloads else (SYNTHETIC,))
         for case in preset.cases(args.data, str(args.device)):
             plan[case] = select([*plan.get(case, []), *preset.peers], case.workload)
     return plan

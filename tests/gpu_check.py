@@ -26,11 +26,9 @@ from functools import partial
 from pathlib import Path
 from xml.etree import ElementTree
 
-import numpy as np
-
 ROOT = Path(__file__).resolve().parents[1]
 # Name: nodes and edges. Nodes of low degree, like a citation graph's, then two sizes of social graph.
-GRAPHS = {"thin": (300_000, 1_200_000), "thick": (12_000, 1_000_000), "large": (200_000, 4_000_000)}
+GRAPHS = [(300_000, 4), (12_000, 100), (200_000, 20)]  # nodes and mean degree
 # A sanitizer slows a kernel a hundredfold, so it gets the small cases that reach every kernel.
 SANITIZED = "every_dtype or all_edge_terms or hubs or any_strides or wider or aggregat"
 FAULT_STATUS = 99
@@ -190,19 +188,11 @@ def sanitize(tool, stage):
     )
 
 
-def write_graph(path, nodes, edges):
-    """An undirected graph in which a node's degree falls with the square root of its rank."""
-    random = np.random.default_rng(0)
-    ends = random.permutation(nodes)[(nodes * random.random((2, edges // 2)) ** 2).astype(np.int64)]
-    np.savez(path, edge_index=np.concatenate([ends, ends[::-1]], axis=1).astype(np.int32), num_nodes=nodes)
-
-
 def bench(options, stage, *, backend=None, is_small=False):
     if backend:
         require(stage, backend)
-    graphs = ["synthetic"] if is_small else [stage.folder / f"{name}.npz" for name in GRAPHS]
-    for path, sizes in zip(graphs, () if is_small else GRAPHS.values(), strict=False):
-        write_graph(path, *(size if stage.device == "cuda" else size // 500 for size in sizes))
+    shrink = 1 if stage.device == "cuda" else 100
+    graphs = ["synthetic"] if is_small else [f"synthetic-{n // shrink}x{degree}" for n, degree in GRAPHS]
     output, variables = stage.fresh(".json"), {"FASTGAT_BACKEND": backend} if backend else {}
     command = (sys.executable, "benchmarks/suite.py", "--device", stage.device, "--output", output)
     peers = ["pyg", "pyg-compiled"] if stage.device == "cuda" else ["pyg"]

@@ -1,11 +1,14 @@
 """What one cell of a benchmark measures."""
 
+import re
 from dataclasses import dataclass
 from functools import lru_cache
 
 import torch
 
+from fastgat.bench.edges import power_law_edges
 from fastgat.data import GraphData, load_graph_or_dataset, synthetic_citations
+from fastgat.graph import Graph
 
 DENSE_WORKLOADS = ("dense", "dense-layer")
 WORKLOADS = ("operator", "forward", "layer", "cold", "batches", "train", *DENSE_WORKLOADS)
@@ -13,6 +16,9 @@ LAYER_WORKLOADS = ("layer", "cold", "batches")
 DROP_INS = ("pyg", "dgl")
 SCORES = ("gat", "gatv2")
 DTYPES = ("float32", "float64", "float16", "bfloat16")
+
+# The name of a generated graph: its nodes, and their mean degree.
+GENERATED = re.compile(r"synthetic-([1-9]\d*)x([1-9]\d*)")
 
 NEGATIVE_SLOPE = 0.2
 IN_FEATURES = 64
@@ -43,7 +49,8 @@ class Pairs:
 class Case:
     """A workload and its parameters, as plain values from which another process rebuilds the inputs.
 
-    `path` is a graph file, or None for the synthetic citation graph. `edge_terms` adds `edge_bias`
+    `path` is a graph file, a `GENERATED` name, or None for the synthetic citation graph.
+    `edge_terms` adds `edge_bias`
     and `edge_weight` to an operator, and `EDGE_DIM` edge features to a layer. With `drop_in`, fastgat's
     layer is its drop-in for that library's. A dense workload has `pairs` in place of a path.
     """
@@ -131,6 +138,11 @@ def _check_device(name: str) -> None:
 
 @lru_cache(maxsize=1)
 def _load(path: str | None) -> GraphData:
+    if sizes := GENERATED.fullmatch(path or ""):
+        nodes, degree = map(int, sizes.groups())
+        return GraphData(
+            graph=Graph.from_edge_index(power_law_edges(nodes, nodes * degree), nodes), name=sizes[0]
+        )
     data = synthetic_citations() if path is None else load_graph_or_dataset(path)
     sources, targets = data.graph.num_src, data.graph.num_dst
     if sources != targets or targets == 0:

@@ -4,6 +4,19 @@ import torch
 from torch import Tensor
 
 
+def power_law_edges(nodes: int, edges: int) -> Tensor:
+    """A seeded undirected graph without parallel edges, of nearly `edges` edges counted both ways.
+
+    A node's degree falls with the square root of its rank, and its id says nothing of either.
+    """
+    generator = torch.Generator().manual_seed(0)
+    ranks = torch.rand(2, edges // 2, generator=generator, dtype=torch.float64).square_().mul_(nodes).long()
+    ends = torch.randperm(nodes, generator=generator)[ranks]
+    pairs = (ends.amin(0) * nodes + ends.amax(0))[ends[0] != ends[1]].unique()
+    low, high = (pairs // nodes).int(), (pairs % nodes).int()
+    return torch.stack([torch.cat([low, high]), torch.cat([high, low])])
+
+
 def add_loops(edge_index: Tensor, num_nodes: int) -> Tensor:
     """Drop the existing self-loops, then append one for each node."""
     loops = torch.arange(num_nodes, device=edge_index.device).expand(2, -1)

@@ -4,7 +4,7 @@ import itertools
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from fastgat.bench.case import DENSE_WORKLOADS, SCORES, Case, Pairs
+from fastgat.bench.case import DENSE_WORKLOADS, GENERATED, SCORES, Case, Pairs
 from fastgat.bench.contenders import PEERS
 
 SYNTHETIC = "synthetic"
@@ -72,6 +72,18 @@ PRESETS = {
     "dropout": Preset(workloads=("operator",), dropouts=(0.6,), peers=("no-dropout",)),
     "odd": Preset(workloads=("operator",), shapes=((1, 7), (3, 20), (6, 121), (4, 256))),
     "large": Preset(workloads=("operator",), graphs=("cnr_2000", "ogbl_ddi")),
+    "scaling": Preset(
+        workloads=("layer",),
+        graphs=tuple(f"synthetic-{500 * 4**step}x10" for step in range(7)),
+        shapes=((8, 8),),
+        peers=("pyg", "dgl", "dense", "dense-pairwise"),
+    ),
+    "growth": Preset(
+        workloads=("operator", "forward"),
+        graphs=tuple(f"synthetic-{5 * 10**n}x20" for n in (4, 5, 6)),
+        shapes=((8, 8),),
+        peers=(),
+    ),
     "bfloat16": Preset(workloads=("operator",), dtypes=("bfloat16",)),
     "gatv2": Preset(workloads=("operator",), scores=("gatv2",)),
     "edge-terms": Preset(workloads=("operator",), edge_terms=True),
@@ -95,6 +107,8 @@ PRESETS = {
 def _locate(graph: str, folder: str | None) -> str | None:
     if graph == SYNTHETIC:
         return None
+    if GENERATED.fullmatch(graph):
+        return graph
     candidates = [Path(folder, f"{graph}.npz"), Path(graph)] if folder else [Path(graph)]
     for path in candidates:
         if path.exists():

@@ -11,8 +11,8 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.modules import module as torch_module
 
+from fastgat.compat.parts import is_plain
 from fastgat.graph import Graph, adjacency_graph
 from fastgat.graph.convert import empty_rows_graph
 from fastgat.nn.checks import check_input, check_size
@@ -175,23 +175,8 @@ class SpGraphAttentionLayer(_Head):
         return two_slope_attention(value, src, dst, graph, slopes=slopes, dropout=settings.dropout)
 
 
-def _is_untouched(head: Any, kind: type[_Head]) -> bool:
-    """Whether calling `head` would run `kind.forward` and nothing else."""
-    return type(head) is kind and not (
-        "forward" in head.__dict__
-        or head._forward_hooks
-        or head._forward_pre_hooks
-        or head._backward_hooks
-        or head._backward_pre_hooks
-        or torch_module._global_forward_hooks
-        or torch_module._global_forward_pre_hooks
-        or torch_module._global_backward_hooks
-        or torch_module._global_backward_pre_hooks
-    )
-
-
 def _can_fuse(heads: Sequence[Any], kind: type[_Head]) -> bool:
-    if not all(_is_untouched(head, kind) for head in heads):
+    if not all(is_plain(head, kind) for head in heads):
         return False
     traits = [(*head._settings(), head.W.shape) for head in heads]
     return all(other == traits[0] for other in traits[1:])
@@ -222,7 +207,7 @@ class _Model(nn.Module):
             x = feature_dropout(x, self.dropout, self.training)
             x = heads[0]._attend(x, graph, weight, torch.stack([head.a for head in heads]))
             # A hook or a foreign layer expects the caller's own `adj`.
-            adj = graph if _is_untouched(out_att, self._kind) else adj
+            adj = graph if is_plain(out_att, self._kind) else adj
         else:
             x = feature_dropout(x, self.dropout, self.training)
             x = torch.cat([head(x, adj) for head in heads], -1)

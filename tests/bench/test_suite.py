@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from fastgat.bench import cell
+from fastgat.bench.contenders import CONTENDERS
 from fastgat.bench.presets import PRESETS, SYNTHETIC
 
 
@@ -58,3 +59,13 @@ def test_a_missing_graph_stops_the_run_before_it_starts(suite, tmp_path, capsys)
 
 def test_every_preset_finds_its_graphs(data_dir):
     assert all(preset.cases(str(data_dir), "cpu") for preset in PRESETS.values())
+
+
+def test_the_scaling_plot_marks_what_does_not_fit(suite, tmp_path, monkeypatch):
+    pytest.importorskip("matplotlib")
+    monkeypatch.setattr(CONTENDERS["dense"], "footprint", lambda case: 2**60 * (case.num_nodes > 50))
+    assert suite("scaling", "--graphs", "synthetic-90x4", "synthetic-40x4", "--peers", "dense") == 0
+    plot = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "plot.py"))
+    cells = plot["scaling_cells"](json.loads((tmp_path / "out.json").read_text()))
+    drawn = [(line.get_marker(), list(line.get_xdata())) for line in plot["draw"](cells).axes[0].lines]
+    assert drawn[:3] == [("o", [40]), ("X", [90]), ("o", [40, 90])]

@@ -103,10 +103,10 @@ def test_a_benchmark_reaches_the_file_and_the_table(check, tmp_path, monkeypatch
     pytest.importorskip("torch_geometric")
     for name in ("benchmarks", "fastgat"):
         (tmp_path / name).symlink_to(ROOT / name)
-    monkeypatch.setattr(gpu_check, "GRAPHS", {"few": (10_000, 50_000)})
+    monkeypatch.setattr(gpu_check, "GRAPHS", [(2_000, 5)])
     status, stages = check(
         {"bench": partial(gpu_check.bench, "--workloads operator --shapes 2x4 --budget 0")}
     )
     assert (status, stages["bench"]["summary"]) == (0, f"backend: {default_backend('cpu')}; cells: 1")
     assert stages["bench"]["suite"]["cells"][0]["entries"]["pyg"]["seconds"] > 0
-    assert "gat few 2×4" in capsys.readouterr().out
+    assert "gat synthetic-20x5 2×4" in capsys.readouterr().out

@@ -1,0 +1,79 @@
+"""A program written for an earlier release keeps working, and what it stored keeps loading.
+
+A pinned name or parameter is never changed or removed, and neither is a stored sample.
+"""
+
+import json
+import pickle
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import fastgat
+from fastgat import cli
+from fastgat.cli import fit
+from tests.release import api
+
+PINNED = json.loads(api.PINNED.read_text(encoding="utf-8"))
+STORED = Path(__file__).with_name("stored")
+
+
+@pytest.mark.parametrize("suffix", api.MODULES)
+def test_names_and_signatures_are_the_pinned_ones(suffix, request):
+    if suffix.endswith("dgl"):
+        request.getfixturevalue("dgl")
+    if suffix.endswith("pyg"):
+        pytest.importorskip("torch_geometric")
+    assert api.describe(suffix) == PINNED[f"fastgat{suffix}"]
+
+
+def test_the_commands_flags_are_the_pinned_ones():
+    assert api.flags() == PINNED["commands"]
+
+
+def test_stored_graphs_load():
+    sparse, dense = pickle.loads((STORED / "graphs-1.pickle").read_bytes())
+    assert sparse.edge_index.tolist() == [[1, 2, 3, 0, 1, 2], [0, 0, 2, 0, 1, 2]]
+    assert sparse.edge_ids.tolist() == [1, 2, 3, -1, -1, -1]
+    assert (sparse.num_src, sparse.num_dst, sparse.is_dense) == (4, 3, False)
+    assert dense.edge_index.tolist() == [[1, 2, 3], [0, 2, 3]]
+    assert (dense.num_src, dense.batch_shape, dense.is_dense) == (2, (2,), True)
+
+
+MODELS = {
+    "gat": lambda: fastgat.nn.GAT(3, 2, 2, heads=2),
+    "gatv2": lambda: fastgat.nn.GAT(3, 2, 2, heads=2, v2=True),
+    "residual": lambda: fastgat.nn.GraphAttention(3, 2, 2, residual=True, edge_dim=2),
+    **{
+        name: lambda name=name: fastgat.nn.MPNN(3, 2, 2, aggregator=name)
+        for name in ("mean", "max", "attention", "attention_v2")
+    },
+}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_stored_weights_give_the_stored_outputs(name):
+    stored = torch.load(STORED / "models-1.pt", weights_only=True)
+    model = MODELS[name]().eval()
+    model.load_state_dict(stored[name]["weights"])
+    torch.testing.assert_close(model(stored["x"], stored["graph"]), stored[name]["output"])
+
+
+def train_on_a_ring(folder):
+    node = np.arange(60)
+    x = np.eye(3, dtype=np.float32)[node // 20]
+    masks = {f"{part}_mask": node % 3 == i for i, part in enumerate(("train", "val", "test"))}
+    np.savez(folder / "ring.npz", edge_index=np.stack([node, (node + 1) % 60]), x=x, y=node // 20, **masks)
+    options = "--heads 2 --hidden 2 --epochs 4 --checkpoint-every 2 --json --checkpoint"
+    return cli.main(["train", str(folder / "ring.npz"), *options.split(), str(folder / "run.pt")])
+
+
+def test_a_stored_checkpoint_resumes(tmp_path, monkeypatch):
+    shutil.copy(STORED / "checkpoint-1.pt", tmp_path / "run.pt")
+    epochs, step = [], fit._train_epoch
+    monkeypatch.setattr(fit, "_train_epoch", lambda *args: (epochs.append(args[-1]), step(*args)))
+    assert train_on_a_ring(tmp_path) == 0
+    assert epochs == [3, 4]
