@@ -35,10 +35,16 @@ def is_transformed() -> bool:
     return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
 
 
+def is_addressable(tensor: Tensor) -> bool:
+    """Whether a kernel finds the tensor's values from its address and strides alone."""
+    address, size = tensor.data_ptr(), tensor.element_size()
+    # Where the storage has been freed, a view's address is just its offset.
+    return address > tensor.storage_offset() * size and address % size == 0 and not tensor.is_neg()
+
+
 def addressable(tensor: Tensor) -> Tensor:
-    """The tensor, or a copy where its address and strides alone do not give its values."""
-    address = tensor.data_ptr()
-    if address and address % tensor.element_size() == 0 and not tensor.is_neg():
+    """The tensor, or a copy that `is_addressable`."""
+    if is_addressable(tensor):
         return tensor
     if tensor._is_zerotensor():
         return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)

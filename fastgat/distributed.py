@@ -64,7 +64,7 @@ def shard_graph(graph: Graph, partition: Tensor | None = None, *, group: Any = N
     shard = make_shard(edge_index[:, kept], is_own.nonzero().flatten(), group=group)
     origin = kept.to(shard.device, torch.int32)
     structure = shard._rows()._replace(origin=origin)
-    return shard._with_edges(Graph(structure, origin.new_empty((graph.num_edges, 0)), False, False))
+    return shard._with_edges(Graph(structure, origin.new_empty((graph.num_edges, 0)), graph._looped, False))
 
 
 def make_shard(edge_index: Tensor, nodes: Tensor | range, *, group: Any = None) -> Shard:

@@ -6,6 +6,8 @@
 
 #if defined(__CUDACC__)
 #define FASTGAT_INLINE __host__ __device__ __forceinline__
+#elif defined(__SANITIZE_ADDRESS__)
+#define FASTGAT_INLINE inline  // instrumenting every inlined copy would take many minutes
 #else
 #define FASTGAT_INLINE inline __attribute__((always_inline))
 #endif

@@ -26,7 +26,8 @@ def feature_dropout(x: Tensor, p: float, training: bool = True) -> Tensor:
     if x.layout != torch.strided:
         return _drop_stored(x, p)
     if not _has_kernel(x):
-        return torch.nn.functional.dropout(x, p)
+        # Torch hands an empty tensor back. A new one keeps an empty shard's exchanges in step.
+        return torch.nn.functional.dropout(x, p) if x.numel() else x.clone()
     seed = draw_seed(x.device)
     if is_transformed() or selection.select("cpu") == "reference":
         return _reference(x, seed, p)

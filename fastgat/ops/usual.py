@@ -7,6 +7,7 @@ they would accept and leave as it is.
 import torch
 from torch import Tensor
 
+from fastgat._runtime import is_addressable
 from fastgat.backends.cpu import MIN_WIDTH
 from fastgat.backends.interface import Inputs
 from fastgat.graph import Graph
@@ -45,13 +46,8 @@ def is_usual(inputs: Inputs, graph: object) -> bool:
 def _is_ready(tensor: Tensor | None, shape: tuple[int, ...]) -> bool:
     if tensor is None or type(tensor) not in _TYPES or tensor.dtype is not torch.float32 or not tensor.is_cpu:
         return False
-    if tensor.layout is not torch.strided or tensor.is_nested or tensor.shape != shape or tensor.is_neg():
+    if tensor.layout is not torch.strided or tensor.is_nested or tensor.shape != shape:
         return False
     if torch._C._functorch.is_functorch_wrapped_tensor(tensor):  # it has outlived a transform
         return False
-    address = tensor.data_ptr()
-    return (
-        address != 0
-        and address % 4 == 0
-        and (tensor.is_contiguous() if len(shape) == 3 else tensor.stride()[1] == 1)
-    )
+    return is_addressable(tensor) and (tensor.is_contiguous() if len(shape) == 3 else tensor.stride()[1] == 1)

@@ -13,11 +13,17 @@ from fastgat.cli import main
 from fastgat.cli.output import print_json, print_table
 
 
+def hear_ctrl_c():
+    """A shell starts background jobs with SIGINT ignored, and children inherit that."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+
 def start(*argv, **env):
     return subprocess.Popen(
         [sys.executable, "-m", "fastgat", *argv],
         cwd=Path(fastgat.__file__).parents[1],
         env=os.environ | env,
+        preexec_fn=hear_ctrl_c,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,
@@ -85,7 +91,8 @@ def test_ctrl_c_while_torch_is_imported_stops_without_a_traceback(tmp_path, how)
     env = os.environ | {"PYTHONPATH": f"{tmp_path}{os.pathsep}{Path(fastgat.__file__).parents[1]}"}
 
     def run(*argv):
-        return subprocess.run([sys.executable, *argv], env=env, capture_output=True, text=True)
+        command = [sys.executable, *argv]
+        return subprocess.run(command, env=env, capture_output=True, text=True, preexec_fn=hear_ctrl_c)
 
     command = run("-u", "-m", "fastgat", "info") if how == "module" else run(tmp_path / "fastgat", "info")
     assert (command.returncode, command.stderr) == (130, "fastgat: interrupted\n")

@@ -82,6 +82,13 @@ def test_hubs_of_targets_and_sources(target, v2, variant):
     assert_matches_reference(make_problem(graph, v2=v2, **options[variant]))
 
 
+@pytest.mark.native
+@pytest.mark.parametrize(("heads", "width"), [(1, 7), (1, 20), (8, 32), (10, 64)])
+def test_hubs_in_each_layout_of_plain_gat(target, heads, width):
+    graph = hub_graph([5, 8, 17, 2100], 300, target.device)
+    assert_matches_reference(make_problem(graph, heads, width, batch=(2,), dropout=0.3))
+
+
 def test_a_hub_whose_first_chunks_are_masked(target):
     degree = 1100 if target.is_emulated else 5000
     edges = torch.stack([torch.arange(degree) % 3, torch.zeros(degree, dtype=torch.long)])

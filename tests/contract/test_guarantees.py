@@ -56,18 +56,19 @@ def test_same_bits_at_any_thread_count(target, v2, terms):
 
 @both_scores
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf])
-@pytest.mark.parametrize(("heads", "width"), [(8, 8), (3, 9)])
+@pytest.mark.parametrize(("heads", "width"), [(8, 8), (3, 9), (1, 7)])
 def test_a_bad_node_reaches_only_its_neighbours(target, v2, poison, heads, width):
     problem = make_problem(random_graph(9, 9, 20, target.device), heads, width, v2=v2)
     (clean,) = problem()
     src, dst = problem.graph.edge_index
+    head = heads // 2
     reached = torch.isin(torch.arange(9, device=target.device), dst[src == src[0]])
     for name in ("x_src",) if v2 else ("value", "score_src"):
         tensor = problem.tensors[name].clone()
-        tensor[src[0], 1] = tensor[0] = poison  # node 0 has no edge
+        tensor[src[0], head] = tensor[0] = poison  # node 0 has no edge
         (out,) = problem(**{name: tensor})
-        assert not out[reached, 1].isfinite().any()
-        out[reached, 1] = clean[reached, 1]
+        assert not out[reached, head].isfinite().any()
+        out[reached, head] = clean[reached, head]
         assert torch.equal(out, clean)
 
 

@@ -67,6 +67,9 @@ def compare_models(kind):
     for aggregator in ("mean", "max", "attention"):
         assert_same_as_one_process(MPNN(5, 7, 3, aggregator=aggregator), graph, shard)
     assert_same_as_one_process(WeightedSum(5, 3), graph, shard, weight=terms[:, 0])
+    looped = Graph.from_edge_index(graph.edge_index, NODES, self_loops=True)
+    bias = torch.randn(looped.num_edges, 1, dtype=torch.float64)
+    assert_same_as_one_process(GraphAttention(5, 3), looped, shard_graph(looped, partition), edge_bias=bias)
     # The LSTM's order is its rank's own, so it can be compared only where a target has one source.
     chain = Graph.from_edge_index(torch.stack([torch.randperm(NODES), torch.arange(NODES)])[:, :4], NODES)
     assert_same_as_one_process(MPNN(5, 4, 3, aggregator="lstm"), chain, shard_graph(chain, partition))

@@ -74,9 +74,11 @@ def test_a_bad_graph_is_named():
         problem()
 
 
-def test_freed_storage_is_refused(monkeypatch):
+@pytest.mark.parametrize("offset", [0, 3])
+def test_freed_storage_is_refused(monkeypatch, offset):
     monkeypatch.undo()
     problem = make_problem(random_graph(), 8, 8)
+    problem.tensors["value"] = torch.randn(11 + offset, 8, 8)[offset:]
     problem.tensors["value"].untyped_storage().resize_(0)
     with pytest.raises(ValueError, match="storage was freed"):
         problem()

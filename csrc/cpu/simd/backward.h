@@ -16,10 +16,10 @@ struct Target {
 };
 
 // The records of one sample and vector of heads, one for each target.
-template <class S>
-FASTGAT_INLINE Target<Narrow<S>>* targets_of(const Job& job, int64_t sample, int64_t first_head) {
+template <class S, class N>
+FASTGAT_INLINE Target<N>* targets_of(const Job& job, int64_t sample, int64_t first_head) {
   const int64_t block = (sample * job.pitch + first_head) / kLanes<Narrow<S>>;
-  return static_cast<Target<Narrow<S>>*>(job.targets) + block * job.problem.by_dst.count;
+  return static_cast<Target<N>*>(job.targets) + block * job.problem.by_dst.count;
 }
 
 // Sums over a target's edges, with P not yet divided by the row's sum. They give delta and GAT's
@@ -34,12 +34,13 @@ struct TargetSums {
   }
 };
 
-template <class S, bool kPlain>
-struct FindDeltas : Operation<false, true>, TargetScores<S, kPlain> {
-  using N = Narrow<S>;
-  using V = Wide<S>;
-  using Base = TargetScores<S, kPlain>;
-  using Base::heads;
+template <class S, Kind kKind>
+struct FindDeltas : Operation<false, true>, TargetScores<S, kKind> {
+  using Lanes = typename Heads<S, kKind>::Lanes;
+  using N = typename Lanes::N;
+  using V = typename Lanes::V;
+  using Base = TargetScores<S, kKind>;
+  using Base::heads, Base::kIsPlain;
   struct Row {
     V own, shift, inverse_sum;
     TargetSums<V> sums;
@@ -51,9 +52,9 @@ struct FindDeltas : Operation<false, true>, TargetScores<S, kPlain> {
   const typename Base::Column d_attention, d_weight, d_dst;
   const PartialLayout partial;
 
-  FASTGAT_INLINE FindDeltas(const Job& job, const Heads<S, kPlain>& heads, const Scratch& scratch)
+  FASTGAT_INLINE FindDeltas(const Job& job, const Heads<S, kKind>& heads, const Scratch& scratch)
       : Base(job, heads, scratch),
-        targets(targets_of<S>(job, heads.tile.sample, heads.first) + heads.tile.first_row),
+        targets(targets_of<S, N>(job, heads.tile.sample, heads.first) + heads.tile.first_row),
         g(static_cast<N*>(scratch.per_edge[1])),
         slopes(static_cast<N*>(scratch.per_edge[2])),
         d_attention(heads.column(job.grads.attention)),
@@ -74,10 +75,10 @@ struct FindDeltas : Operation<false, true>, TargetScores<S, kPlain> {
   FASTGAT_INLINE void take(Row& row, Edges, P pack, V dot) const {
     const auto [value, slope] = this->score(row.own, pack);
     const V weight = exp_nonpositive(value - row.shift), sloped = weight * slope;
-    dot = heads.dropped(!kPlain && d_attention ? dot + heads.get(d_attention, pack) : dot, pack);
-    if constexpr (!kPlain) {
+    dot = heads.dropped(!kIsPlain && d_attention ? dot + heads.get_edges(d_attention, pack) : dot, pack);
+    if constexpr (!kIsPlain) {
       const V softmax = weight * row.inverse_sum;
-      if (d_weight) heads.set(d_weight, pack, softmax * dot);
+      if (d_weight) heads.set_edges(d_weight, pack, softmax * dot);
       dot = heads.weighted(dot, pack);
       pack.set(this->swept, softmax), pack.set(g, dot), pack.set(slopes, slope);
     }
@@ -86,7 +87,8 @@ struct FindDeltas : Operation<false, true>, TargetScores<S, kPlain> {
     pack.advance(row.sums.sloped, row.sums.sloped + sloped);
   }
   FASTGAT_INLINE N end(const Row& row, int64_t r) const {
-    const TargetSums<N> sums{narrowed(row.sums.g), narrowed(row.sums.sloped_g), narrowed(row.sums.sloped)};
+    const TargetSums<N> sums{Lanes::sum(row.sums.g), Lanes::sum(row.sums.sloped_g),
+                             Lanes::sum(row.sums.sloped)};
     if (heads.tile.partial) {
       heads.partial(partial.heads[0]) = sums.g;
       heads.partial(partial.heads[1]) = sums.sloped_g;
@@ -97,28 +99,24 @@ struct FindDeltas : Operation<false, true>, TargetScores<S, kPlain> {
     return N{};
   }
   FASTGAT_INLINE void record(const Row& row, const TargetSums<N>& sums, int64_t r) const {
-    const N inverse_sum = part<0>(row.inverse_sum);
-    targets[r] = {part<0>(row.own), part<0>(row.shift), inverse_sum, sums.delta(inverse_sum)};
+    const N inverse_sum = Lanes::any(row.inverse_sum);
+    targets[r] = {Lanes::any(row.own), Lanes::any(row.shift), inverse_sum, sums.delta(inverse_sum)};
     if (d_dst) heads.set(d_dst, heads.tile.first_row + r, sums.d_score(inverse_sum));
   }
 };
 
-template <class T, bool kPlain>
-FASTGAT_INLINE auto find_deltas(const Job& job, const Heads<Sum<T>, kPlain>& heads, const Scratch& scratch) {
-  const FindDeltas<Sum<T>, kPlain> op(job, heads, scratch);
+template <class T, Kind kKind>
+FASTGAT_INLINE auto find_deltas(const Job& job, const Heads<Sum<T>, kKind>& heads, const Scratch& scratch) {
+  const FindDeltas<Sum<T>, kKind> op(job, heads, scratch);
   find_v2_scores<T>(job, heads, scratch, false, op.swept);
-  if (kPlain && job.dots) {
-    replay(op, job.dots);
-  } else {
-    sweep<T>(op, {job.grads.out, job.problem.in.value, job.problem.width}, scratch);
-  }
+  if (!replay(op, job.dots)) sweep<T>(op, {job.grads.out, job.problem.in.value, job.problem.width}, scratch);
   return op;
 }
 
-template <class T, bool kPlain>
+template <class T, Kind kKind>
 void deltas_tile(const Job& job, const Tile& tile, const Scratch& scratch) {
-  for_heads<Sum<T>, kPlain>(job, tile, false,
-                            [&](const auto& heads) FASTGAT_LAMBDA { find_deltas<T>(job, heads, scratch); });
+  for_heads<Sum<T>, kKind>(job, tile, false,
+                           [&](const auto& heads) FASTGAT_LAMBDA { find_deltas<T>(job, heads, scratch); });
 }
 
 // The deltas, and then what needs them edge by edge: the gradients of edge terms and of GATv2's targets.
@@ -126,16 +124,16 @@ void deltas_tile(const Job& job, const Tile& tile, const Scratch& scratch) {
 template <class T>
 void edges_tile(const Job& job, const Tile& tile, const Scratch& scratch) {
   using S = Sum<T>;
-  for_heads<S, false>(job, tile, false, [&](const auto& heads) FASTGAT_LAMBDA {
+  for_heads<S, Kind::kGeneral>(job, tile, false, [&](const auto& heads) FASTGAT_LAMBDA {
     const auto op = find_deltas<T>(job, heads, scratch);
     const auto d_bias = heads.column(job.grads.in.edge_bias), d_term = heads.scores(job.grads.in.edge_term);
     for (int64_t r = 0; r < tile.rows; ++r) {
       const Wide<S> delta = for_each_edge(op.targets[r].delta);
-      for_packs<S>(tile, r, [&](auto pack) FASTGAT_LAMBDA {
+      heads.for_packs(r, [&](auto pack) FASTGAT_LAMBDA {
         const Wide<S> d_score = pack.get(op.swept) * (pack.get(op.g) - delta);
         pack.set(op.swept, d_score);
-        if (d_bias) heads.set(d_bias, pack, d_score);
-        if (d_term) heads.set(d_term, pack, d_score * pack.get(op.slopes));
+        if (d_bias) heads.set_edges(d_bias, pack, d_score);
+        if (d_term) heads.set_edges(d_term, pack, d_score * pack.get(op.slopes));
       });
     }
     find_v2_gradients<T, true>(job, heads, scratch, op.swept);
@@ -143,11 +141,12 @@ void edges_tile(const Job& job, const Tile& tile, const Scratch& scratch) {
 }
 
 // d_value, and the gradient of the source's score.
-template <class S, bool kPlain>
+template <class S, Kind kKind>
 struct PassBack : Operation<true, true> {
-  using N = Narrow<S>;
-  using V = Wide<S>;
-  static constexpr bool kIsPlain = kPlain, kIsRare = false;
+  using Lanes = typename Heads<S, kKind>::Lanes;
+  using N = typename Lanes::N;
+  using V = typename Lanes::V;
+  static constexpr bool kIsPlain = kKind != Kind::kGeneral, kIsRare = false;
   struct Row {
     V own, d_own;
   };
@@ -155,15 +154,15 @@ struct PassBack : Operation<true, true> {
     V weight, slope, offset;  // offset = P delta
   };
 
-  const Heads<S, kPlain> heads;
+  const Heads<S, kKind> heads;
   const Target<N>* const targets;
   N* const swept;  // GATv2's scores, which become their gradients
-  const typename Heads<S, kPlain>::Column src, d_src, d_attention;
+  const typename Heads<S, kKind>::Column src, d_src, d_attention;
   const int64_t partial;
 
-  FASTGAT_INLINE PassBack(const Job& job, const Heads<S, kPlain>& heads, const Scratch& scratch)
+  FASTGAT_INLINE PassBack(const Job& job, const Heads<S, kKind>& heads, const Scratch& scratch)
       : heads(heads),
-        targets(targets_of<S>(job, heads.tile.sample, heads.first)),
+        targets(targets_of<S, N>(job, heads.tile.sample, heads.first)),
         swept(static_cast<N*>(scratch.per_edge[0])),
         src(heads.scores(job.problem.in.src)),
         d_src(heads.scores(job.grads.in.src)),
@@ -171,9 +170,10 @@ struct PassBack : Operation<true, true> {
         partial(job.partial.heads[0]) {}
 
   FASTGAT_INLINE Row start(int64_t r) const {
-    return {heads.is_v2() ? V{} : for_each_edge(heads.get(src, heads.tile.first_row + r)), V{}};
+    return {heads.is_v2() ? V{} : Lanes::spread(heads.get(src, heads.tile.first_row + r)), V{}};
   }
   FASTGAT_INLINE void prefetch(int64_t target) const {
+    if (kKind == Kind::kOneHead) return;
     __builtin_prefetch(&targets[target].score), __builtin_prefetch(&targets[target].delta);
   }
   template <class P>
@@ -189,16 +189,16 @@ struct PassBack : Operation<true, true> {
   }
   template <class P>
   FASTGAT_INLINE void take(Row& row, const Edges& edges, P pack, V dot) const {
-    if (!kPlain && d_attention) dot += heads.get(d_attention, pack);
+    if (!kIsPlain && d_attention) dot += heads.get_edges(d_attention, pack);
     const V d_score = edges.weight * dot - edges.offset;
     pack.advance(row.d_own, fma(d_score, edges.slope, row.d_own));
-    if constexpr (!kPlain) pack.set(swept, d_score);
+    if constexpr (!kIsPlain) pack.set(swept, d_score);
   }
   FASTGAT_INLINE N end(const Row& row, int64_t r) const {
     if (heads.tile.partial) {
-      heads.partial(partial) = narrowed(row.d_own);
+      heads.partial(partial) = Lanes::sum(row.d_own);
     } else if (d_src) {
-      heads.set(d_src, heads.tile.first_row + r, narrowed(row.d_own));
+      heads.set(d_src, heads.tile.first_row + r, Lanes::sum(row.d_own));
     }
     return N{};
   }
@@ -208,15 +208,15 @@ FASTGAT_INLINE Operands source_operands(const Job& job) {
   return {job.problem.in.value, job.grads.out, job.problem.width, job.grads.in.value, job.partial.value};
 }
 
-template <class T, bool kPlain>
+template <class T, Kind kKind>
 void sources_tile(const Job& job, const Tile& tile, const Scratch& scratch) {
   using S = Sum<T>;
-  for_heads<S, kPlain>(job, tile, true, [&](const auto& heads) FASTGAT_LAMBDA {
-    const PassBack<S, kPlain> op(job, heads, scratch);
-    if (kPlain && job.dots) return replay(op, job.dots);
+  for_heads<S, kKind>(job, tile, true, [&](const auto& heads) FASTGAT_LAMBDA {
+    const PassBack<S, kKind> op(job, heads, scratch);
+    if (replay(op, job.dots)) return;
     find_v2_scores<T>(job, heads, scratch, true, op.swept);
     sweep<T>(op, source_operands(job), scratch);
-    if constexpr (!kPlain) find_v2_gradients<T, false>(job, heads, scratch, op.swept);
+    if constexpr (kKind == Kind::kGeneral) find_v2_gradients<T, false>(job, heads, scratch, op.swept);
   });
 }
 
@@ -231,10 +231,10 @@ struct KeepDots : Operation<true, true> {
     V weight;
   };
 
-  const Heads<S, true> heads;
-  const typename Heads<S, true>::Column src, dst, shifts, inverse_sums, dots;
+  const Heads<S, Kind::kPlain> heads;
+  const typename Heads<S, Kind::kPlain>::Column src, dst, shifts, inverse_sums, dots;
 
-  FASTGAT_INLINE KeepDots(const Job& job, const Heads<S, true>& heads)
+  FASTGAT_INLINE KeepDots(const Job& job, const Heads<S, Kind::kPlain>& heads)
       : heads(heads),
         src(heads.scores(job.problem.in.src)),
         dst(heads.scores(job.problem.in.dst)),
@@ -257,14 +257,14 @@ struct KeepDots : Operation<true, true> {
   }
   template <class P>
   FASTGAT_INLINE void take(V, Edges, P pack, V dot) const {
-    heads.set(dots, pack, dot);
+    heads.set_edges(dots, pack, dot);
   }
   FASTGAT_INLINE N end(V, int64_t) const { return N{}; }
 };
 
 template <class T>
 void dots_tile(const Job& job, const Tile& tile, const Scratch& scratch) {
-  for_heads<Sum<T>, true>(job, tile, true, [&](const auto& heads) FASTGAT_LAMBDA {
+  for_heads<Sum<T>, Kind::kPlain>(job, tile, true, [&](const auto& heads) FASTGAT_LAMBDA {
     sweep<T>(KeepDots<Sum<T>>(job, heads), source_operands(job), scratch);
   });
 }
@@ -274,15 +274,16 @@ void add_chunks(const Hub& hub, int64_t offset, int64_t count, T* to) {
   merge_chunks(hub, offset, count, to, S(1), [](const S*) { return S(1); });
 }
 
-template <class S>
+template <class S, Kind kKind>
 void deltas_merge(const Job& job, const Hub& hub) {
-  using V = Narrow<S>;
-  for_heads<S, false>(job, Tile{hub.sample, hub.row}, false, [&](const auto& heads) {
-    V sums[3];
+  using Lanes = typename Heads<S, kKind>::Lanes;
+  for_heads<S, kKind>(job, Tile{hub.sample, hub.row}, false, [&](const auto& heads) {
+    typename Lanes::N sums[3];
     for (int part = 0; part < 3; ++part) {
-      add_chunks<S>(hub, job.partial.heads[part] + heads.first, kLanes<V>, reinterpret_cast<S*>(sums + part));
+      add_chunks<S>(hub, job.partial.heads[part] + heads.first, Lanes::kHeads,
+                    reinterpret_cast<S*>(sums + part));
     }
-    const FindDeltas<S, false> op(job, heads, Scratch{});
+    const FindDeltas<S, kKind> op(job, heads, Scratch{});
     op.record(op.start(0), {sums[0], sums[1], sums[2]}, 0);
   });
 }

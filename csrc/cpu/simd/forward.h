@@ -7,18 +7,19 @@
 namespace fastgat::cpu::FASTGAT_ISA {
 
 // The scores of a tile of targets. For GATv2, a sweep has left them in `swept`.
-template <class S, bool kPlain>
+template <class S, Kind kKind>
 struct TargetScores {
-  using N = Narrow<S>;
-  using V = Wide<S>;
-  using Column = typename Heads<S, kPlain>::Column;
-  static constexpr bool kIsPlain = kPlain, kIsRare = false;
+  using Lanes = typename Heads<S, kKind>::Lanes;
+  using N = typename Lanes::N;
+  using V = typename Lanes::V;
+  using Column = typename Heads<S, kKind>::Column;
+  static constexpr bool kIsPlain = kKind != Kind::kGeneral, kIsRare = false;
 
-  const Heads<S, kPlain> heads;
+  const Heads<S, kKind> heads;
   const Column src, dst, shifts, inverse_sums;
   N* const swept;
 
-  FASTGAT_INLINE TargetScores(const Job& job, const Heads<S, kPlain>& heads, const Scratch& scratch)
+  FASTGAT_INLINE TargetScores(const Job& job, const Heads<S, kKind>& heads, const Scratch& scratch)
       : heads(heads),
         src(heads.scores(job.problem.in.src)),
         dst(heads.scores(job.problem.in.dst)),
@@ -27,11 +28,12 @@ struct TargetScores {
         swept(static_cast<N*>(scratch.per_edge[0])) {}
 
   FASTGAT_INLINE V of_row(Column column, int64_t r) const {
-    return for_each_edge(heads.get(column, heads.tile.first_row + r));
+    return Lanes::spread(heads.get(column, heads.tile.first_row + r));
   }
   FASTGAT_INLINE V own(int64_t r) const { return heads.is_v2() ? V{} : of_row(dst, r); }
   FASTGAT_INLINE void prefetch_score(int64_t source) const {
-    if (!heads.is_v2()) __builtin_prefetch(src.data + source * src.stride);
+    // One head's scores are few enough to stay in a cache.
+    if (!heads.is_v2() && kKind != Kind::kOneHead) __builtin_prefetch(src.data + source * src.stride);
   }
   template <class P>
   FASTGAT_INLINE auto score(V own, P pack) const {
@@ -41,11 +43,12 @@ struct TargetScores {
 };
 
 // sum += exp(score - shift) * value, divided at the end by the sum of these weights.
-template <class S, bool kPlain>
-struct Attend : Operation<true, false>, TargetScores<S, kPlain> {
-  using N = Narrow<S>;
-  using V = Wide<S>;
-  using Base = TargetScores<S, kPlain>;
+template <class S, Kind kKind>
+struct Attend : Operation<true, false>, TargetScores<S, kKind> {
+  using Lanes = typename Heads<S, kKind>::Lanes;
+  using N = typename Lanes::N;
+  using V = typename Lanes::V;
+  using Base = TargetScores<S, kKind>;
   using Base::heads, Base::swept;
   struct Row {
     V shift, sum;
@@ -58,7 +61,7 @@ struct Attend : Operation<true, false>, TargetScores<S, kPlain> {
   const PartialLayout partial;
 
   // Leaves the scores in `swept`, and each row's largest in `maxima`.
-  FASTGAT_INLINE Attend(const Job& job, const Heads<S, kPlain>& given, const Scratch& scratch)
+  FASTGAT_INLINE Attend(const Job& job, const Heads<S, kKind>& given, const Scratch& scratch)
       : Base(job, given, scratch), maxima(static_cast<N*>(scratch.per_row)), partial(job.partial) {
     const Base scores = *this;
     const Tile tile = heads.tile;
@@ -66,17 +69,17 @@ struct Attend : Operation<true, false>, TargetScores<S, kPlain> {
     for (int64_t r = 0; r < tile.rows; ++r) {
       const V own = scores.own(r);
       V max = Softmax<V>::empty().max;
-      for_packs<S>(tile, r, [&](auto pack) FASTGAT_LAMBDA {
-        pack.for_edges([&](int64_t e) FASTGAT_LAMBDA { scores.prefetch_score(upcoming[e]); });
+      scores.heads.for_packs(r, [&](auto pack) FASTGAT_LAMBDA {
+        for_edges(pack, [&](int64_t e) FASTGAT_LAMBDA { scores.prefetch_score(upcoming[e]); });
         const V score = scores.score(own, pack).value;
         pack.set(scores.swept, score);
         max = larger(score, max);
       });
-      maxima[r] = larger(part<0>(max), part<1>(max));
+      maxima[r] = Lanes::max(max);
     }
   }
 
-  FASTGAT_INLINE Row start(int64_t r) const { return {for_each_edge(Softmax<N>{maxima[r]}.shift()), V{}}; }
+  FASTGAT_INLINE Row start(int64_t r) const { return {Lanes::spread(Softmax<N>{maxima[r]}.shift()), V{}}; }
   template <class P>
   FASTGAT_INLINE Edges begin(Row& row, P pack) const {
     const V weight = exp_nonpositive(pack.get(swept) - row.shift);
@@ -84,15 +87,15 @@ struct Attend : Operation<true, false>, TargetScores<S, kPlain> {
     return {heads.scaled(weight, pack)};
   }
   FASTGAT_INLINE N end(const Row& row, int64_t r) const {
-    const Softmax<N> softmax{maxima[r], narrowed(row.sum)};
+    const Softmax<N> softmax{maxima[r], Lanes::sum(row.sum)};
     if (heads.tile.partial) {
       heads.partial(partial.heads[0]) = softmax.max;
       heads.partial(partial.heads[1]) = softmax.sum;
-      return splat<N>(1);
+      return N{} + 1;
     }
     const N inverse_sum = softmax.inverse_sum();
     if (this->shifts) {
-      heads.set(this->shifts, heads.tile.first_row + r, part<0>(row.shift));
+      heads.set(this->shifts, heads.tile.first_row + r, Lanes::any(row.shift));
       heads.set(this->inverse_sums, heads.tile.first_row + r, inverse_sum);
     }
     return inverse_sum;
@@ -103,13 +106,13 @@ struct Attend : Operation<true, false>, TargetScores<S, kPlain> {
   }
 };
 
-template <class T, bool kPlain>
+template <class T, Kind kKind>
 void forward_tile(const Job& job, const Tile& tile, const Scratch& scratch) {
   using S = Sum<T>;
   const Operands x{{}, job.problem.in.value, job.problem.width, job.result, job.partial.value};
-  for_heads<S, kPlain>(job, tile, false, [&](const auto& heads) FASTGAT_LAMBDA {
-    find_v2_scores<T>(job, heads, scratch, false, static_cast<Narrow<S>*>(scratch.per_edge[0]));
-    sweep<T>(Attend<S, kPlain>(job, heads, scratch), x, scratch);
+  for_heads<S, kKind>(job, tile, false, [&](const auto& heads) FASTGAT_LAMBDA {
+    find_v2_scores<T>(job, heads, scratch, false, TargetScores<S, kKind>(job, heads, scratch).swept);
+    sweep<T>(Attend<S, kKind>(job, heads, scratch), x, scratch);
   });
 }
 
@@ -157,16 +160,16 @@ template <class T>
 void weights_tile(const Job& job, const Tile& tile, const Scratch& scratch) {
   using S = Sum<T>;
   using V = Wide<S>;
-  for_heads<S, false>(job, tile, false, [&](const auto& heads) FASTGAT_LAMBDA {
-    const TargetScores<S, false> scores(job, heads, scratch);
+  for_heads<S, Kind::kGeneral>(job, tile, false, [&](const auto& heads) FASTGAT_LAMBDA {
+    const TargetScores<S, Kind::kGeneral> scores(job, heads, scratch);
     find_v2_scores<T>(job, heads, scratch, false, scores.swept);
     const auto attention = heads.column(job.result);
     for (int64_t r = 0; r < tile.rows; ++r) {
       const V own = scores.own(r), shift = scores.of_row(scores.shifts, r);
       const V inverse_sum = scores.of_row(scores.inverse_sums, r);
-      for_packs<S>(tile, r, [&](auto pack) FASTGAT_LAMBDA {
+      heads.for_packs(r, [&](auto pack) FASTGAT_LAMBDA {
         const V weight = exp_nonpositive(scores.score(own, pack).value - shift) * inverse_sum;
-        heads.set(attention, pack, heads.scaled(weight, pack));
+        heads.set_edges(attention, pack, heads.scaled(weight, pack));
       });
     }
   });

@@ -7,20 +7,24 @@
 
 namespace fastgat::cpu::FASTGAT_ISA {
 
-// A plain problem is GAT on a sparse graph with scores for each head and nothing per edge. It needs no tests
-// for any of these inside its loops.
-FASTGAT_INLINE bool is_plain(const Problem& p, const Gradients& grads) {
+// A plain problem is GAT with scores for each head and nothing per edge. It needs no tests for any of these
+// inside its loops. If it has one narrow head, as most output layers do, its edges take the lanes.
+enum class Kind { kGeneral, kPlain, kOneHead };
+
+FASTGAT_INLINE Kind kind_of(const Problem& p, const Gradients& grads) {
   const Inputs& in = p.in;
-  return !p.is_v2() && !p.is_dense && !in.edge_term && !in.edge_bias && !in.edge_weight && !grads.attention &&
-         (p.heads == 1 || (in.src.head_stride == 1 && in.dst.head_stride == 1));
+  if (p.is_v2() || in.edge_term || in.edge_bias || in.edge_weight || grads.attention) return Kind::kGeneral;
+  if (p.heads == 1) return p.width <= kMaxOneHeadWidth ? Kind::kOneHead : Kind::kPlain;
+  return in.src.head_stride == 1 && in.dst.head_stride == 1 ? Kind::kPlain : Kind::kGeneral;
 }
 
-template <class S, bool kPlain>
+template <class S, Kind kKind>
 class Heads {
  public:
-  using N = Narrow<S>;  // a row's numbers
-  using V = Wide<S>;    // a pack's
-  using U = Vec<uint32_t, kLanes<N>>;
+  static constexpr bool kPlain = kKind != Kind::kGeneral, kOneHead = kKind == Kind::kOneHead;
+  using Lanes = std::conditional_t<kOneHead, EdgeLanes<S>, HeadLanes<S>>;
+  using N = typename Lanes::N;
+  using V = typename Lanes::V;
 
   // These heads of a tensor [rows, H].
   struct Column {
@@ -41,7 +45,7 @@ class Heads {
   FASTGAT_INLINE Heads(const Job& job, const Tile& tile, int64_t first, bool by_src)
       : tile(tile),
         first(first),
-        count(std::min<int64_t>(job.problem.heads - first, kLanes<N>)),
+        count(std::min<int64_t>(job.problem.heads - first, Lanes::kHeads)),
         is_v2_(job.problem.is_v2()),
         row_step_(!job.problem.is_dense ? 0
                   : by_src              ? 1
@@ -54,8 +58,8 @@ class Heads {
         term_(scores(job.problem.in.edge_term)),
         bias_(column(job.problem.in.edge_bias)),
         weight_(column(job.problem.in.edge_weight)) {
-    const U heads = lane_numbers<U>() + uint32_t(first);
-    salt_ = for_each_edge(has_dropout_ ? dropout_salt(*job.problem.dropout.seed, tile.sample, heads) : U{});
+    const Hashes heads = lane_numbers<Hashes>() % Lanes::kHeads + uint32_t(first);
+    salt_ = has_dropout_ ? dropout_salt(*job.problem.dropout.seed, tile.sample, heads) : Hashes{};
   }
 
   FASTGAT_INLINE Column column(const View& view) const {
@@ -71,31 +75,44 @@ class Heads {
   }
   FASTGAT_INLINE N get(Column column, int64_t row) const {
     const S* at = column.data + row * column.stride;
-    if (!kPlain && column.is_shared) return splat<N>(*at);
-    return count == kLanes<N> ? load<N>(at) : load_first<N>(at, count);
+    if constexpr (kOneHead) {
+      return *at;
+    } else {
+      if (!kPlain && column.is_shared) return splat<N>(*at);
+      return count == kLanes<N> ? load<N>(at) : load_first<N>(at, count);
+    }
   }
   FASTGAT_INLINE void set(Column column, int64_t row, N v) const {
     S* at = column.data + row * column.stride;
-    count == kLanes<N> ? store(at, v) : store_first(at, v, count);
+    if constexpr (kOneHead) {
+      *at = v;
+    } else {
+      count == kLanes<N> ? store(at, v) : store_first(at, v, count);
+    }
   }
-  // The same for a tensor [edge ids, H].
-  template <int kCount>
-  FASTGAT_INLINE V get(Column column, Pack<S, kCount> pack) const {
-    return pack.map([&](int64_t e) FASTGAT_LAMBDA { return get(column, edge_id(pack.r, e)); });
+  // The same for a tensor [edge ids, H]. A plain problem has only its own, which are in the edges' order.
+  template <class P>
+  FASTGAT_INLINE V get_edges(Column column, P pack) const {
+    return pack.map([&](int64_t e) FASTGAT_LAMBDA { return get(column, place(pack.r, e)); });
   }
-  template <int kCount>
-  FASTGAT_INLINE void set(Column column, Pack<S, kCount> pack, V v) const {
-    pack.each(v, [&](int64_t e, N lanes) FASTGAT_LAMBDA { set(column, edge_id(pack.r, e), lanes); });
+  template <class P>
+  FASTGAT_INLINE void set_edges(Column column, P pack, V v) const {
+    pack.each(v, [&](int64_t e, N lanes) FASTGAT_LAMBDA { set(column, place(pack.r, e), lanes); });
   }
   // These heads' place in a chunk's partial results.
   FASTGAT_INLINE N& partial(int64_t offset) const {
     return *reinterpret_cast<N*>(static_cast<S*>(tile.partial) + offset + first);
   }
 
+  template <class F>
+  FASTGAT_INLINE void for_packs(int64_t r, F f) const {
+    Lanes::for_packs(tile, r, [&](auto pack, auto) FASTGAT_LAMBDA { f(pack); });
+  }
+
   FASTGAT_INLINE bool is_v2() const { return !kPlain && is_v2_; }
   // Where the tile's edge e, in its row r, is found in per-edge tensors and in dropout's hash.
   FASTGAT_INLINE int64_t edge_id(int64_t r, int64_t e) const {
-    if (kPlain || !row_step_) return uint32_t(tile.edge[e]);
+    if (!row_step_) return uint32_t(tile.edge[e]);
     return (tile.first_row + r) * row_step_ + tile.neighbor[e] * neighbor_step_;
   }
 
@@ -104,10 +121,10 @@ class Heads {
   FASTGAT_INLINE Score score(V nodes, P pack) const {
     Score score{nodes, splat<V>(1)};
     if (!is_v2()) {
-      const V z = !kPlain && term_ ? nodes + get(term_, pack) : nodes;
+      const V z = !kPlain && term_ ? nodes + get_edges(term_, pack) : nodes;
       score = {activation_(z), activation_.slope(z)};
     }
-    if (!kPlain && bias_) score.value += get(bias_, pack);
+    if (!kPlain && bias_) score.value += get_edges(bias_, pack);
     return score;
   }
 
@@ -115,12 +132,18 @@ class Heads {
   template <class P>
   FASTGAT_INLINE V dropped(V x, P pack) const {
     if (!has_dropout_) return x;
-    const auto word = [&](int64_t e) FASTGAT_LAMBDA { return splat<U>(dropout_word(edge_id(pack.r, e))); };
+    const auto word = [&](int64_t e) FASTGAT_LAMBDA {
+      if constexpr (kOneHead) {
+        return dropout_word(edge_id(pack.r, e));
+      } else {
+        return splat<Vec<uint32_t, Lanes::kHeads>>(dropout_word(edge_id(pack.r, e)));
+      }
+    };
     return x * where_kept(dropout_hash(salt_, pack.map(word)), threshold_, scale_);
   }
   template <class P>
   FASTGAT_INLINE V weighted(V x, P pack) const {
-    return !kPlain && weight_ ? x * get(weight_, pack) : x;
+    return !kPlain && weight_ ? x * get_edges(weight_, pack) : x;
   }
   template <class P>
   FASTGAT_INLINE V scaled(V x, P pack) const {
@@ -128,21 +151,25 @@ class Heads {
   }
 
  private:
+  using Hashes = Vec<uint32_t, kLanes<V>>;
+
+  FASTGAT_INLINE int64_t place(int64_t r, int64_t e) const { return kPlain ? tile.edge[e] : edge_id(r, e); }
+
   bool is_v2_;
   int64_t row_step_, neighbor_step_;  // of a dense graph's edge ids; the first is 0 on a sparse graph
   Activation<V> activation_;
   bool has_dropout_;
   uint32_t threshold_;
   V scale_;
-  Joined<U> salt_;
+  Hashes salt_;
   Column term_, bias_, weight_;
 };
 
 // Calls f with each vector of heads.
-template <class S, bool kPlain, class F>
+template <class S, Kind kKind, class F>
 FASTGAT_INLINE void for_heads(const Job& job, const Tile& tile, bool by_src, F f) {
   for (int64_t first = 0; first < job.problem.heads; first += kLanes<Narrow<S>>) {
-    f(Heads<S, kPlain>(job, tile, first, by_src));
+    f(Heads<S, kKind>(job, tile, first, by_src));
   }
 }
 

@@ -5,24 +5,30 @@
 namespace fastgat::cpu::FASTGAT_ISA {
 namespace {
 
-template <class T, bool kPlain>
-constexpr TileKernel dots_kernel() {
-  if constexpr (kPlain) return dots_tile<T>;
-  return nullptr;
+template <class T, Kind kKind>
+AttentionKernels passes() {
+  AttentionKernels k{};
+  k.forward = {forward_tile<T, kKind>, forward_merge<T>};
+  k.weights = {weights_tile<T>, nullptr};
+  if constexpr (kKind == Kind::kPlain) k.dots = {dots_tile<T>, nullptr};
+  k.deltas = {deltas_tile<T, kKind>, deltas_merge<Sum<T>, kKind>};
+  k.edges = {edges_tile<T>, gradients_merge<T, false>};
+  k.sources = {sources_tile<T, kKind>, gradients_merge<T, true>};
+  return k;
 }
 
-template <class T, bool kPlain>
-constexpr AttentionKernels kAttention = {
-    {forward_tile<T, kPlain>, forward_merge<T>}, {weights_tile<T>, nullptr},
-    {dots_kernel<T, kPlain>(), nullptr},         {deltas_tile<T, kPlain>, deltas_merge<Sum<T>>},
-    {edges_tile<T>, gradients_merge<T, false>},  {sources_tile<T, kPlain>, gradients_merge<T, true>},
-};
-
+// The rarer the dtype, the fewer kinds have code of their own.
 AttentionKernels attention(const Problem& p, const Gradients& grads) {
+  const Kind kind = kind_of(p, grads);
   return with_dtype(p.dtype, [&](auto stored) {
     using T = decltype(stored);
-    constexpr bool kHasPlain = !std::is_same_v<T, double>;
-    return is_plain(p, grads) ? kAttention<T, kHasPlain> : kAttention<T, false>;
+    if constexpr (std::is_same_v<T, float>) {
+      if (kind == Kind::kOneHead) return passes<T, Kind::kOneHead>();
+    }
+    if constexpr (!std::is_same_v<T, double>) {
+      if (kind != Kind::kGeneral) return passes<T, Kind::kPlain>();
+    }
+    return passes<T, Kind::kGeneral>();
   });
 }
 

@@ -34,16 +34,17 @@ struct WholeHeads {
     Narrow<S> heads[kLanes<Narrow<S>>];
 
     FASTGAT_INLINE void set(int64_t head, V dot) { heads[head] = narrowed(dot); }
-    // With a lane for each head of this edge and of `next`.
-    FASTGAT_INLINE Wide<S> sum_with(const Dots& next) const {
+    // Those of a pack's edges, summed into one vector.
+    static FASTGAT_INLINE Wide<S> sum(const Dots* edges, int count) {
+      const Narrow<S>*first = edges[0].heads, *last = edges[count - 1].heads;
       if constexpr (kLanes<Wide<S>> == 16) {
         Wide<S> a[4], b[4];
         unroll<4>([&](auto i) FASTGAT_LAMBDA {
-          a[i] = join(heads[2 * i], heads[2 * i + 1]), b[i] = join(next.heads[2 * i], next.heads[2 * i + 1]);
+          a[i] = join(first[2 * i], first[2 * i + 1]), b[i] = join(last[2 * i], last[2 * i + 1]);
         });
         return sum_eighths(a, b);
       } else {
-        return join(sum_each(heads), sum_each(next.heads));
+        return join(sum_each(first), sum_each(last));
       }
     }
   };
@@ -83,7 +84,9 @@ struct WideHeads : FixedShape<V, 8, 32> {
                  : shuffle<0, 1, 2, 3, 4, 5, 6, 7, 24, 25, 26, 27, 28, 29, 30, 31>(pair, dot) +
                        shuffle<8, 9, 10, 11, 12, 13, 14, 15, 16, 17, 18, 19, 20, 21, 22, 23>(pair, dot);
     }
-    FASTGAT_INLINE V sum_with(const Dots& next) const { return sum_eighths(pairs, next.pairs); }
+    static FASTGAT_INLINE V sum(const Dots* edges, int count) {
+      return sum_eighths(edges[0].pairs, edges[count - 1].pairs);
+    }
   };
 };
 
@@ -104,7 +107,9 @@ struct PairedHeads : FixedShape<V, 4, 16> {
     V pairs[4];
 
     FASTGAT_INLINE void set(int64_t pair, V dot) { pairs[pair] = dot; }
-    FASTGAT_INLINE V sum_with(const Dots& next) const { return sum_eighths(pairs, next.pairs); }
+    static FASTGAT_INLINE V sum(const Dots* edges, int count) {
+      return sum_eighths(edges[0].pairs, edges[count - 1].pairs);
+    }
   };
 };
 
@@ -139,6 +144,40 @@ struct AnyShape : WholeHeads<V> {
   // `all` in the lanes that only the last vector covers, and `old` in the overlap.
   FASTGAT_INLINE V fresh_lanes(V old, V all) const {
     return lane_numbers<V>() >= Element<V>(kLanes<V> - uint64_t(width) % kLanes<V>) ? all : old;
+  }
+};
+
+// One head, with `EdgeLanes`.
+template <class V>
+struct OneHead : AnyShape<V, 0, kLanes<V>> {
+  static constexpr int64_t heads = 1;
+
+  struct Factors {
+    V lanes;
+
+    FASTGAT_INLINE void operator=(V v) {
+      lanes = v;
+      asm("" : "+m"(lanes));
+    }
+    FASTGAT_INLINE V operator()(int edge, int64_t) const {
+      return splat<V>(reinterpret_cast<const Element<V>*>(&lanes)[edge]);
+    }
+  };
+  struct Dots {
+    V lanes;
+
+    FASTGAT_INLINE void set(int64_t, V dot) { lanes = dot; }
+    static FASTGAT_INLINE V sum(const Dots* edges, int) {
+      V each[kLanes<V>];
+      unroll<kLanes<V>>([&](auto i) FASTGAT_LAMBDA { each[i] = edges[i].lanes; });
+      return sum_each(each);
+    }
+  };
+
+  FASTGAT_INLINE explicit OneHead(int64_t width) : AnyShape<V, 0, kLanes<V>>(1, width) {}
+  template <class F>
+  static FASTGAT_INLINE void for_heads(F f) {
+    f(0);
   }
 };
 

@@ -45,11 +45,16 @@ struct Operation {
 // A neighbour's row is requested about this many bytes before it is needed.
 constexpr int64_t kPrefetchBytes = 4096, kMaxPrefetchEdges = 16;
 
+// What the spare lanes of an `EdgePack` read.
+template <class T>
+constexpr T kNoFeatures[kMaxOneHeadWidth] = {};
+
 template <class T, class Op, class Shape>
 __attribute__((noinline)) void sweep_shape(const Op& shared_op, const Operands& operands,
                                            const Scratch& scratch, const Shape shape) {
   using S = Sum<T>;
   using V = typename Shape::V;
+  using Lanes = typename decltype(Op::heads)::Lanes;
   // Copies, so that the compiler need not read them again after every store.
   const Op op = shared_op;
   const Operands x = operands;
@@ -69,26 +74,25 @@ __attribute__((noinline)) void sweep_shape(const Op& shared_op, const Operands& 
   if constexpr (Op::kTotals) for_places([&](Place at, auto) FASTGAT_LAMBDA { totals[at.index] = V{}; });
 
   for (int64_t r = 0; r < tile.rows; ++r) {
-    const int64_t end = tile.end(r);
     const T* own = Op::kReadsOwn ? x.own.row<T>(tile.sample, tile.first_row + r) + offset : nullptr;
     auto row = op.start(r);
 
-    const auto visit = [&](int64_t first, auto count) FASTGAT_LAMBDA {
-      constexpr int kCount = count;
+    const auto visit = [&](auto first, auto packs) FASTGAT_LAMBDA {
+      constexpr int kInPack = decltype(first)::kCount, kPacks = packs, kCount = kPacks * kInPack;
       // Too many to stay in registers, the row's own features would be copied to the stack.
       if constexpr (Op::kReadsOwn && Op::kSums && Shape::kRegisters > 4) asm volatile("" : "+r"(own));
       const T *other[kCount], *ahead[kCount];
-      constexpr int kInPack = std::min(kCount, kPackEdges), kPacks = kCount / kInPack;
-      const auto pack = [&](int i) FASTGAT_LAMBDA { return Pack<S, kInPack>{r, first + i * kInPack}; };
       typename Op::Edges edges[kPacks];
       typename Shape::Factors weights[kPacks];
       unroll<kCount>([&](auto u) FASTGAT_LAMBDA {
-        other[u] = others + tile.neighbor[first + u] * x.other.row_stride;
-        ahead[u] = others + upcoming[first + u] * x.other.row_stride;
-        op.prefetch(upcoming[first + u]);
+        const int64_t e = first.moved(u / kInPack).edge(u % kInPack);
+        const T* features = others + tile.neighbor[e] * x.other.row_stride;
+        other[u] = first.has(u) ? features : kNoFeatures<T>;
+        ahead[u] = others + upcoming[e] * x.other.row_stride;
+        op.prefetch(upcoming[e]);
       });
       unroll<kPacks>([&](auto i) FASTGAT_LAMBDA {
-        edges[i] = op.begin(row, pack(i));
+        edges[i] = op.begin(row, first.moved(i));
         if constexpr (Op::kSums) weights[i] = edges[i].weight;
       });
       shape.for_heads([&](int64_t head) FASTGAT_LAMBDA {
@@ -114,20 +118,15 @@ __attribute__((noinline)) void sweep_shape(const Op& shared_op, const Operands& 
       });
       if constexpr (Op::kDots) {
         unroll<kPacks>([&](auto i) FASTGAT_LAMBDA {
-          op.take(row, edges[i], pack(i), dots[i * kInPack].sum_with(dots[i * kInPack + kInPack - 1]));
+          op.take(row, edges[i], first.moved(i), Shape::Dots::sum(dots + i * kInPack, kInPack));
         });
       }
     };
 
     if constexpr (Op::kSums) for_places([&](Place at, auto) FASTGAT_LAMBDA { sums[at.index] = V{}; });
-    int64_t e = tile.begin(r);
-    for (; e + Shape::kGroup <= end; e += Shape::kGroup)
-      visit(e, std::integral_constant<int, Shape::kGroup>{});
-    if constexpr (Shape::kGroup > 1) {
-      if (e < end) visit(e, std::integral_constant<int, 1>{});
-    }
+    Lanes::template for_packs<Shape::kGroup>(tile, r, visit);
     typename Shape::Factors scales;
-    scales = for_each_edge(op.end(row, r));
+    scales = Lanes::spread(op.end(row, r));
     if constexpr (Op::kSums) {
       const auto write = [&](auto* to) FASTGAT_LAMBDA {
         for_places([&](Place at, auto) FASTGAT_LAMBDA {
@@ -152,24 +151,28 @@ __attribute__((noinline)) void sweep_shape(const Op& shared_op, const Operands& 
   }
 }
 
-// The steps of a sweep that only takes dots, where an earlier pass has left these in `dots`.
+// The steps of a sweep that only takes dots, if an earlier pass has left these in `dots`.
 template <class Op>
-FASTGAT_INLINE void replay(const Op op, const View& dots) {
-  using S = Element<typename Op::V>;
-  const Tile tile = op.heads.tile;
-  const auto column = op.heads.column(dots);
-  const int32_t* upcoming = tile.upcoming(kMaxPrefetchEdges);
-  const int32_t* upcoming_id = tile.edge + (upcoming - tile.neighbor);
-  for (int64_t r = 0; r < tile.rows; ++r) {
-    auto row = op.start(r);
-    for_packs<S>(tile, r, [&](auto pack) FASTGAT_LAMBDA {
-      pack.for_edges([&](int64_t e) FASTGAT_LAMBDA {
-        op.prefetch(upcoming[e]), __builtin_prefetch(column.data + upcoming_id[e] * column.stride);
+FASTGAT_INLINE bool replay(const Op op, const View& dots) {
+  if constexpr (decltype(op.heads)::kPlain && !decltype(op.heads)::kOneHead) {
+    if (!dots) return false;
+    const Tile tile = op.heads.tile;
+    const auto column = op.heads.column(dots);
+    const int32_t* upcoming = tile.upcoming(kMaxPrefetchEdges);
+    const int32_t* upcoming_id = tile.edge + (upcoming - tile.neighbor);
+    for (int64_t r = 0; r < tile.rows; ++r) {
+      auto row = op.start(r);
+      op.heads.for_packs(r, [&](auto pack) FASTGAT_LAMBDA {
+        for_edges(pack, [&](int64_t e) FASTGAT_LAMBDA {
+          op.prefetch(upcoming[e]), __builtin_prefetch(column.data + upcoming_id[e] * column.stride);
+        });
+        op.take(row, op.begin(row, pack), pack, op.heads.get_edges(column, pack));
       });
-      op.take(row, op.begin(row, pack), pack, op.heads.get(column, pack));
-    });
-    op.end(row, r);
+      op.end(row, r);
+    }
+    return true;
   }
+  return false;
 }
 
 // The half types have fixed shapes only where that pays most, which `kIsPlain` marks.
@@ -178,8 +181,12 @@ FASTGAT_INLINE void sweep(const Op& op, const Operands& x, const Scratch& scratc
   constexpr Tuning kTuning = Op::kIsRare                                ? Tuning::kNone
                              : Op::kIsPlain || std::is_same_v<T, float> ? Tuning::kFixed
                                                                         : Tuning::kWide;
-  with_shape<Sum<T>, kTuning>(op.heads.count, x.width,
-                              [&](auto shape) FASTGAT_LAMBDA { sweep_shape<T>(op, x, scratch, shape); });
+  const auto run = [&](auto shape) FASTGAT_LAMBDA { sweep_shape<T>(op, x, scratch, shape); };
+  if constexpr (decltype(Op::heads)::kOneHead) {
+    run(OneHead<Narrow<Sum<T>>>{x.width});
+  } else {
+    with_shape<Sum<T>, kTuning>(op.heads.count, x.width, run);
+  }
 }
 
 }  // namespace fastgat::cpu::FASTGAT_ISA

@@ -17,14 +17,14 @@ struct V2Operation : Operation<kSums, !kSums> {
     T* d_feat[kPackEdges];
   };
 
-  const Heads<S, false> heads;
+  const Heads<S, Kind::kGeneral> heads;
   Narrow<S>* const scores;  // for each edge of the tile: its score, or that score's gradient
   const int64_t offset;     // of these heads' features
   const S* const att;
   const S above, below;
   const View feat, d_feat;
 
-  FASTGAT_INLINE V2Operation(const Job& job, const Heads<S, false>& heads, Narrow<S>* scores)
+  FASTGAT_INLINE V2Operation(const Job& job, const Heads<S, Kind::kGeneral>& heads, Narrow<S>* scores)
       : heads(heads),
         scores(scores),
         offset(heads.first * job.problem.channels),
@@ -103,8 +103,8 @@ struct V2Gradient : V2Operation<T, kEdgeFeat, true> {
 // Fills `scores` for a tile, before edge_bias.
 template <class T, class H>
 FASTGAT_INLINE void find_v2_scores(const Job& job, const H& heads, const Scratch& scratch, bool by_src,
-                                   Narrow<Sum<T>>* scores) {
-  if constexpr (std::is_same_v<H, Heads<Sum<T>, false>>) {
+                                   typename H::N* scores) {
+  if constexpr (!H::kPlain) {
     const Problem& p = job.problem;
     if (!p.is_v2()) return;
     const Operands x{by_src ? p.in.src : p.in.dst, by_src ? p.in.dst : p.in.src, p.channels};
@@ -115,7 +115,7 @@ FASTGAT_INLINE void find_v2_scores(const Job& job, const H& heads, const Scratch
 
 // The gradients that follow from those of a tile's scores.
 template <class T, bool kTargets>
-FASTGAT_INLINE void find_v2_gradients(const Job& job, const Heads<Sum<T>, false>& heads,
+FASTGAT_INLINE void find_v2_gradients(const Job& job, const Heads<Sum<T>, Kind::kGeneral>& heads,
                                       const Scratch& scratch, Narrow<Sum<T>>* d_scores) {
   const Problem& p = job.problem;
   if (!p.is_v2()) return;

@@ -12,7 +12,11 @@
 
 #include "common/problem.h"
 
+#ifdef __SANITIZE_ADDRESS__
+#define FASTGAT_LAMBDA
+#else
 #define FASTGAT_LAMBDA __attribute__((always_inline))
+#endif
 
 namespace fastgat::cpu::FASTGAT_ISA {
 
