@@ -99,10 +99,10 @@ void backward(const Problem& problem, const Gradients& grads, int threads) {
   runner.job.targets = targets.data();
 
   const Schedule by_dst = runner.schedule(problem.by_dst);
-  const int64_t att_size = problem.heads * problem.channels;
-  const Buffer d_att(by_dst.num_tasks() * att_size * runner.sum_bytes);
   // Its chunks leave their shares of d_value for the merge of the last pass.
   const Schedule by_src = runner.schedule(problem.by_src);
+  const int64_t att_size = problem.heads * problem.channels, shares = by_dst.num_tasks() + by_src.num_tasks();
+  const Buffer d_att(shares * att_size * runner.sum_bytes);
   const bool keeps_dots = runner.passes.dots.tile && is_worth_keeping_dots(problem);
   const int64_t dots_size = problem.num_edges * problem.heads;
   const Buffer dots(keeps_dots * problem.batch * dots_size * runner.sum_bytes);
@@ -114,12 +114,13 @@ void backward(const Problem& problem, const Gradients& grads, int threads) {
   const bool has_edge_pass = problem.is_v2() || grads.in.edge_term || grads.in.edge_bias;
   runner.run(runner.passes.deltas, by_dst, has_edge_pass);
   if (has_edge_pass) runner.run(runner.passes.edges, by_dst, false, d_att.data());
-  runner.run(runner.passes.sources, by_src);
+  runner.run(runner.passes.sources, by_src, false,
+             d_att.data() + by_dst.num_tasks() * att_size * runner.sum_bytes);
 
   if (!problem.is_v2()) return;
   with_dtype(problem.dtype, [&](auto stored) {
     using S = Sum<decltype(stored)>;
-    add_shares(d_att.data<S>(), by_dst.num_tasks(), att_size, grads.in.att.row<S>(0, 0));
+    add_shares(d_att.data<S>(), shares, att_size, grads.in.att.row<S>(0, 0));
   });
 }
 

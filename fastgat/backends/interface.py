@@ -26,7 +26,7 @@ class Inputs(NamedTuple):
 
 
 class Options(NamedTuple):
-    slope_above: float  # LeakyReLU(z) = z * (slope_above if z > 0 else slope_below)
+    slope_above: float  # LeakyReLU(z) = z * (slope_above if z > 0 else slope_below); 1 for GATv2
     slope_below: float
     dropout: float
     is_dense: bool

@@ -124,3 +124,14 @@ def test_dropout_is_independent_across_samples_edges_and_heads(target, rate):
     noise = 5 / count**0.5
     assert (dropped.mean(1) - rate).abs().max() < noise / 2
     assert torch.cat([dropped, shifted]).corrcoef().fill_diagonal_(0).abs().max() < noise
+
+
+@both_scores
+@pytest.mark.parametrize("poison", [torch.nan, torch.inf])
+def test_a_node_without_edges_reaches_no_result(target, v2, poison):
+    problem = make_problem(random_graph(device=target.device), 8, 8, v2=v2)
+    clean = problem.differentiate()
+    for name, tensor in problem.tensors.items():
+        if name != "att":
+            tensor[0] = poison
+    torch.testing.assert_close(problem.differentiate(), clean, rtol=0, atol=0)

@@ -21,14 +21,17 @@ struct Operands {
 // An operation has these steps, of which `Operation` supplies the ones that most share. Their numbers have a
 // lane for each head and each edge of a pack.
 //
-//   Row start(r)                   before the edges of the tile's row r
-//   Edges begin(Row&, pack)        before a pack's features; Edges::weight multiplies them
-//   step(Edges, edge, place, ...)  for each vector of them: adds to the row's sum, the tile's total or the
-//   dot take(Row&, Edges, pack, dots)  after them scales end(Row&, r)            after the row's edges, with
-//   a lane for each head finish(place, sum, scale)      what to store for a vector of the row's sums
+//   Row start(r)                    before the edges of the tile's row r
+//   Edges begin(Row&, pack)         before a pack's features; Edges::weight multiplies them
+//   step(Edges, edge, place, ...)   for each vector of them: adds to the row's sum, tile's total or dot
+//   take(Row&, Edges, pack, dots)   after them
+//   scales end(Row&, r)             after the row's edges, with a lane for each head
+//   whole(sum, scale)               with totals: completes a row's sum, which adds own * sum to them
+//   finish(place, sum, scale)       what to store for a vector of the row's sums
 template <bool kWithSums, bool kWithDots>
 struct Operation {
-  static constexpr bool kSums = kWithSums, kDots = kWithDots, kReadsOwn = kWithDots, kTotals = false;
+  static constexpr bool kSums = kWithSums, kDots = kWithDots, kReadsOwn = kWithDots;
+  static constexpr bool kTotals = false, kEdgeTotals = false;  // whether rows add to totals, and edges too
 
   FASTGAT_INLINE void prefetch(int64_t) const {}
   template <class Edges, class V>
@@ -44,6 +47,8 @@ struct Operation {
 
 // A neighbour's row is requested about this many bytes before it is needed.
 constexpr int64_t kPrefetchBytes = 4096, kMaxPrefetchEdges = 16;
+// So much of a tile's next row is requested. The processor follows a longer one by itself.
+constexpr int64_t kPrefetchRowBytes = 1024;
 
 // What the spare lanes of an `EdgePack` read.
 template <class T>
@@ -76,7 +81,12 @@ __attribute__((noinline)) void sweep_shape(const Op& shared_op, const Operands& 
   for (int64_t r = 0; r < tile.rows; ++r) {
     const T* own = Op::kReadsOwn ? x.own.row<T>(tile.sample, tile.first_row + r) + offset : nullptr;
     auto row = op.start(r);
-
+    // The gathers crowd out the processor's own prefetching of the rows that come in order.
+    for (int64_t at = 0; at < std::min(row_bytes, kPrefetchRowBytes); at += 64) {
+      const int64_t next = tile.first_row + r + 1, column = offset + at / int64_t(sizeof(T));
+      if constexpr (Op::kReadsOwn) __builtin_prefetch(x.own.row<T>(tile.sample, next) + column);
+      if constexpr (Op::kSums) __builtin_prefetch(x.out.row<T>(tile.sample, next) + column);
+    }
     const auto visit = [&](auto first, auto packs) FASTGAT_LAMBDA {
       constexpr int kInPack = decltype(first)::kCount, kPacks = packs, kCount = kPacks * kInPack;
       // Too many to stay in registers, the row's own features would be copied to the stack.
@@ -101,7 +111,7 @@ __attribute__((noinline)) void sweep_shape(const Op& shared_op, const Operands& 
           unroll<kCount>([&](auto u) FASTGAT_LAMBDA { weight[u] = weights[u / kInPack](u % kInPack, head); });
         shape.for_vectors(head, [&](Place at, auto is_tail) FASTGAT_LAMBDA {
           const V mine = Op::kReadsOwn ? load<V>(own + at.column) : V{};
-          V sum = Op::kSums ? sums[at.index] : V{}, total = Op::kTotals ? totals[at.index] : V{};
+          V sum = Op::kSums ? sums[at.index] : V{}, total = Op::kEdgeTotals ? totals[at.index] : V{};
           unroll<kCount>([&](auto u) FASTGAT_LAMBDA {
             // Where the place is a constant, only the first vector of a cache line asks for it.
             const int64_t in_line = at.column * sizeof(T) % 64;
@@ -112,7 +122,7 @@ __attribute__((noinline)) void sweep_shape(const Op& shared_op, const Operands& 
             if constexpr (Op::kDots && is_tail) dot[u] = shape.fresh_lanes(before, dot[u]);
           });
           if constexpr (Op::kSums) sums[at.index] = sum;
-          if constexpr (Op::kTotals) totals[at.index] = total;
+          if constexpr (Op::kEdgeTotals) totals[at.index] = total;
         });
         if constexpr (Op::kDots) unroll<kCount>([&](auto u) FASTGAT_LAMBDA { dots[u].set(head, dot[u]); });
       });
@@ -127,6 +137,14 @@ __attribute__((noinline)) void sweep_shape(const Op& shared_op, const Operands& 
     Lanes::template for_packs<Shape::kGroup>(tile, r, visit);
     typename Shape::Factors scales;
     scales = Lanes::spread(op.end(row, r));
+    if constexpr (Op::kTotals) {
+      if (tile.begin(r) < tile.end(r)) {  // a node without edges may hold NaN
+        for_places([&](Place at, auto) FASTGAT_LAMBDA {
+          sums[at.index] = op.whole(sums[at.index], scales(0, at.head));
+          totals[at.index] = fma(load<V>(own + at.column), sums[at.index], totals[at.index]);
+        });
+      }
+    }
     if constexpr (Op::kSums) {
       const auto write = [&](auto* to) FASTGAT_LAMBDA {
         for_places([&](Place at, auto) FASTGAT_LAMBDA {

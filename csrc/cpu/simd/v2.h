@@ -21,7 +21,7 @@ struct V2Operation : Operation<kSums, !kSums> {
   Narrow<S>* const scores;  // for each edge of the tile: its score, or that score's gradient
   const int64_t offset;     // of these heads' features
   const S* const att;
-  const S above, below;
+  const S slope;
   const View feat, d_feat;
 
   FASTGAT_INLINE V2Operation(const Job& job, const Heads<S, Kind::kGeneral>& heads, Narrow<S>* scores)
@@ -29,8 +29,7 @@ struct V2Operation : Operation<kSums, !kSums> {
         scores(scores),
         offset(heads.first * job.problem.channels),
         att(job.problem.in.att.template row<S>(0, 0) + offset),
-        above(job.problem.slope_above),
-        below(job.problem.slope_below),
+        slope(job.problem.slope_below),
         feat(job.problem.in.edge_term),
         d_feat(job.grads.in.edge_term) {}
 
@@ -52,9 +51,10 @@ struct V2Operation : Operation<kSums, !kSums> {
   FASTGAT_INLINE V z(const Edges& edges, int i, Place at, V own, V other) const {
     return kEdgeFeat ? own + other + load<V>(edges.feat[i] + at.column) : own + other;
   }
+  // x times LeakyReLU's derivative at z.
   template <class V>
-  FASTGAT_INLINE Activation<V> activation() const {
-    return {splat<V>(above), splat<V>(below)};
+  FASTGAT_INLINE V sloped(V x, V z) const {
+    return z > 0 ? x : x * slope;
   }
 };
 
@@ -68,7 +68,7 @@ struct V2Score : V2Operation<T, kEdgeFeat, false> {
   template <class V>
   FASTGAT_INLINE void step(const Edges& edges, int i, Place at, V own, V other, V, V&, V&, V& dot) const {
     const V z = this->z(edges, i, at, own, other);
-    dot = fma(load<V>(this->att + at.column), this->template activation<V>()(z), dot);
+    dot = fma(load<V>(this->att + at.column), this->sloped(z, z), dot);
   }
   template <class P>
   FASTGAT_INLINE void take(int, const Edges&, P pack, Wide<Sum<T>> dots) const {
@@ -76,23 +76,42 @@ struct V2Score : V2Operation<T, kEdgeFeat, false> {
   }
 };
 
-// With a score's gradient as the weight: the gradient of the row's own features and, in the pass over
-// targets, those of att and edge_feat.
-template <class T, bool kEdgeFeat, bool kTargets>
+// With a score's gradient as the weight, and s the sum of weight * LeakyReLU'(z) over a row's edges, the
+// gradient of the row's own features is att * s. That of att is the sum of own * s over the rows of both
+// passes, and of edge_feat's part in one. Without edge_feat, the loop only adds the weights where z > 0.
+template <class T, bool kEdgeFeat, bool kTargets = false>
 struct V2Gradient : V2Operation<T, kEdgeFeat, true> {
   using Base = V2Operation<T, kEdgeFeat, true>;
   using Base::Base;
-  static constexpr bool kTotals = kTargets;
+  using typename Base::Edges;
+  using Weights = Wide<Sum<T>>;
+  static constexpr bool kTotals = true, kEdgeTotals = kEdgeFeat && kTargets;
 
+  FASTGAT_INLINE Weights start(int64_t) const { return Weights{}; }
+  template <class P>
+  FASTGAT_INLINE Edges begin(Weights& all, P pack) const {
+    const Edges edges = Base::begin(0, pack);
+    pack.advance(all, all + edges.weight);
+    return edges;
+  }
   template <class V>
-  FASTGAT_INLINE void step(const typename Base::Edges& edges, int i, Place at, V own, V other, V weight,
-                           V& sum, V& total, V&) const {
-    const V z = this->z(edges, i, at, own, other), sloped = weight * this->template activation<V>().slope(z);
-    sum += sloped;
-    if constexpr (kTargets) total = fma(sloped, z, total);
-    if constexpr (kTargets && kEdgeFeat) {
-      if (edges.d_feat[i]) store(edges.d_feat[i] + at.column, finish(at, sloped, V{}));
+  FASTGAT_INLINE void step(const Edges& edges, int i, Place at, V own, V other, V weight, V& sum, V& total,
+                           V&) const {
+    if constexpr (kEdgeFeat) {
+      const V sloped = this->sloped(weight, this->z(edges, i, at, own, other));
+      sum += sloped;
+      if constexpr (kTargets) {
+        total = fma(sloped, load<V>(edges.feat[i] + at.column), total);
+        if (edges.d_feat[i]) store(edges.d_feat[i] + at.column, finish(at, sloped, V{}));
+      }
+    } else {
+      sum = add_where_greater(other, -own, sum, weight);
     }
+  }
+  FASTGAT_INLINE Narrow<Sum<T>> end(Weights all, int64_t) const { return narrowed(all) * this->slope; }
+  template <class V>
+  FASTGAT_INLINE V whole(V sum, V all_below) const {
+    return kEdgeFeat ? sum : fma(splat<V>(1 - this->slope), sum, all_below);
   }
   template <class V>
   FASTGAT_INLINE V finish(Place at, V sum, V) const {
@@ -122,7 +141,7 @@ FASTGAT_INLINE void find_v2_gradients(const Job& job, const Heads<Sum<T>, Kind::
   const Operands x{kTargets ? p.in.dst : p.in.src, kTargets ? p.in.src : p.in.dst, p.channels,
                    kTargets ? job.grads.in.dst : job.grads.in.src, job.partial.features};
   if (p.in.edge_term) return sweep<T>(V2Gradient<T, true, kTargets>(job, heads, d_scores), x, scratch);
-  sweep<T>(V2Gradient<T, false, kTargets>(job, heads, d_scores), x, scratch);
+  sweep<T>(V2Gradient<T, false>(job, heads, d_scores), x, scratch);
 }
 
 }  // namespace fastgat::cpu::FASTGAT_ISA

@@ -96,6 +96,17 @@ FASTGAT_INLINE V larger(V a, V b) {
   return a > b ? a : b;
 }
 
+// sum + x in the lanes where a > b, and sum in the others.
+template <class V>
+FASTGAT_INLINE V add_where_greater(V a, V b, V sum, V x) {
+#ifdef __AVX512F__
+  if constexpr (std::is_same_v<V, Vec<float, 16>>) {
+    return _mm512_mask_add_ps(sum, _mm512_cmp_ps_mask(b, a, _CMP_LT_OQ), sum, x);
+  }
+#endif
+  return sum + V((a > b) & decltype(a > b)(x));
+}
+
 // `value` in the lanes whose hash keeps them, and 0 in the others.
 template <class V, class U>
 FASTGAT_INLINE V where_kept(U hash, uint32_t threshold, V value) {
