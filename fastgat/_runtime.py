@@ -1,7 +1,7 @@
 """What every layer of the package needs to know: which extensions load, and who is watching a call."""
 
 import importlib
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -21,6 +21,13 @@ def load_extension(name: str) -> tuple[Any, str | None]:
 cpu_module, cpu_missing = load_extension("_cpu")
 
 _PLAIN = frozenset((Tensor, torch.nn.Parameter, type(None)))
+_Function = TypeVar("_Function")
+
+
+def constant_when_compiled(function: _Function) -> _Function:
+    """`torch.compiler.assume_constant_result`, which would double the time of importing torch and us."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
 
 
 def is_traced(*tensors: Tensor | None) -> bool:

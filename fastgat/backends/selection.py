@@ -11,6 +11,8 @@ from typing import Any
 
 import torch
 
+from fastgat._runtime import constant_when_compiled
+
 # In order of preference. Each but the reference is a module of this package with the functions of
 # `interface.Kernels` and `missing(device_type)`.
 FUSED = ("cpu", "cuda", "triton")
@@ -71,7 +73,7 @@ def select(device_type: str, is_dense: bool = False) -> str:
     return resolve(_request.name, device_type, is_dense)
 
 
-@torch.compiler.assume_constant_result
+@constant_when_compiled
 def resolve(requested: str | None, device_type: str, is_dense: bool) -> str:
     name = requested or os.environ.get("FASTGAT_BACKEND")
     if not name:

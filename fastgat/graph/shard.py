@@ -37,7 +37,7 @@ class Shard(Graph):
         """The rows that this rank sends in an exchange. It receives `len(remote_nodes)`."""
         return len(self._routes.sent)
 
-    @torch.compiler.disable
+    @torch._disable_dynamo
     def fetch(self, x: Tensor, dim: int = 0, *, name: str = "x") -> Tensor:
         """`x`, whose axis `dim` follows `nodes`, with the rows of `remote_nodes` appended. Differentiable."""
         if not isinstance(x, Tensor) or x.layout != torch.strided:

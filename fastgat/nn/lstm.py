@@ -28,7 +28,7 @@ class NeighborLSTM(nn.Module):
         for parameter in self.parameters():
             nn.init.uniform_(parameter, -bound, bound)
 
-    @torch.compiler.disable  # The number of steps depends on the edges.
+    @torch._disable_dynamo  # The number of steps depends on the edges.
     def forward(self, x: Tensor, graph: Graph) -> Tensor:
         gates = project(x, self.weight_ih, self.bias)  # once for each node, not for each edge
         if isinstance(graph, Shard):

@@ -5,10 +5,10 @@ import hashlib
 import types
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
+from fastgat._runtime import constant_when_compiled
 from fastgat.swap.reach import PLAIN, Path, Reach, attributes, follow, is_library, original_class
 
 
@@ -79,7 +79,7 @@ def _unchanged(layer: nn.Module, expected: tuple[tuple[Path, Any], ...]) -> bool
     return True
 
 
-@torch.compiler.assume_constant_result
+@constant_when_compiled
 def _code_unchanged(layer: Any, expected: Any) -> bool:
     return _unchanged(layer, expected)
 

@@ -6,6 +6,8 @@ A pinned name or parameter is never changed or removed, and neither is a stored 
 import json
 import pickle
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -32,6 +34,13 @@ def test_names_and_signatures_are_the_pinned_ones(suffix, request):
 
 def test_the_commands_flags_are_the_pinned_ones():
     assert api.flags() == PINNED["commands"]
+
+
+def test_the_import_loads_no_compiler_and_no_optional_package():
+    code = "import sys, fastgat; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert "fastgat.nn" in loaded
+    assert not {"torch._dynamo", "torch_geometric", "dgl", "pandas", "scipy"} & set(loaded)
 
 
 def test_stored_graphs_load():
