@@ -5,6 +5,8 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 TESTING := env PATH="$(abspath $(BIN)):$$PATH" OMP_NUM_THREADS=1
+# Ninja would try to join the job server of `make --jobs`, which it cannot reach.
+unexport MAKEFLAGS
 NATIVE := $(shell find csrc -type f)
 CXX_FILES := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cuh' -o -name '*.cu')
 

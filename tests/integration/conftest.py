@@ -9,9 +9,9 @@ from fastgat.backends import reference
 def fresh_compiler():
     """A compiler that remembers nothing, and for which a second compilation is an error."""
     torch.compiler.reset()
-    # Inductor would otherwise start a Python process for each instruction set, to try it out.
-    trusting = torch._inductor.config.patch({"cpp.vec_isa_ok": True})
-    with torch._dynamo.config.patch(error_on_recompile=True), trusting:
+    # Inductor would otherwise try out each instruction set, and compile its vector headers.
+    scalar = torch._inductor.config.patch({"cpp.vec_isa_ok": False})
+    with torch._dynamo.config.patch(error_on_recompile=True), scalar:
         yield
 
 
