@@ -16,7 +16,8 @@ find_package(pybind11 CONFIG REQUIRED)
 
 include_directories(csrc)
 if(FASTGAT_SANITIZE)
-  add_compile_options(-Og -g1 -fsanitize=address,undefined -fno-sanitize-recover=all)
+  # At -Og, GCC warns of its own intrinsics.
+  add_compile_options(-Og -g1 -Wno-uninitialized -fsanitize=address,undefined -fno-sanitize-recover=all)
   add_link_options(-fsanitize=address,undefined)
 endif()
 

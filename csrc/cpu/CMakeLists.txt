@@ -1,4 +1,4 @@
-add_compile_options(-Wall -Wno-psabi $<$<CXX_COMPILER_ID:GNU>:-Wno-uninitialized>)
+add_compile_options(-Wall -Wno-psabi $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
 
 pybind11_add_module(_cpu NO_EXTRAS bindings.cpp aggregate.cpp attention.cpp dense.cpp graph.cpp isa.cpp)
 target_sources(_cpu PRIVATE sampling/bindings.cpp sampling/neighbors.cpp sampling/node2vec.cpp sampling/reach.cpp

@@ -76,7 +76,7 @@ def test_scores_in_the_thousands(target, heads):
 @both_scores
 @pytest.mark.parametrize("variant", ["plain", "everything", "half"])
 def test_hubs_of_targets_and_sources(target, v2, variant):
-    graph = hub_graph([400] if target.is_emulated else [2040, 2100, 5000], 9, target.device)
+    graph = hub_graph([1100] if target.is_emulated else [2040, 2100, 5000], 9, target.device)
     everything = {"terms": TERMS, "dropout": 0.3, "return_attention": True, "batch": (2,), "heads": 3}
     options = {"plain": {"heads": 8, "width": 8}, "everything": everything, "half": {"dtype": torch.float16}}
     assert_matches_reference(make_problem(graph, v2=v2, **options[variant]))
