@@ -2,6 +2,7 @@
 #include "cpu/attention.h"
 
 #include <cstring>
+#include <utility>
 
 #include "cpu/isa.h"
 #include "cpu/schedule.h"
@@ -18,24 +19,44 @@ bool is_worth_keeping_dots(const Problem& p) {
   return p.num_edges > 0 && head_bytes >= (is_low_degree ? 128 : 256);
 }
 
+// It never depends on whether sums were saved, so that a compiled call, which saves none, gives the same
+// bits.
+Method choose_method(const Problem& p, const Gradients& grads) {
+  const Inputs& in = p.in;
+  const bool has_terms = in.edge_term || in.edge_bias || in.edge_weight || grads.attention;
+  if (p.dtype == DType::kFloat64 || p.is_v2() || has_terms) return Method::kGeneral;
+  const bool is_narrow = std::min<int64_t>(p.heads, 8) * p.width <= kMaxPlainRow;
+  const bool has_room_for_sums = 8 * p.batch * p.by_dst.count * p.heads * p.width <= kMaxSumsBytes;
+  if (grads.out && !(is_narrow && has_room_for_sums) && is_worth_keeping_dots(p)) return Method::kKeptDots;
+  return is_narrow ? Method::kPlain : Method::kGeneral;
+}
+
 class Runner {
  public:
-  Runner(const Problem& p, const Gradients& grads, int threads)
+  Runner(const Problem& p, const Gradients& grads, Method method, int threads)
       : build_(kernels()),
-        passes(build_.attention(p, grads)),
+        passes(build_.attention(p, method)),
         sum_bytes(p.dtype == DType::kFloat64 ? 8 : 4),
         job(make_job(p, grads)),
         threads_(threads),
+        is_plain_(method == Method::kPlain),
         // The odd multiple of a cache line keeps the arrays out of each other's cache sets.
         edge_bytes_(round_up(std::min(p.num_edges, kMaxTileEdges) * build_.vector_bytes, 64) + 576),
-        row_bytes_(kTileRows * build_.vector_bytes),
-        sums_bytes_(build_.vector_bytes * round_up(std::max(p.width, p.channels), kMaxLanes)),
-        thread_bytes_(3 * edge_bytes_ + row_bytes_ + 2 * sums_bytes_),
+        row_bytes_(kMaxRuns * build_.vector_bytes),
+        sums_bytes_(round_up(std::max(p.width, p.channels), kMaxLanes) * build_.vector_bytes *
+                    (is_plain_ ? kMaxRuns : 1)),
+        thread_bytes_(Scratch::kEdgeArrays * edge_bytes_ + Scratch::kRowArrays * row_bytes_ +
+                      2 * sums_bytes_),
         memory_(threads * thread_bytes_) {}
 
   Schedule schedule(const Rows& rows) const {
     const Problem& p = job.problem;
-    return {rows, p.batch, p.heads * (p.width + p.channels), job.partial.size, sum_bytes};
+    return {rows,
+            p.batch,
+            p.heads * (p.width + p.channels),
+            job.partial.size,
+            sum_bytes,
+            is_plain_ ? kPlainTileEdges : kTileEdges};
   }
 
   // `d_att`, if given, takes H * C sums from each task.
@@ -61,41 +82,46 @@ class Runner {
   Job make_job(const Problem& p, const Gradients& grads) const {
     const int64_t pitch = round_up(p.heads, build_.vector_bytes / sum_bytes);
     const int64_t features = 3 * pitch + p.heads * p.width;
-    const int64_t size = round_up(features + p.heads * p.channels, kMaxLanes);
+    const int64_t size = round_up(features + p.heads * (p.is_v2() ? p.channels : p.width), kMaxLanes);
     return {p, grads, {}, pitch, {{0, pitch, 2 * pitch}, 3 * pitch, features, size}, nullptr};
   }
 
   Scratch scratch_of(int thread) const {
-    char* edges = memory_.data() + thread * thread_bytes_;
-    char* rows = edges + 3 * edge_bytes_;
-    return {{edges, edges + edge_bytes_, edges + 2 * edge_bytes_},
-            rows,
-            {rows + row_bytes_, rows + row_bytes_ + sums_bytes_},
-            nullptr};
+    char* next = memory_.data() + thread * thread_bytes_;
+    Scratch scratch{};
+    for (void*& array : scratch.per_edge) array = std::exchange(next, next + edge_bytes_);
+    for (void*& array : scratch.per_row) array = std::exchange(next, next + row_bytes_);
+    for (void*& array : scratch.sums) array = std::exchange(next, next + sums_bytes_);
+    return scratch;
   }
 
   int threads_;
+  bool is_plain_;
   int64_t edge_bytes_, row_bytes_, sums_bytes_, thread_bytes_;
   Buffer memory_;
 };
 
 }  // namespace
 
-void forward(const Problem& problem, const View& out, int threads) {
-  Runner runner(problem, {}, threads);
+void forward(const Problem& problem, const View& out, const View& sums, int threads) {
+  Runner runner(problem, {}, choose_method(problem, {}), threads);
+  runner.job.sums = sums;
   runner.job.result = out;
   runner.run(runner.passes.forward, runner.schedule(problem.by_dst));
 }
 
 void weights(const Problem& problem, const View& attention, int threads) {
-  Runner runner(problem, {}, threads);
+  Runner runner(problem, {}, Method::kGeneral, threads);
   runner.job.result = attention;
-  runner.run(runner.passes.weights, runner.schedule(problem.by_dst));
+  runner.run(kernels().weights(problem.dtype), runner.schedule(problem.by_dst));
 }
 
-void backward(const Problem& problem, const Gradients& grads, int threads) {
-  Runner runner(problem, grads, threads);
-  const Buffer targets(problem.batch * problem.by_dst.count * 4 * runner.job.pitch * runner.sum_bytes);
+void backward(const Problem& problem, const Gradients& grads, const View& sums, int threads) {
+  const Method method = choose_method(problem, grads);
+  Runner runner(problem, grads, method, threads);
+  runner.job.sums = sums;
+  const Buffer targets((problem.batch * problem.by_dst.count * 4 * runner.job.pitch + kMaxLanes) *
+                       runner.sum_bytes);
   runner.job.targets = targets.data();
 
   const Schedule by_dst = runner.schedule(problem.by_dst);
@@ -103,7 +129,7 @@ void backward(const Problem& problem, const Gradients& grads, int threads) {
   const Schedule by_src = runner.schedule(problem.by_src);
   const int64_t att_size = problem.heads * problem.channels, shares = by_dst.num_tasks() + by_src.num_tasks();
   const Buffer d_att(shares * att_size * runner.sum_bytes);
-  const bool keeps_dots = runner.passes.dots.tile && is_worth_keeping_dots(problem);
+  const bool keeps_dots = method == Method::kKeptDots;
   const int64_t dots_size = problem.num_edges * problem.heads;
   const Buffer dots(keeps_dots * problem.batch * dots_size * runner.sum_bytes);
   if (keeps_dots) {

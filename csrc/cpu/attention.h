@@ -5,8 +5,15 @@
 
 namespace fastgat::cpu {
 
-void forward(const Problem& problem, const View& out, int threads);
+// The plain kernels take up to this many features in 8 heads. A wider row costs far more than its scores.
+constexpr int64_t kMaxPlainRow = 256;
+// Their saved sums spare backward one of its two passes over the edges. A larger call keeps the memory
+// instead.
+constexpr int64_t kMaxSumsBytes = 32 << 20;
+
+// `sums` may be absent. It is `Job::sums`.
+void forward(const Problem& problem, const View& out, const View& sums, int threads);
 void weights(const Problem& problem, const View& attention, int threads);
-void backward(const Problem& problem, const Gradients& grads, int threads);
+void backward(const Problem& problem, const Gradients& grads, const View& sums, int threads);
 
 }  // namespace fastgat::cpu

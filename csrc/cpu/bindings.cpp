@@ -30,21 +30,25 @@ T* at(uintptr_t address) {
 }
 
 void bind_attention(py::module_& m) {
-  const auto bind_result = [&](const char* name, auto run, int64_t axes) {
-    m.def(name, [=](py::handle problem, py::handle result, int threads) {
-      const Problem p = read_problem({problem});
-      const View view = read_view({result}, axes);
-      py::gil_scoped_release release;
-      run(p, view, threads);
-    });
-  };
-  bind_result("forward", forward, 3);
-  bind_result("weights", weights, 2);
-  m.def("backward", [](py::handle problem, py::handle gradients, int threads) {
+  m.attr("MAX_PLAIN_ROW") = kMaxPlainRow, m.attr("MAX_SUMS_BYTES") = kMaxSumsBytes;
+  m.def("forward", [](py::handle problem, py::handle out, py::handle sums, int threads) {
+    const Problem p = read_problem({problem});
+    const View out_view = read_view({out}, 3), sums_view = read_view({sums}, 3);
+    py::gil_scoped_release release;
+    forward(p, out_view, sums_view, threads);
+  });
+  m.def("weights", [](py::handle problem, py::handle attention, int threads) {
+    const Problem p = read_problem({problem});
+    const View view = read_view({attention}, 2);
+    py::gil_scoped_release release;
+    weights(p, view, threads);
+  });
+  m.def("backward", [](py::handle problem, py::handle gradients, py::handle sums, int threads) {
     const Problem p = read_problem({problem});
     const Gradients grads = read_gradients({gradients}, p.is_v2());
+    const View sums_view = read_view({sums}, 3);
     py::gil_scoped_release release;
-    backward(p, grads, threads);
+    backward(p, grads, sums_view, threads);
   });
   m.def("drop_elements",
         [](int dtype, uintptr_t x, uintptr_t out, int64_t count, py::handle rule, int threads) {

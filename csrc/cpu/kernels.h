@@ -2,6 +2,8 @@
 // set.
 #pragma once
 
+#include <algorithm>
+
 #include "common/gather.h"
 #include "common/problem.h"
 #include "cpu/dense.h"
@@ -10,6 +12,18 @@ namespace fastgat::cpu {
 
 FASTGAT_INLINE int64_t divide_up(int64_t n, int64_t by) { return (n + by - 1) / by; }
 FASTGAT_INLINE int64_t round_up(int64_t n, int64_t multiple) { return divide_up(n, multiple) * multiple; }
+
+// Longer chunks need fewer merges; shorter ones keep a tile's scratch in the second-level cache.
+constexpr int kChunkEdges = 1024;
+constexpr int64_t kMaxTileEdges = 2 * kChunkEdges;
+// Rows share a tile up to these limits, which keep its scratch in the first-level cache. The plain kernels do
+// more for each tile, and keep less for each edge.
+constexpr int64_t kTileEdges = 128, kPlainTileEdges = 512, kTileRows = 64;
+// They cut rows into runs, of which shorter ones round less and longer ones cost less.
+constexpr int64_t kRunEdges = 64, kMaxRuns = kTileRows + kMaxTileEdges / kRunEdges;
+
+// A neighbour's row is requested about this many bytes before it is needed.
+constexpr int64_t kPrefetchBytes = 4096, kMaxPrefetchEdges = 16;
 
 // A tile is either a few whole rows or one chunk of a hub. Kernels go over it once or a few times, and
 // pass numbers per edge from one loop to the next through the first-level cache.
@@ -27,6 +41,9 @@ struct Tile {
     const int64_t room = edges_left - begin(rows);
     return neighbor + (distance < room ? distance : room);
   }
+  FASTGAT_INLINE const int32_t* upcoming_rows(int64_t row_bytes) const {
+    return upcoming(std::clamp<int64_t>(kPrefetchBytes / row_bytes, 2, kMaxPrefetchEdges));
+  }
 };
 
 // A hub's partial results, `stride` sums apart.
@@ -40,15 +57,16 @@ struct Hub {
 struct PartialLayout {
   int64_t heads[3];  // a padded row of heads each
   int64_t value;     // H * D
-  int64_t features;  // H * C
+  int64_t features;  // H * C, or for the plain kernels another H * D
   int64_t size;
 };
 
 // One thread's memory, in the sum type. Arrays per edge or row hold a vector of heads for each.
 struct Scratch {
-  void* per_edge[3];
-  void* per_row;
-  void* sums[2];  // a row of features each, with every head padded to whole vectors
+  static constexpr int kEdgeArrays = 6, kRowArrays = 4;
+  void* per_edge[kEdgeArrays];
+  void* per_row[kRowArrays];
+  void* sums[2];  // a row of features each, with heads padded to whole vectors; for simd/plain, a tile's rows
   void* d_att;    // the running task's share of the gradient, H * C
 };
 
@@ -61,6 +79,7 @@ struct Job {
   PartialLayout partial;
   void* targets;  // backward's record of each target, [batch, num_dst, 4, pitch]
   View dots;      // <d_out, value> of each edge and head, if backward keeps them
+  View sums;      // [batch, num_dst, 2, H * D], if the plain kernels' forward saves them for backward
 };
 
 using TileKernel = void (*)(const Job&, const Tile&, const Scratch&);
@@ -72,8 +91,12 @@ struct Pass {
 };
 
 struct AttentionKernels {
-  Pass forward, weights, dots, deltas, edges, sources;  // `dots` only for a plain problem
+  Pass forward, dots, deltas, edges, sources;
 };
+
+// Which kernels take a call: those of simd/forward.h and backward.h, perhaps with its pass `dots`, or
+// simd/plain.
+enum class Method { kGeneral, kKeptDots, kPlain };
 
 // Which values of an adjacency are edges, as tests on its elements read as signed integers.
 struct EdgeTest {
@@ -86,7 +109,8 @@ struct GatherKernels;
 
 struct Kernels {
   int vector_bytes;  // of a vector of heads
-  AttentionKernels (*attention)(const Problem&, const Gradients&);
+  AttentionKernels (*attention)(const Problem&, Method);
+  Pass (*weights)(DType);
   DenseKernels (*dense)(const Problem&, bool is_backward);
   void (*drop_elements)(DType, const void* x, void* out, int64_t begin, int64_t end, const DropoutRule&);
   void (*pack_row)(const void* row, int64_t element_size, int64_t count, const EdgeTest&, uint32_t* bits);

@@ -10,20 +10,16 @@
 
 namespace fastgat::cpu {
 
-// Longer chunks need fewer merges; shorter ones keep a tile's scratch in the second-level cache.
-constexpr int kChunkEdges = 1024;
-constexpr int64_t kMaxTileEdges = 2 * kChunkEdges;
-// Rows share a tile up to these limits, which keep its scratch in the first-level cache.
-constexpr int64_t kTileEdges = 128, kTileRows = 64;
-
 class Schedule {
  public:
   // `row_size` is the number of features gathered per edge; `partial_size` a chunk's results in sums.
-  Schedule(const Rows& rows, int64_t batch, int64_t row_size, int64_t partial_size, int64_t sum_bytes)
+  Schedule(const Rows& rows, int64_t batch, int64_t row_size, int64_t partial_size, int64_t sum_bytes,
+           int64_t tile_edges = kTileEdges)
       : rows_(rows),
         batch_(batch),
         partial_size_(partial_size),
         sum_bytes_(sum_bytes),
+        tile_edges_(tile_edges),
         chunks_(find_chunks(rows)),
         partials_(batch * int64_t(chunks_.size()) * partial_size * sum_bytes) {
     const int64_t total = cost_before(rows.count);
@@ -51,7 +47,7 @@ class Schedule {
       next = row + 1;
       if (Chunks<kChunkEdges>{ptr[row], ptr[next]}.is_hub()) continue;
       const int64_t limit = std::min(last, row + kTileRows);
-      while (next < limit && ptr[next + 1] - ptr[row] <= kTileEdges) ++next;
+      while (next < limit && ptr[next + 1] - ptr[row] <= tile_edges_) ++next;
       f(tile(sample, row, next - row, ptr + row, nullptr));
     }
   }
@@ -101,7 +97,7 @@ class Schedule {
   }
 
   Rows rows_;
-  int64_t batch_, partial_size_, sum_bytes_;
+  int64_t batch_, partial_size_, sum_bytes_, tile_edges_;
   std::vector<Chunk> chunks_;
   Buffer partials_;
   int64_t task_cost_, row_tasks_;

@@ -67,7 +67,7 @@ def padded_width(width: int, dtype: torch.dtype) -> int:
 
 
 def forward(call: Call, out: Tensor) -> None:
-    cpu_module.forward(native.problem(call), out, torch.get_num_threads())
+    cpu_module.forward(native.problem(call), out, call.sums, torch.get_num_threads())
 
 
 def weights(call: Call, attention: Tensor) -> None:
@@ -76,7 +76,7 @@ def weights(call: Call, attention: Tensor) -> None:
 
 def backward(call: Call, d_out: Tensor, d_attention: Tensor | None, grads: Inputs) -> None:
     gradients = (d_out, d_attention, grads)
-    cpu_module.backward(native.problem(call), gradients, torch.get_num_threads())
+    cpu_module.backward(native.problem(call), gradients, call.sums, torch.get_num_threads())
 
 
 def gather(call: Gather, out: Tensor, winner: Tensor | None) -> None:

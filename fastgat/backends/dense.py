@@ -64,7 +64,7 @@ class _EachSample:
 
 
 def _samples(call: Call) -> Iterator[Call]:
-    inputs, mask, options, seed, stats = call
+    inputs, mask, options, seed, stats, _ = call
     assert isinstance(mask, Mask)
     for sample, bits in enumerate(mask.bits):
         # Dropout's hash adds the sample to the low half of the seed, with no carry.

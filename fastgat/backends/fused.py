@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from fastgat._runtime import addressable, cpu_module
-from fastgat.backends import dense
+from fastgat.backends import cpu, cpu_plain, dense
 from fastgat.backends.interface import Call, Inputs, Kernels, Options, sum_dtype
+from fastgat.backends.recycling import recycled
 from fastgat.graph.mask import Mask
 from fastgat.graph.structure import Structure
 
@@ -24,22 +25,27 @@ def forward(
     seed: Tensor | None,
     save: bool,
     is_ready: bool = False,
-) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    """The output, the weights if they were asked for, and the softmax statistics if `save`.
+    may_save_sums: bool = False,
+) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
+    """The output, the weights if they were asked for, the softmax statistics if `save`, and `Call.sums`.
 
     With `is_ready`, the caller knows that the inputs are laid out as the kernels need.
     """
-    if options.is_dense:
-        kernels, structure, _ = dense.route(kernels, inputs, structure, options)
+    if may_save_sums or not is_ready:
+        kernels, structure, _ = _route(kernels, inputs, structure, options)
     ready = inputs if is_ready else _lay_out(kernels, inputs, structure, options)
     value = ready.value
     *batch, _, heads, width = value.shape
     dtype, num_dst = value.dtype, structure.num_dst
     out = allocate(value, (*batch, num_dst, heads, width), dtype)
-    stats = attention = None
+    stats = sums = attention = None
     if save or options.return_attention:
         stats = allocate(value, (*batch, num_dst, 2, heads), sum_dtype(dtype))
-    call = Call(ready, structure, options, seed, stats)
+    if may_save_sums and kernels is cpu_plain and cpu_plain.saves_sums(out):
+        sums = recycled(
+            (*batch, num_dst, 2, heads * width), lambda shape: allocate(value, shape, torch.float32)
+        )
+    call = Call(ready, structure, options, seed, stats, sums)
     has_work = out.numel() > 0
     if has_work:
         kernels.forward(call, out)
@@ -49,7 +55,7 @@ def forward(
         if has_work:
             kernels.weights(call, attention)
         attention = attention.to(dtype)
-    return out if value is inputs.value else _unpad(out, inputs.value), attention, stats
+    return out if value is inputs.value else _unpad(out, inputs.value), attention, stats, sums
 
 
 def backward(
@@ -62,9 +68,10 @@ def backward(
     d_out: Tensor,
     d_attention: Tensor | None,
     needed: Sequence[bool],
+    sums: Tensor | None = None,
 ) -> Inputs:
     """The gradient of each input that is `needed`, and None for the others."""
-    kernels, structure, is_tiled = dense.route(kernels, inputs, structure, options)
+    kernels, structure, is_tiled = _route(kernels, inputs, structure, options)
     ready = _lay_out(kernels, inputs, structure, options)
     has_work = stats.numel() > 0
     has_width = (True, *[inputs.att is not None] * 4, False, False)
@@ -82,7 +89,8 @@ def backward(
 
     if has_work:
         d_attention = None if d_attention is None else _scores(d_attention, stats.dtype)
-        call = Call(ready, structure, options, seed, addressable(stats).contiguous())
+        sums = None if sums is None else addressable(sums).contiguous()
+        call = Call(ready, structure, options, seed, addressable(stats).contiguous(), sums)
         views = (
             [g if g is None else g.expand_as(t) for g, t in zip(grads, ready, strict=True)]
             if is_tiled
@@ -122,6 +130,19 @@ def ordered_sum(tensor: Tensor, dim: int) -> Tensor:
             folded.narrow(dim, 0, 1).add_(tensor.narrow(dim, size - 1, 1))
         tensor = folded
     return tensor
+
+
+def _route(
+    kernels: Any, inputs: Inputs, structure: Structure | Mask, options: Options
+) -> tuple[Any, Any, bool]:
+    is_tiled = False
+    if options.is_dense:
+        kernels, structure, is_tiled = dense.route(kernels, inputs, structure, options)
+    return (
+        cpu_plain if kernels is cpu and cpu_plain.applies(inputs, options) else kernels,
+        structure,
+        is_tiled,
+    )
 
 
 def _lay_out(kernels: Kernels, inputs: Inputs, structure: Structure | Mask, options: Options) -> Inputs:

@@ -45,7 +45,8 @@ class Call(NamedTuple):
     structure: Any  # a Structure; for tiled kernels a Mask, whose batch axis may be absent
     options: Options
     seed: Tensor | None  # one int64 on the device; None without dropout
-    stats: Tensor | None  # [N_dst, 2, H]: each row's largest score (0 if -inf) and 1 / its sum (0 if 0)
+    stats: Tensor | None  # [N_dst, 2, H]: each row's shift, and 1 / its sum of exp(score - shift), or 0
+    sums: Tensor | None = None  # [N_dst, 2, H * D]: what else forward may save; see cpu_plain.py
 
 
 class Kernels(Protocol):

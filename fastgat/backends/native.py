@@ -16,7 +16,7 @@ REDUCTIONS = {"sum": 0, "mean": 1, "max": 2}
 
 def problem(call: Call) -> tuple[Any, ...]:
     """A `Call` as the modules' struct `Problem`."""
-    inputs, graph, options, seed, stats = call
+    inputs, graph, options, seed, stats, _ = call
     value, att = inputs.value, inputs.att
     rows = None if isinstance(graph, Mask) else graph
     rule = None if seed is None else (seed.data_ptr(), *dropout_rule(options.dropout))

@@ -13,29 +13,31 @@ from fastgat.graph import Graph
 
 
 class FusedAttention(torch.autograd.Function):
-    """Saves the inputs and two floats per target and head: never the output, and nothing per edge."""
+    """Saves the inputs and some floats for each target: never the output, and nothing per edge."""
 
     @staticmethod
     def forward(ctx: Any, setting: Any, seed: Tensor | None, *tensors: Any) -> tuple[Tensor, Tensor | None]:
         kernels, graph, options, is_ready = ctx.setting = setting
-        out, attention, stats = fused.forward(
-            kernels, Inputs(*tensors), graph._structure, options, seed, True, is_ready
+        out, attention, stats, sums = fused.forward(
+            kernels, Inputs(*tensors), graph._structure, options, seed, True, is_ready, True
         )
-        ctx.save_for_backward(seed, stats, *tensors)
+        ctx.save_for_backward(seed, stats, sums, *tensors)
         ctx.set_materialize_grads(False)
         return out, attention
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor | None, d_attention: Tensor | None) -> tuple[Tensor | None, ...]:
         kernels, graph, options, _ = ctx.setting
-        seed, stats, *tensors = ctx.saved_tensors
+        seed, stats, sums, *tensors = ctx.saved_tensors
         inputs, needed = Inputs(*tensors), ctx.needs_input_grad[2:]
         if d_out is None:
             d_out = inputs.value.new_zeros((*stats.shape[:-2], *inputs.value.shape[-2:]))
         if needs_reference(d_out, d_attention) or is_traced(d_out, d_attention):
             return None, None, *reference_gradients(inputs, graph, options, seed, d_out, d_attention, needed)
         structure = graph._structure
-        grads = fused.backward(kernels, inputs, structure, options, seed, stats, d_out, d_attention, needed)
+        grads = fused.backward(
+            kernels, inputs, structure, options, seed, stats, d_out, d_attention, needed, sums
+        )
         return None, None, *grads
 
 

@@ -80,7 +80,7 @@ def _checked(problem: tuple[Any, ...]) -> tuple[Inputs, Structure | Mask, Option
 
 
 def _forward(*problem: Any) -> tuple[Tensor, Tensor, Any]:
-    out, weights, stats = fused.forward(_kernels(problem), *_checked(problem), True)
+    out, weights, stats, _ = fused.forward(_kernels(problem), *_checked(problem), True)
     return out, out.new_empty(0) if weights is None else weights, stats
 
 

@@ -32,7 +32,7 @@ def is_usual(inputs: Inputs, graph: object) -> bool:
     if len(shape) != 3 or not graph._given.is_cpu:
         return False
     num_src, heads, width = shape
-    if num_src != graph._structure.num_src or width < MIN_WIDTH:
+    if num_src != graph._structure.num_src or width < (1 if att is None else MIN_WIDTH):
         return False
     num_dst = graph._structure.num_dst
     if att is None:

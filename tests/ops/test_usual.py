@@ -30,9 +30,9 @@ CHANGES = [
 ]
 
 
-@pytest.mark.parametrize("v2", [False, True], ids=["gat", "gatv2"])
-def test_what_is_usual_needs_no_check_and_no_copy(v2):
-    graph, value = random_graph(11, 7), torch.randn(11, 3, 8)
+@pytest.mark.parametrize(("v2", "width"), [(False, 1), (False, 8), (True, 8)])
+def test_what_is_usual_needs_no_check_and_no_copy(v2, width):
+    graph, value = random_graph(11, 7), torch.randn(11, 3, width)
     scores = (
         (value, torch.randn(7, 3, 8), torch.randn(3, 8))
         if v2
@@ -49,6 +49,8 @@ def test_what_is_usual_needs_no_check_and_no_copy(v2):
             accepted += 1
             check_features(inputs.value, "value", "N_src, H, D")
             checked, _ = check_inputs(inputs, graph, "value")
-            ready = fused._lay_out(cpu, checked, graph._structure, Options(1.0, 0.2, 0.0, False, False))
+            options = Options(1.0, 0.2, 0.0, False, False)
+            kernels, structure, _ = fused._route(cpu, checked, graph._structure, options)
+            ready = fused._lay_out(kernels, checked, structure, options)
             assert all(given is used for given, used in zip(inputs, ready, strict=True))
     assert accepted

@@ -34,13 +34,12 @@ struct TargetSums {
   }
 };
 
-template <class S, Kind kKind>
-struct FindDeltas : Operation<false, true>, TargetScores<S, kKind> {
-  using Lanes = typename Heads<S, kKind>::Lanes;
-  using N = typename Lanes::N;
-  using V = typename Lanes::V;
-  using Base = TargetScores<S, kKind>;
-  using Base::heads, Base::kIsPlain;
+template <class S>
+struct FindDeltas : Operation<false, true>, TargetScores<S> {
+  using N = Narrow<S>;
+  using V = Wide<S>;
+  using Base = TargetScores<S>;
+  using Base::heads;
   struct Row {
     V own, shift, inverse_sum;
     TargetSums<V> sums;
@@ -52,7 +51,7 @@ struct FindDeltas : Operation<false, true>, TargetScores<S, kKind> {
   const typename Base::Column d_attention, d_weight, d_dst;
   const PartialLayout partial;
 
-  FASTGAT_INLINE FindDeltas(const Job& job, const Heads<S, kKind>& heads, const Scratch& scratch)
+  FASTGAT_INLINE FindDeltas(const Job& job, const Heads<S>& heads, const Scratch& scratch)
       : Base(job, heads, scratch),
         targets(targets_of<S, N>(job, heads.tile.sample, heads.first) + heads.tile.first_row),
         g(static_cast<N*>(scratch.per_edge[1])),
@@ -74,21 +73,18 @@ struct FindDeltas : Operation<false, true>, TargetScores<S, kKind> {
   template <class P>
   FASTGAT_INLINE void take(Row& row, Edges, P pack, V dot) const {
     const auto [value, slope] = this->score(row.own, pack);
-    const V weight = exp_nonpositive(value - row.shift), sloped = weight * slope;
-    dot = heads.dropped(!kIsPlain && d_attention ? dot + heads.get_edges(d_attention, pack) : dot, pack);
-    if constexpr (!kIsPlain) {
-      const V softmax = weight * row.inverse_sum;
-      if (d_weight) heads.set_edges(d_weight, pack, softmax * dot);
-      dot = heads.weighted(dot, pack);
-      pack.set(this->swept, softmax), pack.set(g, dot), pack.set(slopes, slope);
-    }
+    const V weight = exp(value - row.shift), sloped = weight * slope;
+    dot = heads.dropped(d_attention ? dot + heads.get_edges(d_attention, pack) : dot, pack);
+    const V softmax = weight * row.inverse_sum;
+    if (d_weight) heads.set_edges(d_weight, pack, softmax * dot);
+    dot = heads.weighted(dot, pack);
+    pack.set(this->swept, softmax), pack.set(g, dot), pack.set(slopes, slope);
     pack.advance(row.sums.g, fma(weight, dot, row.sums.g));
     pack.advance(row.sums.sloped_g, fma(sloped, dot, row.sums.sloped_g));
     pack.advance(row.sums.sloped, row.sums.sloped + sloped);
   }
   FASTGAT_INLINE N end(const Row& row, int64_t r) const {
-    const TargetSums<N> sums{Lanes::sum(row.sums.g), Lanes::sum(row.sums.sloped_g),
-                             Lanes::sum(row.sums.sloped)};
+    const TargetSums<N> sums{narrowed(row.sums.g), narrowed(row.sums.sloped_g), narrowed(row.sums.sloped)};
     if (heads.tile.partial) {
       heads.partial(partial.heads[0]) = sums.g;
       heads.partial(partial.heads[1]) = sums.sloped_g;
@@ -99,24 +95,24 @@ struct FindDeltas : Operation<false, true>, TargetScores<S, kKind> {
     return N{};
   }
   FASTGAT_INLINE void record(const Row& row, const TargetSums<N>& sums, int64_t r) const {
-    const N inverse_sum = Lanes::any(row.inverse_sum);
-    targets[r] = {Lanes::any(row.own), Lanes::any(row.shift), inverse_sum, sums.delta(inverse_sum)};
+    const N inverse_sum = part<0>(row.inverse_sum);
+    targets[r] = {part<0>(row.own), part<0>(row.shift), inverse_sum, sums.delta(inverse_sum)};
     if (d_dst) heads.set(d_dst, heads.tile.first_row + r, sums.d_score(inverse_sum));
   }
 };
 
-template <class T, Kind kKind>
-FASTGAT_INLINE auto find_deltas(const Job& job, const Heads<Sum<T>, kKind>& heads, const Scratch& scratch) {
-  const FindDeltas<Sum<T>, kKind> op(job, heads, scratch);
+template <class T>
+FASTGAT_INLINE auto find_deltas(const Job& job, const Heads<Sum<T>>& heads, const Scratch& scratch) {
+  const FindDeltas<Sum<T>> op(job, heads, scratch);
   find_v2_scores<T>(job, heads, scratch, false, op.swept);
   if (!replay(op, job.dots)) sweep<T>(op, {job.grads.out, job.problem.in.value, job.problem.width}, scratch);
   return op;
 }
 
-template <class T, Kind kKind>
+template <class T>
 void deltas_tile(const Job& job, const Tile& tile, const Scratch& scratch) {
-  for_heads<Sum<T>, kKind>(job, tile, false,
-                           [&](const auto& heads) FASTGAT_LAMBDA { find_deltas<T>(job, heads, scratch); });
+  for_heads<Sum<T>>(job, tile, false,
+                    [&](const auto& heads) FASTGAT_LAMBDA { find_deltas<T>(job, heads, scratch); });
 }
 
 // The deltas, and then what needs them edge by edge: the gradients of edge terms and of GATv2's targets.
@@ -124,7 +120,7 @@ void deltas_tile(const Job& job, const Tile& tile, const Scratch& scratch) {
 template <class T>
 void edges_tile(const Job& job, const Tile& tile, const Scratch& scratch) {
   using S = Sum<T>;
-  for_heads<S, Kind::kGeneral>(job, tile, false, [&](const auto& heads) FASTGAT_LAMBDA {
+  for_heads<S>(job, tile, false, [&](const auto& heads) FASTGAT_LAMBDA {
     const auto op = find_deltas<T>(job, heads, scratch);
     const auto d_bias = heads.column(job.grads.in.edge_bias), d_term = heads.scores(job.grads.in.edge_term);
     for (int64_t r = 0; r < tile.rows; ++r) {
@@ -141,12 +137,11 @@ void edges_tile(const Job& job, const Tile& tile, const Scratch& scratch) {
 }
 
 // d_value, and the gradient of the source's score.
-template <class S, Kind kKind>
+template <class S>
 struct PassBack : Operation<true, true> {
-  using Lanes = typename Heads<S, kKind>::Lanes;
-  using N = typename Lanes::N;
-  using V = typename Lanes::V;
-  static constexpr bool kIsPlain = kKind != Kind::kGeneral, kIsRare = false;
+  using N = Narrow<S>;
+  using V = Wide<S>;
+  static constexpr bool kIsRare = false;
   struct Row {
     V own, d_own;
   };
@@ -154,13 +149,13 @@ struct PassBack : Operation<true, true> {
     V weight, slope, offset;  // offset = P delta
   };
 
-  const Heads<S, kKind> heads;
+  const Heads<S> heads;
   const Target<N>* const targets;
   N* const swept;  // GATv2's scores, which become their gradients
-  const typename Heads<S, kKind>::Column src, d_src, d_attention;
+  const typename Heads<S>::Column src, d_src, d_attention;
   const int64_t partial;
 
-  FASTGAT_INLINE PassBack(const Job& job, const Heads<S, kKind>& heads, const Scratch& scratch)
+  FASTGAT_INLINE PassBack(const Job& job, const Heads<S>& heads, const Scratch& scratch)
       : heads(heads),
         targets(targets_of<S, N>(job, heads.tile.sample, heads.first)),
         swept(static_cast<N*>(scratch.per_edge[0])),
@@ -170,10 +165,9 @@ struct PassBack : Operation<true, true> {
         partial(job.partial.heads[0]) {}
 
   FASTGAT_INLINE Row start(int64_t r) const {
-    return {heads.is_v2() ? V{} : Lanes::spread(heads.get(src, heads.tile.first_row + r)), V{}};
+    return {heads.is_v2 ? V{} : for_each_edge(heads.get(src, heads.tile.first_row + r)), V{}};
   }
   FASTGAT_INLINE void prefetch(int64_t target) const {
-    if (kKind == Kind::kOneHead) return;
     __builtin_prefetch(&targets[target].score), __builtin_prefetch(&targets[target].delta);
   }
   template <class P>
@@ -183,22 +177,22 @@ struct PassBack : Operation<true, true> {
       return pack.map([&](int64_t e) FASTGAT_LAMBDA { return targets[heads.tile.neighbor[e]].*field; });
     };
     const auto [value, slope] =
-        heads.score(heads.is_v2() ? pack.get(swept) : target(&Record::score) + row.own, pack);
-    const V softmax = exp_nonpositive(value - target(&Record::shift)) * target(&Record::inverse_sum);
+        heads.score(heads.is_v2 ? pack.get(swept) : target(&Record::score) + row.own, pack);
+    const V softmax = exp(value - target(&Record::shift)) * target(&Record::inverse_sum);
     return {heads.scaled(softmax, pack), slope, softmax * target(&Record::delta)};
   }
   template <class P>
   FASTGAT_INLINE void take(Row& row, const Edges& edges, P pack, V dot) const {
-    if (!kIsPlain && d_attention) dot += heads.get_edges(d_attention, pack);
+    if (d_attention) dot += heads.get_edges(d_attention, pack);
     const V d_score = edges.weight * dot - edges.offset;
     pack.advance(row.d_own, fma(d_score, edges.slope, row.d_own));
-    if constexpr (!kIsPlain) pack.set(swept, d_score);
+    pack.set(swept, d_score);
   }
   FASTGAT_INLINE N end(const Row& row, int64_t r) const {
     if (heads.tile.partial) {
-      heads.partial(partial) = Lanes::sum(row.d_own);
+      heads.partial(partial) = narrowed(row.d_own);
     } else if (d_src) {
-      heads.set(d_src, heads.tile.first_row + r, Lanes::sum(row.d_own));
+      heads.set(d_src, heads.tile.first_row + r, narrowed(row.d_own));
     }
     return N{};
   }
@@ -208,15 +202,15 @@ FASTGAT_INLINE Operands source_operands(const Job& job) {
   return {job.problem.in.value, job.grads.out, job.problem.width, job.grads.in.value, job.partial.value};
 }
 
-template <class T, Kind kKind>
+template <class T>
 void sources_tile(const Job& job, const Tile& tile, const Scratch& scratch) {
   using S = Sum<T>;
-  for_heads<S, kKind>(job, tile, true, [&](const auto& heads) FASTGAT_LAMBDA {
-    const PassBack<S, kKind> op(job, heads, scratch);
+  for_heads<S>(job, tile, true, [&](const auto& heads) FASTGAT_LAMBDA {
+    const PassBack<S> op(job, heads, scratch);
     if (replay(op, job.dots)) return;
     find_v2_scores<T>(job, heads, scratch, true, op.swept);
     sweep<T>(op, source_operands(job), scratch);
-    if constexpr (kKind == Kind::kGeneral) find_v2_gradients<T, false>(job, heads, scratch, op.swept);
+    find_v2_gradients<T, false>(job, heads, scratch, op.swept);
   });
 }
 
@@ -226,15 +220,15 @@ template <class S>
 struct KeepDots : Operation<true, true> {
   using N = Narrow<S>;
   using V = Wide<S>;
-  static constexpr bool kIsPlain = false, kIsRare = false;
+  static constexpr bool kIsRare = false;
   struct Edges {
     V weight;
   };
 
-  const Heads<S, Kind::kPlain> heads;
-  const typename Heads<S, Kind::kPlain>::Column src, dst, shifts, inverse_sums, dots;
+  const Heads<S> heads;
+  const typename Heads<S>::Column src, dst, shifts, inverse_sums, dots;
 
-  FASTGAT_INLINE KeepDots(const Job& job, const Heads<S, Kind::kPlain>& heads)
+  FASTGAT_INLINE KeepDots(const Job& job, const Heads<S>& heads)
       : heads(heads),
         src(heads.scores(job.problem.in.src)),
         dst(heads.scores(job.problem.in.dst)),
@@ -253,54 +247,33 @@ struct KeepDots : Operation<true, true> {
       return pack.map([&](int64_t e) FASTGAT_LAMBDA { return heads.get(column, heads.tile.neighbor[e]); });
     };
     const V score = heads.score(target(dst) + own, pack).value;
-    return {heads.scaled(exp_nonpositive(score - target(shifts)) * target(inverse_sums), pack)};
+    return {heads.scaled(exp(score - target(shifts)) * target(inverse_sums), pack)};
   }
   template <class P>
   FASTGAT_INLINE void take(V, Edges, P pack, V dot) const {
-    heads.set_edges(dots, pack, dot);
+    pack.each(dot, [&](int64_t e, N lanes) FASTGAT_LAMBDA { heads.set(dots, heads.tile.edge[e], lanes); });
   }
   FASTGAT_INLINE N end(V, int64_t) const { return N{}; }
 };
 
 template <class T>
 void dots_tile(const Job& job, const Tile& tile, const Scratch& scratch) {
-  for_heads<Sum<T>, Kind::kPlain>(job, tile, true, [&](const auto& heads) FASTGAT_LAMBDA {
+  for_heads<Sum<T>>(job, tile, true, [&](const auto& heads) FASTGAT_LAMBDA {
     sweep<T>(KeepDots<Sum<T>>(job, heads), source_operands(job), scratch);
   });
 }
 
-template <class S, class T>
-void add_chunks(const Hub& hub, int64_t offset, int64_t count, T* to) {
-  merge_chunks(hub, offset, count, to, S(1), [](const S*) { return S(1); });
-}
-
-template <class S, Kind kKind>
+template <class S>
 void deltas_merge(const Job& job, const Hub& hub) {
-  using Lanes = typename Heads<S, kKind>::Lanes;
-  for_heads<S, kKind>(job, Tile{hub.sample, hub.row}, false, [&](const auto& heads) {
-    typename Lanes::N sums[3];
+  for_heads<S>(job, Tile{hub.sample, hub.row}, false, [&](const auto& heads) {
+    Narrow<S> sums[3];
     for (int part = 0; part < 3; ++part) {
-      add_chunks<S>(hub, job.partial.heads[part] + heads.first, Lanes::kHeads,
+      add_chunks<S>(hub, job.partial.heads[part] + heads.first, kLanes<Narrow<S>>,
                     reinterpret_cast<S*>(sums + part));
     }
-    const FindDeltas<S, kKind> op(job, heads, Scratch{});
+    const FindDeltas<S> op(job, heads, Scratch{});
     op.record(op.start(0), {sums[0], sums[1], sums[2]}, 0);
   });
-}
-
-template <class T, bool kSources>
-void gradients_merge(const Job& job, const Hub& hub) {
-  using S = Sum<T>;
-  const Problem& p = job.problem;
-  const View& own = kSources ? job.grads.in.src : job.grads.in.dst;
-  if (kSources) {
-    add_chunks<S>(hub, job.partial.value, p.heads * p.width, job.grads.in.value.row<T>(hub.sample, hub.row));
-  }
-  if (p.is_v2()) {
-    add_chunks<S>(hub, job.partial.features, p.heads * p.channels, own.row<T>(hub.sample, hub.row));
-  } else if (kSources) {
-    add_chunks<S>(hub, job.partial.heads[0], p.heads, own.row<S>(hub.sample, hub.row));
-  }
 }
 
 }  // namespace fastgat::cpu::FASTGAT_ISA

@@ -1,25 +1,24 @@
 // The output and the attention weights.
 #pragma once
 
-#include "common/softmax.h"
+#include "cpu/simd/merge.h"
 #include "cpu/simd/v2.h"
 
 namespace fastgat::cpu::FASTGAT_ISA {
 
 // The scores of a tile of targets. For GATv2, a sweep has left them in `swept`.
-template <class S, Kind kKind>
+template <class S>
 struct TargetScores {
-  using Lanes = typename Heads<S, kKind>::Lanes;
-  using N = typename Lanes::N;
-  using V = typename Lanes::V;
-  using Column = typename Heads<S, kKind>::Column;
-  static constexpr bool kIsPlain = kKind != Kind::kGeneral, kIsRare = false;
+  using N = Narrow<S>;
+  using V = Wide<S>;
+  using Column = typename Heads<S>::Column;
+  static constexpr bool kIsRare = false;
 
-  const Heads<S, kKind> heads;
+  const Heads<S> heads;
   const Column src, dst, shifts, inverse_sums;
   N* const swept;
 
-  FASTGAT_INLINE TargetScores(const Job& job, const Heads<S, kKind>& heads, const Scratch& scratch)
+  FASTGAT_INLINE TargetScores(const Job& job, const Heads<S>& heads, const Scratch& scratch)
       : heads(heads),
         src(heads.scores(job.problem.in.src)),
         dst(heads.scores(job.problem.in.dst)),
@@ -28,27 +27,25 @@ struct TargetScores {
         swept(static_cast<N*>(scratch.per_edge[0])) {}
 
   FASTGAT_INLINE V of_row(Column column, int64_t r) const {
-    return Lanes::spread(heads.get(column, heads.tile.first_row + r));
+    return for_each_edge(heads.get(column, heads.tile.first_row + r));
   }
-  FASTGAT_INLINE V own(int64_t r) const { return heads.is_v2() ? V{} : of_row(dst, r); }
+  FASTGAT_INLINE V own(int64_t r) const { return heads.is_v2 ? V{} : of_row(dst, r); }
   FASTGAT_INLINE void prefetch_score(int64_t source) const {
-    // One head's scores are few enough to stay in a cache.
-    if (!heads.is_v2() && kKind != Kind::kOneHead) __builtin_prefetch(src.data + source * src.stride);
+    if (!heads.is_v2) __builtin_prefetch(src.data + source * src.stride);
   }
   template <class P>
   FASTGAT_INLINE auto score(V own, P pack) const {
     const auto other = [&](int64_t e) FASTGAT_LAMBDA { return heads.get(src, heads.tile.neighbor[e]); };
-    return heads.score(heads.is_v2() ? pack.get(swept) : own + pack.map(other), pack);
+    return heads.score(heads.is_v2 ? pack.get(swept) : own + pack.map(other), pack);
   }
 };
 
 // sum += exp(score - shift) * value, divided at the end by the sum of these weights.
-template <class S, Kind kKind>
-struct Attend : Operation<true, false>, TargetScores<S, kKind> {
-  using Lanes = typename Heads<S, kKind>::Lanes;
-  using N = typename Lanes::N;
-  using V = typename Lanes::V;
-  using Base = TargetScores<S, kKind>;
+template <class S>
+struct Attend : Operation<true, false>, TargetScores<S> {
+  using N = Narrow<S>;
+  using V = Wide<S>;
+  using Base = TargetScores<S>;
   using Base::heads, Base::swept;
   struct Row {
     V shift, sum;
@@ -61,8 +58,8 @@ struct Attend : Operation<true, false>, TargetScores<S, kKind> {
   const PartialLayout partial;
 
   // Leaves the scores in `swept`, and each row's largest in `maxima`.
-  FASTGAT_INLINE Attend(const Job& job, const Heads<S, kKind>& given, const Scratch& scratch)
-      : Base(job, given, scratch), maxima(static_cast<N*>(scratch.per_row)), partial(job.partial) {
+  FASTGAT_INLINE Attend(const Job& job, const Heads<S>& given, const Scratch& scratch)
+      : Base(job, given, scratch), maxima(static_cast<N*>(scratch.per_row[0])), partial(job.partial) {
     const Base scores = *this;
     const Tile tile = heads.tile;
     const int32_t* upcoming = tile.upcoming(kMaxPrefetchEdges);
@@ -75,19 +72,19 @@ struct Attend : Operation<true, false>, TargetScores<S, kKind> {
         pack.set(scores.swept, score);
         max = larger(score, max);
       });
-      maxima[r] = Lanes::max(max);
+      maxima[r] = larger(part<0>(max), part<1>(max));
     }
   }
 
-  FASTGAT_INLINE Row start(int64_t r) const { return {Lanes::spread(Softmax<N>{maxima[r]}.shift()), V{}}; }
+  FASTGAT_INLINE Row start(int64_t r) const { return {for_each_edge(Softmax<N>{maxima[r]}.shift()), V{}}; }
   template <class P>
   FASTGAT_INLINE Edges begin(Row& row, P pack) const {
-    const V weight = exp_nonpositive(pack.get(swept) - row.shift);
+    const V weight = exp(pack.get(swept) - row.shift);
     pack.advance(row.sum, row.sum + weight);
     return {heads.scaled(weight, pack)};
   }
   FASTGAT_INLINE N end(const Row& row, int64_t r) const {
-    const Softmax<N> softmax{maxima[r], Lanes::sum(row.sum)};
+    const Softmax<N> softmax{maxima[r], narrowed(row.sum)};
     if (heads.tile.partial) {
       heads.partial(partial.heads[0]) = softmax.max;
       heads.partial(partial.heads[1]) = softmax.sum;
@@ -95,7 +92,7 @@ struct Attend : Operation<true, false>, TargetScores<S, kKind> {
     }
     const N inverse_sum = softmax.inverse_sum();
     if (this->shifts) {
-      heads.set(this->shifts, heads.tile.first_row + r, Lanes::any(row.shift));
+      heads.set(this->shifts, heads.tile.first_row + r, part<0>(row.shift));
       heads.set(this->inverse_sums, heads.tile.first_row + r, inverse_sum);
     }
     return inverse_sum;
@@ -106,45 +103,22 @@ struct Attend : Operation<true, false>, TargetScores<S, kKind> {
   }
 };
 
-template <class T, Kind kKind>
+template <class T>
 void forward_tile(const Job& job, const Tile& tile, const Scratch& scratch) {
   using S = Sum<T>;
   const Operands x{{}, job.problem.in.value, job.problem.width, job.result, job.partial.value};
-  for_heads<S, kKind>(job, tile, false, [&](const auto& heads) FASTGAT_LAMBDA {
-    find_v2_scores<T>(job, heads, scratch, false, TargetScores<S, kKind>(job, heads, scratch).swept);
-    sweep<T>(Attend<S, kKind>(job, heads, scratch), x, scratch);
+  for_heads<S>(job, tile, false, [&](const auto& heads) FASTGAT_LAMBDA {
+    find_v2_scores<T>(job, heads, scratch, false, TargetScores<S>(job, heads, scratch).swept);
+    sweep<T>(Attend<S>(job, heads, scratch), x, scratch);
   });
-}
-
-// to[0:count] = scale * the sum over a hub's chunks of factor(chunk) * partial[offset:offset + count].
-template <class S, class T, class Factor>
-void merge_chunks(const Hub& hub, int64_t offset, int64_t count, T* to, S scale, Factor factor) {
-  using V = Narrow<S>;
-  for (int64_t column = 0; column < count; column += kLanes<V>) {
-    const int64_t lanes = count - column < kLanes<V> ? count - column : kLanes<V>;
-    V sum{};
-    for (int64_t c = 0; c < hub.chunks; ++c) {
-      const S* partial = static_cast<const S*>(hub.partials) + c * hub.stride;
-      sum += load_first<V>(partial + offset + column, lanes) * factor(partial);
-    }
-    store_first(to + column, sum * scale, lanes);
-  }
 }
 
 template <class T>
 void forward_merge(const Job& job, const Hub& hub) {
   using S = Sum<T>;
   const Problem& p = job.problem;
-  S* partials = static_cast<S*>(hub.partials);
   for (int64_t head = 0; head < p.heads; ++head) {
-    const int64_t max = job.partial.heads[0] + head, sum = job.partial.heads[1] + head;
-    auto softmax = Softmax<S>::empty();
-    for (int64_t c = 0; c < hub.chunks; ++c) softmax.raise_max(partials[c * hub.stride + max]);
-    for (int64_t c = 0; c < hub.chunks; ++c) {
-      S* partial = partials + c * hub.stride;
-      partial[max] = std::exp(partial[max] - softmax.shift());  // now the chunk's factor
-      softmax.sum += partial[max] * partial[sum];
-    }
+    const Softmax<S> softmax = merge_softmax<S>(job, hub, head);
     if (p.stats) {
       S* stats = p.stats.row<S>(hub.sample, hub.row) + head;
       stats[0] = softmax.shift();
@@ -152,7 +126,7 @@ void forward_merge(const Job& job, const Hub& hub) {
     }
     T* out = job.result.row<T>(hub.sample, hub.row) + head * p.width;
     merge_chunks(hub, job.partial.value + head * p.width, p.width, out, softmax.inverse_sum(),
-                 [&](const S* partial) { return partial[max]; });
+                 [&](const S* partial) { return partial[job.partial.heads[0] + head]; });
   }
 }
 
@@ -160,15 +134,15 @@ template <class T>
 void weights_tile(const Job& job, const Tile& tile, const Scratch& scratch) {
   using S = Sum<T>;
   using V = Wide<S>;
-  for_heads<S, Kind::kGeneral>(job, tile, false, [&](const auto& heads) FASTGAT_LAMBDA {
-    const TargetScores<S, Kind::kGeneral> scores(job, heads, scratch);
+  for_heads<S>(job, tile, false, [&](const auto& heads) FASTGAT_LAMBDA {
+    const TargetScores<S> scores(job, heads, scratch);
     find_v2_scores<T>(job, heads, scratch, false, scores.swept);
     const auto attention = heads.column(job.result);
     for (int64_t r = 0; r < tile.rows; ++r) {
       const V own = scores.own(r), shift = scores.of_row(scores.shifts, r);
       const V inverse_sum = scores.of_row(scores.inverse_sums, r);
       heads.for_packs(r, [&](auto pack) FASTGAT_LAMBDA {
-        const V weight = exp_nonpositive(scores.score(own, pack).value - shift) * inverse_sum;
+        const V weight = exp(scores.score(own, pack).value - shift) * inverse_sum;
         heads.set_edges(attention, pack, heads.scaled(weight, pack));
       });
     }

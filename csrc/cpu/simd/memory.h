@@ -108,9 +108,14 @@ FASTGAT_INLINE V load_first(const T* from, int64_t count) {
 
 template <class V, class T>
 FASTGAT_INLINE void store_first(T* to, V v, int64_t count) {
+#ifdef __AVX512F__
+  if constexpr (std::is_same_v<V, Vec<float, 8>> && std::is_same_v<T, float>) {
+    if (!__builtin_constant_p(count)) return _mm256_mask_storeu_ps(to, (1u << count) - 1, v);
+  }
+#endif
   T lanes[kLanes<V>];
   store(lanes, v);
-  // In pieces of fixed size, since masked stores are slow on AMD and a call of memcpy everywhere.
+  // In pieces of fixed size, since AVX2's masked stores are slow on AMD and a call of memcpy everywhere.
   int64_t done = 0;
   unroll<5>([&](auto step) FASTGAT_LAMBDA {
     constexpr int kPiece = kLanes<V> >> step;

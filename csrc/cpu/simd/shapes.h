@@ -147,40 +147,6 @@ struct AnyShape : WholeHeads<V> {
   }
 };
 
-// One head, with `EdgeLanes`.
-template <class V>
-struct OneHead : AnyShape<V, 0, kLanes<V>> {
-  static constexpr int64_t heads = 1;
-
-  struct Factors {
-    V lanes;
-
-    FASTGAT_INLINE void operator=(V v) {
-      lanes = v;
-      asm("" : "+m"(lanes));
-    }
-    FASTGAT_INLINE V operator()(int edge, int64_t) const {
-      return splat<V>(reinterpret_cast<const Element<V>*>(&lanes)[edge]);
-    }
-  };
-  struct Dots {
-    V lanes;
-
-    FASTGAT_INLINE void set(int64_t, V dot) { lanes = dot; }
-    static FASTGAT_INLINE V sum(const Dots* edges, int) {
-      V each[kLanes<V>];
-      unroll<kLanes<V>>([&](auto i) FASTGAT_LAMBDA { each[i] = edges[i].lanes; });
-      return sum_each(each);
-    }
-  };
-
-  FASTGAT_INLINE explicit OneHead(int64_t width) : AnyShape<V, 0, kLanes<V>>(1, width) {}
-  template <class F>
-  static FASTGAT_INLINE void for_heads(F f) {
-    f(0);
-  }
-};
-
 // How much code an operation is worth: each shape adds to the build's time.
 enum class Tuning { kNone, kWide, kFixed };
 

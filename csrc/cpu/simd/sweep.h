@@ -45,29 +45,21 @@ struct Operation {
   }
 };
 
-// A neighbour's row is requested about this many bytes before it is needed.
-constexpr int64_t kPrefetchBytes = 4096, kMaxPrefetchEdges = 16;
 // So much of a tile's next row is requested. The processor follows a longer one by itself.
 constexpr int64_t kPrefetchRowBytes = 1024;
-
-// What the spare lanes of an `EdgePack` read.
-template <class T>
-constexpr T kNoFeatures[kMaxOneHeadWidth] = {};
 
 template <class T, class Op, class Shape>
 __attribute__((noinline)) void sweep_shape(const Op& shared_op, const Operands& operands,
                                            const Scratch& scratch, const Shape shape) {
   using S = Sum<T>;
   using V = typename Shape::V;
-  using Lanes = typename decltype(Op::heads)::Lanes;
   // Copies, so that the compiler need not read them again after every store.
   const Op op = shared_op;
   const Operands x = operands;
   const Tile tile = op.heads.tile;
   const int64_t offset = op.heads.first * shape.width, row_bytes = shape.heads * shape.width * sizeof(T);
   const T* others = x.other.row<T>(tile.sample, 0) + offset;
-  const int64_t distance = std::clamp<int64_t>(kPrefetchBytes / row_bytes, 2, kMaxPrefetchEdges);
-  const int32_t* upcoming = tile.upcoming(distance);
+  const int32_t* upcoming = tile.upcoming_rows(row_bytes);
 
   V registers[Shape::kRegisters + 1];
   V* sums = Shape::kRegisters ? registers : static_cast<V*>(scratch.sums[0]);
@@ -95,9 +87,8 @@ __attribute__((noinline)) void sweep_shape(const Op& shared_op, const Operands& 
       typename Op::Edges edges[kPacks];
       typename Shape::Factors weights[kPacks];
       unroll<kCount>([&](auto u) FASTGAT_LAMBDA {
-        const int64_t e = first.moved(u / kInPack).edge(u % kInPack);
-        const T* features = others + tile.neighbor[e] * x.other.row_stride;
-        other[u] = first.has(u) ? features : kNoFeatures<T>;
+        const int64_t e = first.first + u;
+        other[u] = others + tile.neighbor[e] * x.other.row_stride;
         ahead[u] = others + upcoming[e] * x.other.row_stride;
         op.prefetch(upcoming[e]);
       });
@@ -134,9 +125,9 @@ __attribute__((noinline)) void sweep_shape(const Op& shared_op, const Operands& 
     };
 
     if constexpr (Op::kSums) for_places([&](Place at, auto) FASTGAT_LAMBDA { sums[at.index] = V{}; });
-    Lanes::template for_packs<Shape::kGroup>(tile, r, visit);
+    for_groups<S, Shape::kGroup>(tile, r, visit);
     typename Shape::Factors scales;
-    scales = Lanes::spread(op.end(row, r));
+    scales = for_each_edge(op.end(row, r));
     if constexpr (Op::kTotals) {
       if (tile.begin(r) < tile.end(r)) {  // a node without edges may hold NaN
         for_places([&](Place at, auto) FASTGAT_LAMBDA {
@@ -172,39 +163,32 @@ __attribute__((noinline)) void sweep_shape(const Op& shared_op, const Operands& 
 // The steps of a sweep that only takes dots, if an earlier pass has left these in `dots`.
 template <class Op>
 FASTGAT_INLINE bool replay(const Op op, const View& dots) {
-  if constexpr (decltype(op.heads)::kPlain && !decltype(op.heads)::kOneHead) {
-    if (!dots) return false;
-    const Tile tile = op.heads.tile;
-    const auto column = op.heads.column(dots);
-    const int32_t* upcoming = tile.upcoming(kMaxPrefetchEdges);
-    const int32_t* upcoming_id = tile.edge + (upcoming - tile.neighbor);
-    for (int64_t r = 0; r < tile.rows; ++r) {
-      auto row = op.start(r);
-      op.heads.for_packs(r, [&](auto pack) FASTGAT_LAMBDA {
-        for_edges(pack, [&](int64_t e) FASTGAT_LAMBDA {
-          op.prefetch(upcoming[e]), __builtin_prefetch(column.data + upcoming_id[e] * column.stride);
-        });
-        op.take(row, op.begin(row, pack), pack, op.heads.get_edges(column, pack));
+  if (!dots) return false;
+  const Tile tile = op.heads.tile;
+  const auto column = op.heads.column(dots);
+  const int32_t* upcoming = tile.upcoming(kMaxPrefetchEdges);
+  const int32_t* upcoming_id = tile.edge + (upcoming - tile.neighbor);
+  for (int64_t r = 0; r < tile.rows; ++r) {
+    auto row = op.start(r);
+    op.heads.for_packs(r, [&](auto pack) FASTGAT_LAMBDA {
+      for_edges(pack, [&](int64_t e) FASTGAT_LAMBDA {
+        op.prefetch(upcoming[e]), __builtin_prefetch(column.data + upcoming_id[e] * column.stride);
       });
-      op.end(row, r);
-    }
-    return true;
+      const auto kept = [&](int64_t e) FASTGAT_LAMBDA { return op.heads.get(column, tile.edge[e]); };
+      op.take(row, op.begin(row, pack), pack, pack.map(kept));
+    });
+    op.end(row, r);
   }
-  return false;
+  return true;
 }
 
-// The half types have fixed shapes only where that pays most, which `kIsPlain` marks.
 template <class T, class Op>
 FASTGAT_INLINE void sweep(const Op& op, const Operands& x, const Scratch& scratch) {
-  constexpr Tuning kTuning = Op::kIsRare                                ? Tuning::kNone
-                             : Op::kIsPlain || std::is_same_v<T, float> ? Tuning::kFixed
-                                                                        : Tuning::kWide;
-  const auto run = [&](auto shape) FASTGAT_LAMBDA { sweep_shape<T>(op, x, scratch, shape); };
-  if constexpr (decltype(Op::heads)::kOneHead) {
-    run(OneHead<Narrow<Sum<T>>>{x.width});
-  } else {
-    with_shape<Sum<T>, kTuning>(op.heads.count, x.width, run);
-  }
+  constexpr Tuning kTuning = Op::kIsRare                ? Tuning::kNone
+                             : std::is_same_v<T, float> ? Tuning::kFixed
+                                                        : Tuning::kWide;
+  with_shape<Sum<T>, kTuning>(op.heads.count, x.width,
+                              [&](auto shape) FASTGAT_LAMBDA { sweep_shape<T>(op, x, scratch, shape); });
 }
 
 }  // namespace fastgat::cpu::FASTGAT_ISA

@@ -10,21 +10,21 @@ namespace fastgat::cpu::FASTGAT_ISA {
 template <class T, bool kEdgeFeat, bool kSums>
 struct V2Operation : Operation<kSums, !kSums> {
   using S = Sum<T>;
-  static constexpr bool kReadsOwn = true, kIsPlain = false, kIsRare = kEdgeFeat;
+  static constexpr bool kReadsOwn = true, kIsRare = kEdgeFeat;
   struct Edges {
     Wide<S> weight;
     const T* feat[kPackEdges];
     T* d_feat[kPackEdges];
   };
 
-  const Heads<S, Kind::kGeneral> heads;
+  const Heads<S> heads;
   Narrow<S>* const scores;  // for each edge of the tile: its score, or that score's gradient
   const int64_t offset;     // of these heads' features
   const S* const att;
   const S slope;
   const View feat, d_feat;
 
-  FASTGAT_INLINE V2Operation(const Job& job, const Heads<S, Kind::kGeneral>& heads, Narrow<S>* scores)
+  FASTGAT_INLINE V2Operation(const Job& job, const Heads<S>& heads, Narrow<S>* scores)
       : heads(heads),
         scores(scores),
         offset(heads.first * job.problem.channels),
@@ -120,22 +120,20 @@ struct V2Gradient : V2Operation<T, kEdgeFeat, true> {
 };
 
 // Fills `scores` for a tile, before edge_bias.
-template <class T, class H>
-FASTGAT_INLINE void find_v2_scores(const Job& job, const H& heads, const Scratch& scratch, bool by_src,
-                                   typename H::N* scores) {
-  if constexpr (!H::kPlain) {
-    const Problem& p = job.problem;
-    if (!p.is_v2()) return;
-    const Operands x{by_src ? p.in.src : p.in.dst, by_src ? p.in.dst : p.in.src, p.channels};
-    if (p.in.edge_term) return sweep<T>(V2Score<T, true>(job, heads, scores), x, scratch);
-    sweep<T>(V2Score<T, false>(job, heads, scores), x, scratch);
-  }
+template <class T>
+FASTGAT_INLINE void find_v2_scores(const Job& job, const Heads<Sum<T>>& heads, const Scratch& scratch,
+                                   bool by_src, Narrow<Sum<T>>* scores) {
+  const Problem& p = job.problem;
+  if (!p.is_v2()) return;
+  const Operands x{by_src ? p.in.src : p.in.dst, by_src ? p.in.dst : p.in.src, p.channels};
+  if (p.in.edge_term) return sweep<T>(V2Score<T, true>(job, heads, scores), x, scratch);
+  sweep<T>(V2Score<T, false>(job, heads, scores), x, scratch);
 }
 
 // The gradients that follow from those of a tile's scores.
 template <class T, bool kTargets>
-FASTGAT_INLINE void find_v2_gradients(const Job& job, const Heads<Sum<T>, Kind::kGeneral>& heads,
-                                      const Scratch& scratch, Narrow<Sum<T>>* d_scores) {
+FASTGAT_INLINE void find_v2_gradients(const Job& job, const Heads<Sum<T>>& heads, const Scratch& scratch,
+                                      Narrow<Sum<T>>* d_scores) {
   const Problem& p = job.problem;
   if (!p.is_v2()) return;
   const Operands x{kTargets ? p.in.dst : p.in.src, kTargets ? p.in.src : p.in.dst, p.channels,

@@ -96,6 +96,28 @@ FASTGAT_INLINE V larger(V a, V b) {
   return a > b ? a : b;
 }
 
+template <class V>
+FASTGAT_INLINE V smaller(V a, V b) {
+#ifdef __AVX512F__
+  if constexpr (std::is_same_v<V, Vec<float, 16>>) return _mm512_maskz_min_ps(0xFFFF, a, b);
+#endif
+#ifdef __AVX2__
+  if constexpr (std::is_same_v<V, Vec<float, 8>>) return _mm256_min_ps(a, b);
+#endif
+  return a < b ? a : b;
+}
+
+// Whether a comparison holds in any lane.
+template <class Mask>
+FASTGAT_INLINE bool any(Mask mask) {
+#ifdef __AVX2__
+  if constexpr (sizeof mask == 32) return _mm256_movemask_ps(__m256(mask));
+#endif
+  bool found = false;
+  unroll<kLanes<Mask>>([&](auto i) FASTGAT_LAMBDA { found |= mask[int(i)] != 0; });
+  return found;
+}
+
 // sum + x in the lanes where a > b, and sum in the others.
 template <class V>
 FASTGAT_INLINE V add_where_greater(V a, V b, V sum, V x) {
@@ -114,24 +136,35 @@ FASTGAT_INLINE V where_kept(U hash, uint32_t threshold, V value) {
            decltype(value < value)(value));
 }
 
-// exp(x) for x <= 0: exactly 1 at 0, exactly 0 below -88, and NaN for NaN.
-template <class V>
-FASTGAT_INLINE V exp_nonpositive(V x) {
+// exp(x) in place, for x <= 88: exactly 1 at 0, exactly 0 below -88, and NaN for NaN. Each step waits for the
+// one before, so several vectors take their steps in turns.
+template <class V, int kCount>
+FASTGAT_INLINE void exp_each(V (&x)[kCount]) {
   if constexpr (std::is_same_v<Element<V>, double>) {
-    for (int i = 0; i < kLanes<V>; ++i) x[i] = std::exp(x[i]);
-    return x;
+    for (V& v : x) {
+      for (int i = 0; i < kLanes<V>; ++i) v[i] = std::exp(v[i]);
+    }
   } else {
     // 2^n * 2^f with |f| <= 1/2. Adding 1.5 * 2^23 + 127 rounds to n and leaves its exponent in the low bits.
     const V lowest = splat<V>(-88.0f), log2e = splat<V>(1.44269504f), round = splat<V>(12583039.0f);
-    x = larger(lowest, x);
-    const V n = fma(x, log2e, round);
-    const V f = fma(x, log2e, round - n);
     constexpr float kMinimax[] = {0.00132647273f, 0.00967151277f, 0.0555073374f,
                                   0.240222421f,   0.693146978f,   1};  // relative error 1e-7
-    V power = splat<V>(kMinimax[0]);
-    unroll<5>([&](auto i) FASTGAT_LAMBDA { power = fma(power, f, splat<V>(kMinimax[i + 1])); });
-    return power * bit_cast<V>(bit_cast<Vec<uint32_t, kLanes<V>>>(n) << 23);
+    const auto each = [&](auto f) FASTGAT_LAMBDA { unroll<kCount>(f); };
+    V n[kCount], f[kCount];
+    each([&](auto k) FASTGAT_LAMBDA { x[k] = larger(lowest, x[k]), n[k] = fma(x[k], log2e, round); });
+    each([&](auto k) FASTGAT_LAMBDA { f[k] = fma(x[k], log2e, round - n[k]), x[k] = splat<V>(kMinimax[0]); });
+    unroll<5>([&](auto i) FASTGAT_LAMBDA {
+      each([&](auto k) FASTGAT_LAMBDA { x[k] = fma(x[k], f[k], splat<V>(kMinimax[i + 1])); });
+    });
+    each([&](auto k) FASTGAT_LAMBDA { x[k] *= bit_cast<V>(bit_cast<Vec<uint32_t, kLanes<V>>>(n[k]) << 23); });
   }
+}
+
+template <class V>
+FASTGAT_INLINE V exp(V x) {
+  V one[] = {x};
+  exp_each(one);
+  return one[0];
 }
 
 // Lanes kIndex... of a followed by b.
@@ -142,6 +175,32 @@ FASTGAT_INLINE V shuffle(V a, V b) {
 #else
   return __builtin_shuffle(a, b, decltype(a < b){kIndex...});
 #endif
+}
+
+// Lane i of the result is lane (i / kDivisor % kModulus) ^ kFlip of v.
+template <int kDivisor, int kModulus, int kFlip, class V, int... kIndex>
+FASTGAT_INLINE V rearranged(V v, std::integer_sequence<int, kIndex...>) {
+  return shuffle<((kIndex / kDivisor % kModulus) ^ kFlip)...>(v, v);
+}
+template <int kDivisor, int kModulus, int kFlip = 0, class V>
+FASTGAT_INLINE V rearranged(V v) {
+  return rearranged<kDivisor, kModulus, kFlip>(v, std::make_integer_sequence<int, kLanes<V>>{});
+}
+
+// Lane i of the result is lane from[i] of v, which may have fewer lanes.
+template <class V, class Index>
+FASTGAT_INLINE Vec<Element<V>, kLanes<Index>> permute(V v, Index from) {
+#ifdef __AVX512F__
+  if constexpr (sizeof v == 64) return _mm512_permutexvar_ps(__m512i(from), v);
+  if constexpr (sizeof v < sizeof from)
+    return _mm512_permutexvar_ps(__m512i(from), _mm512_castps256_ps512(v));
+#endif
+#ifdef __AVX2__
+  if constexpr (sizeof from == 32) return _mm256_permutevar8x32_ps(v, __m256i(from));
+#endif
+  Vec<Element<V>, kLanes<Index>> result{};
+  unroll<kLanes<Index>>([&](auto i) FASTGAT_LAMBDA { result[int(i)] = v[from[int(i)]]; });
+  return result;
 }
 
 // Lane i of the result is the sum of all lanes of v[i].
@@ -170,7 +229,7 @@ FASTGAT_INLINE V sum_each(const V* v) {
 template <int kPart, class V>
 FASTGAT_INLINE Narrow<Element<V>> part(V v) {
 #ifdef __AVX512F__
-  return Narrow<Element<V>>(kPart ? _mm512_extractf32x8_ps(__m512(v), 1) : _mm512_castps512_ps256(__m512(v)));
+  return Narrow<Element<V>>(_mm512_extractf32x8_ps(__m512(v), kPart));
 #else
   return v;
 #endif

@@ -81,14 +81,14 @@ class DenseScores {
     if (!is_factored_) {
       if (!kept) scores(block, to), kept = to;
       fill([&](int64_t k, int h)
-               FASTGAT_LAMBDA { return exp_nonpositive(kept[k].half[h] - shift.half[h]) * scale.half[h]; });
+               FASTGAT_LAMBDA { return exp(kept[k].half[h] - shift.half[h]) * scale.half[h]; });
       return sum;
     }
     L above, below;
     both_halves([&](auto h) FASTGAT_LAMBDA {
       const V z = dst_->half[h] + src_max_;
-      above.half[h] = exp_nonpositive(z * activation_.above - shift.half[h]) * scale.half[h];
-      below.half[h] = exp_nonpositive(z * activation_.below - shift.half[h]) * scale.half[h];
+      above.half[h] = exp(z * activation_.above - shift.half[h]) * scale.half[h];
+      below.half[h] = exp(z * activation_.below - shift.half[h]) * scale.half[h];
     });
     const DenseTile<S> tile = tile_;
     const S *src_above = src_above_, *src_below = src_below_;
@@ -136,8 +136,8 @@ class DenseScores {
     src_max_ = high;
     for (int64_t j = 0; is_factored_ && j < padded_sources_; j += kLanes<V>) {
       const V gap = -larger(high - load<V>(src + j), V{});  // spare sources may lie above
-      store(src_above_ + j, exp_nonpositive(gap * above));
-      store(src_below_ + j, exp_nonpositive(gap * below));
+      store(src_above_ + j, exp(gap * above));
+      store(src_below_ + j, exp(gap * below));
     }
   }
 

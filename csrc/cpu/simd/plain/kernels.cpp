@@ -1,0 +1,242 @@
+// Plain GAT with narrow heads. A score's gradient is linear in the features, so the dot products of
+// backward.h move out of the loop over edges. With P the softmax and k dropout's factor:
+//
+//   delta_i       = <d_out_i, Σ_j P_ij k_ij value_j>
+//   d_score_dst_i = <d_out_i, Σ_j (slope_ij - Σ_j' P_ij' slope_ij') P_ij k_ij value_j>
+//   d_score_src_j = <value_j, Σ_i slope_ij P_ij k_ij d_out_i> - Σ_i slope_ij P_ij delta_i
+//
+// Forward can find the first two sums on its way. If it saves them, backward goes over the edges once.
+#include "cpu/simd/merge.h"
+#include "cpu/simd/plain/sums.h"
+
+namespace fastgat::cpu::FASTGAT_ISA {
+namespace plain {
+namespace {
+
+template <class T>
+FASTGAT_INLINE Strided<T> rows_of(const View& view, int64_t sample, int64_t row, int64_t column) {
+  return {view ? view.row<T>(sample, row) + column : nullptr, view.row_stride};
+}
+
+// What the pass over targets leaves for backward. The sums are not yet divided by the softmax's.
+struct Found {
+  Strided<float> shift, inverse_sum;
+  Strided<float> raw, centred;  // the sums in delta and in d_score_dst
+
+  // In the tensors of the call, each of which may be absent.
+  static FASTGAT_INLINE Found saved(const Job& job, int64_t sample, int64_t row, int64_t head) {
+    const View &stats = job.problem.stats, &sums = job.sums;
+    const int64_t column = head * job.problem.width;
+    return {rows_of<float>(stats, sample, row, head),
+            rows_of<float>(stats, sample, row, stats.head_stride + head),
+            rows_of<float>(sums, sample, row, column),
+            rows_of<float>(sums, sample, row, sums.head_stride + column)};
+  }
+  static FASTGAT_INLINE Found in_partial(const Job& job, void* partial, int64_t head) {
+    float* at = static_cast<float*>(partial);
+    const int64_t column = head * job.problem.width;
+    return {{at + job.partial.heads[0] + head},
+            {at + job.partial.heads[1] + head},
+            {at + job.partial.value + column},
+            {at + job.partial.features + column}};
+  }
+  // In the place of `RowSums`, as each row of these is used up.
+  static FASTGAT_INLINE Found in_scratch(const Scratch& scratch, int64_t columns) {
+    const auto rows = [](void* array, int64_t stride) {
+      return Strided<float>{static_cast<float*>(array), stride};
+    };
+    return {rows(scratch.per_row[0], kLanes<N>), rows(scratch.per_row[1], kLanes<N>),
+            rows(scratch.sums[0], columns), rows(scratch.sums[1], columns)};
+  }
+};
+
+template <class T, int kPitch>
+FASTGAT_INLINE Summing<T> summing(const Job& job, const Heads<float, kPitch>& heads, const View& features,
+                                  const Scratch& scratch) {
+  const int64_t width = job.problem.width;
+  return {heads.tile,
+          heads.count,
+          width,
+          rows_of<const T>(features, heads.tile.sample, 0, heads.first * width),
+          Weights(scratch),
+          kPitch};
+}
+
+// Fills `found`, and `out` if it is present. A chunk fills its partial results instead.
+template <class T, int kPitch>
+void attend(const Job& job, const Heads<float, kPitch>& heads, const Scratch& scratch, const View& out,
+            const Found& found) {
+  Weigher<kPitch>(job, heads, scratch).forward();
+  const Tile& tile = heads.tile;
+  const RowSums rows(scratch);
+  N *scale = static_cast<N*>(scratch.per_row[3]), *centre = rows.sloped_sum;
+  Summing<T> x = summing<T>(job, heads, job.problem.in.value, scratch);
+  if (tile.partial) {
+    heads.partial(job.partial.heads[0]) = rows.shift[0];
+    heads.partial(job.partial.heads[1]) = rows.sum[0];
+    heads.partial(job.partial.heads[2]) = rows.sloped_sum[0];
+    const Found partial = Found::in_partial(job, tile.partial, heads.first);
+    x.raw = partial.raw;
+    if (found.centred) x.sloped = partial.centred;
+    return sum_features(x);
+  }
+  x.result = rows_of<T>(out, tile.sample, tile.first_row, heads.first * x.width);
+  x.raw = found.raw, x.sloped = found.centred, x.scale = scale, x.centre = centre;
+  for (int64_t r = 0; r < tile.rows; ++r) {
+    const Softmax<N> softmax{rows.shift[r], rows.sum[r]};
+    const N inverse_sum = scale[r] = softmax.inverse_sum();
+    centre[r] = rows.sloped_sum[r] * inverse_sum;
+    if (!found.shift) continue;
+    heads.set({found.shift.data, found.shift.stride}, r, softmax.shift());
+    heads.set({found.inverse_sum.data, found.inverse_sum.stride}, r, inverse_sum);
+  }
+  sum_features(x);
+}
+
+// What `attend` does for a whole row, from a hub's chunks. `found` may lie in the first of them.
+template <class T>
+void attend_hub(const Job& job, const Hub& hub, const View& out, const Found& found) {
+  const int64_t width = job.problem.width;
+  for (int64_t head = 0; head < job.problem.heads; ++head) {
+    const Softmax<float> softmax = merge_softmax<float>(job, hub, head);
+    const float inverse_sum = softmax.inverse_sum();
+    const int64_t column = head * width;
+    const auto merge = [&](int64_t offset, int64_t count, auto* to, float scale) {
+      merge_chunks(hub, offset, count, to, scale,
+                   [&](const float* partial) { return partial[job.partial.heads[0] + head]; });
+    };
+    if (out) merge(job.partial.value + column, width, out.row<T>(hub.sample, hub.row) + column, inverse_sum);
+    if (found.raw) {
+      float centre, *raw = found.raw.data + column, *centred = found.centred.data + column;
+      merge(job.partial.heads[2] + head, 1, &centre, inverse_sum);
+      merge(job.partial.value + column, width, raw, 1);
+      merge(job.partial.features + column, width, centred, 1);
+      for (int64_t d = 0; d < width; ++d) centred[d] -= centre * raw[d];
+    }
+    if (found.shift) found.shift.data[head] = softmax.shift(), found.inverse_sum.data[head] = inverse_sum;
+  }
+}
+
+// Writes d_score_dst and the records of the tile's targets.
+template <class T, int kPitch>
+void record(const Job& job, const Heads<float, kPitch>& given, const Found found) {
+  const Heads<float, kPitch> heads = given;
+  const Tile& tile = heads.tile;
+  const int64_t width = job.problem.width;
+  const auto d_out = rows_of<const T>(job.grads.out, tile.sample, tile.first_row, heads.first * width);
+  const auto dst = heads.scores(job.problem.in.dst), d_dst = heads.scores(job.grads.in.dst);
+  float* records = records_of(job, tile.sample, heads.first) + tile.first_row * kFields * kPitch;
+  for (int64_t r = 0; r < tile.rows; ++r) {
+    d_out.prefetch_after(r, heads.count * width);
+    const N inverse_sum = heads.get({found.inverse_sum.data, found.inverse_sum.stride}, r);
+    const auto dots = [&](Strided<float> sums) FASTGAT_LAMBDA {
+      sums.prefetch_after(r, heads.count * width);
+      const N all = head_dots<kPitch>(d_out[r], sums[r], heads.count, width) * inverse_sum;
+      return inverse_sum == 0 ? N{} : all;  // a node without edges may hold NaN
+    };
+    const auto put = [&](Field field, N v)
+                         FASTGAT_LAMBDA { store_first(records + (r * kFields + field) * kPitch, v, kPitch); };
+    put(kScore, heads.get(dst, tile.first_row + r));
+    put(kShift, heads.get({found.shift.data, found.shift.stride}, r));
+    put(kInverseSum, inverse_sum);
+    put(kDelta, dots(found.raw));
+    heads.set(d_dst, tile.first_row + r, dots(found.centred));
+  }
+}
+
+template <class T, int kPitch>
+void forward_tile(const Job& job, const Tile& tile, const Scratch& scratch) {
+  for_heads<float, kPitch>(job, tile, false, [&](const auto& heads) FASTGAT_LAMBDA {
+    attend<T>(job, heads, scratch, job.result, Found::saved(job, tile.sample, tile.first_row, heads.first));
+  });
+}
+
+template <class T>
+void forward_merge(const Job& job, const Hub& hub) {
+  attend_hub<T>(job, hub, job.result, Found::saved(job, hub.sample, hub.row, 0));
+}
+
+// Sums that were not saved are found again, to the same bits.
+template <class T, int kPitch>
+void deltas_tile(const Job& job, const Tile& tile, const Scratch& scratch) {
+  for_heads<float, kPitch>(job, tile, false, [&](const auto& heads) FASTGAT_LAMBDA {
+    const Found found = job.sums ? Found::saved(job, tile.sample, tile.first_row, heads.first)
+                                 : Found::in_scratch(scratch, heads.count * job.problem.width);
+    if (!job.sums) attend<T>(job, heads, scratch, {}, found);
+    if (!tile.partial) record<T>(job, heads, found);
+  });
+}
+
+template <class T, int kPitch>
+void deltas_merge(const Job& job, const Hub& hub) {
+  if (!job.sums) attend_hub<T>(job, hub, {}, Found::in_partial(job, hub.partials, 0));
+  for_heads<float, kPitch>(job, Tile{hub.sample, hub.row, 1}, false, [&](const auto& heads) FASTGAT_LAMBDA {
+    record<T>(job, heads,
+              job.sums ? Found::saved(job, hub.sample, hub.row, heads.first)
+                       : Found::in_partial(job, hub.partials, heads.first));
+  });
+}
+
+template <class T, int kPitch>
+void sources_tile(const Job& job, const Tile& tile, const Scratch& scratch) {
+  const Runs runs(tile);
+  N* offsets = static_cast<N*>(scratch.per_row[0]);
+  for_heads<float, kPitch>(job, tile, true, [&](const auto& heads) FASTGAT_LAMBDA {
+    Weigher<kPitch>(job, heads, scratch).backward(runs, offsets);
+    Summing<T> x = summing<T>(job, heads, job.grads.out, scratch);
+    const int64_t column = heads.first * x.width, columns = x.heads * x.width;
+    const auto d_value = rows_of<T>(job.grads.in.value, tile.sample, tile.first_row, column);
+    const Found of_runs = Found::in_scratch(scratch, columns);
+    x.tile.ptr = runs.ptr, x.tile.rows = runs.count, x.sloped = of_runs.centred;
+    if (runs.count == tile.rows && !tile.partial) {
+      x.result = d_value;
+    } else {
+      x.raw = of_runs.raw;
+    }
+    sum_features(x);
+
+    const auto value = rows_of<const T>(job.problem.in.value, tile.sample, tile.first_row, column);
+    const auto d_src = heads.scores(job.grads.in.src);
+    for (int64_t r = 0, run = 0; r < tile.rows; ++r) {
+      value.prefetch_after(r, columns);
+      const int64_t first = run;
+      N d_score{};
+      do {
+        d_score += head_dots<kPitch>(value[r], x.sloped[run], x.heads, x.width) - offsets[run];
+      } while (runs.ptr[++run] < tile.end(r));
+      const auto add_runs = [&](auto* to) {
+        add_chunks<float>({0, 0, run - first, x.raw[first], columns}, 0, columns, to);
+      };
+      if (tile.partial) {
+        heads.partial(job.partial.heads[0]) = d_score;
+        add_runs(Found::in_partial(job, tile.partial, heads.first).raw.data);
+      } else {
+        heads.set(d_src, tile.first_row + r, tile.begin(r) < tile.end(r) ? d_score : N{});
+        if (x.raw) add_runs(d_value[r]);
+      }
+    }
+  });
+}
+
+// With the least pitch that holds the heads.
+template <class T, int kPitch = 1>
+AttentionKernels passes(int64_t heads) {
+  if constexpr (kPitch < kLanes<N>) {
+    if (heads > kPitch) return passes<T, 2 * kPitch>(heads);
+  }
+  AttentionKernels k{};
+  k.forward = {forward_tile<T, kPitch>, forward_merge<T>};
+  k.deltas = {deltas_tile<T, kPitch>, deltas_merge<T, kPitch>};
+  k.sources = {sources_tile<T, kPitch>, gradients_merge<T, true>};
+  return k;
+}
+
+}  // namespace
+}  // namespace plain
+
+AttentionKernels plain_attention(const Problem& p) {
+  if (p.dtype == DType::kFloat32) return plain::passes<float>(p.heads);
+  return p.dtype == DType::kFloat16 ? plain::passes<Float16>(p.heads) : plain::passes<BFloat16>(p.heads);
+}
+
+}  // namespace fastgat::cpu::FASTGAT_ISA

@@ -1,0 +1,193 @@
+// Weighted sums of neighbours' features. The heads of a row are taken as one run of columns, a
+// block of vectors at a time, so that the sums stay in registers at any H and D.
+#pragma once
+
+#include "cpu/simd/plain/weights.h"
+
+namespace fastgat::cpu::FASTGAT_ISA::plain {
+
+// Rows from a tile's first on, and columns from the first of its heads.
+template <class T>
+struct Strided {
+  T* data;
+  int64_t stride;
+
+  FASTGAT_INLINE explicit operator bool() const { return data != nullptr; }
+  FASTGAT_INLINE T* operator[](int64_t r) const { return data + r * stride; }
+  // For `head_dots`, whose way through a row hides from the processor that the rows come in order.
+  FASTGAT_INLINE void prefetch_after(int64_t r, int64_t columns) const {
+    if (columns < 16) return;
+    for (int64_t column = 0; column < columns; column += 64 / sizeof(T))
+      __builtin_prefetch((*this)[r + 3] + column);
+  }
+};
+
+// With the sums under the two kinds of `Weights`, a row gets each of these that is present:
+//
+//   result = scale * sum        raw = sum        sloped = sloped_sum - centre * sum
+template <class T>
+struct Summing {
+  Tile tile;
+  int64_t heads, width;
+  Strided<const T> features;  // of every node
+  Weights weights;
+  int64_t pitch;  // of the weights
+  Strided<T> result;
+  Strided<float> raw, sloped;
+  const N *scale, *centre;  // of each row; null stands for 1 and 0
+};
+
+// kCount vectors of type W from `column` on. The last one stops at the row's end, so it may overlap the one
+// before; a row shorter than a vector is `kIsShort`. Runs of kSpan vectors lie in one head, or 0 if unknown.
+template <class W, int kCount, int kSpan = 0, bool kIsShort = false>
+class Block {
+ public:
+  using Vector = W;
+  static constexpr int kVectors = kCount;
+
+  FASTGAT_INLINE Block(int64_t column, int64_t heads, int64_t width)
+      : last_(kSpan || kIsShort
+                  ? (kCount - 1) * kLanes<W>
+                  : std::min<int64_t>((kCount - 1) * kLanes<W>, heads * width - column - kLanes<W>)),
+        columns_(heads * width) {
+    const float per_column = 1.0f / width;
+    unroll<kCount>([&](auto v) FASTGAT_LAMBDA {
+      const W middles = lane_numbers<W>() + (column + offset(v) + 0.5f);
+      head_[v] = __builtin_convertvector(smaller(middles * per_column, splat<W>(heads - 1)), Index);
+      first_head_[v] = head_[v][0];
+    });
+  }
+
+  FASTGAT_INLINE int64_t offset(int v) const { return !kSpan && v == kCount - 1 ? last_ : v * kLanes<W>; }
+  FASTGAT_INLINE int64_t last_column() const { return offset(kCount - 1) + kLanes<W> - 1; }
+  // A number for each head, moved to the lanes of that head's columns in vector v.
+  FASTGAT_INLINE W factor(const float* of_heads, int v) const {
+    if constexpr (kSpan > 0) return splat<W>(of_heads[first_head_[v / kSpan * kSpan]]);
+    return permute(load<N>(of_heads), head_[v]);
+  }
+  template <class T>
+  FASTGAT_INLINE W get(const T* row, int v) const {
+    return kIsShort ? load_first<W>(row, columns_) : load<W>(row + offset(v));
+  }
+  template <class T>
+  FASTGAT_INLINE void set(T* row, int v, W lanes) const {
+    kIsShort ? store_first(row, lanes, columns_) : store(row + offset(v), lanes);
+  }
+  template <class T>
+  FASTGAT_INLINE void prefetch(const T* row) const {
+    unroll<kCount>([&](auto v) FASTGAT_LAMBDA {
+      if constexpr (v * kLanes<W> * sizeof(T) % 64 == 0) __builtin_prefetch(row + v * kLanes<W>);
+    });
+  }
+
+ private:
+  using Index = Vec<int32_t, kLanes<W>>;
+  int64_t last_, columns_;
+  Index head_[kCount];
+  int64_t first_head_[kCount];
+};
+
+template <class T, class B, bool kSloped>
+__attribute__((noinline)) void sum_block(const Summing<T>& shared, int64_t column) {
+  using W = typename B::Vector;
+  const Summing<T> x = shared;  // a copy, which no store can change
+  const B block(column, x.heads, x.width);
+  const char* features = reinterpret_cast<const char*>(x.features.data + column);
+  const auto row_of = [&, stride = x.features.stride * int64_t(sizeof(T))](int64_t node)
+                          FASTGAT_LAMBDA { return reinterpret_cast<const T*>(features + node * stride); };
+  const int32_t* upcoming = x.tile.upcoming_rows(B::kVectors * kLanes<W> * sizeof(T));
+  const bool is_aligned = (uintptr_t(features) | x.features.stride * sizeof(T)) % 64 == 0;
+  for (int64_t r = 0; r < x.tile.rows; ++r) {
+    // The gathers crowd out the processor's own prefetching of the rows that come in order.
+    if constexpr (B::kVectors > 1) {
+      if (x.result) block.prefetch(x.result[r + 1] + column);
+      if (x.raw) block.prefetch(x.raw[r + 1] + column);
+      if (kSloped) block.prefetch(x.sloped[r + 1] + column);
+    }
+    W sums[B::kVectors], sloped_sums[B::kVectors];
+    unroll<B::kVectors>([&](auto v) FASTGAT_LAMBDA { sums[v] = sloped_sums[v] = W{}; });
+    for (int64_t e = x.tile.begin(r), end = x.tile.end(r), at = e * x.pitch; e < end; ++e, at += x.pitch) {
+      const T *other = row_of(x.tile.neighbor[e]), *ahead = row_of(upcoming[e]);
+      asm("" : "+r"(other), "+r"(ahead));  // or each vector gets a base address of its own
+      block.prefetch(ahead);
+      if (!is_aligned) __builtin_prefetch(ahead + block.last_column());
+      unroll<B::kVectors>([&](auto v) FASTGAT_LAMBDA {
+        const W lanes = block.get(other, v);
+        sums[v] = fma(block.factor(x.weights.plain + at, v), lanes, sums[v]);
+        if constexpr (kSloped)
+          sloped_sums[v] = fma(block.factor(x.weights.sloped + at, v), lanes, sloped_sums[v]);
+      });
+    }
+    const auto write = [&](auto rows, auto f) FASTGAT_LAMBDA {
+      auto* row = rows[r] + column;
+      unroll<B::kVectors>([&](auto v) FASTGAT_LAMBDA { block.set(row, v, f(v)); });
+    };
+    const auto times = [&](const N* factors, int v) FASTGAT_LAMBDA {
+      return sums[v] * block.factor(reinterpret_cast<const float*>(factors + r), v);
+    };
+    if (x.result)
+      write(x.result, [&](int v) FASTGAT_LAMBDA { return x.scale ? times(x.scale, v) : sums[v]; });
+    if (x.raw) write(x.raw, [&](int v) FASTGAT_LAMBDA { return sums[v]; });
+    if constexpr (kSloped) {
+      write(x.sloped, [&](int v) FASTGAT_LAMBDA {
+        return x.centre ? sloped_sums[v] - times(x.centre, v) : sloped_sums[v];
+      });
+    }
+  }
+}
+
+// The sums of a block take half of the registers.
+constexpr int kBlockVectors = FASTGAT_VECTOR_BYTES == 64 ? 8 : 4;
+
+template <class T>
+void sum_features(const Summing<T>& x) {
+  const int64_t columns = x.heads * x.width;
+  int64_t column = 0;
+  // Takes blocks while they hold no vector that is not needed.
+  const auto take = [&](auto* kind) FASTGAT_LAMBDA {
+    using B = std::remove_pointer_t<decltype(kind)>;
+    constexpr int64_t kStep = kLanes<typename B::Vector>, kColumns = B::kVectors * kStep;
+    for (; columns - column > kColumns - kStep; column += kColumns) {
+      x.sloped ? sum_block<T, B, true>(x, column) : sum_block<T, B, false>(x, column);
+    }
+  };
+  if (columns < kLanes<N>) {
+    if constexpr (std::is_same_v<T, float>) take(static_cast<Block<N, 1, 0, true>*>(nullptr));
+    return;
+  }
+  if constexpr (kLanes<V> > kLanes<N>) {
+    if (columns < kLanes<V>)
+      return take(static_cast<Block<N, 2>*>(nullptr)), take(static_cast<Block<N, 1>*>(nullptr));
+  }
+  constexpr int kSpan = std::min(32 / kLanes<V>, kBlockVectors);
+  if (x.width % (kSpan * kLanes<V>) == 0) take(static_cast<Block<V, kBlockVectors, kSpan>*>(nullptr));
+  if constexpr (kLanes<V> == kLanes<N>) {
+    if (x.width % kLanes<V> == 0) take(static_cast<Block<V, kBlockVectors, 1>*>(nullptr));
+  }
+  take(static_cast<Block<V, kBlockVectors>*>(nullptr));
+  if constexpr (kBlockVectors > 4) take(static_cast<Block<V, 4>*>(nullptr));
+  take(static_cast<Block<V, 3>*>(nullptr));
+  take(static_cast<Block<V, 2>*>(nullptr));
+  take(static_cast<Block<V, 1>*>(nullptr));
+}
+
+// Each head's dot product of two rows.
+template <int kPitch, class T>
+FASTGAT_INLINE N head_dots(const T* a, const float* b, int64_t heads, int64_t width) {
+  N dots[kLanes<N>];
+  int64_t first[kPitch], column = 0;
+  unroll<kPitch>([&](auto h)
+                     FASTGAT_LAMBDA { dots[h] = N{}, first[h] = std::min<int64_t>(h, heads - 1) * width; });
+  const auto add = [&](auto get) FASTGAT_LAMBDA {
+    unroll<kPitch>([&](auto h) FASTGAT_LAMBDA {
+      dots[h] = fma(get(a + first[h] + column), get(b + first[h] + column), dots[h]);
+    });
+  };
+  for (; column + kLanes<N> <= width; column += kLanes<N>)
+    add([](auto* at) FASTGAT_LAMBDA { return load<N>(at); });
+  if (column < width) add([&](auto* at) FASTGAT_LAMBDA { return load_first<N>(at, width - column); });
+  unroll<kLanes<N>>([&](auto h) FASTGAT_LAMBDA { dots[h] = dots[h % kPitch]; });
+  return sum_each(dots);
+}
+
+}  // namespace fastgat::cpu::FASTGAT_ISA::plain

@@ -1,0 +1,29 @@
+"""The C++ kernels for plain GAT with narrow heads, which the module picks by the same rule as `applies`."""
+
+import torch
+from torch import Tensor
+
+from fastgat._runtime import cpu_module
+from fastgat.backends import cpu
+from fastgat.backends.cpu import backward, forward, weights
+from fastgat.backends.interface import Inputs, Options
+
+__all__ = ["applies", "backward", "forward", "padded_width", "saves_sums", "weights"]
+
+
+def applies(inputs: Inputs, options: Options) -> bool:
+    value, _, _, att, term, bias, weight = inputs
+    if att is not None or term is not None or bias is not None or weight is not None:
+        return False
+    *_, heads, width = value.shape
+    is_narrow = min(heads, 8) * width <= cpu_module.MAX_PLAIN_ROW
+    return is_narrow and value.dtype is not torch.float64 and not options.return_attention
+
+
+def padded_width(width: int, dtype: torch.dtype) -> int:
+    return width if width and dtype is torch.float32 else cpu.padded_width(width, dtype)
+
+
+def saves_sums(out: Tensor) -> bool:
+    """Whether forward should keep two float32 sums for each element of `out`."""
+    return 8 * out.numel() <= cpu_module.MAX_SUMS_BYTES
