@@ -39,7 +39,7 @@ struct Summing {
 
 // kCount vectors of type W from `column` on. The last one stops at the row's end, so it may overlap the one
 // before; a row shorter than a vector is `kIsShort`. Runs of kSpan vectors lie in one head, or 0 if unknown.
-template <class W, int kCount, int kSpan = 0, bool kIsShort = false>
+template <class W, int kCount, int kSpan, bool kIsShort>
 class Block {
  public:
   using Vector = W;
@@ -85,6 +85,12 @@ class Block {
   int64_t last_, columns_;
   Index head_[kCount];
   int64_t first_head_[kCount];
+};
+
+// Names a kind of block.
+template <class W, int kCount, int kSpan = 0, bool kIsShort = false>
+struct Blocks {
+  using Type = Block<W, kCount, kSpan, kIsShort>;
 };
 
 template <class T, class B, bool kSloped>
@@ -136,39 +142,37 @@ __attribute__((noinline)) void sum_block(const Summing<T>& shared, int64_t colum
   }
 }
 
-// The sums of a block take half of the registers.
-constexpr int kBlockVectors = FASTGAT_VECTOR_BYTES == 64 ? 8 : 4;
-
-template <class T>
-void sum_features(const Summing<T>& x) {
+// Covers a row with the largest blocks that waste no vector.
+template <class T, bool kSloped>
+void sum_blocks(const Summing<T>& x) {
   const int64_t columns = x.heads * x.width;
   int64_t column = 0;
-  // Takes blocks while they hold no vector that is not needed.
-  const auto take = [&](auto* kind) FASTGAT_LAMBDA {
-    using B = std::remove_pointer_t<decltype(kind)>;
+  const auto take = [&](auto tag) FASTGAT_LAMBDA {
+    using B = typename decltype(tag)::Type;
     constexpr int64_t kStep = kLanes<typename B::Vector>, kColumns = B::kVectors * kStep;
-    for (; columns - column > kColumns - kStep; column += kColumns) {
-      x.sloped ? sum_block<T, B, true>(x, column) : sum_block<T, B, false>(x, column);
-    }
+    for (; columns - column > kColumns - kStep; column += kColumns) sum_block<T, B, kSloped>(x, column);
   };
-  if (columns < kLanes<N>) {
-    if constexpr (std::is_same_v<T, float>) take(static_cast<Block<N, 1, 0, true>*>(nullptr));
+  if (columns < kLanes<N>) {  // only float32 comes unpadded
+    if constexpr (std::is_same_v<T, float>) take(Blocks<N, 1, 0, true>{});
     return;
   }
   if constexpr (kLanes<V> > kLanes<N>) {
-    if (columns < kLanes<V>)
-      return take(static_cast<Block<N, 2>*>(nullptr)), take(static_cast<Block<N, 1>*>(nullptr));
+    if (columns < kLanes<V>) return take(Blocks<N, 2>{}), take(Blocks<N, 1>{});
   }
-  constexpr int kSpan = std::min(32 / kLanes<V>, kBlockVectors);
-  if (x.width % (kSpan * kLanes<V>) == 0) take(static_cast<Block<V, kBlockVectors, kSpan>*>(nullptr));
+  // The sums take half of the registers. Heads of whole vectors need no others to hold their places.
+  constexpr int kPairs = kLanes<V> == 16 ? 8 : 4, kMost = kSloped || kLanes<V> == 16 ? kPairs : 2 * kPairs;
+  constexpr int kSpan = std::min(32 / kLanes<V>, kPairs);
+  if (x.width % (kSpan * kLanes<V>) == 0) take(Blocks<V, kMost, kSpan>{});
   if constexpr (kLanes<V> == kLanes<N>) {
-    if (x.width % kLanes<V> == 0) take(static_cast<Block<V, kBlockVectors, 1>*>(nullptr));
+    if (x.width % kLanes<V> == 0) take(Blocks<V, kMost, 1>{});
   }
-  take(static_cast<Block<V, kBlockVectors>*>(nullptr));
-  if constexpr (kBlockVectors > 4) take(static_cast<Block<V, 4>*>(nullptr));
-  take(static_cast<Block<V, 3>*>(nullptr));
-  take(static_cast<Block<V, 2>*>(nullptr));
-  take(static_cast<Block<V, 1>*>(nullptr));
+  if constexpr (kPairs > 4) take(Blocks<V, kPairs>{});
+  take(Blocks<V, 4>{}), take(Blocks<V, 3>{}), take(Blocks<V, 2>{}), take(Blocks<V, 1>{});
+}
+
+template <class T>
+void sum_features(const Summing<T>& x) {
+  x.sloped ? sum_blocks<T, true>(x) : sum_blocks<T, false>(x);
 }
 
 // Each head's dot product of two rows.
