@@ -16,7 +16,7 @@ from fastgat.compat.parts import is_plain
 from fastgat.graph import Graph, adjacency_graph
 from fastgat.graph.convert import empty_rows_graph
 from fastgat.nn.checks import check_input, check_size
-from fastgat.nn.projection import project_and_score
+from fastgat.nn.projection import dropped_for, project_and_score
 from fastgat.ops import feature_dropout, gat_attention, two_slope_attention
 from fastgat.ops.checks import check_number, check_rate
 from fastgat.ops.dropout import draw_seed
@@ -204,7 +204,7 @@ class _Model(nn.Module):
             weight = torch.cat([head.W for head in heads], 1)
             check_input(x, "x", weight.t())
             graph = self._kind._graph(adj, x)
-            x = feature_dropout(x, self.dropout, self.training)
+            x = dropped_for(x, weight.t(), check_rate(self.dropout) if self.training else 0.0)
             x = heads[0]._attend(x, graph, weight, torch.stack([head.a for head in heads]))
             # A hook or a foreign layer expects the caller's own `adj`.
             adj = graph if is_plain(out_att, self._kind) else adj

@@ -10,22 +10,24 @@ from torch import Tensor
 from fastgat._runtime import is_traced, is_transformed
 from fastgat.backends import selection
 from fastgat.graph import Graph
-from fastgat.ops import aggregate
+from fastgat.graph.graph import edge_graph
+from fastgat.ops import aggregate, feature_dropout
+from fastgat.ops.dropout import draw_seed, drop_at
 
 # Listing the non-zeros of a dense matrix pays if it is this large and wide, and this share of it is not zero.
 _MIN_ELEMENTS, _MIN_COLUMNS, _MAX_DENSITY = 1 << 18, 128, 0.03
 _SAMPLED_ROWS = 16
+# A larger sparse matrix would push the graphs themselves out of their cache.
+_MAX_CACHED_ENTRIES = 1 << 21
 
 
 def project(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear` for dense or sparse `x`."""
-    if x.layout == torch.strided:
-        entries = _few_entries(x, weight)
-        if entries is None:
-            return F.linear(x, weight, bias)
-        graph = Graph.from_edge_index(entries, (x.shape[1], x.shape[0]))
-        out = aggregate(weight.t(), graph, "sum", edge_weight=x[entries[1], entries[0]])
+    if listed := _listed(x, weight):
+        out = aggregate(weight.t(), listed[0], "sum", edge_weight=listed[1])
         return out if bias is None else out + bias
+    if x.layout == torch.strided:
+        return F.linear(x, weight, bias)
     device = x.device.type
     autocast = torch.is_autocast_enabled(device) and x.dtype != torch.float64
     dtype = torch.get_autocast_dtype(device) if autocast else x.dtype
@@ -36,20 +38,53 @@ def project(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return (out if bias is None else out + bias).to(dtype)
 
 
+def dropped_for(x: Tensor, weight: Tensor, rate: float) -> Tensor:
+    """`feature_dropout(x, rate)`, but as a sparse matrix if `project` would list its non-zeros anyway."""
+    if not rate or x.layout != torch.strided or (entries := _few_entries(x, weight)) is None:
+        return feature_dropout(x, rate)
+    indices = entries.flip(0).long()
+    positions = indices[0] * x.shape[1] + indices[1]
+    values = drop_at(x.take(positions), positions, draw_seed(x.device), rate)
+    return torch.sparse_coo_tensor(indices, values, x.shape, is_coalesced=True, check_invariants=False)
+
+
+def _listed(x: Tensor, weight: Tensor) -> tuple[Graph, Tensor] | None:
+    """x as a graph from columns to rows and its edges' weights, where `aggregate` beats torch's product."""
+    if x.layout == torch.strided:
+        entries = _few_entries(x, weight)
+        return (
+            None
+            if entries is None
+            else (Graph.from_edge_index(entries, x.shape[::-1]), x[entries[1], entries[0]])
+        )
+    if not _suits_kernels(x, weight):
+        return None
+    # Dropout changes the values from step to step, but not their places, which the cache knows.
+    x = x.to_sparse_coo().coalesce()
+    values = x.values()
+    cached = len(values) <= _MAX_CACHED_ENTRIES
+    return edge_graph(x.indices().flip(0), x.shape[::-1], self_loops=False, cached=cached, name="x"), values
+
+
+def _suits_kernels(x: Tensor, weight: Tensor) -> bool:
+    if x.requires_grad or x.dim() != 2 or not x.is_cpu or is_traced(x, weight) or is_transformed():
+        return False
+    if x.numel() < _MIN_ELEMENTS or weight.shape[1] != x.shape[1]:
+        return False
+    if x.dtype != weight.dtype or not weight.is_cpu or torch.is_autocast_enabled("cpu"):
+        return False
+    return selection.select("cpu") == "cpu"
+
+
 def _few_entries(x: Tensor, weight: Tensor) -> Tensor | None:
     """(column, row) of each non-zero, where a constant `x` is nearly all zeros, as bags of words are."""
-    if x.requires_grad or x.dim() != 2 or not x.is_cpu or is_traced(x, weight) or is_transformed():
+    if not _suits_kernels(x, weight) or x.shape[1] < _MIN_COLUMNS:
         return None
-    rows, columns = x.shape
-    if rows * columns < _MIN_ELEMENTS or columns < _MIN_COLUMNS or weight.shape[1] != columns:
-        return None
-    if x.dtype != weight.dtype or not weight.is_cpu or torch.is_autocast_enabled("cpu"):
-        return None
-    sample = x[:: max(rows // _SAMPLED_ROWS, 1)]
-    if selection.select("cpu") != "cpu" or sample.count_nonzero() > 2 * _MAX_DENSITY * sample.numel():
+    sample = x[:: max(len(x) // _SAMPLED_ROWS, 1)]
+    if sample.count_nonzero() > 2 * _MAX_DENSITY * sample.numel():
         return None
     mask = Graph.from_adjacency(x)._structure
-    return mask.edge_index() if mask.num_edges <= _MAX_DENSITY * rows * columns else None
+    return mask.edge_index() if mask.num_edges <= _MAX_DENSITY * x.numel() else None
 
 
 def score_matrix(att: Tensor) -> Tensor:

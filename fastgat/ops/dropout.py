@@ -50,11 +50,14 @@ def _drop_stored(x: Tensor, p: float) -> Tensor:
     return torch.sparse_coo_tensor(x.indices(), values, x.shape, is_coalesced=True, check_invariants=False)
 
 
+def drop_at(values: Tensor, positions: Tensor, seed: Tensor, p: float) -> Tensor:
+    """What `feature_dropout` makes of the elements at these positions of a flattened tensor."""
+    keep = reference.keep_factors(seed, (), positions, 1, p, sum_dtype(values.dtype))
+    return (values * keep.view(values.shape)).to(values.dtype)
+
+
 def _reference(x: Tensor, seed: Tensor, p: float) -> Tensor:
-    position = torch.arange(x.numel(), device=x.device)
-    return (x * reference.keep_factors(seed, (), position, 1, p, sum_dtype(x.dtype)).view(x.shape)).to(
-        x.dtype
-    )
+    return drop_at(x, torch.arange(x.numel(), device=x.device), seed, p)
 
 
 def _drop_elements(x: Tensor, seed: Tensor, p: float) -> Tensor:

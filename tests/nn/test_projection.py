@@ -1,4 +1,4 @@
-"""Dense features that are nearly all zeros are multiplied as a sparse matrix."""
+"""Features that are sparse, or nearly all zeros, are multiplied by `aggregate`."""
 
 import pytest
 import torch
@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 from fastgat.nn import projection
+from fastgat.ops import feature_dropout
 
 
 @pytest.fixture
@@ -22,12 +23,14 @@ def words(density=0.01):
 def assert_is_linear(x):
     leaves = [torch.randn(shape, dtype=x.dtype, requires_grad=True) for shape in ((9, x.shape[1]), (9,))]
     wanted, upstream = [*leaves, *[x] * x.requires_grad], torch.randn(len(x), 9, dtype=x.dtype)
-    ours, plain = projection.project(x, *leaves), F.linear(x, *leaves)
+    ours, plain = projection.project(x, *leaves), F.linear(x.to_dense(), *leaves)
     assert_close(ours, plain, equal_nan=True)
     assert_close(*(torch.autograd.grad(out, wanted, upstream) for out in (ours, plain)), equal_nan=True)
 
 
-@pytest.mark.parametrize("change", [torch.clone, torch.t, torch.zeros_like])
+@pytest.mark.parametrize(
+    "change", [torch.clone, torch.t, torch.zeros_like, torch.Tensor.to_sparse, torch.Tensor.to_sparse_csr]
+)
 def test_the_sparse_product_equals_the_dense_one(sparse_products, change):
     assert_is_linear(change(words()))
     assert sparse_products
@@ -46,3 +49,25 @@ def test_other_features_are_multiplied_densely(sparse_products):
     for x in (words(0.5), zero_where_sampled, words().requires_grad_(), words()[:20]):
         assert_is_linear(x)
     assert not sparse_products
+
+
+def test_repeated_entries_add_up_and_new_values_are_seen(sparse_products):
+    entries = words().to_sparse()
+    for _ in range(2):
+        values = torch.randn(2 * len(entries.values()), dtype=torch.float64)
+        assert_is_linear(
+            torch.sparse_coo_tensor(
+                entries.indices().repeat(1, 2), values, entries.shape, check_invariants=True
+            )
+        )
+    assert len(sparse_products) == 2
+
+
+@pytest.mark.parametrize("change", [torch.clone, torch.t])
+def test_listed_features_lose_the_entries_that_dense_ones_would(change):
+    x = change(words())
+    torch.manual_seed(5)
+    listed = projection.dropped_for(x, x.new_empty(9, x.shape[1]), 0.6)
+    torch.manual_seed(5)
+    assert listed.is_sparse
+    assert torch.equal(listed.to_dense(), feature_dropout(x, 0.6))
