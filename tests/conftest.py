@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -10,6 +11,12 @@ if is_interpreted():
     from tests.triton.interpreter import speed_up
 
     speed_up()
+
+
+def pytest_collection_finish():
+    """Spare the collector its walks over torch's modules and the collected tests."""
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 @pytest.fixture(autouse=True)

@@ -66,7 +66,7 @@ FASTGAT_INLINE Summing<T> summing(const Job& job, const Heads<float, kPitch>& he
 template <class T, int kPitch>
 void attend(const Job& job, const Heads<float, kPitch>& heads, const Scratch& scratch, const View& out,
             const Found& found) {
-  Weigher<kPitch>(job, heads, scratch).forward();
+  weigh_targets(job, heads, scratch);
   const Tile& tile = heads.tile;
   const RowSums rows(scratch);
   N *scale = static_cast<N*>(scratch.per_row[3]), *centre = rows.sloped_sum;
@@ -182,7 +182,7 @@ void sources_tile(const Job& job, const Tile& tile, const Scratch& scratch) {
   const Runs runs(tile);
   N* offsets = static_cast<N*>(scratch.per_row[0]);
   for_heads<float, kPitch>(job, tile, true, [&](const auto& heads) FASTGAT_LAMBDA {
-    Weigher<kPitch>(job, heads, scratch).backward(runs, offsets);
+    weigh_sources(job, heads, scratch, runs, offsets);
     Summing<T> x = summing<T>(job, heads, job.grads.out, scratch);
     const int64_t column = heads.first * x.width, columns = x.heads * x.width;
     const auto d_value = rows_of<T>(job.grads.in.value, tile.sample, tile.first_row, column);

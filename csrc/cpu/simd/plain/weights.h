@@ -67,9 +67,9 @@ class Weigher {
     const auto src = heads_.scores(job_.problem.in.src);
     const auto scores = [&](int64_t node) FASTGAT_LAMBDA { return src.data + node * src.stride; };
     if (kIsDirect && heads_.count == kPitch && !src.is_shared) {
-      weigh_targets(neighbors<1>(scores, [](const float* at) FASTGAT_LAMBDA { return load<N>(at); }));
+      weigh_rows(neighbors<1>(scores, [](const float* at) FASTGAT_LAMBDA { return load<N>(at); }));
     } else {
-      weigh_targets(neighbors<1>(
+      weigh_rows(neighbors<1>(
           scores, [&](float* at) FASTGAT_LAMBDA { return heads_.get({at, 0, src.is_shared}, 0); }));
     }
     drop();
@@ -193,7 +193,7 @@ class Weigher {
   // A shift of 0 needs no pass to find it. A head whose sum this leaves too large or too small is weighed
   // again, with its largest score as the shift.
   template <class Sources>
-  FASTGAT_INLINE void weigh_targets(Sources sources) const {
+  FASTGAT_INLINE void weigh_rows(Sources sources) const {
     const auto dst = heads_.scores(job_.problem.in.dst);
     const RowSums rows(scratch_);
     for (int64_t r = 0; r < heads_.tile.rows; ++r) {
@@ -277,5 +277,17 @@ class Weigher {
   const Scratch& scratch_;
   const Weights weights_;
 };
+
+// Not inlined, so that all dtypes share one copy.
+template <int kPitch>
+__attribute__((noinline)) void weigh_targets(const Job& job, const Heads<float, kPitch>& heads,
+                                             const Scratch& scratch) {
+  Weigher<kPitch>(job, heads, scratch).forward();
+}
+template <int kPitch>
+__attribute__((noinline)) void weigh_sources(const Job& job, const Heads<float, kPitch>& heads,
+                                             const Scratch& scratch, const Runs& runs, N* offsets) {
+  Weigher<kPitch>(job, heads, scratch).backward(runs, offsets);
+}
 
 }  // namespace fastgat::cpu::FASTGAT_ISA::plain
