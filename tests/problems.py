@@ -103,3 +103,15 @@ def assert_matches_reference(problem):
         allowed = (3 if name.startswith("d_") else 2) * largest(plain[name] - truth) + slack
         error = largest(ours[name] - truth)
         assert error <= allowed, f"{name}: error {error:.3g}, allowed {allowed:.3g}"
+
+
+def assert_same_bits_at_any_thread_count(problem):
+    threads, results = torch.get_num_threads(), []
+    try:
+        for count in (1, 2, 5):
+            torch.set_num_threads(count)
+            results.append(problem.differentiate())
+    finally:
+        torch.set_num_threads(threads)
+    for other in results[1:]:
+        torch.testing.assert_close(other, results[0], atol=0, rtol=0)

@@ -19,8 +19,7 @@ bool is_worth_keeping_dots(const Problem& p) {
   return p.num_edges > 0 && head_bytes >= (is_low_degree ? 128 : 256);
 }
 
-// It never depends on whether sums were saved, so that a compiled call, which saves none, gives the same
-// bits.
+// It does not ask whether sums were saved: a compiled call saves none, and must give the same bits.
 Method choose_method(const Problem& p, const Gradients& grads) {
   const Inputs& in = p.in;
   const bool has_terms = in.edge_term || in.edge_bias || in.edge_weight || grads.attention;

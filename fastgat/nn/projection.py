@@ -51,12 +51,9 @@ def dropped_for(x: Tensor, weight: Tensor, rate: float) -> Tensor:
 def _listed(x: Tensor, weight: Tensor) -> tuple[Graph, Tensor] | None:
     """x as a graph from columns to rows and its edges' weights, where `aggregate` beats torch's product."""
     if x.layout == torch.strided:
-        entries = _few_entries(x, weight)
-        return (
-            None
-            if entries is None
-            else (Graph.from_edge_index(entries, x.shape[::-1]), x[entries[1], entries[0]])
-        )
+        if (entries := _few_entries(x, weight)) is None:
+            return None
+        return Graph.from_edge_index(entries, (x.shape[1], x.shape[0])), x[entries[1], entries[0]]
     if not _suits_kernels(x, weight):
         return None
     # Dropout changes the values from step to step, but not their places, which the cache knows.

@@ -7,7 +7,14 @@ import torch
 
 import fastgat
 from fastgat import Graph
-from tests.problems import DTYPES, TERMS, Problem, assert_matches_reference, make_problem
+from tests.problems import (
+    DTYPES,
+    TERMS,
+    Problem,
+    assert_matches_reference,
+    assert_same_bits_at_any_thread_count,
+    make_problem,
+)
 
 both_scores = pytest.mark.parametrize("v2", [False, True], ids=["gat", "gatv2"])
 EVERYTHING = {"terms": TERMS, "dropout": 0.3, "return_attention": True}
@@ -140,15 +147,7 @@ def test_same_bits_at_any_thread_count(target, v2):
     graph = random_mask(3, 210, 150, device=target.device)
     problem = make_problem(graph, 2, 8, v2=v2, batch=(3,), **EVERYTHING)
     problem.tensors["edge_bias"] = problem.tensors["edge_bias"][0, :, :, :1]
-    threads, results = torch.get_num_threads(), []
-    try:
-        for count in (1, 2, 5):
-            torch.set_num_threads(count)
-            results.append(problem.differentiate())
-    finally:
-        torch.set_num_threads(threads)
-    for other in results[1:]:
-        torch.testing.assert_close(other, results[0], atol=0, rtol=0)
+    assert_same_bits_at_any_thread_count(problem)
 
 
 @pytest.mark.parametrize("seed", range(40))

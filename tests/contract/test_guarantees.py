@@ -5,7 +5,7 @@ import torch
 
 import fastgat
 from fastgat import Graph
-from tests.problems import TERMS, hub_graph, make_problem, random_graph
+from tests.problems import TERMS, assert_same_bits_at_any_thread_count, hub_graph, make_problem, random_graph
 
 both_scores = pytest.mark.parametrize("v2", [False, True], ids=["gat", "gatv2"])
 
@@ -43,15 +43,7 @@ def test_same_bits_at_any_thread_count(target, v2, terms):
     problem = make_problem(graph, 8, 8, v2=v2, terms=terms, batch=(3,), dropout=0.5)
     if terms:
         problem.tensors["edge_bias"] = problem.tensors["edge_bias"][0, :, :1]
-    threads, results = torch.get_num_threads(), []
-    try:
-        for count in (1, 2, 5):
-            torch.set_num_threads(count)
-            results.append(problem.differentiate())
-    finally:
-        torch.set_num_threads(threads)
-    for other in results[1:]:
-        torch.testing.assert_close(other, results[0], atol=0, rtol=0)
+    assert_same_bits_at_any_thread_count(problem)
 
 
 @both_scores

@@ -1,15 +1,11 @@
 // The weights of a tile's edges, for plain GAT.
 #pragma once
 
-#include <array>
-
 #include "common/softmax.h"
 #include "cpu/simd/heads.h"
+#include "cpu/simd/plain/steps.h"
 
 namespace fastgat::cpu::FASTGAT_ISA::plain {
-
-using N = Narrow<float>;
-using V = Wide<float>;
 
 // For each of a tile's edges, with dropout's factor: its weight, and that times the activation's slope.
 struct Weights {
@@ -55,7 +51,6 @@ FASTGAT_INLINE float* records_of(const Job& job, int64_t sample, int64_t first_h
          (sample * job.pitch + first_head) * job.problem.by_dst.count * kFields;
 }
 
-// A vector holds kEdges edges of one row, with kPitch lanes each: the fewer heads, the more edges.
 template <int kPitch>
 class Weigher {
  public:
@@ -66,11 +61,13 @@ class Weigher {
   FASTGAT_INLINE void forward() const {
     const auto src = heads_.scores(job_.problem.in.src);
     const auto scores = [&](int64_t node) FASTGAT_LAMBDA { return src.data + node * src.stride; };
-    if (kIsDirect && heads_.count == kPitch && !src.is_shared) {
-      weigh_rows(neighbors<1>(scores, [](const float* at) FASTGAT_LAMBDA { return load<N>(at); }));
+    if (kIsDirect<kPitch> && heads_.count == kPitch && !src.is_shared) {
+      weigh_rows(neighbors<kPitch, 1>(heads_.tile, scratch_, scores,
+                                      [](const float* at) FASTGAT_LAMBDA { return load<N>(at); }));
     } else {
-      weigh_rows(neighbors<1>(
-          scores, [&](float* at) FASTGAT_LAMBDA { return heads_.get({at, 0, src.is_shared}, 0); }));
+      weigh_rows(neighbors<kPitch, 1>(heads_.tile, scratch_, scores, [&](float* at) FASTGAT_LAMBDA {
+        return heads_.get({at, 0, src.is_shared}, 0);
+      }));
     }
     drop();
   }
@@ -79,116 +76,31 @@ class Weigher {
   FASTGAT_INLINE void backward(const Runs& runs, N* offsets) const {
     const auto src = heads_.scores(job_.problem.in.src);
     const float* records = records_of(job_, heads_.tile.sample, heads_.first);
-    const auto targets =
-        neighbors<kFields>([&](int64_t node) FASTGAT_LAMBDA { return records + node * kFields * kPitch; },
-                           [](const float* at) FASTGAT_LAMBDA { return load<N>(at); });
+    const auto targets = neighbors<kPitch, kFields>(
+        heads_.tile, scratch_, [&](int64_t node) FASTGAT_LAMBDA { return records + node * kFields * kPitch; },
+        [](const float* at) FASTGAT_LAMBDA { return load<N>(at); });
     for (int64_t run = 0; run < runs.count; ++run) {
       const V own = own_scores(src, runs.row[run]);
       V offset{};
       const auto exponent = [&](const auto& target) FASTGAT_LAMBDA {
         return heads_.activation(own + target[kScore]) - target[kShift];
       };
-      for_exponentials(runs.ptr[run], runs.ptr[run + 1], targets, exponent,
-                       [&](auto step, const auto& target, V weight) FASTGAT_LAMBDA {
-                         const V z = own + target[kScore], softmax = weight * target[kInverseSum];
-                         // The score of a target's only source has no gradient, where the two sums would
-                         // leave their rounding.
-                         const V sloped = softmax == 1 ? V{} : softmax * heads_.activation.slope(z);
-                         offset = step.own_lanes(fma(sloped, target[kDelta], offset), offset);
-                         put(step.e * kPitch, softmax, sloped);
-                       });
-      offsets[run] = total(offset);
+      const auto take = [&](auto step, const auto& target, V weight) FASTGAT_LAMBDA {
+        const V z = own + target[kScore], softmax = weight * target[kInverseSum];
+        // The score of a target's only source has no gradient, where the sums would leave their rounding.
+        const V sloped = softmax == 1 ? V{} : softmax * heads_.activation.slope(z);
+        offset = step.own_lanes(fma(sloped, target[kDelta], offset), offset);
+        put(step.e * kPitch, softmax, sloped);
+      };
+      for_exponentials<kPitch>(runs.ptr[run], runs.ptr[run + 1], targets, exponent, take);
+      offsets[run] = total<kPitch>(offset);
     }
     drop();
   }
 
  private:
-  static constexpr int kEdges = kLanes<V> / kPitch;
-  // Whether a neighbour's numbers go straight into a vector, and not through a copy for the whole tile.
-  static constexpr bool kIsDirect = kPitch == kLanes<N>;
   // Wider limits spare more rows a second pass, but let less extreme values overflow or flush to zero.
   static constexpr float kLeastSum = 0x1p-16f, kLargestSum = 0x1p22f, kLargestScore = 64;
-
-  // The edges from e on, of which `left` are in the row.
-  template <bool kIsFull>
-  struct Step {
-    int64_t e, left;
-
-    FASTGAT_INLINE V own_lanes(V own, V others) const {
-      if constexpr (kIsFull) return own;
-      return lane_numbers<Vec<int32_t, kLanes<V>>>() / kPitch < int32_t(left) ? own : others;
-    }
-    FASTGAT_INLINE Step moved(int steps) const { return {e + steps * kEdges, left - steps * kEdges}; }
-    // Past the row's end, its last edge.
-    FASTGAT_INLINE int64_t edge(int i) const { return e + (kIsFull ? i : std::min<int64_t>(i, left - 1)); }
-  };
-
-  // Calls f(step, how many steps follow on from it) over the edges from e to `end`, up to kSteps at a time.
-  template <int kSteps, class F>
-  FASTGAT_INLINE void for_steps(int64_t e, int64_t end, F f) const {
-    for (; e <= end - kSteps * kEdges; e += kSteps * kEdges)
-      f(Step<true>{e, 0}, std::integral_constant<int, kSteps>{});
-    constexpr int kLastSteps = kEdges > 1 ? kSteps : kSteps - 1;
-    if constexpr (kLastSteps > 0) {
-      if (e < end) f(Step<false>{e, end - e}, std::integral_constant<int, kLastSteps>{});
-    }
-  }
-
-  // Calls take(step, fields, exp(exponent(fields))) with the neighbours' fields of each step.
-  template <class Neighbors, class Exponent, class Take>
-  FASTGAT_INLINE void for_exponentials(int64_t begin, int64_t end, Neighbors neighbors, Exponent exponent,
-                                       Take take) const {
-    for_steps<kIsDirect ? 2 : 1>(begin, end, [&](auto step, auto steps) FASTGAT_LAMBDA {
-      constexpr int kSteps = steps;
-      decltype(neighbors(step)) fields[kSteps];
-      V x[kSteps];
-      unroll<kSteps>(
-          [&](auto i) FASTGAT_LAMBDA { fields[i] = neighbors(step.moved(i)), x[i] = exponent(fields[i]); });
-      exp_each(x);
-      unroll<kSteps>([&](auto i) FASTGAT_LAMBDA { take(step.moved(i), fields[i], x[i]); });
-    });
-  }
-
-  // A function from a step to its neighbours' kCount fields, which lie at `address(node)` for `get` to load.
-  template <int kCount, class Address, class Get>
-  FASTGAT_INLINE auto neighbors(Address address, Get get) const {
-    const int32_t* neighbor = heads_.tile.neighbor;
-    if constexpr (kIsDirect) {
-      return [=, upcoming = heads_.tile.upcoming(kMaxPrefetchEdges)](auto step) FASTGAT_LAMBDA {
-        auto *first = address(neighbor[step.edge(0)]), *second = address(neighbor[step.edge(kEdges - 1)]);
-        if constexpr (kCount > 1) asm("" : "+r"(first), "+r"(second));  // or each field gets its own address
-        std::array<V, kCount> fields;
-        unroll<kCount>([&](auto i) FASTGAT_LAMBDA {
-          if constexpr (i * kPitch % 16 == 0) {
-            __builtin_prefetch(address(upcoming[step.edge(0)]) + i * kPitch);
-            if constexpr (kEdges > 1)
-              __builtin_prefetch(address(upcoming[step.edge(kEdges - 1)]) + i * kPitch);
-          }
-          fields[i] = join(get(first + i * kPitch), get(second + i * kPitch));
-        });
-        return fields;
-      };
-    } else {
-      std::array<float*, kCount> copies;
-      const int64_t edges = heads_.tile.begin(heads_.tile.rows);
-      unroll<kCount>([&](auto i) FASTGAT_LAMBDA {
-        copies[i] = static_cast<float*>(scratch_.per_edge[2 + i]);
-        store(copies[i] + edges * kPitch, V{});  // a stale subnormal would slow the spare lanes down
-      });
-#pragma GCC unroll 4
-      for (int64_t e = 0; e < edges; ++e) {
-        auto* from = address(neighbor[e]);
-        unroll<kCount>([&](auto i) FASTGAT_LAMBDA {
-          store_first(copies[i] + e * kPitch, get(from + i * kPitch), kPitch);
-        });
-      }
-      return [=](auto step) FASTGAT_LAMBDA {
-        std::array<V, kCount> fields;
-        unroll<kCount>([&](auto i) FASTGAT_LAMBDA { fields[i] = load<V>(copies[i] + step.e * kPitch); });
-        return fields;
-      };
-    }
-  }
 
   // A shift of 0 needs no pass to find it. A head whose sum this leaves too large or too small is weighed
   // again, with its largest score as the shift.
@@ -203,26 +115,26 @@ class Weigher {
         V sum{}, sloped_sum{};
         const auto exponent = [&](const auto& source)
                                   FASTGAT_LAMBDA { return shifted(heads_.activation(own + source[0])); };
-        for_exponentials(begin, end, sources, exponent,
-                         [&](auto step, const auto& source, V weight) FASTGAT_LAMBDA {
-                           const V z = own + source[0];
-                           weight = step.own_lanes(weight, V{});
-                           const V sloped = weight * heads_.activation.slope(z);
-                           sum += weight, sloped_sum += sloped;
-                           put(step.e * kPitch, weight, sloped);
-                         });
-        rows.sloped_sum[r] = total(sloped_sum);
-        return rows.sum[r] = total(sum);
+        const auto take = [&](auto step, const auto& source, V weight) FASTGAT_LAMBDA {
+          const V z = own + source[0];
+          weight = step.own_lanes(weight, V{});
+          const V sloped = weight * heads_.activation.slope(z);
+          sum += weight, sloped_sum += sloped;
+          put(step.e * kPitch, weight, sloped);
+        };
+        for_exponentials<kPitch>(begin, end, sources, exponent, take);
+        rows.sloped_sum[r] = total<kPitch>(sloped_sum);
+        return rows.sum[r] = total<kPitch>(sum);
       };
       const N sum = weigh([](V score) FASTGAT_LAMBDA { return smaller(splat<V>(kLargestScore), score); });
       const auto is_off = (sum < kLeastSum) | (sum > kLargestSum);
       rows.shift[r] = N{};
       if (__builtin_expect(!any(is_off), true)) continue;
       V max = Softmax<V>::empty().max;
-      for_steps<1>(begin, end, [&](auto step, auto) FASTGAT_LAMBDA {
+      for_steps<kPitch, 1>(begin, end, [&](auto step, auto) FASTGAT_LAMBDA {
         max = larger(step.own_lanes(heads_.activation(own + sources(step)[0]), max), max);
       });
-      rows.shift[r] = is_off ? fold(max, [](N a, N b) FASTGAT_LAMBDA { return larger(a, b); }) : N{};
+      rows.shift[r] = is_off ? fold<kPitch>(max, [](N a, N b) FASTGAT_LAMBDA { return larger(a, b); }) : N{};
       const V shift = for_each_edge(Softmax<N>{rows.shift[r]}.shift());
       weigh([&](V score) FASTGAT_LAMBDA { return score - shift; });
     }
@@ -245,7 +157,7 @@ class Weigher {
     } else {
       for (int64_t e = 0; e < edges; ++e) words[e] = dropout_word(uint32_t(tile.edge[e]));
     }
-    for (int64_t at = 0; at < edges * kPitch; at += kLanes<V>, words += kEdges) {
+    for (int64_t at = 0; at < edges * kPitch; at += kLanes<V>, words += kStepEdges<kPitch>) {
       const V kept = heads_.kept(rearranged<kPitch, kLanes<V>>(load<Vec<uint32_t, kLanes<V>>>(words)));
       put(at, load<V>(weights_.plain + at) * kept, load<V>(weights_.sloped + at) * kept);
     }
@@ -256,20 +168,7 @@ class Weigher {
     const int64_t row = heads_.tile.first_row + r;
     __builtin_prefetch(scores.data + (row + 4) * scores.stride);
     const V lanes = for_each_edge(heads_.get(scores, row));
-    return kIsDirect ? lanes : rearranged<1, kPitch>(lanes);
-  }
-  static FASTGAT_INLINE N total(V v) {
-    return fold(v, [](N a, N b) FASTGAT_LAMBDA { return a + b; });
-  }
-  // Joins the edges of each head by f.
-  template <class F>
-  static FASTGAT_INLINE N fold(V v, F f) {
-    N heads = kPackEdges == 1 ? part<0>(v) : f(part<0>(v), part<1>(v));
-    unroll<3>([&](auto step) FASTGAT_LAMBDA {
-      constexpr int kFlip = kLanes<N> / 2 >> step;
-      if constexpr (kFlip >= kPitch) heads = f(heads, rearranged<1, kLanes<N>, kFlip>(heads));
-    });
-    return heads;
+    return kIsDirect<kPitch> ? lanes : rearranged<1, kPitch>(lanes);
   }
 
   const Job& job_;

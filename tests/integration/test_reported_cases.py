@@ -1,4 +1,4 @@
-"""Small cases with known answers from public bug reports, through the PyG and DGL drop-ins."""
+"""Small cases with known answers from public bug reports, through our layers and the drop-ins."""
 
 import gc
 import importlib
@@ -7,21 +7,52 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+import fastgat.nn
 from tests.nn.helpers import random_edges
 
 X = torch.tensor([[1.0], [2.0], [6.0]])
 EDGES = torch.tensor([[1, 2], [0, 0]])
 NO_EDGES = torch.empty(2, 0, dtype=torch.long)
 
-LAYERS = ["pyg.GATConv", "pyg.GATv2Conv", "dgl.GATConv", "dgl.GATv2Conv"]
+LAYERS = [
+    "nn.GraphAttention",
+    "nn.GraphAttentionV2",
+    "pyg.GATConv",
+    "pyg.GATv2Conv",
+    "dgl.GATConv",
+    "dgl.GATv2Conv",
+]
 # DGL's layers add no loops, and its graphs check their own ids.
-pyg_only = pytest.mark.parametrize("make", LAYERS[:2], indirect=True)
+not_dgl = pytest.mark.parametrize("make", LAYERS[:4], indirect=True)
+
+
+def own_layers(kind):
+    class AsPyG(kind):
+        def forward(self, x, edges, return_attention_weights=False):
+            result = super().forward(x, edges, return_attention=return_attention_weights)
+            if return_attention_weights:
+                graph = fastgat.Graph.from_edge_index(edges, x.shape[-2], self_loops=self.self_loops)
+                return result[0], (graph.edge_index, result[1])
+            return result
+
+    @torch.no_grad()
+    def build(k=0.0, loops=False, **options):
+        layer = AsPyG(1, 1, bias=False, self_loops=loops, **options)
+        for parameter in layer.parameters():
+            parameter.zero_()
+        layer.weight.fill_(1)
+        layer.att[0] = k
+        return layer
+
+    return build
 
 
 @pytest.fixture(params=LAYERS)
 def make(request):
     """Builds a layer with W = 1 whose score is LeakyReLU(k · x_source), called as PyG's are."""
     library, name = request.param.split(".")
+    if library == "nn":
+        return own_layers(getattr(fastgat.nn, name))
     dgl = request.getfixturevalue("dgl") if library == "dgl" else None
     if dgl is None:
         pytest.importorskip("torch_geometric")
@@ -76,11 +107,20 @@ def test_no_nodes_give_an_empty_result(make, loops):
     assert make(loops=loops)(X[:0], NO_EDGES).shape == (0, 1)
 
 
+@pytest.mark.parametrize("kind", [fastgat.nn.GraphAttention, fastgat.nn.GraphAttentionV2])
+@pytest.mark.parametrize("loops", [True, False])
+def test_no_nodes_give_an_empty_result_with_edge_features(kind, loops):
+    assert kind(1, 1, self_loops=loops, edge_dim=2)(X[:0], NO_EDGES, edge_attr=torch.empty(0, 2)).shape == (
+        0,
+        1,
+    )
+
+
 def test_parallel_edges_count_twice(make):
     check(make()(X, torch.tensor([[1, 1, 2], [0, 0, 0]])), [3.3333, 0, 0])
 
 
-@pyg_only
+@not_dgl
 def test_added_loops_replace_the_old_ones_and_come_last(make):
     layer = make(loops=True)
     check(layer(X, NO_EDGES), [1, 2, 6])
@@ -114,7 +154,7 @@ def test_first_and_second_derivatives(make):
     check(torch.autograd.grad(first[2, 0], x)[0], [0, 0.0328, -0.0328])
 
 
-@pyg_only
+@not_dgl
 @pytest.mark.parametrize("node", [3, -1])
 def test_a_node_id_out_of_range_is_named(make, node):
     with pytest.raises(IndexError, match=rf"node id {node}\b"):
@@ -129,7 +169,7 @@ def test_edges_edited_in_place_are_seen(make, view):
     check(layer(X, edges), [2, 6, 0])
 
 
-@pytest.mark.parametrize("make", LAYERS[::2], indirect=True)
+@pytest.mark.parametrize("make", [*LAYERS[:2], *LAYERS[2::2]], indirect=True)
 def test_a_new_graph_at_every_step_leaves_nothing_behind(make):
     layer, x, alive = make(1), torch.randn(30, 1), []
     for _ in range(2):
