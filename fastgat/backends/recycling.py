@@ -32,6 +32,10 @@ def recycled(shape: Sequence[int], allocate: Callable[[Sequence[int]], Tensor]) 
     return torch.from_numpy(lent)
 
 
+def clear() -> None:
+    _idle.clear()
+
+
 def _give_back(block: Any) -> None:
     _idle[id(block)] = block
     total = 0

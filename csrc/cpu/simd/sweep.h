@@ -1,5 +1,5 @@
-// The one loop that reads neighbours' features, for a tile and one vector of heads. An operation says what
-// to do with them. Its arithmetic for each edge runs inside this loop, while the next rows are on their way.
+// The general kernels' one loop over neighbours' features, for a tile and one vector of heads. An operation
+// says what to do with them. Its arithmetic for each edge runs in this loop, while the next rows arrive.
 #pragma once
 
 #include <algorithm>
