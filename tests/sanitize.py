@@ -46,7 +46,7 @@ def environment():
         # Python is built without ASan, which must come first, and must find C++'s exceptions when it does.
         "LD_PRELOAD": f"{runtime('libasan.so')} {runtime('libstdc++.so')}",
         "ASAN_OPTIONS": "detect_leaks=0:detect_stack_use_after_return=0:malloc_context_size=0:redzone=64:"
-        "allocator_may_return_null=1",
+        "allocator_may_return_null=1:handle_sigill=1",
     }
 
 
