@@ -18,7 +18,7 @@ include_directories(csrc)
 if(FASTGAT_SANITIZE)
   # At -Og, GCC warns of its own intrinsics.
   add_compile_options(-Og -g1 -Wno-uninitialized -fsanitize=address,undefined -fno-sanitize-recover=all)
-  # These nearly halve the time to compile. Undefined behaviour shows as ASan's report of an ILL, with its line.
+  # These shorten the build. Undefined behaviour shows as ASan's report of an ILL, with its line.
   add_compile_options(-fsanitize-undefined-trap-on-error --param=asan-instrumentation-with-call-threshold=0)
   add_link_options(-fsanitize=address,undefined)
 endif()

@@ -50,12 +50,13 @@ class Runner {
 
   Schedule schedule(const Rows& rows) const {
     const Problem& p = job.problem;
+    const bool has_long_tiles = is_plain_ && p.heads * p.width <= kMaxPlainRow / 2;
     return {rows,
             p.batch,
             p.heads * (p.width + p.channels),
             job.partial.size,
             sum_bytes,
-            is_plain_ ? kPlainTileEdges : kTileEdges};
+            has_long_tiles ? kPlainTileEdges : kTileEdges};
   }
 
   // `d_att`, if given, takes H * C sums from each task.

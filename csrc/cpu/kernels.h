@@ -17,7 +17,7 @@ FASTGAT_INLINE int64_t round_up(int64_t n, int64_t multiple) { return divide_up(
 constexpr int kChunkEdges = 1024;
 constexpr int64_t kMaxTileEdges = 2 * kChunkEdges;
 // Rows share a tile up to these limits, which keep its scratch in the first-level cache. The plain kernels do
-// more for each tile, and keep less for each edge.
+// more for each tile, and on short rows keep less for each edge.
 constexpr int64_t kTileEdges = 128, kPlainTileEdges = 512, kTileRows = 64;
 // They cut rows into runs, of which shorter ones round less and longer ones cost less.
 constexpr int64_t kRunEdges = 64, kMaxRuns = kTileRows + kMaxTileEdges / kRunEdges;
