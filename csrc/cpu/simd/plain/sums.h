@@ -156,14 +156,14 @@ void sum_blocks(const Summing<T>& x) {
     if constexpr (std::is_same_v<T, float>) take(Blocks<N, 1, 0, true>{});
     return;
   }
-  if constexpr (kLanes<V> > kLanes<N>) {
+  if constexpr (!std::is_same_v<V, N>) {
     if (columns < kLanes<V>) return take(Blocks<N, 2>{}), take(Blocks<N, 1>{});
   }
   // The sums take half of the registers. Heads of whole vectors need no others to hold their places.
   constexpr int kPairs = kLanes<V> == 16 ? 8 : 4, kMost = kSloped || kLanes<V> == 16 ? kPairs : 2 * kPairs;
   constexpr int kSpan = std::min(32 / kLanes<V>, kPairs);
   if (x.width % (kSpan * kLanes<V>) == 0) take(Blocks<V, kMost, kSpan>{});
-  if constexpr (kLanes<V> == kLanes<N>) {
+  if constexpr (std::is_same_v<V, N>) {
     if (x.width % kLanes<V> == 0) take(Blocks<V, kMost, 1>{});
   }
   if constexpr (kPairs > 4) take(Blocks<V, kPairs>{});
