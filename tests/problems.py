@@ -115,3 +115,4 @@ def assert_same_bits_at_any_thread_count(problem):
         torch.set_num_threads(threads)
     for other in results[1:]:
         torch.testing.assert_close(other, results[0], atol=0, rtol=0)
+        assert all(torch.equal(other[name].signbit(), first.signbit()) for name, first in results[0].items())

@@ -30,6 +30,9 @@ Method choose_method(const Problem& p, const Gradients& grads) {
   return is_narrow ? Method::kPlain : Method::kGeneral;
 }
 
+// More tasks balance the threads better, but each begins with a search, and with its rows not yet requested.
+constexpr int64_t kTasksPerThread = 32;
+
 class Runner {
  public:
   Runner(const Problem& p, const Gradients& grads, Method method, int threads)
@@ -51,12 +54,10 @@ class Runner {
   Schedule schedule(const Rows& rows) const {
     const Problem& p = job.problem;
     const bool has_long_tiles = is_plain_ && p.heads * p.width <= kMaxPlainRow / 2;
-    return {rows,
-            p.batch,
-            p.heads * (p.width + p.channels),
-            job.partial.size,
-            sum_bytes,
-            has_long_tiles ? kPlainTileEdges : kTileEdges};
+    return {rows, p.batch, p.heads * (p.width + p.channels), job.partial.size, sum_bytes,
+            has_long_tiles ? kPlainTileEdges : kTileEdges,
+            // Only the gradient of att is summed by task, so only its cuts must not follow the thread count.
+            p.is_v2() ? Schedule::kMaxTasks : kTasksPerThread * threads_};
   }
 
   // `d_att`, if given, takes H * C sums from each task.

@@ -1,4 +1,4 @@
-// Cuts sorted edges into tasks of about equal work, and tasks into tiles. The thread count plays no part.
+// Cuts sorted edges into tasks of about equal work, and tasks into tiles.
 #pragma once
 
 #include <vector>
@@ -12,9 +12,12 @@ namespace fastgat::cpu {
 
 class Schedule {
  public:
+  // Enough to balance many cores.
+  static constexpr int64_t kMaxTasks = 1024;
+
   // `row_size` is the number of features gathered per edge; `partial_size` a chunk's results in sums.
   Schedule(const Rows& rows, int64_t batch, int64_t row_size, int64_t partial_size, int64_t sum_bytes,
-           int64_t tile_edges = kTileEdges)
+           int64_t tile_edges = kTileEdges, int64_t max_tasks = kMaxTasks)
       : rows_(rows),
         batch_(batch),
         partial_size_(partial_size),
@@ -23,7 +26,7 @@ class Schedule {
         chunks_(find_chunks(rows)),
         partials_(batch * int64_t(chunks_.size()) * partial_size * sum_bytes) {
     const int64_t total = cost_before(rows.count);
-    task_cost_ = std::max({kTaskFeatures / row_size, 2 * kTileEdges, total / kMaxTasks});
+    task_cost_ = std::max({kTaskFeatures / row_size, 2 * kTileEdges, total / max_tasks});
     row_tasks_ = (total + task_cost_ - 1) / task_cost_;
   }
 
@@ -65,8 +68,8 @@ class Schedule {
  private:
   // A row costs about as much as this many edges.
   static constexpr int64_t kRowCost = 4;
-  // Enough work in a task to hide its hand-over, and enough tasks to balance many cores.
-  static constexpr int64_t kTaskFeatures = 1 << 16, kMaxTasks = 1024;
+  // Enough work in a task to hide its hand-over.
+  static constexpr int64_t kTaskFeatures = 1 << 16;
 
   struct Chunk {
     int64_t row;
@@ -75,13 +78,14 @@ class Schedule {
 
   static std::vector<Chunk> find_chunks(const Rows& rows) {
     std::vector<Chunk> found;
-    for (int64_t slot = 0; slot < rows.ptr[rows.count];) {
-      const int64_t row = row_of_slot(rows, slot);
-      const Chunks<kChunkEdges> chunks{rows.ptr[row], rows.ptr[row + 1]};
-      for (int64_t c = 0; chunks.is_hub() && c < chunks.count(); ++c) {
-        found.push_back({row, {int32_t(chunks.chunk_begin(c)), int32_t(chunks.chunk_end(c))}});
+    for (int64_t first = 0, last; first < rows.count; first = last) {
+      last = std::min(first + kTileRows, rows.count);
+      if (!Chunks<kChunkEdges>{rows.ptr[first], rows.ptr[last]}.is_hub()) continue;  // not even together
+      for (int64_t row = first; row < last; ++row) {
+        const Chunks<kChunkEdges> chunks{rows.ptr[row], rows.ptr[row + 1]};
+        for (int64_t c = 0; chunks.is_hub() && c < chunks.count(); ++c)
+          found.push_back({row, {int32_t(chunks.chunk_begin(c)), int32_t(chunks.chunk_end(c))}});
       }
-      slot = chunks.end + 2 * kChunkEdges - 1;  // the next hub cannot end before this
     }
     return found;
   }

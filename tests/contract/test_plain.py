@@ -5,7 +5,13 @@ import torch
 
 from fastgat import Graph
 from fastgat.backends import cpu_plain
-from tests.problems import assert_matches_reference, hub_graph, make_problem, random_graph
+from tests.problems import (
+    assert_matches_reference,
+    assert_same_bits_at_any_thread_count,
+    hub_graph,
+    make_problem,
+    random_graph,
+)
 
 pytestmark = pytest.mark.native
 # Around the sums at which a row needs a shift, and far beyond them.
@@ -104,3 +110,19 @@ def test_sums_are_saved_up_to_32_mib(target, targets, floats):
     expected = floats if problem.graph.device.type == "cpu" else 16
     assert sum(sizes) - sum(t.numel() for t in leaves.values()) == targets * expected
     assert_matches_reference(problem)
+
+
+def test_the_bits_do_not_depend_on_the_layout_of_the_scores(target):
+    problem = with_offsets(make_problem(hub_graph([70, 2100], 500, target.device), 16, 8, dropout=0.3))
+    shared = problem.tensors["score_src"][:, :1].expand(-1, 16)
+    results = []
+    for scores in (shared, shared.contiguous()):
+        torch.manual_seed(0)
+        results += problem(score_src=scores)
+    assert torch.equal(*results)
+
+
+@pytest.mark.parametrize(("heads", "width"), [(8, 8), (3, 20)])
+def test_the_bits_do_not_depend_on_where_the_threads_cut_the_rows(target, heads, width):
+    graph = hub_graph(range(65, 265, 2), 8000, target.device)
+    assert_same_bits_at_any_thread_count(with_offsets(make_problem(graph, heads, width)))

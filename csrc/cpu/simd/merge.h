@@ -12,7 +12,7 @@ template <class S, class T, class Factor>
 void merge_chunks(const Hub& hub, int64_t offset, int64_t count, T* to, S scale, Factor factor) {
   const auto sum = [&](int64_t column, auto get) FASTGAT_LAMBDA {
     const S* partial = static_cast<const S*>(hub.partials);
-    decltype(get(partial)) total{};
+    auto total = -decltype(get(partial)){};  // so that a single chunk keeps its bits, even those of -0
     for (int64_t c = 0; c < hub.chunks; ++c, partial += hub.stride)
       total += get(partial + offset + column) * factor(partial);
     return total * scale;

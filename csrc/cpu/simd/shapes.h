@@ -113,6 +113,11 @@ struct PairedHeads : FixedShape<V, 4, 16> {
   };
 };
 
+// A full vector of heads of 8.
+template <class S>
+using Eights =
+    std::conditional_t<(kPackEdges > 1), PairedHeads<Wide<S>>, FixedShape<Narrow<S>, kLanes<Narrow<S>>, 8>>;
+
 // Any heads, with D = kWidth or, if that is 0, any D of at least one vector. Sums stay in the first-level
 // cache, and a group of edges shares each load and store of them.
 template <class V, int kWidth = 0, int kGroupEdges = 2>
@@ -159,8 +164,7 @@ FASTGAT_INLINE void with_shape(int64_t heads, int64_t width, F f) {
     constexpr int kBlock = kLanes<Narrow<S>>;
     constexpr bool kHasWide = sizeof(Wide<S>) > kNarrowBytes;
     if constexpr (kTuning == Tuning::kFixed) {
-      using Eights = std::conditional_t<kHasWide, PairedHeads<Wide<S>>, FixedShape<Narrow<S>, kBlock, 8>>;
-      if (heads == kBlock && width == 8) return f(Eights{});
+      if (heads == kBlock && width == 8) return f(Eights<S>{});
       if constexpr (kHasWide) {
         if (heads == kBlock && width == 32) return f(WideHeads<Wide<S>>{});
       } else if constexpr (kBlock == 8) {

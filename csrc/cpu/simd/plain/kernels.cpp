@@ -7,48 +7,12 @@
 //
 // Forward can find the first two sums on its way. If it saves them, backward goes over the edges once.
 #include "cpu/simd/merge.h"
+#include "cpu/simd/plain/merged.h"
 #include "cpu/simd/plain/sums.h"
 
 namespace fastgat::cpu::FASTGAT_ISA {
 namespace plain {
 namespace {
-
-template <class T>
-FASTGAT_INLINE Strided<T> rows_of(const View& view, int64_t sample, int64_t row, int64_t column) {
-  return {view ? view.row<T>(sample, row) + column : nullptr, view.row_stride};
-}
-
-// What the pass over targets leaves for backward. The sums are not yet divided by the softmax's.
-struct Found {
-  Strided<float> shift, inverse_sum;
-  Strided<float> raw, centred;  // the sums in delta and in d_score_dst
-
-  // In the tensors of the call, each of which may be absent.
-  static FASTGAT_INLINE Found saved(const Job& job, int64_t sample, int64_t row, int64_t head) {
-    const View &stats = job.problem.stats, &sums = job.sums;
-    const int64_t column = head * job.problem.width;
-    return {rows_of<float>(stats, sample, row, head),
-            rows_of<float>(stats, sample, row, stats.head_stride + head),
-            rows_of<float>(sums, sample, row, column),
-            rows_of<float>(sums, sample, row, sums.head_stride + column)};
-  }
-  static FASTGAT_INLINE Found in_partial(const Job& job, void* partial, int64_t head) {
-    float* at = static_cast<float*>(partial);
-    const int64_t column = head * job.problem.width;
-    return {{at + job.partial.heads[0] + head},
-            {at + job.partial.heads[1] + head},
-            {at + job.partial.value + column},
-            {at + job.partial.features + column}};
-  }
-  // In the place of `RowSums`, as each row of these is used up.
-  static FASTGAT_INLINE Found in_scratch(const Scratch& scratch, int64_t columns) {
-    const auto rows = [](void* array, int64_t stride) {
-      return Strided<float>{static_cast<float*>(array), stride};
-    };
-    return {rows(scratch.per_row[0], kLanes<N>), rows(scratch.per_row[1], kLanes<N>),
-            rows(scratch.sums[0], columns), rows(scratch.sums[1], columns)};
-  }
-};
 
 template <class T, int kPitch>
 FASTGAT_INLINE Summing<T> summing(const Job& job, const Heads<float, kPitch>& heads, const View& features,
@@ -66,30 +30,31 @@ FASTGAT_INLINE Summing<T> summing(const Job& job, const Heads<float, kPitch>& he
 template <class T, int kPitch>
 void attend(const Job& job, const Heads<float, kPitch>& heads, const Scratch& scratch, const View& out,
             const Found& found) {
-  weigh_targets(job, heads, scratch);
   const Tile& tile = heads.tile;
-  const RowSums rows(scratch);
-  N *scale = static_cast<N*>(scratch.per_row[3]), *centre = rows.sloped_sum;
+  RowSums rows[kTileRows];
   Summing<T> x = summing<T>(job, heads, job.problem.in.value, scratch);
   if (tile.partial) {
-    heads.partial(job.partial.heads[0]) = rows.shift[0];
-    heads.partial(job.partial.heads[1]) = rows.sum[0];
-    heads.partial(job.partial.heads[2]) = rows.sloped_sum[0];
+    weigh_targets(job, heads, scratch, rows);
+    heads.partial(job.partial.heads[0]) = rows->shift;
+    heads.partial(job.partial.heads[1]) = rows->sum;
+    heads.partial(job.partial.heads[2]) = rows->sloped_sum;
     const Found partial = Found::in_partial(job, tile.partial, heads.first);
     x.raw = partial.raw;
     if (found.centred) x.sloped = partial.centred;
     return sum_features(x);
   }
   x.result = rows_of<T>(out, tile.sample, tile.first_row, heads.first * x.width);
-  x.raw = found.raw, x.sloped = found.centred, x.scale = scale, x.centre = centre;
-  for (int64_t r = 0; r < tile.rows; ++r) {
-    const Softmax<N> softmax{rows.shift[r], rows.sum[r]};
-    const N inverse_sum = scale[r] = softmax.inverse_sum();
-    centre[r] = rows.sloped_sum[r] * inverse_sum;
-    if (!found.shift) continue;
-    heads.set({found.shift.data, found.shift.stride}, r, softmax.shift());
-    heads.set({found.inverse_sum.data, found.inverse_sum.stride}, r, inverse_sum);
+  if constexpr (kMayMerge<T, kPitch>) {
+    if (are_eights(job, heads) && has_whole_scores(job, heads))
+      return (found.raw ? attend_merged<true> : attend_merged<false>)(job, heads, scratch, x.result, found);
   }
+  weigh_targets(job, heads, scratch, rows);
+  N *scale = static_cast<N*>(scratch.per_row[2]), *centre = static_cast<N*>(scratch.per_row[3]);
+  for (int64_t r = 0; r < tile.rows; ++r) {
+    const RowFactors factors = found.note(heads, r, rows[r]);
+    scale[r] = factors.scale, centre[r] = factors.centre;
+  }
+  x.raw = found.raw, x.sloped = found.centred, x.scale = scale, x.centre = centre;
   sum_features(x);
 }
 
@@ -182,7 +147,9 @@ void sources_tile(const Job& job, const Tile& tile, const Scratch& scratch) {
   const Runs runs(tile);
   N* offsets = static_cast<N*>(scratch.per_row[0]);
   for_heads<float, kPitch>(job, tile, true, [&](const auto& heads) FASTGAT_LAMBDA {
-    weigh_sources(job, heads, scratch, runs, offsets);
+    if constexpr (kMayMerge<T, kPitch>) {
+      if (are_eights(job, heads)) return sources_merged(job, heads, scratch, runs);
+    }
     Summing<T> x = summing<T>(job, heads, job.grads.out, scratch);
     const int64_t column = heads.first * x.width, columns = x.heads * x.width;
     const auto d_value = rows_of<T>(job.grads.in.value, tile.sample, tile.first_row, column);
@@ -193,12 +160,13 @@ void sources_tile(const Job& job, const Tile& tile, const Scratch& scratch) {
     } else {
       x.raw = of_runs.raw;
     }
+    const auto value = rows_of<const T>(job.problem.in.value, tile.sample, tile.first_row, column);
+    x.wanted = value, x.row_of = runs.row;
+    weigh_sources(job, heads, scratch, runs, offsets);
     sum_features(x);
 
-    const auto value = rows_of<const T>(job.problem.in.value, tile.sample, tile.first_row, column);
     const auto d_src = heads.scores(job.grads.in.src);
     for (int64_t r = 0, run = 0; r < tile.rows; ++r) {
-      value.prefetch_after(r, columns);
       const int64_t first = run;
       N d_score{};
       do {

@@ -45,10 +45,10 @@ FASTGAT_INLINE void for_steps(int64_t e, int64_t end, F f) {
 }
 
 // Calls take(step, fields, exp(exponent(fields))) with the neighbours' fields of each step.
-template <int kPitch, class Neighbors, class Exponent, class Take>
+template <int kPitch, int kMostSteps, class Neighbors, class Exponent, class Take>
 FASTGAT_INLINE void for_exponentials(int64_t begin, int64_t end, Neighbors neighbors, Exponent exponent,
                                      Take take) {
-  for_steps<kPitch, kIsDirect<kPitch> ? 2 : 1>(begin, end, [&](auto step, auto steps) FASTGAT_LAMBDA {
+  for_steps<kPitch, kMostSteps>(begin, end, [&](auto step, auto steps) FASTGAT_LAMBDA {
     constexpr int kSteps = steps;
     decltype(neighbors(step)) fields[kSteps];
     V x[kSteps];

@@ -6,22 +6,6 @@
 
 namespace fastgat::cpu::FASTGAT_ISA::plain {
 
-// Rows from a tile's first on, and columns from the first of its heads.
-template <class T>
-struct Strided {
-  T* data;
-  int64_t stride;
-
-  FASTGAT_INLINE explicit operator bool() const { return data != nullptr; }
-  FASTGAT_INLINE T* operator[](int64_t r) const { return data + r * stride; }
-  // For `head_dots`, whose way through a row hides from the processor that the rows come in order.
-  FASTGAT_INLINE void prefetch_after(int64_t r, int64_t columns) const {
-    if (columns < 16) return;
-    for (int64_t column = 0; column < columns; column += 64 / sizeof(T))
-      __builtin_prefetch((*this)[r + 3] + column);
-  }
-};
-
 // With the sums under the two kinds of `Weights`, a row gets each of these that is present:
 //
 //   result = scale * sum        raw = sum        sloped = sloped_sum - centre * sum
@@ -35,6 +19,8 @@ struct Summing {
   Strided<T> result;
   Strided<float> raw, sloped;
   const N *scale, *centre;  // of each row; null stands for 1 and 0
+  Strided<const T> wanted;  // what the caller reads next, of which row r requests `row_of[r]`
+  const int32_t* row_of;
 };
 
 // kCount vectors of type W from `column` on. The last one stops at the row's end, so it may overlap the one
@@ -109,6 +95,7 @@ __attribute__((noinline)) void sum_block(const Summing<T>& shared, int64_t colum
       if (x.result) block.prefetch(x.result[r + 1] + column);
       if (x.raw) block.prefetch(x.raw[r + 1] + column);
       if (kSloped) block.prefetch(x.sloped[r + 1] + column);
+      if (kSloped && x.wanted) block.prefetch(x.wanted[x.row_of[r]] + column);
     }
     W sums[B::kVectors], sloped_sums[B::kVectors];
     unroll<B::kVectors>([&](auto v) FASTGAT_LAMBDA { sums[v] = sloped_sums[v] = W{}; });
@@ -173,25 +160,6 @@ void sum_blocks(const Summing<T>& x) {
 template <class T>
 void sum_features(const Summing<T>& x) {
   x.sloped ? sum_blocks<T, true>(x) : sum_blocks<T, false>(x);
-}
-
-// Each head's dot product of two rows.
-template <int kPitch, class T>
-FASTGAT_INLINE N head_dots(const T* a, const float* b, int64_t heads, int64_t width) {
-  N dots[kLanes<N>];
-  int64_t first[kPitch], column = 0;
-  unroll<kPitch>([&](auto h)
-                     FASTGAT_LAMBDA { dots[h] = N{}, first[h] = std::min<int64_t>(h, heads - 1) * width; });
-  const auto add = [&](auto get) FASTGAT_LAMBDA {
-    unroll<kPitch>([&](auto h) FASTGAT_LAMBDA {
-      dots[h] = fma(get(a + first[h] + column), get(b + first[h] + column), dots[h]);
-    });
-  };
-  for (; column + kLanes<N> <= width; column += kLanes<N>)
-    add([](auto* at) FASTGAT_LAMBDA { return load<N>(at); });
-  if (column < width) add([&](auto* at) FASTGAT_LAMBDA { return load_first<N>(at, width - column); });
-  unroll<kLanes<N>>([&](auto h) FASTGAT_LAMBDA { dots[h] = dots[h % kPitch]; });
-  return sum_each(dots);
 }
 
 }  // namespace fastgat::cpu::FASTGAT_ISA::plain

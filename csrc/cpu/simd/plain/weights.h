@@ -1,9 +1,7 @@
 // The weights of a tile's edges, for plain GAT.
 #pragma once
 
-#include "common/softmax.h"
-#include "cpu/simd/heads.h"
-#include "cpu/simd/plain/steps.h"
+#include "cpu/simd/plain/rows.h"
 
 namespace fastgat::cpu::FASTGAT_ISA::plain {
 
@@ -13,17 +11,6 @@ struct Weights {
 
   FASTGAT_INLINE explicit Weights(const Scratch& scratch)
       : plain(static_cast<float*>(scratch.per_edge[0])), sloped(static_cast<float*>(scratch.per_edge[1])) {}
-};
-
-// What `Weigher::forward` finds for each of a tile's rows.
-struct RowSums {
-  N* shift;  // -inf without a finite score
-  N *sum, *sloped_sum;
-
-  FASTGAT_INLINE explicit RowSums(const Scratch& scratch)
-      : shift(static_cast<N*>(scratch.per_row[0])),
-        sum(static_cast<N*>(scratch.per_row[1])),
-        sloped_sum(static_cast<N*>(scratch.per_row[2])) {}
 };
 
 // A tile's rows, cut into runs of edges. A source's score gradient is the difference of two sums, which would
@@ -42,38 +29,31 @@ struct Runs {
   }
 };
 
-// All that a source needs of a target.
-enum Field { kScore, kShift, kInverseSum, kDelta, kFields };
-
-// The records of one sample and vector of heads: `kFields * pitch` numbers for each target.
-FASTGAT_INLINE float* records_of(const Job& job, int64_t sample, int64_t first_head) {
-  return static_cast<float*>(job.targets) +
-         (sample * job.pitch + first_head) * job.problem.by_dst.count * kFields;
-}
-
+// Finds weights row by row, and hands them to a sink:
+//
+//   kSteps                         how many steps it has registers for
+//   start(r)                       before the edges of row or run r, and again if they are weighed again
+//   add(step, weight, sloped)      for each step, without dropout's factor
+//   finish(r, sums)                after them, with forward's `RowSums` or backward's offset
 template <int kPitch>
 class Weigher {
  public:
   FASTGAT_INLINE Weigher(const Job& job, const Heads<float, kPitch>& heads, const Scratch& scratch)
-      : job_(job), heads_(heads), scratch_(scratch), weights_(scratch) {}
+      : job_(job), heads_(heads), scratch_(scratch) {}
 
-  // exp(score - shift) on a tile of targets.
-  FASTGAT_INLINE void forward() const {
+  // exp(score - shift) on a tile of targets. With kIsWhole, the sources' scores fill whole vectors.
+  template <bool kIsWhole, class Sink>
+  FASTGAT_INLINE void forward(Sink& sink) const {
     const auto src = heads_.scores(job_.problem.in.src);
     const auto scores = [&](int64_t node) FASTGAT_LAMBDA { return src.data + node * src.stride; };
-    if (kIsDirect<kPitch> && heads_.count == kPitch && !src.is_shared) {
-      weigh_rows(neighbors<kPitch, 1>(heads_.tile, scratch_, scores,
-                                      [](const float* at) FASTGAT_LAMBDA { return load<N>(at); }));
-    } else {
-      weigh_rows(neighbors<kPitch, 1>(heads_.tile, scratch_, scores, [&](float* at) FASTGAT_LAMBDA {
-        return heads_.get({at, 0, src.is_shared}, 0);
-      }));
-    }
-    drop();
+    weigh_rows(sink, neighbors<kPitch, 1>(heads_.tile, scratch_, scores, [&](float* at) FASTGAT_LAMBDA {
+                 return kIsWhole ? load<N>(at) : heads_.get({at, 0, src.is_shared}, 0);
+               }));
   }
 
-  // The softmax P on a tile of sources. `offsets` takes each run's sum of slope * P * delta.
-  FASTGAT_INLINE void backward(const Runs& runs, N* offsets) const {
+  // The softmax P on a tile of sources. A run's offset is its sum of slope * P * delta.
+  template <class Sink>
+  FASTGAT_INLINE void backward(const Runs& runs, Sink& sink) const {
     const auto src = heads_.scores(job_.problem.in.src);
     const float* records = records_of(job_, heads_.tile.sample, heads_.first);
     const auto targets = neighbors<kPitch, kFields>(
@@ -90,12 +70,12 @@ class Weigher {
         // The score of a target's only source has no gradient, where the sums would leave their rounding.
         const V sloped = softmax == 1 ? V{} : softmax * heads_.activation.slope(z);
         offset = step.own_lanes(fma(sloped, target[kDelta], offset), offset);
-        put(step.e * kPitch, softmax, sloped);
+        sink.add(step, softmax, sloped);
       };
-      for_exponentials<kPitch>(runs.ptr[run], runs.ptr[run + 1], targets, exponent, take);
-      offsets[run] = total<kPitch>(offset);
+      sink.start(run);
+      for_exponentials<kPitch, Sink::kSteps>(runs.ptr[run], runs.ptr[run + 1], targets, exponent, take);
+      sink.finish(run, total<kPitch>(offset));
     }
-    drop();
   }
 
  private:
@@ -104,13 +84,13 @@ class Weigher {
 
   // A shift of 0 needs no pass to find it. A head whose sum this leaves too large or too small is weighed
   // again, with its largest score as the shift.
-  template <class Sources>
-  FASTGAT_INLINE void weigh_rows(Sources sources) const {
+  template <class Sink, class Sources>
+  FASTGAT_INLINE void weigh_rows(Sink& sink, Sources sources) const {
     const auto dst = heads_.scores(job_.problem.in.dst);
-    const RowSums rows(scratch_);
     for (int64_t r = 0; r < heads_.tile.rows; ++r) {
       const V own = own_scores(dst, r);
       const int64_t begin = heads_.tile.begin(r), end = heads_.tile.end(r);
+      RowSums row{};
       const auto weigh = [&](auto shifted) FASTGAT_LAMBDA {
         V sum{}, sloped_sum{};
         const auto exponent = [&](const auto& source)
@@ -120,46 +100,24 @@ class Weigher {
           weight = step.own_lanes(weight, V{});
           const V sloped = weight * heads_.activation.slope(z);
           sum += weight, sloped_sum += sloped;
-          put(step.e * kPitch, weight, sloped);
+          sink.add(step, weight, sloped);
         };
-        for_exponentials<kPitch>(begin, end, sources, exponent, take);
-        rows.sloped_sum[r] = total<kPitch>(sloped_sum);
-        return rows.sum[r] = total<kPitch>(sum);
+        sink.start(r);
+        for_exponentials<kPitch, Sink::kSteps>(begin, end, sources, exponent, take);
+        row.sum = total<kPitch>(sum), row.sloped_sum = total<kPitch>(sloped_sum);
       };
-      const N sum = weigh([](V score) FASTGAT_LAMBDA { return smaller(splat<V>(kLargestScore), score); });
-      const auto is_off = (sum < kLeastSum) | (sum > kLargestSum);
-      rows.shift[r] = N{};
-      if (__builtin_expect(!any(is_off), true)) continue;
-      V max = Softmax<V>::empty().max;
-      for_steps<kPitch, 1>(begin, end, [&](auto step, auto) FASTGAT_LAMBDA {
-        max = larger(step.own_lanes(heads_.activation(own + sources(step)[0]), max), max);
-      });
-      rows.shift[r] = is_off ? fold<kPitch>(max, [](N a, N b) FASTGAT_LAMBDA { return larger(a, b); }) : N{};
-      const V shift = for_each_edge(Softmax<N>{rows.shift[r]}.shift());
-      weigh([&](V score) FASTGAT_LAMBDA { return score - shift; });
-    }
-  }
-
-  // It may write past a row, so rows are put in order.
-  FASTGAT_INLINE void put(int64_t at, V weight, V sloped) const {
-    store(weights_.plain + at, weight), store(weights_.sloped + at, sloped);
-  }
-
-  FASTGAT_INLINE void drop() const {
-    if (!heads_.has_dropout) return;
-    const Tile& tile = heads_.tile;
-    uint32_t* words = static_cast<uint32_t*>(scratch_.per_edge[2]);
-    const int64_t edges = tile.begin(tile.rows);
-    if (job_.problem.is_dense) {
-      for (int64_t r = 0; r < tile.rows; ++r) {
-        for (int64_t e = tile.begin(r); e < tile.end(r); ++e) words[e] = dropout_word(heads_.edge_id(r, e));
+      weigh([](V score) FASTGAT_LAMBDA { return smaller(splat<V>(kLargestScore), score); });
+      const auto is_off = (row.sum < kLeastSum) | (row.sum > kLargestSum);
+      if (__builtin_expect(any(is_off), false)) {
+        V max = Softmax<V>::empty().max;
+        for_steps<kPitch, 1>(begin, end, [&](auto step, auto) FASTGAT_LAMBDA {
+          max = larger(step.own_lanes(heads_.activation(own + sources(step)[0]), max), max);
+        });
+        row.shift = is_off ? fold<kPitch>(max, [](N a, N b) FASTGAT_LAMBDA { return larger(a, b); }) : N{};
+        const V shift = for_each_edge(Softmax<N>{row.shift}.shift());
+        weigh([&](V score) FASTGAT_LAMBDA { return score - shift; });
       }
-    } else {
-      for (int64_t e = 0; e < edges; ++e) words[e] = dropout_word(uint32_t(tile.edge[e]));
-    }
-    for (int64_t at = 0; at < edges * kPitch; at += kLanes<V>, words += kStepEdges<kPitch>) {
-      const V kept = heads_.kept(rearranged<kPitch, kLanes<V>>(load<Vec<uint32_t, kLanes<V>>>(words)));
-      put(at, load<V>(weights_.plain + at) * kept, load<V>(weights_.sloped + at) * kept);
+      sink.finish(r, row);
     }
   }
 
@@ -174,19 +132,72 @@ class Weigher {
   const Job& job_;
   const Heads<float, kPitch> heads_;
   const Scratch& scratch_;
-  const Weights weights_;
 };
+
+// A sink that leaves a tile's weights in scratch, and passes what ends a row on to `finish`.
+template <int kPitch, class Finish>
+struct Stored {
+  static constexpr int kSteps = kIsDirect<kPitch> ? 2 : 1;
+  Weights weights;
+  Finish finish;
+
+  FASTGAT_INLINE void start(int64_t) const {}
+  // It may write past a row, so rows come in order.
+  template <class Step>
+  FASTGAT_INLINE void add(Step step, V weight, V sloped) const {
+    store(weights.plain + step.e * kPitch, weight), store(weights.sloped + step.e * kPitch, sloped);
+  }
+};
+
+// Calls f(place among the weights, dropout's factors) on each vector of a tile's edges, if there is dropout.
+template <int kPitch, class F>
+FASTGAT_INLINE void for_kept(const Job& job, const Heads<float, kPitch> heads, const Scratch& scratch, F f) {
+  if (!heads.has_dropout) return;
+  const Tile& tile = heads.tile;
+  uint32_t* words = static_cast<uint32_t*>(scratch.per_edge[2]);
+  const int64_t edges = tile.begin(tile.rows);
+  if (job.problem.is_dense) {
+    for (int64_t r = 0; r < tile.rows; ++r) {
+      for (int64_t e = tile.begin(r); e < tile.end(r); ++e) words[e] = dropout_word(heads.edge_id(r, e));
+    }
+  } else {
+    for (int64_t e = 0; e < edges; ++e) words[e] = dropout_word(uint32_t(tile.edge[e]));
+  }
+  for (int64_t at = 0; at < edges * kPitch; at += kLanes<V>, words += kStepEdges<kPitch>) {
+    f(at, heads.kept(rearranged<kPitch, kLanes<V>>(load<Vec<uint32_t, kLanes<V>>>(words))));
+  }
+}
+
+template <int kPitch>
+FASTGAT_INLINE void drop(const Job& job, const Heads<float, kPitch>& heads, const Scratch& scratch) {
+  for_kept(job, heads, scratch, [weights = Weights(scratch)](int64_t at, V kept) FASTGAT_LAMBDA {
+    store(weights.plain + at, load<V>(weights.plain + at) * kept);
+    store(weights.sloped + at, load<V>(weights.sloped + at) * kept);
+  });
+}
+
+template <int kPitch>
+FASTGAT_INLINE bool has_whole_scores(const Job& job, const Heads<float, kPitch>& heads) {
+  return kIsDirect<kPitch> && heads.count == kPitch && !heads.scores(job.problem.in.src).is_shared;
+}
 
 // Not inlined, so that all dtypes share one copy.
 template <int kPitch>
 __attribute__((noinline)) void weigh_targets(const Job& job, const Heads<float, kPitch>& heads,
-                                             const Scratch& scratch) {
-  Weigher<kPitch>(job, heads, scratch).forward();
+                                             const Scratch& scratch, RowSums* rows) {
+  const auto finish = [=](int64_t r, RowSums row) FASTGAT_LAMBDA { rows[r] = row; };
+  const Stored<kPitch, decltype(finish)> sink{Weights(scratch), finish};
+  const Weigher<kPitch> weigher(job, heads, scratch);
+  has_whole_scores(job, heads) ? weigher.template forward<true>(sink) : weigher.template forward<false>(sink);
+  drop(job, heads, scratch);
 }
 template <int kPitch>
 __attribute__((noinline)) void weigh_sources(const Job& job, const Heads<float, kPitch>& heads,
                                              const Scratch& scratch, const Runs& runs, N* offsets) {
-  Weigher<kPitch>(job, heads, scratch).backward(runs, offsets);
+  const auto finish = [=](int64_t run, N offset) FASTGAT_LAMBDA { offsets[run] = offset; };
+  const Stored<kPitch, decltype(finish)> sink{Weights(scratch), finish};
+  Weigher<kPitch>(job, heads, scratch).backward(runs, sink);
+  drop(job, heads, scratch);
 }
 
 }  // namespace fastgat::cpu::FASTGAT_ISA::plain

@@ -1,0 +1,153 @@
+// Weights and sums in one loop, for 8 heads of 8. Such a row is so short that the work around its edges
+// counts, and its sums can share the registers with the exponential. Wider rows wait for memory, and gain
+// nothing.
+#pragma once
+
+#include "cpu/simd/plain/dots.h"
+#include "cpu/simd/plain/weights.h"
+
+namespace fastgat::cpu::FASTGAT_ISA::plain {
+
+// Only AVX-512 has the registers.
+template <class T, int kPitch>
+constexpr bool kMayMerge = kIsDirect<kPitch> && kLanes<V> == 16 && std::is_same_v<T, float>;
+
+FASTGAT_INLINE bool are_eights(const Job& job, const Heads<float>& heads) {
+  return heads.count == Eights<float>::heads && job.problem.width == Eights<float>::width;
+}
+
+// What the two sinks of `Weigher` below share. It adds in the order of `sum_block`.
+template <bool kSloped>
+struct MergedSums {
+  using Shape = Eights<float>;
+  static constexpr int kSteps = 1;
+
+  const Heads<float> heads;
+  const Strided<const float> features;
+  const int32_t* const upcoming;
+  float* const kept;  // dropout's factors
+  V sums[Shape::kRegisters], sloped_sums[Shape::kRegisters];
+
+  FASTGAT_INLINE MergedSums(const Job& job, const Heads<float>& heads, const Scratch& scratch,
+                            const View& view)
+      : heads(heads),
+        features(rows_of<const float>(view, heads.tile.sample, 0, heads.first * Shape::width)),
+        upcoming(heads.tile.upcoming(kMaxPrefetchEdges)),
+        kept(Weights(scratch).plain) {
+    for_kept(job, heads, scratch, [&](int64_t at, V factors) FASTGAT_LAMBDA { store(kept + at, factors); });
+  }
+
+  template <class F>
+  static FASTGAT_INLINE void for_places(F f) {
+    Shape::for_heads([&](int64_t head) FASTGAT_LAMBDA {
+      Shape::for_vectors(head, [&](Place at, auto) FASTGAT_LAMBDA { f(at); });
+    });
+  }
+  static FASTGAT_INLINE void prefetch(const float* row) {
+    unroll<Shape::heads * Shape::width / 16>([&](auto line)
+                                                 FASTGAT_LAMBDA { __builtin_prefetch(row + 16 * line); });
+  }
+  static FASTGAT_INLINE void clear(V* vectors) {
+    for_places([&](Place at) FASTGAT_LAMBDA { vectors[at.index] = V{}; });
+  }
+
+  template <int kPitch, bool kIsFull>
+  FASTGAT_INLINE void add(Step<kPitch, kIsFull> step, V weight, V sloped) {
+    if (__builtin_expect(heads.has_dropout, false)) {
+      const V factors = load<V>(kept + step.e * kPitch);
+      weight *= factors, sloped *= factors;
+    }
+    Shape::Factors weights, sloped_weights;
+    weights = weight;
+    if constexpr (kSloped) sloped_weights = sloped;
+    unroll<kIsFull ? kPackEdges : 1>([&](auto i) FASTGAT_LAMBDA {
+      const float *other = features[heads.tile.neighbor[step.e + i]], *ahead = features[upcoming[step.e + i]];
+      asm("" : "+r"(other), "+r"(ahead));  // or each vector gets a base address of its own
+      prefetch(ahead);
+      for_places([&](Place at) FASTGAT_LAMBDA {
+        const V lanes = load<V>(other + at.column);
+        sums[at.index] = fma(weights(i, at.head), lanes, sums[at.index]);
+        if constexpr (kSloped)
+          sloped_sums[at.index] = fma(sloped_weights(i, at.head), lanes, sloped_sums[at.index]);
+      });
+    });
+  }
+};
+
+template <bool kSloped>
+struct MergedTargets : MergedSums<kSloped> {
+  using Base = MergedSums<kSloped>;
+  using Base::clear, Base::prefetch, Base::sloped_sums, Base::sums;
+  const Strided<float> result;
+  const Found found;
+
+  FASTGAT_INLINE void start(int64_t r) {
+    if (result) prefetch(result[r + 1]);
+    if constexpr (kSloped) prefetch(found.raw[r + 1]), prefetch(found.centred[r + 1]);
+    clear(sums), clear(sloped_sums);
+  }
+  FASTGAT_INLINE void finish(int64_t r, RowSums row) const {
+    const RowFactors factors = found.note(this->heads, r, row);
+    typename Base::Shape::Factors scale, centre;
+    scale = for_each_edge(factors.scale), centre = for_each_edge(factors.centre);
+    Base::for_places([&](Place at) FASTGAT_LAMBDA {
+      const V sum = sums[at.index];
+      if (result) store(result[r] + at.column, sum * scale(0, at.head));
+      if constexpr (kSloped) {
+        store(found.raw[r] + at.column, sum);
+        store(found.centred[r] + at.column, sloped_sums[at.index] - sum * centre(0, at.head));
+      }
+    });
+  }
+};
+
+struct MergedSources : MergedSums<true> {
+  const Runs& runs;
+  const Strided<const float> value;
+  const Strided<float> d_value, d_src;
+  N d_score;
+
+  FASTGAT_INLINE void start(int64_t run) {
+    const int64_t r = runs.row[run];
+    clear(sloped_sums);
+    if (runs.ptr[run] > heads.tile.begin(r)) return;
+    prefetch(value[r + 2]), prefetch(d_value[r + 1]);
+    clear(sums), d_score = N{};
+  }
+  FASTGAT_INLINE void finish(int64_t run, N offset) {
+    const int64_t r = runs.row[run];
+    d_score +=
+        fixed_dots<Shape>(value[r], [&](Place at) FASTGAT_LAMBDA { return sloped_sums[at.index]; }) - offset;
+    if (runs.ptr[run + 1] < heads.tile.end(r)) return;
+    for_places([&](Place at) FASTGAT_LAMBDA { store(d_value[r] + at.column, sums[at.index]); });
+    store(d_src[r], heads.tile.begin(r) < heads.tile.end(r) ? d_score : N{});  // such a node may hold NaN
+  }
+};
+
+// For whole rows. `found` has sums exactly if kSloped.
+template <bool kSloped>
+__attribute__((noinline)) void attend_merged(const Job& job, const Heads<float>& heads,
+                                             const Scratch& scratch, Strided<float> result,
+                                             const Found& found) {
+  MergedTargets<kSloped> sink{{job, heads, scratch, job.problem.in.value}, result, found};
+  const Weigher<kLanes<N>> weigher(job, heads, scratch);
+  weigher.template forward<true>(sink);
+}
+
+__attribute__((noinline)) inline void sources_merged(const Job& job, const Heads<float>& heads,
+                                                     const Scratch& scratch, const Runs& runs) {
+  const Tile& tile = heads.tile;
+  const int64_t column = heads.first * job.problem.width;
+  const auto gradient = [&](const View& view, int64_t partial_offset, int64_t first) {
+    if (tile.partial) return Strided<float>{static_cast<float*>(tile.partial) + partial_offset + first};
+    return rows_of<float>(view, tile.sample, tile.first_row, first);
+  };
+  MergedSources sink{{job, heads, scratch, job.grads.out},
+                     runs,
+                     rows_of<const float>(job.problem.in.value, tile.sample, tile.first_row, column),
+                     gradient(job.grads.in.value, job.partial.value, column),
+                     gradient(job.grads.in.src, job.partial.heads[0], heads.first)};
+  Weigher<kLanes<N>>(job, heads, scratch).backward(runs, sink);
+}
+
+}  // namespace fastgat::cpu::FASTGAT_ISA::plain

@@ -1,0 +1,94 @@
+// What the passes keep for each row, and where.
+#pragma once
+
+#include "common/softmax.h"
+#include "cpu/simd/heads.h"
+#include "cpu/simd/plain/steps.h"
+
+namespace fastgat::cpu::FASTGAT_ISA::plain {
+
+// Rows from a tile's first on, and columns from the first of its heads.
+template <class T>
+struct Strided {
+  T* data;
+  int64_t stride;
+
+  FASTGAT_INLINE explicit operator bool() const { return data != nullptr; }
+  FASTGAT_INLINE T* operator[](int64_t r) const { return data + r * stride; }
+  // For `head_dots`, whose way through a row hides from the processor that the rows come in order.
+  FASTGAT_INLINE void prefetch_after(int64_t r, int64_t columns) const {
+    if (columns < 16) return;
+    for (int64_t column = 0; column < columns; column += 64 / sizeof(T))
+      __builtin_prefetch((*this)[r + 3] + column);
+  }
+};
+
+template <class T>
+FASTGAT_INLINE Strided<T> rows_of(const View& view, int64_t sample, int64_t row, int64_t column) {
+  return {view ? view.row<T>(sample, row) + column : nullptr, view.row_stride};
+}
+
+// Of a target's weights.
+struct RowSums {
+  N shift;  // -inf without a finite score
+  N sum, sloped_sum;
+};
+
+// What a target's sums of features need: result = scale * sum, and centred = sloped_sum - centre * sum.
+struct RowFactors {
+  N scale, centre;
+};
+
+// What the pass over targets leaves for backward. The sums are not yet divided by the softmax's.
+struct Found {
+  Strided<float> shift, inverse_sum;
+  Strided<float> raw, centred;  // the sums in delta and in d_score_dst
+
+  // In the tensors of the call, each of which may be absent.
+  static FASTGAT_INLINE Found saved(const Job& job, int64_t sample, int64_t row, int64_t head) {
+    const View &stats = job.problem.stats, &sums = job.sums;
+    const int64_t column = head * job.problem.width;
+    return {rows_of<float>(stats, sample, row, head),
+            rows_of<float>(stats, sample, row, stats.head_stride + head),
+            rows_of<float>(sums, sample, row, column),
+            rows_of<float>(sums, sample, row, sums.head_stride + column)};
+  }
+  static FASTGAT_INLINE Found in_partial(const Job& job, void* partial, int64_t head) {
+    float* at = static_cast<float*>(partial);
+    const int64_t column = head * job.problem.width;
+    return {{at + job.partial.heads[0] + head},
+            {at + job.partial.heads[1] + head},
+            {at + job.partial.value + column},
+            {at + job.partial.features + column}};
+  }
+  static FASTGAT_INLINE Found in_scratch(const Scratch& scratch, int64_t columns) {
+    const auto rows = [](void* array, int64_t stride) {
+      return Strided<float>{static_cast<float*>(array), stride};
+    };
+    return {rows(scratch.per_row[0], kLanes<N>), rows(scratch.per_row[1], kLanes<N>),
+            rows(scratch.sums[0], columns), rows(scratch.sums[1], columns)};
+  }
+
+  // Notes the softmax of row r, if that is wanted.
+  template <int kPitch>
+  FASTGAT_INLINE RowFactors note(const Heads<float, kPitch>& heads, int64_t r, RowSums row) const {
+    const Softmax<N> softmax{row.shift, row.sum};
+    const N scale = softmax.inverse_sum();
+    if (shift) {
+      heads.set({shift.data, shift.stride}, r, softmax.shift());
+      heads.set({inverse_sum.data, inverse_sum.stride}, r, scale);
+    }
+    return {scale, row.sloped_sum * scale};
+  }
+};
+
+// All that a source needs of a target.
+enum Field { kScore, kShift, kInverseSum, kDelta, kFields };
+
+// The records of one sample and vector of heads: `kFields * pitch` numbers for each target.
+FASTGAT_INLINE float* records_of(const Job& job, int64_t sample, int64_t first_head) {
+  return static_cast<float*>(job.targets) +
+         (sample * job.pitch + first_head) * job.problem.by_dst.count * kFields;
+}
+
+}  // namespace fastgat::cpu::FASTGAT_ISA::plain
