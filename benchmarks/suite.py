@@ -147,7 +147,8 @@ def _run(args: argparse.Namespace) -> None:
             _save(output, machine, cells, len(plan))
             times = ", ".join(f"{name} {report.milliseconds(e.seconds)}" for name, e in cell.entries.items())
             place = f"{case.workload} {cell.graph} {case.heads}×{case.dim}"
-            print(f"[{len(cells)}/{len(plan)}] {place}: {times} ms", file=sys.stderr)
+            line = f"[{len(cells)}/{len(plan)}] {place}: {times} ms"
+            print(line, *report.disturbances(cell.stolen), sep="; ", file=sys.stderr)
     finally:
         if cells:
             print(

@@ -12,6 +12,7 @@ from fastgat.bench.agreement import Mismatch, comparable, compare
 from fastgat.bench.case import Case
 from fastgat.bench.contenders import CONTENDERS, OURS
 from fastgat.bench.contenders.base import Skipped
+from fastgat.bench.machine import watch_stolen_time
 from fastgat.bench.memory import needs_fresh_process, peak, server_starting
 from fastgat.bench.timing import interleave, time_once
 from fastgat.bench.workload import Step
@@ -39,6 +40,7 @@ class Cell:
     nodes: int
     edges: int
     entries: dict[str, Entry]
+    stolen: float | None = None  # the share of CPU time that the host withheld during the timing
 
     @property
     def best_peer(self) -> str | None:
@@ -105,7 +107,9 @@ def measure(
     entries = {name: Entry() for name in (OURS, *others)}
     with server_starting() if memory and needs_fresh_process(case) else nullcontext():
         timers = _enter_all(case, entries, progress)
-    for name, samples in interleave(timers, budget).items():
+    stolen_share = watch_stolen_time()
+    timings, stolen = interleave(timers, budget), stolen_share()
+    for name, samples in timings.items():
         entry = entries[name]
         low, entry.seconds, high = statistics.quantiles(samples, n=4, method="inclusive")
         entry.quartiles, entry.repeats = (low, high), len(samples)
@@ -115,7 +119,7 @@ def measure(
     for name in progress(timed, "memory") if memory else ():
         with _noting(name, entries[name], "memory "):
             entries[name].peak_bytes = peak(case, name)
-    return Cell(case, case.graph_name, case.num_nodes, case.num_edges, entries)
+    return Cell(case, case.graph_name, case.num_nodes, case.num_edges, entries, stolen)
 
 
 def _enter_all(case: Case, entries: dict[str, Entry], progress: Progress) -> dict[str, Callable[[], float]]:

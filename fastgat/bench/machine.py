@@ -1,7 +1,9 @@
-"""The machine that a measurement runs on: what it is, and how much memory it has left."""
+"""The machine that a measurement runs on: what it is, and how much of it is free."""
 
 import platform
+from collections.abc import Callable
 from importlib import metadata
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,6 +16,7 @@ from fastgat.bench.contenders.base import Skipped
 
 # Footprints are estimates, and the kernel kills a process that overshoots.
 _USABLE_SHARE = 0.85
+_CPU_TIMES = Path("/proc/stat")
 
 
 def describe(device: str) -> dict[str, Any]:
@@ -36,6 +39,24 @@ def describe(device: str) -> dict[str, Any]:
         "backend": default_backend(device),
         "versions": versions,
     }
+
+
+def watch_stolen_time() -> Callable[[], float | None]:
+    """A function that gives the share of CPU time since now that a virtual machine's host has withheld.
+
+    It gives None outside Linux, and before the system's clock has ticked.
+    """
+
+    def ticks() -> list[int]:
+        # The eighth is the stolen time. Those after it are counted in the first two as well.
+        return [int(word) for word in _CPU_TIMES.read_text().split()[1:9]] if _CPU_TIMES.exists() else []
+
+    def share() -> float | None:
+        passed = [now - then for now, then in zip(ticks(), start, strict=True)]
+        return passed[7] / sum(passed) if sum(passed) else None
+
+    start = ticks()
+    return share
 
 
 def synchronize(device: str) -> None:

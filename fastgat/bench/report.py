@@ -6,6 +6,8 @@ from typing import Any
 from fastgat.bench.case import BATCH_SIZE, EDGE_DIM, IN_FEATURES, LAYER_WORKLOADS, Case
 
 MISSING = "-"
+# Threads wait for each other, so even this share of lost CPU time can double a short call.
+_STOLEN_LIMIT = 0.05
 
 WORKLOAD_TITLES = {
     "operator": "operator, forward + backward",
@@ -40,6 +42,14 @@ def machine_lines(machine: Mapping[str, Any]) -> list[str]:
         ", ".join(f"{name} {version}" for name, version in machine["versions"].items())
         + f"; {machine['backend']} backend on {machine['device']}",
     ]
+
+
+def disturbances(stolen: float | None) -> list[str]:
+    """What makes a cell's times unreliable, if anything."""
+    is_disturbed = stolen is not None and stolen > _STOLEN_LIMIT
+    return (
+        [f"unreliable: this virtual machine's host took {stolen:.0%} of the CPU time"] if is_disturbed else []
+    )
 
 
 def milliseconds(seconds: float | None) -> str:

@@ -121,5 +121,6 @@ def _print_entries(cell: Cell) -> None:
     ]
     print_table(("", "time (ms)", "vs fastgat", "peak (MB)", "vs fastgat", "runs"), rows)
     notes = [f"{name}: {entry.note}" for name, entry in cell.entries.items() if entry.note]
+    notes += report.disturbances(cell.stolen)
     if notes:
         print("", *notes, sep="\n")
