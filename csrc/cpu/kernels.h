@@ -24,6 +24,8 @@ constexpr int64_t kRunEdges = 64, kMaxRuns = kTileRows + kMaxTileEdges / kRunEdg
 
 // A neighbour's row is requested about this many bytes before it is needed.
 constexpr int64_t kPrefetchBytes = 4096, kMaxPrefetchEdges = 16;
+// Edge terms are too large for the caches, and are requested earlier.
+constexpr int64_t kTermPrefetchEdges = 64;
 
 // A tile is either a few whole rows or one chunk of a hub. Kernels go over it once or a few times, and
 // pass numbers per edge from one loop to the next through the first-level cache.

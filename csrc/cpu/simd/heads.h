@@ -44,6 +44,7 @@ class Heads {
                   : by_src              ? 1
                                         : job.problem.by_src.count),
         neighbor_step_(by_src ? job.problem.by_src.count : 1),
+        ahead_(tile.ptr ? tile.upcoming(kTermPrefetchEdges) - tile.neighbor : 0),
         threshold_(job.problem.dropout.threshold),
         scale_(splat<V>(job.problem.dropout.scale)),
         term_(scores(job.problem.in.edge_term)),
@@ -76,11 +77,11 @@ class Heads {
   // The same for a tensor [edge ids, H].
   template <class P>
   FASTGAT_INLINE V get_edges(Column column, P pack) const {
-    return pack.map([&](int64_t e) FASTGAT_LAMBDA { return get(column, edge_id(pack.r, e)); });
+    return pack.map([&](int64_t e) FASTGAT_LAMBDA { return get(column, visit(column, pack.r, e)); });
   }
   template <class P>
   FASTGAT_INLINE void set_edges(Column column, P pack, V v) const {
-    pack.each(v, [&](int64_t e, N lanes) FASTGAT_LAMBDA { set(column, edge_id(pack.r, e), lanes); });
+    pack.each(v, [&](int64_t e, N lanes) FASTGAT_LAMBDA { set(column, visit(column, pack.r, e), lanes); });
   }
   // These heads' place in a chunk's partial results.
   FASTGAT_INLINE N& partial(int64_t offset) const {
@@ -97,6 +98,10 @@ class Heads {
     if (!row_step_) return uint32_t(tile.edge[e]);
     return (tile.first_row + r) * row_step_ + tile.neighbor[e] * neighbor_step_;
   }
+
+  // That of a later edge. At least one of the passes meets the ids in no order, so it must request their
+  // data.
+  FASTGAT_INLINE int64_t upcoming_id(int64_t r, int64_t e) const { return edge_id(r, e + ahead_); }
 
   // `nodes` is score_dst + score_src for GAT, and what a sweep found for GATv2.
   template <class P>
@@ -134,7 +139,13 @@ class Heads {
   }
 
  private:
+  FASTGAT_INLINE int64_t visit(Column column, int64_t r, int64_t e) const {
+    __builtin_prefetch(column.data + upcoming_id(r, e) * column.stride);
+    return edge_id(r, e);
+  }
+
   int64_t row_step_, neighbor_step_;  // of a dense graph's edge ids; the first is 0 on a sparse graph
+  int64_t ahead_;
   uint32_t threshold_;
   V scale_;
   Hashes salt_;

@@ -20,6 +20,7 @@ struct V2Operation : Operation<kSums, !kSums> {
   const Heads<S> heads;
   Narrow<S>* const scores;  // for each edge of the tile: its score, or that score's gradient
   const int64_t offset;     // of these heads' features
+  const int64_t requested;  // so much of an upcoming edge_feat; the processor follows the rest by itself
   const S* const att;
   const S slope;
   const View feat, d_feat;
@@ -28,6 +29,7 @@ struct V2Operation : Operation<kSums, !kSums> {
       : heads(heads),
         scores(scores),
         offset(heads.first * job.problem.channels),
+        requested(std::min<int64_t>(heads.count * job.problem.channels, 256 / sizeof(T))),
         att(job.problem.in.att.template row<S>(0, 0) + offset),
         slope(job.problem.slope_below),
         feat(job.problem.in.edge_term),
@@ -41,6 +43,8 @@ struct V2Operation : Operation<kSums, !kSums> {
     for (int i = 0; kEdgeFeat && i < kCount; ++i) {
       const int64_t sample = heads.tile.sample, id = heads.edge_id(pack.r, pack.first + i);
       edges.feat[i] = feat.row<T>(sample, id) + offset;
+      const T* ahead = feat.row<T>(sample, heads.upcoming_id(pack.r, pack.first + i)) + offset;
+      for (int64_t at = 0; at < requested; at += 64 / sizeof(T)) __builtin_prefetch(ahead + at);
       if (d_feat) edges.d_feat[i] = d_feat.row<T>(sample, id) + offset;
     }
     return edges;
