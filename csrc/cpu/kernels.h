@@ -43,6 +43,9 @@ struct Tile {
     const int64_t room = edges_left - begin(rows);
     return neighbor + (distance < room ? distance : room);
   }
+  FASTGAT_INLINE const int32_t* upcoming_ids(int64_t distance) const {
+    return edge + (upcoming(distance) - neighbor);
+  }
   FASTGAT_INLINE const int32_t* upcoming_rows(int64_t row_bytes) const {
     return upcoming(std::clamp<int64_t>(kPrefetchBytes / row_bytes, 2, kMaxPrefetchEdges));
   }

@@ -40,10 +40,6 @@ FASTGAT_INLINE void prefetch(const void* from) {
       [&](auto i) FASTGAT_LAMBDA { __builtin_prefetch(static_cast<const char*>(from) + i * kLineBytes); });
 }
 
-FASTGAT_INLINE int64_t slot_ahead(int64_t slot, int64_t last) {
-  return slot + kAhead < last ? slot + kAhead : last;
-}
-
 // Columns [begin, end), which kCount vectors cover. The upper half of them is counted back from `end`, and
 // may overlap what came before: such columns are computed twice, to the same bits.
 template <class T, class V, Mode kMode, int kCount>
@@ -51,7 +47,8 @@ void gather_columns(const GatherJob& job, const Tile& given, int64_t begin, int6
   using S = Sum<T>;
   const Gather& g = job.call;
   const Tile tile = given;
-  const int64_t upper = end - kCount * kLanes<V>, last = tile.edges_left - 1;
+  const int64_t upper = end - kCount * kLanes<V>;
+  const int32_t *upcoming = tile.upcoming(kAhead), *upcoming_ids = tile.upcoming_ids(kTermPrefetchEdges);
   const int64_t stride = g.features.row_stride, weight_stride = g.weight.row_stride, width = g.width;
   const T* features = g.features.row<T>(tile.sample, 0);
   const S* weight = g.weight ? g.weight.row<S>(tile.sample, 0) : nullptr;
@@ -72,7 +69,7 @@ void gather_columns(const GatherJob& job, const Tile& given, int64_t begin, int6
     });
 
     for (int64_t slot = first; slot < stop; ++slot) {
-      const int64_t j = tile.neighbor[slot], ahead = tile.neighbor[slot_ahead(slot, last)];
+      const int64_t j = tile.neighbor[slot], ahead = upcoming[slot];
       const T* row = features + j * stride;
       prefetch<kCount * kLanes<V> * sizeof(T)>(features + ahead * stride + begin);
       if constexpr (kMode == Mode::kPlain) {
@@ -80,6 +77,7 @@ void gather_columns(const GatherJob& job, const Tile& given, int64_t begin, int6
       } else {
         const int32_t edge = tile.edge[slot];
         S product = weight ? weight[edge * weight_stride] : 1;
+        if (weight) __builtin_prefetch(weight + upcoming_ids[slot] * weight_stride);
         if (kMode == Mode::kScaled && scale) product *= scale[j];
         if (kMode == Mode::kChosen) prefetch<kCount * kLanes<V> * 4>(chosen + ahead * width + begin);
         const V factor = splat<V>(product);
@@ -171,12 +169,14 @@ void dots_tile(const GatherJob& job, const Tile& tile) {
   // The last vector ends with the row, and leaves out the lanes that the one before it has counted.
   const int64_t width = g.width, tail = width - kLanes<V>;
   const Ids<V> is_new = lane_numbers<Ids<V>>() >= splat<Ids<V>>(-width & (kLanes<V> - 1));
+  const int32_t *upcoming = tile.upcoming(kAhead), *upcoming_ids = tile.upcoming_ids(kTermPrefetchEdges);
   for (int64_t r = 0; r < tile.rows; ++r) {
     const T* own = job.own.row<T>(tile.sample, tile.first_row + r);
     for (int64_t slot = tile.begin(r); slot < tile.end(r); ++slot) {
       const int32_t j = tile.neighbor[slot], edge = tile.edge[slot];
       const T* row = g.features.row<T>(tile.sample, j);
-      const T* ahead = g.features.row<T>(tile.sample, tile.neighbor[slot_ahead(slot, tile.edges_left - 1)]);
+      const T* ahead = g.features.row<T>(tile.sample, upcoming[slot]);
+      __builtin_prefetch(job.dots.row<S>(tile.sample, upcoming_ids[slot]));
       const int32_t* chosen = g.chosen ? g.chosen.row<int32_t>(tile.sample, j) : nullptr;
       const auto products = [&](int64_t f) FASTGAT_LAMBDA {
         __builtin_prefetch(ahead + f);

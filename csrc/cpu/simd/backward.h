@@ -227,6 +227,7 @@ struct KeepDots : Operation<true, true> {
 
   const Heads<S> heads;
   const typename Heads<S>::Column src, dst, shifts, inverse_sums, dots;
+  const int32_t* const upcoming_ids;
 
   FASTGAT_INLINE KeepDots(const Job& job, const Heads<S>& heads)
       : heads(heads),
@@ -234,7 +235,8 @@ struct KeepDots : Operation<true, true> {
         dst(heads.scores(job.problem.in.dst)),
         shifts(heads.stats(job.problem.stats, 0)),
         inverse_sums(heads.stats(job.problem.stats, 1)),
-        dots(heads.column(job.dots)) {}
+        dots(heads.column(job.dots)),
+        upcoming_ids(heads.tile.upcoming_ids(kMaxPrefetchEdges)) {}
 
   FASTGAT_INLINE V start(int64_t r) const { return for_each_edge(heads.get(src, heads.tile.first_row + r)); }
   FASTGAT_INLINE void prefetch(int64_t target) const {
@@ -251,7 +253,10 @@ struct KeepDots : Operation<true, true> {
   }
   template <class P>
   FASTGAT_INLINE void take(V, Edges, P pack, V dot) const {
-    pack.each(dot, [&](int64_t e, N lanes) FASTGAT_LAMBDA { heads.set(dots, heads.tile.edge[e], lanes); });
+    pack.each(dot, [&](int64_t e, N lanes) FASTGAT_LAMBDA {
+      __builtin_prefetch(dots.data + upcoming_ids[e] * dots.stride);
+      heads.set(dots, heads.tile.edge[e], lanes);
+    });
   }
   FASTGAT_INLINE N end(V, int64_t) const { return N{}; }
 };

@@ -167,7 +167,7 @@ FASTGAT_INLINE bool replay(const Op op, const View& dots) {
   const Tile tile = op.heads.tile;
   const auto column = op.heads.column(dots);
   const int32_t* upcoming = tile.upcoming(kMaxPrefetchEdges);
-  const int32_t* upcoming_id = tile.edge + (upcoming - tile.neighbor);
+  const int32_t* upcoming_id = tile.upcoming_ids(kTermPrefetchEdges);
   for (int64_t r = 0; r < tile.rows; ++r) {
     auto row = op.start(r);
     op.heads.for_packs(r, [&](auto pack) FASTGAT_LAMBDA {
