@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <atomic>
 #include <cstdint>
 #include <vector>
 
@@ -15,13 +16,29 @@ namespace fastgat::cpu {
 inline bool is_forked_child = false;
 
 // Calls f(task, thread) for each task, in no fixed order. f must not throw.
+//
+// A thread starts on its own share of the tasks, and then helps with the others. So a row tends to stay with
+// one core and its caches from pass to pass, and in torch's loops, which are cut the same way.
 template <class F>
 void parallel_for(int64_t tasks, [[maybe_unused]] int threads, F f) {
 #ifdef _OPENMP
   if (threads > 1 && tasks > 1 && !is_forked_child) {
+    struct alignas(64) Share {
+      std::atomic<int64_t> next;
+      int64_t end;
+    };
+    const int64_t count = std::min<int64_t>(threads, tasks);
+    std::vector<Share> shares(count);
+    for (int64_t i = 0; i < count; ++i) {
+      shares[i].next = tasks * i / count, shares[i].end = tasks * (i + 1) / count;
+    }
     // Always the whole team: libgomp ends the threads that a smaller team leaves out.
-#pragma omp parallel for schedule(dynamic) num_threads(threads)
-    for (int64_t task = 0; task < tasks; ++task) f(task, omp_get_thread_num());
+#pragma omp parallel num_threads(threads)
+    for (int thread = omp_get_thread_num(), i = 0; i < count; ++i) {
+      Share& share = shares[(thread + i) % count];
+      // Reading first keeps the threads from contending for a finished share.
+      for (int64_t task; share.next < share.end && (task = share.next++) < share.end;) f(task, thread);
+    }
     return;
   }
 #endif
