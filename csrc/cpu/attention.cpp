@@ -12,11 +12,8 @@ namespace {
 
 // Keeping each edge's dots saves one gather of the rows, for a scattered write and two reads. That pays for
 // wide heads, and sooner at a low degree, where a row is seldom still in a cache.
-bool is_worth_keeping_dots(const Problem& p) {
-  const int64_t head_bytes =
-      with_dtype(p.dtype, [&](auto stored) { return p.width * int64_t(sizeof stored); });
-  const bool is_low_degree = p.num_edges <= 16 * p.by_dst.count;
-  return p.num_edges > 0 && head_bytes >= (is_low_degree ? 128 : 256);
+bool is_worth_keeping_dots(int64_t head_bytes, int64_t edges, int64_t targets) {
+  return edges > 0 && head_bytes >= (edges <= 16 * targets ? 128 : 256);
 }
 
 // It does not ask whether sums were saved: a compiled call saves none, and must give the same bits.
@@ -25,9 +22,29 @@ Method choose_method(const Problem& p, const Gradients& grads) {
   const bool has_terms = in.edge_term || in.edge_bias || in.edge_weight || grads.attention;
   if (p.dtype == DType::kFloat64 || p.is_v2() || has_terms) return Method::kGeneral;
   const bool is_narrow = std::min<int64_t>(p.heads, 8) * p.width <= kMaxPlainRow;
-  const bool has_room_for_sums = 8 * p.batch * p.by_dst.count * p.heads * p.width <= kMaxSumsBytes;
-  if (grads.out && !(is_narrow && has_room_for_sums) && is_worth_keeping_dots(p)) return Method::kKeptDots;
+  const int64_t head_bytes =
+      with_dtype(p.dtype, [&](auto stored) { return p.width * int64_t(sizeof stored); });
+  const int64_t targets = p.by_dst.count, features = p.batch * targets * p.heads * p.width;
+  const bool suits_sums = is_narrow && is_worth_saving_sums(features, head_bytes, p.num_edges, targets);
+  if (grads.out && !suits_sums && is_worth_keeping_dots(head_bytes, p.num_edges, targets))
+    return Method::kKeptDots;
   return is_narrow ? Method::kPlain : Method::kGeneral;
+}
+
+// A result that the cores' own caches cannot hold would only push the gathered rows out of them, and an
+// ordinary store reads its cache line first. Streaming needs rows of whole lines.
+bool is_worth_streaming(const Problem& p, const Rows& rows, int threads) {
+  const auto fills_lines = [&](int64_t width) { return width % 16 == 0 || (width == 8 && p.heads % 2 == 0); };
+  const int64_t bytes = 4 * p.batch * rows.count * p.heads * p.width;
+  return p.dtype == DType::kFloat32 && fills_lines(p.width) && fills_lines(p.channels) &&
+         bytes >= int64_t(std::max(threads, 2)) << 20;
+}
+
+// Streamed stores are not ordered with the store that tells another thread of them.
+void finish_streaming() {
+#ifdef __SSE__
+  __builtin_ia32_sfence();
+#endif
 }
 
 // More tasks balance the threads better, but each begins with a search, and with its rows not yet requested.
@@ -49,7 +66,9 @@ class Runner {
                     (is_plain_ ? kMaxRuns : 1)),
         thread_bytes_(Scratch::kEdgeArrays * edge_bytes_ + Scratch::kRowArrays * row_bytes_ +
                       2 * sums_bytes_),
-        memory_(threads * thread_bytes_) {}
+        memory_(threads * thread_bytes_) {
+    job.streams = is_worth_streaming(p, grads.out ? p.by_src : p.by_dst, threads);
+  }
 
   Schedule schedule(const Rows& rows) const {
     const Problem& p = job.problem;
@@ -67,6 +86,7 @@ class Runner {
       Scratch scratch = scratch_of(thread);
       if (d_att) scratch.d_att = std::memset(d_att + task * att_bytes, 0, att_bytes);
       schedule.for_each_tile(task, [&](const Tile& tile) { pass.tile(job, tile, scratch); });
+      if (job.streams) finish_streaming();
     });
     if (pass.merge) schedule.for_each_hub(threads_, [&](const Hub& hub) { pass.merge(job, hub); });
   }
@@ -103,6 +123,12 @@ class Runner {
 };
 
 }  // namespace
+
+bool is_worth_saving_sums(int64_t features, int64_t head_bytes, int64_t edges, int64_t targets) {
+  // Kept dots also gather once, and with so few edges they are less to write and read than the sums.
+  if (edges <= 8 * targets && is_worth_keeping_dots(head_bytes, edges, targets)) return false;
+  return 8 * features <= 32 << 20;  // a larger call keeps the memory instead
+}
 
 void forward(const Problem& problem, const View& out, const View& sums, int threads) {
   Runner runner(problem, {}, choose_method(problem, {}), threads);

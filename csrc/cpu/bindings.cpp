@@ -30,7 +30,8 @@ T* at(uintptr_t address) {
 }
 
 void bind_attention(py::module_& m) {
-  m.attr("MAX_PLAIN_ROW") = kMaxPlainRow, m.attr("MAX_SUMS_BYTES") = kMaxSumsBytes;
+  m.attr("MAX_PLAIN_ROW") = kMaxPlainRow;
+  m.def("is_worth_saving_sums", is_worth_saving_sums);
   m.def("forward", [](py::handle problem, py::handle out, py::handle sums, int threads) {
     const Problem p = read_problem({problem});
     const View out_view = read_view({out}, 3), sums_view = read_view({sums}, 3);

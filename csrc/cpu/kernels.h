@@ -85,6 +85,7 @@ struct Job {
   void* targets;  // backward's record of each target, [batch, num_dst, 4, pitch]
   View dots;      // <d_out, value> of each edge and head, if backward keeps them
   View sums;      // [batch, num_dst, 2, H * D], if the plain kernels' forward saves them for backward
+  bool streams;   // whether rows of features are written past the caches
 };
 
 using TileKernel = void (*)(const Job&, const Tile&, const Scratch&);

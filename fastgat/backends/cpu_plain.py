@@ -24,6 +24,7 @@ def padded_width(width: int, dtype: torch.dtype) -> int:
     return width if width and dtype is torch.float32 else cpu.padded_width(width, dtype)
 
 
-def saves_sums(out: Tensor) -> bool:
+def saves_sums(out: Tensor, edges: int) -> bool:
     """Whether forward should keep two float32 sums for each element of `out`."""
-    return 8 * out.numel() <= cpu_module.MAX_SUMS_BYTES
+    *_, targets, _, width = out.shape
+    return cpu_module.is_worth_saving_sums(out.numel(), width * out.itemsize, edges, targets)

@@ -41,7 +41,7 @@ def forward(
     stats = sums = attention = None
     if save or options.return_attention:
         stats = allocate(value, (*batch, num_dst, 2, heads), sum_dtype(dtype))
-    if may_save_sums and kernels is cpu_plain and cpu_plain.saves_sums(out):
+    if may_save_sums and kernels is cpu_plain and cpu_plain.saves_sums(out, structure.num_edges):
         sums = recycled(
             (*batch, num_dst, 2, heads * width), lambda shape: allocate(value, shape, torch.float32)
         )

@@ -95,19 +95,22 @@ def test_the_bits_do_not_depend_on_what_is_saved(target, monkeypatch, heads, wid
     graph = hub_graph([2100, 3100], 500, target.device)
     problem = with_offsets(make_problem(graph, heads, width, batch=(2,), dropout=0.3))
     saved = problem.differentiate()
-    monkeypatch.setattr(cpu_plain, "saves_sums", lambda out: False)
+    monkeypatch.setattr(cpu_plain, "saves_sums", lambda out, edges: False)
     torch.testing.assert_close(problem.differentiate(), saved, rtol=0, atol=0)
     torch.manual_seed(1)
     assert torch.equal(problem()[0], saved["out"])
 
 
-@pytest.mark.parametrize(("targets", "floats"), [(16_384, 16 + 512), (16_385, 16)])
-def test_sums_are_saved_up_to_32_mib(target, targets, floats):
-    problem = make_problem(random_graph(50, targets, 3000, target.device), 8, 32)
+@pytest.mark.parametrize(
+    ("targets", "edges", "width", "sums"),
+    [(32_768, 3000, 16, 256), (32_769, 3000, 16, 0), (100, 801, 32, 512), (100, 800, 32, 0)],
+)
+def test_sums_are_saved_up_to_32_mib_unless_wide_heads_have_few_edges(target, targets, edges, width, sums):
+    problem = make_problem(random_graph(50, targets, edges, target.device), 8, width)
     leaves, sizes = {name: t.clone().requires_grad_() for name, t in problem.tensors.items()}, []
     with torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.numel()) or t, lambda t: t):
         problem(**leaves)
-    expected = floats if problem.graph.device.type == "cpu" else 16
+    expected = 16 + sums if problem.graph.device.type == "cpu" else 16
     assert sum(sizes) - sum(t.numel() for t in leaves.values()) == targets * expected
     assert_matches_reference(problem)
 

@@ -199,7 +199,8 @@ struct PassBack : Operation<true, true> {
 };
 
 FASTGAT_INLINE Operands source_operands(const Job& job) {
-  return {job.problem.in.value, job.grads.out, job.problem.width, job.grads.in.value, job.partial.value};
+  return {job.problem.in.value, job.grads.out,     job.problem.width,
+          job.grads.in.value,   job.partial.value, job.streams};
 }
 
 template <class T>

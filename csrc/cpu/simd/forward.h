@@ -106,7 +106,7 @@ struct Attend : Operation<true, false>, TargetScores<S> {
 template <class T>
 void forward_tile(const Job& job, const Tile& tile, const Scratch& scratch) {
   using S = Sum<T>;
-  const Operands x{{}, job.problem.in.value, job.problem.width, job.result, job.partial.value};
+  const Operands x{{}, job.problem.in.value, job.problem.width, job.result, job.partial.value, job.streams};
   for_heads<S>(job, tile, false, [&](const auto& heads) FASTGAT_LAMBDA {
     find_v2_scores<T>(job, heads, scratch, false, TargetScores<S>(job, heads, scratch).swept);
     sweep<T>(Attend<S>(job, heads, scratch), x, scratch);

@@ -91,6 +91,22 @@ FASTGAT_INLINE void store(Float16* to, V v) {
   store_narrowed(to, bits | ((U(v) >> 16) & 0x8000));
 }
 
+// With `streams`, past the caches if the type and the address allow.
+template <class V, class T>
+FASTGAT_INLINE void store(T* to, V v, [[maybe_unused]] bool streams) {
+#ifdef __AVX2__
+  if constexpr (std::is_same_v<T, float>) {
+    if (streams && uintptr_t(to) % sizeof(V) == 0) {
+#ifdef __AVX512F__
+      if constexpr (kLanes<V> == 16) return _mm512_stream_ps(to, v);
+#endif
+      if constexpr (kLanes<V> == 8) return _mm256_stream_ps(to, v);
+    }
+  }
+#endif
+  store(to, v);
+}
+
 // The first `count` lanes, and zeros after them.
 template <class V, class T>
 FASTGAT_INLINE V load_first(const T* from, int64_t count) {

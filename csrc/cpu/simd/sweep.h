@@ -16,6 +16,7 @@ struct Operands {
   int64_t width;           // of a head
   View out;                // takes each row's sums
   int64_t partial_offset;  // where a chunk's go instead
+  bool streams;            // `Job::streams`
 };
 
 // An operation has these steps, of which `Operation` supplies the ones that most share. Their numbers have a
@@ -77,7 +78,7 @@ __attribute__((noinline)) void sweep_shape(const Op& shared_op, const Operands& 
     for (int64_t at = 0; at < std::min(row_bytes, kPrefetchRowBytes); at += 64) {
       const int64_t next = tile.first_row + r + 1, column = offset + at / int64_t(sizeof(T));
       if constexpr (Op::kReadsOwn) __builtin_prefetch(x.own.row<T>(tile.sample, next) + column);
-      if constexpr (Op::kSums) __builtin_prefetch(x.out.row<T>(tile.sample, next) + column);
+      if (Op::kSums && !x.streams) __builtin_prefetch(x.out.row<T>(tile.sample, next) + column);
     }
     const auto visit = [&](auto first, auto packs) FASTGAT_LAMBDA {
       constexpr int kInPack = decltype(first)::kCount, kPacks = packs, kCount = kPacks * kInPack;
@@ -139,7 +140,8 @@ __attribute__((noinline)) void sweep_shape(const Op& shared_op, const Operands& 
     if constexpr (Op::kSums) {
       const auto write = [&](auto* to) FASTGAT_LAMBDA {
         for_places([&](Place at, auto) FASTGAT_LAMBDA {
-          store(to + offset + at.column, op.finish(at, sums[at.index], scales(0, at.head)));
+          store(to + offset + at.column, op.finish(at, sums[at.index], scales(0, at.head)),
+                x.streams && !tile.partial);
         });
       };
       S* partial = tile.partial ? static_cast<S*>(tile.partial) + x.partial_offset : nullptr;

@@ -140,8 +140,12 @@ FASTGAT_INLINE void find_v2_gradients(const Job& job, const Heads<Sum<T>>& heads
                                       Narrow<Sum<T>>* d_scores) {
   const Problem& p = job.problem;
   if (!p.is_v2()) return;
-  const Operands x{kTargets ? p.in.dst : p.in.src, kTargets ? p.in.src : p.in.dst, p.channels,
-                   kTargets ? job.grads.in.dst : job.grads.in.src, job.partial.features};
+  const Operands x{kTargets ? p.in.dst : p.in.src,
+                   kTargets ? p.in.src : p.in.dst,
+                   p.channels,
+                   kTargets ? job.grads.in.dst : job.grads.in.src,
+                   job.partial.features,
+                   job.streams};
   if (p.in.edge_term) return sweep<T>(V2Gradient<T, true, kTargets>(job, heads, d_scores), x, scratch);
   sweep<T>(V2Gradient<T, false>(job, heads, d_scores), x, scratch);
 }

@@ -43,7 +43,7 @@ void attend(const Job& job, const Heads<float, kPitch>& heads, const Scratch& sc
     if (found.centred) x.sloped = partial.centred;
     return sum_features(x);
   }
-  x.result = rows_of<T>(out, tile.sample, tile.first_row, heads.first * x.width);
+  x.result = rows_of<T>(out, tile.sample, tile.first_row, heads.first * x.width, job.streams);
   if constexpr (kMayMerge<T, kPitch>) {
     if (are_eights(job, heads) && has_whole_scores(job, heads))
       return (found.raw ? attend_merged<true> : attend_merged<false>)(job, heads, scratch, x.result, found);
@@ -152,7 +152,7 @@ void sources_tile(const Job& job, const Tile& tile, const Scratch& scratch) {
     }
     Summing<T> x = summing<T>(job, heads, job.grads.out, scratch);
     const int64_t column = heads.first * x.width, columns = x.heads * x.width;
-    const auto d_value = rows_of<T>(job.grads.in.value, tile.sample, tile.first_row, column);
+    const auto d_value = rows_of<T>(job.grads.in.value, tile.sample, tile.first_row, column, job.streams);
     const Found of_runs = Found::in_scratch(scratch, columns);
     x.tile.ptr = runs.ptr, x.tile.rows = runs.count, x.sloped = of_runs.centred;
     if (runs.count == tile.rows && !tile.partial) {

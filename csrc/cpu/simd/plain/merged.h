@@ -47,6 +47,13 @@ struct MergedSums {
     unroll<Shape::heads * Shape::width / 16>([&](auto line)
                                                  FASTGAT_LAMBDA { __builtin_prefetch(row + 16 * line); });
   }
+  static FASTGAT_INLINE void prepare(Strided<float> results, int64_t r) {
+    if (!results.streams) prefetch(results[r]);
+  }
+  template <class F>
+  static FASTGAT_INLINE void write(Strided<float> results, int64_t r, F f) {
+    for_places([&](Place at) FASTGAT_LAMBDA { store(results[r] + at.column, f(at), results.streams); });
+  }
   static FASTGAT_INLINE void clear(V* vectors) {
     for_places([&](Place at) FASTGAT_LAMBDA { vectors[at.index] = V{}; });
   }
@@ -77,27 +84,26 @@ struct MergedSums {
 template <bool kSloped>
 struct MergedTargets : MergedSums<kSloped> {
   using Base = MergedSums<kSloped>;
-  using Base::clear, Base::prefetch, Base::sloped_sums, Base::sums;
+  using Base::clear, Base::prepare, Base::sloped_sums, Base::sums, Base::write;
   const Strided<float> result;
   const Found found;
 
   FASTGAT_INLINE void start(int64_t r) {
-    if (result) prefetch(result[r + 1]);
-    if constexpr (kSloped) prefetch(found.raw[r + 1]), prefetch(found.centred[r + 1]);
+    if (result) prepare(result, r + 1);
+    if constexpr (kSloped) prepare(found.raw, r + 1), prepare(found.centred, r + 1);
     clear(sums), clear(sloped_sums);
   }
   FASTGAT_INLINE void finish(int64_t r, RowSums row) const {
     const RowFactors factors = found.note(this->heads, r, row);
     typename Base::Shape::Factors scale, centre;
     scale = for_each_edge(factors.scale), centre = for_each_edge(factors.centre);
-    Base::for_places([&](Place at) FASTGAT_LAMBDA {
-      const V sum = sums[at.index];
-      if (result) store(result[r] + at.column, sum * scale(0, at.head));
-      if constexpr (kSloped) {
-        store(found.raw[r] + at.column, sum);
-        store(found.centred[r] + at.column, sloped_sums[at.index] - sum * centre(0, at.head));
-      }
-    });
+    if (result) write(result, r, [&](Place at) FASTGAT_LAMBDA { return sums[at.index] * scale(0, at.head); });
+    if constexpr (kSloped) {
+      write(found.raw, r, [&](Place at) FASTGAT_LAMBDA { return sums[at.index]; });
+      write(found.centred, r, [&](Place at) FASTGAT_LAMBDA {
+        return sloped_sums[at.index] - sums[at.index] * centre(0, at.head);
+      });
+    }
   }
 };
 
@@ -111,7 +117,7 @@ struct MergedSources : MergedSums<true> {
     const int64_t r = runs.row[run];
     clear(sloped_sums);
     if (runs.ptr[run] > heads.tile.begin(r)) return;
-    prefetch(value[r + 2]), prefetch(d_value[r + 1]);
+    prefetch(value[r + 2]), prepare(d_value, r + 1);
     clear(sums), d_score = N{};
   }
   FASTGAT_INLINE void finish(int64_t run, N offset) {
@@ -119,7 +125,7 @@ struct MergedSources : MergedSums<true> {
     d_score +=
         fixed_dots<Shape>(value[r], [&](Place at) FASTGAT_LAMBDA { return sloped_sums[at.index]; }) - offset;
     if (runs.ptr[run + 1] < heads.tile.end(r)) return;
-    for_places([&](Place at) FASTGAT_LAMBDA { store(d_value[r] + at.column, sums[at.index]); });
+    write(d_value, r, [&](Place at) FASTGAT_LAMBDA { return sums[at.index]; });
     store(d_src[r], heads.tile.begin(r) < heads.tile.end(r) ? d_score : N{});  // such a node may hold NaN
   }
 };
@@ -140,7 +146,7 @@ __attribute__((noinline)) inline void sources_merged(const Job& job, const Heads
   const int64_t column = heads.first * job.problem.width;
   const auto gradient = [&](const View& view, int64_t partial_offset, int64_t first) {
     if (tile.partial) return Strided<float>{static_cast<float*>(tile.partial) + partial_offset + first};
-    return rows_of<float>(view, tile.sample, tile.first_row, first);
+    return rows_of<float>(view, tile.sample, tile.first_row, first, job.streams);
   };
   MergedSources sink{{job, heads, scratch, job.grads.out},
                      runs,

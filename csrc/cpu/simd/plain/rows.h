@@ -12,6 +12,7 @@ template <class T>
 struct Strided {
   T* data;
   int64_t stride;
+  bool streams;  // whether stores go past the caches, and so want no prefetch
 
   FASTGAT_INLINE explicit operator bool() const { return data != nullptr; }
   FASTGAT_INLINE T* operator[](int64_t r) const { return data + r * stride; }
@@ -24,8 +25,9 @@ struct Strided {
 };
 
 template <class T>
-FASTGAT_INLINE Strided<T> rows_of(const View& view, int64_t sample, int64_t row, int64_t column) {
-  return {view ? view.row<T>(sample, row) + column : nullptr, view.row_stride};
+FASTGAT_INLINE Strided<T> rows_of(const View& view, int64_t sample, int64_t row, int64_t column,
+                                  bool streams = false) {
+  return {view ? view.row<T>(sample, row) + column : nullptr, view.row_stride, streams};
 }
 
 // Of a target's weights.
@@ -50,8 +52,8 @@ struct Found {
     const int64_t column = head * job.problem.width;
     return {rows_of<float>(stats, sample, row, head),
             rows_of<float>(stats, sample, row, stats.head_stride + head),
-            rows_of<float>(sums, sample, row, column),
-            rows_of<float>(sums, sample, row, sums.head_stride + column)};
+            rows_of<float>(sums, sample, row, column, job.streams),
+            rows_of<float>(sums, sample, row, sums.head_stride + column, job.streams)};
   }
   static FASTGAT_INLINE Found in_partial(const Job& job, void* partial, int64_t head) {
     float* at = static_cast<float*>(partial);

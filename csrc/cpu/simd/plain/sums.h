@@ -56,8 +56,8 @@ class Block {
     return kIsShort ? load_first<W>(row, columns_) : load<W>(row + offset(v));
   }
   template <class T>
-  FASTGAT_INLINE void set(T* row, int v, W lanes) const {
-    kIsShort ? store_first(row, lanes, columns_) : store(row + offset(v), lanes);
+  FASTGAT_INLINE void set(T* row, int v, W lanes, bool streams) const {
+    kIsShort ? store_first(row, lanes, columns_) : store(row + offset(v), lanes, streams);
   }
   template <class T>
   FASTGAT_INLINE void prefetch(const T* row) const {
@@ -92,9 +92,9 @@ __attribute__((noinline)) void sum_block(const Summing<T>& shared, int64_t colum
   for (int64_t r = 0; r < x.tile.rows; ++r) {
     // The gathers crowd out the processor's own prefetching of the rows that come in order.
     if constexpr (B::kVectors > 1) {
-      if (x.result) block.prefetch(x.result[r + 1] + column);
-      if (x.raw) block.prefetch(x.raw[r + 1] + column);
-      if (kSloped) block.prefetch(x.sloped[r + 1] + column);
+      if (x.result && !x.result.streams) block.prefetch(x.result[r + 1] + column);
+      if (x.raw && !x.raw.streams) block.prefetch(x.raw[r + 1] + column);
+      if (kSloped && !x.sloped.streams) block.prefetch(x.sloped[r + 1] + column);
       if (kSloped && x.wanted) block.prefetch(x.wanted[x.row_of[r]] + column);
     }
     W sums[B::kVectors], sloped_sums[B::kVectors];
@@ -113,7 +113,7 @@ __attribute__((noinline)) void sum_block(const Summing<T>& shared, int64_t colum
     }
     const auto write = [&](auto rows, auto f) FASTGAT_LAMBDA {
       auto* row = rows[r] + column;
-      unroll<B::kVectors>([&](auto v) FASTGAT_LAMBDA { block.set(row, v, f(v)); });
+      unroll<B::kVectors>([&](auto v) FASTGAT_LAMBDA { block.set(row, v, f(v), rows.streams); });
     };
     const auto times = [&](const N* factors, int v) FASTGAT_LAMBDA {
       return sums[v] * block.factor(reinterpret_cast<const float*>(factors + r), v);

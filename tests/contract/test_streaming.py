@@ -1,0 +1,23 @@
+"""Results of a few MiB, which the CPU kernels write past the caches on 1 or 2 threads, but not on 5."""
+
+import pytest
+
+from tests.problems import (
+    assert_matches_reference,
+    assert_same_bits_at_any_thread_count,
+    hub_graph,
+    make_problem,
+)
+
+pytestmark = pytest.mark.native
+
+
+@pytest.mark.parametrize("v2", [False, True], ids=["gat", "gatv2"])
+@pytest.mark.parametrize(
+    ("heads", "width", "hub"), [(8, 8, 2100), (10, 8, 2100), (3, 48, 2100), (8, 32, 2100), (8, 32, 7000)]
+)
+def test_streamed_results_are_those_of_ordinary_stores(target, v2, heads, width, hub):
+    graph = hub_graph([100, hub], 2**19 // (heads * width) + 1, target.device)
+    problem = make_problem(graph, heads, width, v2=v2)
+    assert_same_bits_at_any_thread_count(problem)
+    assert_matches_reference(problem)
