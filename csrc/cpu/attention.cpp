@@ -36,7 +36,7 @@ Method choose_method(const Problem& p, const Gradients& grads) {
 bool is_worth_streaming(const Problem& p, const Rows& rows, int threads) {
   const auto fills_lines = [&](int64_t width) { return width % 16 == 0 || (width == 8 && p.heads % 2 == 0); };
   const int64_t bytes = 4 * p.batch * rows.count * p.heads * p.width;
-  return p.dtype == DType::kFloat32 && fills_lines(p.width) && fills_lines(p.channels) &&
+  return may_stream() && p.dtype == DType::kFloat32 && fills_lines(p.width) && fills_lines(p.channels) &&
          bytes >= int64_t(std::max(threads, 2)) << 20;
 }
 

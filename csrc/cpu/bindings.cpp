@@ -176,6 +176,7 @@ PYBIND11_MODULE(_cpu, m) {
   m.def("instruction_sets", instruction_sets);
   m.def("instruction_set", instruction_set);
   m.def("select_instruction_set", select_instruction_set);
+  m.def("allow_streaming", allow_streaming);
   m.def("prefer_huge_pages", [](uintptr_t data, int64_t bytes) { prefer_huge_pages(at<void>(data), bytes); });
   bind_attention(m);
   bind_dense(m);

@@ -43,6 +43,17 @@ std::vector<Build> usable_builds() {
   return builds;
 }
 
+// Streaming stores speed a call up on AMD's Zen 4, but cost up to 18% on Intel's Skylake.
+bool gains_from_streaming() {
+#if defined(FASTGAT_HAS_AVX512) || defined(FASTGAT_HAS_AVX2)
+  __builtin_cpu_init();
+  return __builtin_cpu_is("amd");
+#else
+  return false;
+#endif
+}
+
+std::atomic<bool> streams = gains_from_streaming();
 const std::vector<Build> builds = usable_builds();
 std::atomic<const Build*> selected = builds.data();
 
@@ -64,5 +75,9 @@ void select_instruction_set(const std::string& name) {
 }
 
 const Kernels& kernels() { return *selected.load()->kernels; }
+
+bool may_stream() { return streams; }
+
+bool allow_streaming(bool allowed) { return streams.exchange(allowed); }
 
 }  // namespace fastgat::cpu

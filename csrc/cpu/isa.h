@@ -1,4 +1,4 @@
-// The choice among the builds of csrc/cpu/simd.
+// What suits the processor: a build of csrc/cpu/simd, and a kind of store.
 #pragma once
 
 #include <string>
@@ -12,5 +12,8 @@ std::vector<std::string> instruction_sets();  // those that this processor runs,
 std::string instruction_set();
 void select_instruction_set(const std::string& name);
 const Kernels& kernels();
+
+bool may_stream();
+bool allow_streaming(bool allowed);  // for tests; returns the previous setting
 
 }  // namespace fastgat::cpu

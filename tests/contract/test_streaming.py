@@ -2,6 +2,7 @@
 
 import pytest
 
+from fastgat._runtime import cpu_module
 from tests.problems import (
     assert_matches_reference,
     assert_same_bits_at_any_thread_count,
@@ -10,6 +11,13 @@ from tests.problems import (
 )
 
 pytestmark = pytest.mark.native
+
+
+@pytest.fixture(autouse=True)
+def streaming_on_any_processor():
+    previous = cpu_module.allow_streaming(True)
+    yield
+    cpu_module.allow_streaming(previous)
 
 
 @pytest.mark.parametrize("v2", [False, True], ids=["gat", "gatv2"])
