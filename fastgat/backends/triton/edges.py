@@ -40,102 +40,131 @@ class Rule(NamedTuple):
 
 
 @triton.jit
-def att_piece(p: Problem, t: Tile, piece: tl.tensor, s: Shape) -> tl.tensor:
+def att_piece(problem: Problem, tile: Tile, piece: tl.tensor, shape: Shape) -> tl.tensor:
     first = tl.full((1, 1, 1, 1), 0, tl.int64)
-    return read(p.att, first, first == 0, t, columns(piece, s.channel_block, s), s.channels, s)
+    return read(
+        problem.att,
+        first,
+        first == 0,
+        tile,
+        columns(piece, shape.channel_block, shape),
+        shape.channels,
+        shape,
+    )
 
 
 @triton.jit
-def rule_of(p: Problem, n: Numbers, t: Tile, s: Shape, dtype: tl.constexpr) -> Rule:
-    att = att_piece(p, t, t.piece, s) if s.v2 else tl.full((1, 1, 1, 1), 1, dtype)
-    salt = t.head if p.seed is None else dropout_salt(tl.load(p.seed), t.sample, t.head)
-    above, below = from_bits(n.above, dtype), from_bits(n.below, dtype)
-    return Rule(above, below, att, salt, n.threshold, from_bits(n.scale, dtype))
+def rule_of(problem: Problem, numbers: Numbers, tile: Tile, shape: Shape, dtype: tl.constexpr) -> Rule:
+    att = att_piece(problem, tile, tile.piece, shape) if shape.v2 else tl.full((1, 1, 1, 1), 1, dtype)
+    salt = tile.head if problem.seed is None else dropout_salt(tl.load(problem.seed), tile.sample, tile.head)
+    above, below = from_bits(numbers.above, dtype), from_bits(numbers.below, dtype)
+    return Rule(above, below, att, salt, numbers.threshold, from_bits(numbers.scale, dtype))
 
 
 @triton.jit
-def edges_at(p: Problem, t: Tile, done: tl.tensor, s: Shape, by_src: tl.constexpr) -> Edges:
-    slot, mask = slots(t, done, s)
-    other = tl.load(p.neighbor + slot, mask, 0).to(tl.int64)
+def edges_at(problem: Problem, tile: Tile, done: tl.tensor, shape: Shape, by_src: tl.constexpr) -> Edges:
+    slot, mask = slots(tile, done, shape)
+    other = tl.load(problem.neighbor + slot, mask, 0).to(tl.int64)
     if by_src:
-        src, dst, src_mask, dst_mask = t.row, other, t.length > 0, mask
+        src, dst, src_mask, dst_mask = tile.row, other, tile.length > 0, mask
     else:
-        src, dst, src_mask, dst_mask = other, t.row, mask, t.length > 0
-    edge = tl.load(p.edge + slot, mask, 0).to(tl.int64)
-    bias = mask if p.edge_bias is None else gather_heads(p.edge_bias, edge, mask, t, s)
-    weight = mask if p.edge_weight is None else gather_heads(p.edge_weight, edge, mask, t, s)
-    term = mask if p.edge_term is None else score_piece(p.edge_term, edge, mask, t, t.piece, s)
+        src, dst, src_mask, dst_mask = other, tile.row, mask, tile.length > 0
+    edge = tl.load(problem.edge + slot, mask, 0).to(tl.int64)
+    bias = mask if problem.edge_bias is None else gather_heads(problem.edge_bias, edge, mask, tile, shape)
+    weight = (
+        mask if problem.edge_weight is None else gather_heads(problem.edge_weight, edge, mask, tile, shape)
+    )
+    term = (
+        mask
+        if problem.edge_term is None
+        else score_piece(problem.edge_term, edge, mask, tile, tile.piece, shape)
+    )
     return Edges(src, dst, edge, mask, src_mask, dst_mask, term, bias, weight)
 
 
 @triton.jit
 def value_piece(
-    view: View, node: tl.tensor, mask: tl.tensor, t: Tile, piece: tl.tensor, s: Shape
+    view: View, node: tl.tensor, mask: tl.tensor, tile: Tile, piece: tl.tensor, shape: Shape
 ) -> tl.tensor:
-    return gather(view, node, mask, t, columns(piece, s.width_block, s), s.width, s)
+    return gather(view, node, mask, tile, columns(piece, shape.width_block, shape), shape.width, shape)
 
 
 @triton.jit
 def score_piece(
-    view: View, node: tl.tensor, mask: tl.tensor, t: Tile, piece: tl.tensor, s: Shape
+    view: View, node: tl.tensor, mask: tl.tensor, tile: Tile, piece: tl.tensor, shape: Shape
 ) -> tl.tensor:
     """Of an input of the score: channels for GATv2, and one number for GAT."""
-    if s.v2:
-        return gather(view, node, mask, t, columns(piece, s.channel_block, s), s.channels, s)
+    if shape.v2:
+        return gather(
+            view, node, mask, tile, columns(piece, shape.channel_block, shape), shape.channels, shape
+        )
     else:
-        return gather_heads(view, node, mask, t, s)
+        return gather_heads(view, node, mask, tile, shape)
 
 
 @triton.jit
-def src_and_value(p: Problem, node: tl.tensor, mask: tl.tensor, t: Tile, piece: tl.tensor, s: Shape) -> tuple:
-    if p.src is None:
-        value = value_piece(p.value, node, mask, t, piece, s)
+def src_and_value(
+    problem: Problem, node: tl.tensor, mask: tl.tensor, tile: Tile, piece: tl.tensor, shape: Shape
+) -> tuple:
+    if problem.src is None:
+        value = value_piece(problem.value, node, mask, tile, piece, shape)
         return value, value
     else:
-        return score_piece(p.src, node, mask, t, piece, s), value_piece(p.value, node, mask, t, piece, s)
+        return score_piece(problem.src, node, mask, tile, piece, shape), value_piece(
+            problem.value, node, mask, tile, piece, shape
+        )
 
 
 @triton.jit
-def z_of(p: Problem, src: tl.tensor, dst: tl.tensor, term: tl.tensor) -> tl.tensor:
+def z_of(problem: Problem, src: tl.tensor, dst: tl.tensor, term: tl.tensor) -> tl.tensor:
     z = dst + src
-    if p.edge_term is not None:
+    if problem.edge_term is not None:
         z += term
     return z
 
 
 @triton.jit
-def scores(p: Problem, rule: Rule, edges: Edges, z: tl.tensor, t: Tile, s: Shape) -> tl.tensor:
+def scores(problem: Problem, rule: Rule, edges: Edges, z: tl.tensor, tile: Tile, shape: Shape) -> tl.tensor:
     """-inf where there is no edge. z is this piece's."""
-    if s.v2 * s.pieces > 1:
-        e = tl.full((s.head_block, s.rows, s.edges, 1), 0, z.dtype)
-        piece = t.piece * 0
-        while piece < s.pieces:
-            src = src_and_value(p, edges.src, edges.src_mask, t, piece, s)[0]
-            dst = score_piece(p.dst, edges.dst, edges.dst_mask, t, piece, s)
-            term = dst if p.edge_term is None else score_piece(p.edge_term, edges.id, edges.mask, t, piece, s)
+    if shape.v2 * shape.pieces > 1:
+        e = tl.full((shape.head_block, shape.rows, shape.edges, 1), 0, z.dtype)
+        piece = tile.piece * 0
+        while piece < shape.pieces:
+            src = src_and_value(problem, edges.src, edges.src_mask, tile, piece, shape)[0]
+            dst = score_piece(problem.dst, edges.dst, edges.dst_mask, tile, piece, shape)
+            term = (
+                dst
+                if problem.edge_term is None
+                else score_piece(problem.edge_term, edges.id, edges.mask, tile, piece, shape)
+            )
             e += score(
-                z_of(p, src, dst, term), att_piece(p, t, piece, s), rule.above, rule.below, s.v2, s.vector
+                z_of(problem, src, dst, term),
+                att_piece(problem, tile, piece, shape),
+                rule.above,
+                rule.below,
+                shape.v2,
+                shape.vector,
             )
             piece += 1
     else:
-        e = score(z, rule.att, rule.above, rule.below, s.v2, s.vector)
-    if p.edge_bias is not None:
+        e = score(z, rule.att, rule.above, rule.below, shape.v2, shape.vector)
+    if problem.edge_bias is not None:
         e += edges.bias
     return tl.where(edges.mask, e, float("-inf"))
 
 
 @triton.jit
 def dots(
-    p: Problem, d_out: View, edges: Edges, value: tl.tensor, d_own: tl.tensor, t: Tile, s: Shape
+    problem: Problem, d_out: View, edges: Edges, value: tl.tensor, d_own: tl.tensor, tile: Tile, shape: Shape
 ) -> tl.tensor:
     """<d_out_i, value_j>, given this piece of both."""
-    if s.pieces > 1:
-        dot = tl.full((s.head_block, s.rows, s.edges, 1), 0, value.dtype)
-        piece = t.piece * 0
-        while piece < s.pieces:
-            source = value_piece(p.value, edges.src, edges.src_mask, t, piece, s)
+    if shape.pieces > 1:
+        dot = tl.full((shape.head_block, shape.rows, shape.edges, 1), 0, value.dtype)
+        piece = tile.piece * 0
+        while piece < shape.pieces:
+            source = value_piece(problem.value, edges.src, edges.src_mask, tile, piece, shape)
             dot += tl.sum(
-                source * value_piece(d_out, edges.dst, edges.dst_mask, t, piece, s), 3, keep_dims=True
+                source * value_piece(d_out, edges.dst, edges.dst_mask, tile, piece, shape), 3, keep_dims=True
             )
             piece += 1
     else:
@@ -144,14 +173,14 @@ def dots(
 
 
 @triton.jit
-def dropped(x: tl.tensor, p: Problem, rule: Rule, edges: Edges) -> tl.tensor:
-    if p.seed is not None:
+def dropped(x: tl.tensor, problem: Problem, rule: Rule, edges: Edges) -> tl.tensor:
+    if problem.seed is not None:
         x *= keep_factor(rule.salt, edges.id, rule.threshold, rule.scale)
     return x
 
 
 @triton.jit
-def weighted(x: tl.tensor, p: Problem, edges: Edges) -> tl.tensor:
-    if p.edge_weight is not None:
+def weighted(x: tl.tensor, problem: Problem, edges: Edges) -> tl.tensor:
+    if problem.edge_weight is not None:
         x *= edges.weight
     return x

@@ -47,43 +47,53 @@ class Forward(NamedTuple):
 
 
 @triton.jit
-def forward(p: Problem, n: Numbers, t: Tile, x: Forward, s: Shape, merge: tl.constexpr) -> None:
-    dtype: tl.constexpr = x.partial_out.dtype.element_ty
-    largest = tl.full((s.head_block, s.rows, 1, 1), float("-inf"), dtype)
-    total = tl.full((s.head_block, s.rows, 1, 1), 0, dtype)
-    out = tl.full((s.head_block, s.rows, 1, s.width_block), 0, dtype)
+def forward(
+    problem: Problem, numbers: Numbers, tile: Tile, tensors: Forward, shape: Shape, merge: tl.constexpr
+) -> None:
+    dtype: tl.constexpr = tensors.partial_out.dtype.element_ty
+    largest = tl.full((shape.head_block, shape.rows, 1, 1), float("-inf"), dtype)
+    total = tl.full((shape.head_block, shape.rows, 1, 1), 0, dtype)
+    out = tl.full((shape.head_block, shape.rows, 1, shape.width_block), 0, dtype)
     if not merge:
-        rule = rule_of(p, n, t, s, dtype)
-        dst = score_piece(p.dst, t.row, t.length > 0, t, t.piece, s)
-    done, longest = 0, tl.max(t.length)
+        rule = rule_of(problem, numbers, tile, shape, dtype)
+        dst = score_piece(problem.dst, tile.row, tile.length > 0, tile, tile.piece, shape)
+    done, longest = 0, tl.max(tile.length)
     while done < longest:
         if merge:
-            probe, mask = slots(t, done, s)
-            chunk = t.partials + probe
-            e = tl.where(mask, read_heads(x.partial_stats, 2 * chunk, mask, t, s), float("-inf"))
+            probe, mask = slots(tile, done, shape)
+            chunk = tile.partials + probe
+            e = tl.where(mask, read_heads(tensors.partial_stats, 2 * chunk, mask, tile, shape), float("-inf"))
             largest, rescale, weight = raise_max(largest, e, 2)
-            mass = weight * read_heads(x.partial_stats, 2 * chunk + 1, mask, t, s)
-            value = read(x.partial_out, chunk, mask, t, columns(t.piece, s.width_block, s), s.width, s)
+            mass = weight * read_heads(tensors.partial_stats, 2 * chunk + 1, mask, tile, shape)
+            value = read(
+                tensors.partial_out,
+                chunk,
+                mask,
+                tile,
+                columns(tile.piece, shape.width_block, shape),
+                shape.width,
+                shape,
+            )
         else:
-            edges = edges_at(p, t, done, s, False)
-            src, value = src_and_value(p, edges.src, edges.mask, t, t.piece, s)
-            z = z_of(p, src, dst, edges.term)
-            largest, rescale, mass = raise_max(largest, scores(p, rule, edges, z, t, s), 2)
-            weight = weighted(dropped(mass, p, rule, edges), p, edges)
+            edges = edges_at(problem, tile, done, shape, False)
+            src, value = src_and_value(problem, edges.src, edges.mask, tile, tile.piece, shape)
+            z = z_of(problem, src, dst, edges.term)
+            largest, rescale, mass = raise_max(largest, scores(problem, rule, edges, z, tile, shape), 2)
+            weight = weighted(dropped(mass, problem, rule, edges), problem, edges)
         total = total * rescale + over_edges(mass)
         out = out * rescale + over_edges(weight * value)
-        done += s.edges
+        done += shape.edges
 
-    if t.is_chunk:
-        write(x.partial_out, t.record, out, t.is_live, t, s.width, s)
-        write(x.partial_stats, 2 * t.record, largest, t.is_live, t, 1, s)
-        write(x.partial_stats, 2 * t.record + 1, total, t.is_live, t, 1, s)
+    if tile.is_chunk:
+        write(tensors.partial_out, tile.record, out, tile.is_live, tile, shape.width, shape)
+        write(tensors.partial_stats, 2 * tile.record, largest, tile.is_live, tile, 1, shape)
+        write(tensors.partial_stats, 2 * tile.record + 1, total, tile.is_live, tile, 1, shape)
     else:
         inverse_sum = inverse_of(total)
-        write(x.out, t.record, out * inverse_sum, t.is_live, t, s.width, s)
-        if x.stats is not None:
-            write(x.stats, 2 * t.record, shift_of(largest), t.is_live, t, 1, s)
-            write(x.stats, 2 * t.record + 1, inverse_sum, t.is_live, t, 1, s)
+        write(tensors.out, tile.record, out * inverse_sum, tile.is_live, tile, shape.width, shape)
+        if tensors.stats is not None:
+            write(tensors.stats, 2 * tile.record, shift_of(largest), tile.is_live, tile, 1, shape)
+            write(tensors.stats, 2 * tile.record + 1, inverse_sum, tile.is_live, tile, 1, shape)
 
 
 class Weights(NamedTuple):
@@ -92,21 +102,25 @@ class Weights(NamedTuple):
 
 
 @triton.jit
-def weights(p: Problem, n: Numbers, t: Tile, x: Weights, s: Shape) -> None:
-    rule = rule_of(p, n, t, s, x.stats.dtype.element_ty)
-    dst = score_piece(p.dst, t.row, t.length > 0, t, t.piece, s)
-    target = t.sample * n.num_dst + t.row
-    shift = read_heads(x.stats, 2 * target, t.is_live, t, s)
-    inverse_sum = read_heads(x.stats, 2 * target + 1, t.is_live, t, s)
-    done, longest = 0, tl.max(t.length)
+def weights(problem: Problem, numbers: Numbers, tile: Tile, tensors: Weights, shape: Shape) -> None:
+    rule = rule_of(problem, numbers, tile, shape, tensors.stats.dtype.element_ty)
+    dst = score_piece(problem.dst, tile.row, tile.length > 0, tile, tile.piece, shape)
+    target = tile.sample * numbers.num_dst + tile.row
+    shift = read_heads(tensors.stats, 2 * target, tile.is_live, tile, shape)
+    inverse_sum = read_heads(tensors.stats, 2 * target + 1, tile.is_live, tile, shape)
+    done, longest = 0, tl.max(tile.length)
     while done < longest:
-        edges = edges_at(p, t, done, s, False)
-        src = src_and_value(p, edges.src, edges.mask, t, t.piece, s)[0]  # the unused load is compiled away
-        z = z_of(p, src, dst, edges.term)
-        softmax = softmax_of(scores(p, rule, edges, z, t, s), shift, inverse_sum)
-        weight = weighted(dropped(softmax, p, rule, edges), p, edges)
-        write(x.attention, t.sample * n.num_edges + edges.id, weight, edges.mask, t, 1, s)
-        done += s.edges
+        edges = edges_at(problem, tile, done, shape, False)
+        src = src_and_value(problem, edges.src, edges.mask, tile, tile.piece, shape)[
+            0
+        ]  # the unused load is compiled away
+        z = z_of(problem, src, dst, edges.term)
+        softmax = softmax_of(scores(problem, rule, edges, z, tile, shape), shift, inverse_sum)
+        weight = weighted(dropped(softmax, problem, rule, edges), problem, edges)
+        write(
+            tensors.attention, tile.sample * numbers.num_edges + edges.id, weight, edges.mask, tile, 1, shape
+        )
+        done += shape.edges
 
 
 class Targets(NamedTuple):
@@ -121,52 +135,58 @@ class Targets(NamedTuple):
 
 
 @triton.jit
-def targets(p: Problem, n: Numbers, t: Tile, x: Targets, s: Shape, merge: tl.constexpr) -> None:
+def targets(
+    problem: Problem, numbers: Numbers, tile: Tile, tensors: Targets, shape: Shape, merge: tl.constexpr
+) -> None:
     """One sweep, before delta is known: d_dst = att (sum P g slope - delta sum P slope)."""
-    dtype: tl.constexpr = x.delta.dtype.element_ty
-    rule = rule_of(p, n, t, s, dtype)
-    delta = tl.full((s.head_block, s.rows, 1, 1), 0, dtype)
-    with_g = tl.full((s.head_block, s.rows, 1, s.channel_block), 0, dtype)
-    without_g = tl.full((s.head_block, s.rows, 1, s.channel_block), 0, dtype)
+    dtype: tl.constexpr = tensors.delta.dtype.element_ty
+    rule = rule_of(problem, numbers, tile, shape, dtype)
+    delta = tl.full((shape.head_block, shape.rows, 1, 1), 0, dtype)
+    with_g = tl.full((shape.head_block, shape.rows, 1, shape.channel_block), 0, dtype)
+    without_g = tl.full((shape.head_block, shape.rows, 1, shape.channel_block), 0, dtype)
     if not merge:
-        dst = score_piece(p.dst, t.row, t.length > 0, t, t.piece, s)
-        d_out = value_piece(x.d_out, t.row, t.length > 0, t, t.piece, s)
-        target = t.sample * n.num_dst + t.row
-        shift = read_heads(x.stats, 2 * target, t.is_live, t, s)
-        inverse_sum = read_heads(x.stats, 2 * target + 1, t.is_live, t, s)
-    done, longest = 0, tl.max(t.length)
+        dst = score_piece(problem.dst, tile.row, tile.length > 0, tile, tile.piece, shape)
+        d_out = value_piece(tensors.d_out, tile.row, tile.length > 0, tile, tile.piece, shape)
+        target = tile.sample * numbers.num_dst + tile.row
+        shift = read_heads(tensors.stats, 2 * target, tile.is_live, tile, shape)
+        inverse_sum = read_heads(tensors.stats, 2 * target + 1, tile.is_live, tile, shape)
+    done, longest = 0, tl.max(tile.length)
     while done < longest:
         if merge:
-            probe, mask = slots(t, done, s)
-            chunk, column = t.partials + probe, columns(t.piece, s.channel_block, s)
-            delta += over_edges(read_heads(x.partial_delta, chunk, mask, t, s))
-            with_g += over_edges(read(x.partial_sums, 2 * chunk, mask, t, column, s.channels, s))
-            without_g += over_edges(read(x.partial_sums, 2 * chunk + 1, mask, t, column, s.channels, s))
+            probe, mask = slots(tile, done, shape)
+            chunk, column = tile.partials + probe, columns(tile.piece, shape.channel_block, shape)
+            delta += over_edges(read_heads(tensors.partial_delta, chunk, mask, tile, shape))
+            with_g += over_edges(
+                read(tensors.partial_sums, 2 * chunk, mask, tile, column, shape.channels, shape)
+            )
+            without_g += over_edges(
+                read(tensors.partial_sums, 2 * chunk + 1, mask, tile, column, shape.channels, shape)
+            )
         else:
-            edges = edges_at(p, t, done, s, False)
-            if x.d_attention is not None:
-                d_attention = gather_heads(x.d_attention, edges.id, edges.mask, t, s)
-            src, value = src_and_value(p, edges.src, edges.mask, t, t.piece, s)
-            z = z_of(p, src, dst, edges.term)
-            softmax = softmax_of(scores(p, rule, edges, z, t, s), shift, inverse_sum)
-            dot = dots(p, x.d_out, edges, value, d_out, t, s)
-            if x.d_attention is not None:
+            edges = edges_at(problem, tile, done, shape, False)
+            if tensors.d_attention is not None:
+                d_attention = gather_heads(tensors.d_attention, edges.id, edges.mask, tile, shape)
+            src, value = src_and_value(problem, edges.src, edges.mask, tile, tile.piece, shape)
+            z = z_of(problem, src, dst, edges.term)
+            softmax = softmax_of(scores(problem, rule, edges, z, tile, shape), shift, inverse_sum)
+            dot = dots(problem, tensors.d_out, edges, value, d_out, tile, shape)
+            if tensors.d_attention is not None:
                 dot += d_attention
-            share = softmax * weighted(dropped(dot, p, rule, edges), p, edges)
+            share = softmax * weighted(dropped(dot, problem, rule, edges), problem, edges)
             slope = slope_at(z, rule.above, rule.below)
             delta += over_edges(share)
             with_g += over_edges(share * slope)
             without_g += over_edges(softmax * slope)
-        done += s.edges
+        done += shape.edges
 
-    if t.is_chunk:
-        write(x.partial_delta, t.record, delta, t.is_live, t, 1, s)
-        write(x.partial_sums, 2 * t.record, with_g, t.is_live, t, s.channels, s)
-        write(x.partial_sums, 2 * t.record + 1, without_g, t.is_live, t, s.channels, s)
+    if tile.is_chunk:
+        write(tensors.partial_delta, tile.record, delta, tile.is_live, tile, 1, shape)
+        write(tensors.partial_sums, 2 * tile.record, with_g, tile.is_live, tile, shape.channels, shape)
+        write(tensors.partial_sums, 2 * tile.record + 1, without_g, tile.is_live, tile, shape.channels, shape)
     else:
-        d_dst = tl.where(t.length > 0, (with_g - delta * without_g) * rule.att, 0.0)
-        write(x.delta, t.record, delta, t.is_live, t, 1, s)
-        write(x.d_dst, t.record, d_dst, t.is_live, t, s.channels, s)
+        d_dst = tl.where(tile.length > 0, (with_g - delta * without_g) * rule.att, 0.0)
+        write(tensors.delta, tile.record, delta, tile.is_live, tile, 1, shape)
+        write(tensors.d_dst, tile.record, d_dst, tile.is_live, tile, shape.channels, shape)
 
 
 class Sources(NamedTuple):
@@ -186,59 +206,82 @@ class Sources(NamedTuple):
 
 
 @triton.jit
-def sources(p: Problem, n: Numbers, t: Tile, x: Sources, s: Shape, merge: tl.constexpr) -> None:
-    dtype: tl.constexpr = x.partial_value.dtype.element_ty
-    rule = rule_of(p, n, t, s, dtype)
-    d_value = tl.full((s.head_block, s.rows, 1, s.width_block), 0, dtype)
-    d_src = tl.full((s.head_block, s.rows, 1, s.channel_block), 0, dtype)  # before the factor att
-    d_att = tl.full((s.head_block, s.rows, 1, s.channel_block), 0, dtype)
+def sources(
+    problem: Problem, numbers: Numbers, tile: Tile, tensors: Sources, shape: Shape, merge: tl.constexpr
+) -> None:
+    dtype: tl.constexpr = tensors.partial_value.dtype.element_ty
+    rule = rule_of(problem, numbers, tile, shape, dtype)
+    d_value = tl.full((shape.head_block, shape.rows, 1, shape.width_block), 0, dtype)
+    d_src = tl.full((shape.head_block, shape.rows, 1, shape.channel_block), 0, dtype)  # before the factor att
+    d_att = tl.full((shape.head_block, shape.rows, 1, shape.channel_block), 0, dtype)
     if not merge:
-        src, value = src_and_value(p, t.row, t.length > 0, t, t.piece, s)
-    done, longest = 0, tl.max(t.length)
+        src, value = src_and_value(problem, tile.row, tile.length > 0, tile, tile.piece, shape)
+    done, longest = 0, tl.max(tile.length)
     while done < longest:
         if merge:
-            probe, mask = slots(t, done, s)
-            chunk, column = t.partials + probe, columns(t.piece, s.width_block, s)
-            channel = columns(t.piece, s.channel_block, s)
-            d_src += over_edges(read(x.partial_src, chunk, mask, t, channel, s.channels, s))
-            d_value += over_edges(read(x.partial_value, chunk, mask, t, column, s.width, s))
+            probe, mask = slots(tile, done, shape)
+            chunk, column = tile.partials + probe, columns(tile.piece, shape.width_block, shape)
+            channel = columns(tile.piece, shape.channel_block, shape)
+            d_src += over_edges(read(tensors.partial_src, chunk, mask, tile, channel, shape.channels, shape))
+            d_value += over_edges(read(tensors.partial_value, chunk, mask, tile, column, shape.width, shape))
         else:
-            edges = edges_at(p, t, done, s, True)
-            if x.d_attention is not None:
-                d_attention = gather_heads(x.d_attention, edges.id, edges.mask, t, s)
-            target = t.sample * n.num_dst + edges.dst
-            shift = read_heads(x.stats, 2 * target, edges.mask, t, s)
-            inverse_sum = read_heads(x.stats, 2 * target + 1, edges.mask, t, s)
-            delta = read_heads(x.delta, target, edges.mask, t, s)
-            z = z_of(p, src, score_piece(p.dst, edges.dst, edges.mask, t, t.piece, s), edges.term)
-            d_out = value_piece(x.d_out, edges.dst, edges.mask, t, t.piece, s)
-            softmax = softmax_of(scores(p, rule, edges, z, t, s), shift, inverse_sum)
-            dot = dots(p, x.d_out, edges, value, d_out, t, s)
-            if x.d_attention is not None:
+            edges = edges_at(problem, tile, done, shape, True)
+            if tensors.d_attention is not None:
+                d_attention = gather_heads(tensors.d_attention, edges.id, edges.mask, tile, shape)
+            target = tile.sample * numbers.num_dst + edges.dst
+            shift = read_heads(tensors.stats, 2 * target, edges.mask, tile, shape)
+            inverse_sum = read_heads(tensors.stats, 2 * target + 1, edges.mask, tile, shape)
+            delta = read_heads(tensors.delta, target, edges.mask, tile, shape)
+            z = z_of(
+                problem,
+                src,
+                score_piece(problem.dst, edges.dst, edges.mask, tile, tile.piece, shape),
+                edges.term,
+            )
+            d_out = value_piece(tensors.d_out, edges.dst, edges.mask, tile, tile.piece, shape)
+            softmax = softmax_of(scores(problem, rule, edges, z, tile, shape), shift, inverse_sum)
+            dot = dots(problem, tensors.d_out, edges, value, d_out, tile, shape)
+            if tensors.d_attention is not None:
                 dot += d_attention
-            dot = dropped(dot, p, rule, edges)
-            d_e = softmax * (weighted(dot, p, edges) - delta)
+            dot = dropped(dot, problem, rule, edges)
+            d_e = softmax * (weighted(dot, problem, edges) - delta)
             d_z = d_e * slope_at(z, rule.above, rule.below)
 
-            d_value += over_edges(weighted(dropped(softmax, p, rule, edges), p, edges) * d_out)
+            d_value += over_edges(weighted(dropped(softmax, problem, rule, edges), problem, edges) * d_out)
             d_src += over_edges(d_z)
-            if s.v2:
+            if shape.v2:
                 d_att += over_edges(d_z * z)
-            edge = t.sample * n.num_edges + edges.id
-            if x.d_edge_term is not None:
-                write(x.d_edge_term, edge, d_z * rule.att, edges.mask, t, s.channels, s)
-            if x.d_edge_bias is not None:
-                write(x.d_edge_bias, edge, d_e, edges.mask, t, 1, s)
-            if x.d_edge_weight is not None:
-                write(x.d_edge_weight, edge, softmax * dot, edges.mask, t, 1, s)
-        done += s.edges
+            edge = tile.sample * numbers.num_edges + edges.id
+            if tensors.d_edge_term is not None:
+                write(tensors.d_edge_term, edge, d_z * rule.att, edges.mask, tile, shape.channels, shape)
+            if tensors.d_edge_bias is not None:
+                write(tensors.d_edge_bias, edge, d_e, edges.mask, tile, 1, shape)
+            if tensors.d_edge_weight is not None:
+                write(tensors.d_edge_weight, edge, softmax * dot, edges.mask, tile, 1, shape)
+        done += shape.edges
 
-    if t.is_chunk:
-        write(x.partial_value, t.record, d_value, t.is_live, t, s.width, s)
-        write(x.partial_src, t.record, d_src, t.is_live, t, s.channels, s)
+    if tile.is_chunk:
+        write(tensors.partial_value, tile.record, d_value, tile.is_live, tile, shape.width, shape)
+        write(tensors.partial_src, tile.record, d_src, tile.is_live, tile, shape.channels, shape)
     else:
-        write(x.d_value, t.record, d_value, t.is_live, t, s.width, s)
-        write(x.d_src, t.record, tl.where(t.length > 0, d_src * rule.att, 0.0), t.is_live, t, s.channels, s)
-    if x.d_att is not None:
-        program = tl.full((1, 1, 1, 1), 0, tl.int64) + t.sample * tl.num_programs(0) + tl.program_id(0)
-        write(x.d_att, program, tl.sum(d_att, 1, keep_dims=True), program >= 0, t, s.channels, s)
+        write(tensors.d_value, tile.record, d_value, tile.is_live, tile, shape.width, shape)
+        write(
+            tensors.d_src,
+            tile.record,
+            tl.where(tile.length > 0, d_src * rule.att, 0.0),
+            tile.is_live,
+            tile,
+            shape.channels,
+            shape,
+        )
+    if tensors.d_att is not None:
+        program = tl.full((1, 1, 1, 1), 0, tl.int64) + tile.sample * tl.num_programs(0) + tl.program_id(0)
+        write(
+            tensors.d_att,
+            program,
+            tl.sum(d_att, 1, keep_dims=True),
+            program >= 0,
+            tile,
+            shape.channels,
+            shape,
+        )

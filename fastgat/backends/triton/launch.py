@@ -22,9 +22,9 @@ MAX_GRID = 65535
 
 @triton.jit(do_not_specialize=[*Numbers._fields, "count", "probes", "first_part", "first_sample"])
 def fastgat_rows(
-    p: Problem,
-    x: Forward,  # or the tuple of the pass named
-    s: Shape,
+    problem: Problem,
+    tensors: Forward,  # or the tuple of the pass named
+    shape: Shape,
     num_src: tl.int32,
     num_dst: tl.int32,
     num_edges: tl.int32,
@@ -40,22 +40,22 @@ def fastgat_rows(
     merge: tl.constexpr,
 ) -> None:
     """The one entry point, so that the list of arguments is written once."""
-    n = Numbers(num_src, num_dst, num_edges, above, below, threshold, scale)
-    t = locate(p.ptr, count, probes, first_part, first_sample, s, merge)
+    numbers = Numbers(num_src, num_dst, num_edges, above, below, threshold, scale)
+    tile = locate(problem.ptr, count, probes, first_part, first_sample, shape, merge)
     if name == "Forward":
-        forward(p, n, t, x, s, merge)
+        forward(problem, numbers, tile, tensors, shape, merge)
     elif name == "Weights":
-        weights(p, n, t, x, s)
+        weights(problem, numbers, tile, tensors, shape)
     elif name == "Targets":
-        targets(p, n, t, x, s, merge)
+        targets(problem, numbers, tile, tensors, shape, merge)
     elif name == "Sources":
-        sources(p, n, t, x, s, merge)
+        sources(problem, numbers, tile, tensors, shape, merge)
     elif name == "Sums":
-        sums(p, n, t, x, s, merge)
+        sums(problem, numbers, tile, tensors, shape, merge)
     elif name == "Maxima":
-        maxima(p, n, t, x, s, merge)
+        maxima(problem, numbers, tile, tensors, shape, merge)
     else:
-        edge_dots(p, n, t, x, s)
+        edge_dots(problem, numbers, tile, tensors, shape)
 
 
 class Grid:

@@ -52,7 +52,7 @@ def locate(
     probes: tl.tensor,
     first_part: tl.tensor,
     first_sample: tl.tensor,
-    s: Shape,
+    shape: Shape,
     merge: tl.constexpr,
 ) -> Tile:
     """Rows that are no hubs, or chunks of hubs, cut and found as in csrc/common/hubs.h.
@@ -62,59 +62,61 @@ def locate(
     program = tl.program_id(0).to(tl.int64)
     sample = tl.program_id(2).to(tl.int64) + first_sample
     part = tl.program_id(1).to(tl.int64) + first_part
-    head = part // s.pieces * s.head_block + tl.arange(0, s.head_block)[:, None, None, None]
-    lane = tl.arange(0, s.rows)[None, :, None, None]
-    probe = program * s.rows + lane
-    probing = (probes + (s.rows - 1)) // s.rows  # these programs go first, since they run longest
+    head = part // shape.pieces * shape.head_block + tl.arange(0, shape.head_block)[:, None, None, None]
+    lane = tl.arange(0, shape.rows)[None, :, None, None]
+    probe = program * shape.rows + lane
+    probing = (probes + (shape.rows - 1)) // shape.rows  # these programs go first, since they run longest
     is_chunk = program < probing
     if is_chunk:
-        row = row_of_slot(ptr, count, tl.minimum(probe, probes - 1) * s.chunk)
+        row = row_of_slot(ptr, count, tl.minimum(probe, probes - 1) * shape.chunk)
         is_live = probe < probes
     else:
-        row = probe - probing * s.rows
+        row = probe - probing * shape.rows
         is_live = row < count
     begin = tl.load(ptr + row, is_live, 0).to(tl.int64)
     length = tl.load(ptr + row + 1, is_live, 0) - begin
     record = sample * count + row
     if is_chunk:
-        chunk, chunks = (probe * s.chunk - begin) // s.chunk, length // s.chunk
+        chunk, chunks = (probe * shape.chunk - begin) // shape.chunk, length // shape.chunk
         is_live = is_live & (chunks > 1) & (chunk < chunks)
         if merge:
             is_live = is_live & (chunk == 0)
             begin, length = probe, chunks
         else:
-            begin += chunk * s.chunk
-            length = tl.where(chunk + 1 < chunks, s.chunk, length - chunk * s.chunk)
+            begin += chunk * shape.chunk
+            length = tl.where(chunk + 1 < chunks, shape.chunk, length - chunk * shape.chunk)
             record = sample * probes + probe
     else:
-        is_live = is_live & (length < 2 * s.chunk)
+        is_live = is_live & (length < 2 * shape.chunk)
     length = tl.where(is_live, length, 0).to(tl.int32)
     if merge:
         is_chunk = probes < 0
-    return Tile(sample, head, part % s.pieces, row, is_live, begin, length, is_chunk, record, sample * probes)
+    return Tile(
+        sample, head, part % shape.pieces, row, is_live, begin, length, is_chunk, record, sample * probes
+    )
 
 
 @triton.jit
-def slots(t: Tile, done: tl.tensor, s: Shape) -> tuple:
+def slots(tile: Tile, done: tl.tensor, shape: Shape) -> tuple:
     """The next step's slots of each row, and which of them exist."""
-    step = done + tl.arange(0, s.edges)[None, None, :, None]
-    return t.begin + step, step < t.length
+    step = done + tl.arange(0, shape.edges)[None, None, :, None]
+    return tile.begin + step, step < tile.length
 
 
 @triton.jit
-def columns(piece: tl.tensor, block: tl.constexpr, s: Shape) -> tl.tensor:
+def columns(piece: tl.tensor, block: tl.constexpr, shape: Shape) -> tl.tensor:
     column = tl.arange(0, block)[None, None, None, :]
-    if s.pieces > 1:
+    if shape.pieces > 1:
         column = piece * block + column
     return column
 
 
 @triton.jit
-def within(mask: tl.tensor, t: Tile, column: tl.tensor, width: tl.constexpr, s: Shape) -> tl.tensor:
+def within(mask: tl.tensor, tile: Tile, column: tl.tensor, width: tl.constexpr, shape: Shape) -> tl.tensor:
     """Adds the bounds of heads and columns to a mask, where a block can cross them."""
-    if s.heads % s.head_block != 0:
-        mask = mask & (t.head < s.heads)
-    if width != column.shape[3] * s.pieces:
+    if shape.heads % shape.head_block != 0:
+        mask = mask & (tile.head < shape.heads)
+    if width != column.shape[3] * shape.pieces:
         mask = mask & (column < width)
     return mask
 
@@ -127,27 +129,33 @@ def widen(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def row_at(view: View, index: tl.tensor, t: Tile) -> tl.tensor:
+def row_at(view: View, index: tl.tensor, tile: Tile) -> tl.tensor:
     """The index is an int64."""
-    sample = view.data + t.sample * ((view.batch_stride >> 4) - STRIDE_TAG) * view.unit
+    sample = view.data + tile.sample * ((view.batch_stride >> 4) - STRIDE_TAG) * view.unit
     return sample + index * view.row_stride * view.unit
 
 
 @triton.jit
 def gather(
-    view: View, index: tl.tensor, mask: tl.tensor, t: Tile, column: tl.tensor, width: tl.constexpr, s: Shape
+    view: View,
+    index: tl.tensor,
+    mask: tl.tensor,
+    tile: Tile,
+    column: tl.tensor,
+    width: tl.constexpr,
+    shape: Shape,
 ) -> tl.tensor:
     """view[sample, index, head, column] in the sum dtype, and 0 outside the mask."""
-    data = row_at(view, index, t) + (t.head * width + column)
-    return widen(tl.load(data, within(mask, t, column, width, s), 0.0))
+    data = row_at(view, index, tile) + (tile.head * width + column)
+    return widen(tl.load(data, within(mask, tile, column, width, shape), 0.0))
 
 
 @triton.jit
-def gather_heads(view: View, index: tl.tensor, mask: tl.tensor, t: Tile, s: Shape) -> tl.tensor:
+def gather_heads(view: View, index: tl.tensor, mask: tl.tensor, tile: Tile, shape: Shape) -> tl.tensor:
     """For a view with one number per head, which every piece reads."""
-    if s.heads % s.head_block != 0:
-        mask = mask & (t.head < s.heads)
-    return tl.load(row_at(view, index, t) + t.head * view.head_stride, mask, 0.0)
+    if shape.heads % shape.head_block != 0:
+        mask = mask & (tile.head < shape.heads)
+    return tl.load(row_at(view, index, tile) + tile.head * view.head_stride, mask, 0.0)
 
 
 @triton.jit
@@ -155,21 +163,21 @@ def read(
     data: tl.tensor,
     record: tl.tensor,
     mask: tl.tensor,
-    t: Tile,
+    tile: Tile,
     column: tl.tensor,
     width: tl.constexpr,
-    s: Shape,
+    shape: Shape,
 ) -> tl.tensor:
     """From a contiguous [records, H, width] in the sum dtype."""
-    data += (record * s.heads + t.head) * width + column
-    return tl.load(data, within(mask, t, column, width, s), 0.0)
+    data += (record * shape.heads + tile.head) * width + column
+    return tl.load(data, within(mask, tile, column, width, shape), 0.0)
 
 
 @triton.jit
-def read_heads(data: tl.tensor, record: tl.tensor, mask: tl.tensor, t: Tile, s: Shape) -> tl.tensor:
-    if s.heads % s.head_block != 0:
-        mask = mask & (t.head < s.heads)
-    return tl.load(data + record * s.heads + t.head, mask, 0.0)
+def read_heads(data: tl.tensor, record: tl.tensor, mask: tl.tensor, tile: Tile, shape: Shape) -> tl.tensor:
+    if shape.heads % shape.head_block != 0:
+        mask = mask & (tile.head < shape.heads)
+    return tl.load(data + record * shape.heads + tile.head, mask, 0.0)
 
 
 @triton.jit
@@ -178,14 +186,14 @@ def write(
     record: tl.tensor,
     x: tl.tensor,
     mask: tl.tensor,
-    t: Tile,
+    tile: Tile,
     width: tl.constexpr,
-    s: Shape,
+    shape: Shape,
 ) -> None:
     """This piece's columns of a contiguous [records, H, width]. So one piece writes a width of 1."""
-    column = columns(t.piece, x.shape[3], s)
-    data += (record * s.heads + t.head) * width + column
-    tl.store(data, x.to(data.dtype.element_ty), within(mask, t, column, width, s))
+    column = columns(tile.piece, x.shape[3], shape)
+    data += (record * shape.heads + tile.head) * width + column
+    tl.store(data, x.to(data.dtype.element_ty), within(mask, tile, column, width, shape))
 
 
 @triton.jit

@@ -38,11 +38,15 @@ from fastgat.backends.triton.formulas import inverse_of, raise_max, shift_of, sl
 
 @triton.jit
 def softmax_at(
-    p: Problem, n: Numbers, rule: Rule, pairs: Pairs, stats: tl.tensor, t: Place, s: Shape
+    problem: Problem, numbers: Numbers, rule: Rule, pairs: Pairs, stats: tl.tensor, place: Place, shape: Shape
 ) -> tl.tensor:
-    target = t.sample * n.num_dst + pairs.dst
-    shift = read(stats, 2 * target, pairs.dst_mask, t, s)
-    return softmax_of(scores(p, rule, pairs, t, s), shift, read(stats, 2 * target + 1, pairs.dst_mask, t, s))
+    target = place.sample * numbers.num_dst + pairs.dst
+    shift = read(stats, 2 * target, pairs.dst_mask, place, shape)
+    return softmax_of(
+        scores(problem, rule, pairs, place, shape),
+        shift,
+        read(stats, 2 * target + 1, pairs.dst_mask, place, shape),
+    )
 
 
 class Forward(NamedTuple):
@@ -51,28 +55,34 @@ class Forward(NamedTuple):
 
 
 @triton.jit
-def forward(p: Problem, n: Numbers, t: Place, block: tl.tensor, x: Forward, s: Shape) -> None:
-    dtype: tl.constexpr = tl.float64 if x.out.dtype.element_ty == tl.float64 else tl.float32
-    rule, dst = rule_of(p, n, t, dtype), nodes(block, 0)
+def forward(
+    problem: Problem, numbers: Numbers, place: Place, block: tl.tensor, tensors: Forward, shape: Shape
+) -> None:
+    dtype: tl.constexpr = tl.float64 if tensors.out.dtype.element_ty == tl.float64 else tl.float32
+    rule, dst = rule_of(problem, numbers, place, dtype), nodes(block, 0)
     largest = tl.full((SIDE, 1), float("-inf"), dtype)
     total = tl.full((SIDE, 1), 0, dtype)
-    out = tl.full((SIDE, s.width_block), 0, dtype)
+    out = tl.full((SIDE, shape.width_block), 0, dtype)
     other = block * 0
-    while other < blocks_of(n.num_src):
-        words = words_of(p, n, t, dst, other)
-        if has_edges(p, words):
-            pairs = pairs_of(p, n, t, dst, nodes(other, 1), words)
-            largest, rescale, mass = raise_max(largest, scores(p, rule, pairs, t, s), 1)
-            weight = weighted(dropped(mass, p, rule, pairs), p, pairs)
+    while other < blocks_of(numbers.num_src):
+        words = words_of(problem, numbers, place, dst, other)
+        if has_edges(problem, words):
+            pairs = pairs_of(problem, numbers, place, dst, nodes(other, 1), words)
+            largest, rescale, mass = raise_max(largest, scores(problem, rule, pairs, place, shape), 1)
+            weight = weighted(dropped(mass, problem, rule, pairs), problem, pairs)
             total = total * rescale + over_others(mass)
-            out = out * rescale + gathered(weight, p.value, other, n.num_src, t, s)
+            out = out * rescale + gathered(weight, problem.value, other, numbers.num_src, place, shape)
         other += 1
 
-    target, exists, inverse_sum = t.sample * n.num_dst + dst, dst < n.num_dst, inverse_of(total)
-    write(x.out, target, out * inverse_sum, exists, t, s.width, s)
-    if x.stats is not None:
-        write(x.stats, 2 * target, shift_of(largest), exists, t, 1, s)
-        write(x.stats, 2 * target + 1, inverse_sum, exists, t, 1, s)
+    target, exists, inverse_sum = (
+        place.sample * numbers.num_dst + dst,
+        dst < numbers.num_dst,
+        inverse_of(total),
+    )
+    write(tensors.out, target, out * inverse_sum, exists, place, shape.width, shape)
+    if tensors.stats is not None:
+        write(tensors.stats, 2 * target, shift_of(largest), exists, place, 1, shape)
+        write(tensors.stats, 2 * target + 1, inverse_sum, exists, place, 1, shape)
 
 
 class Targets(NamedTuple):
@@ -85,28 +95,40 @@ class Targets(NamedTuple):
 
 
 @triton.jit
-def targets(p: Problem, n: Numbers, t: Place, block: tl.tensor, x: Targets, s: Shape) -> None:
+def targets(
+    problem: Problem, numbers: Numbers, place: Place, block: tl.tensor, tensors: Targets, shape: Shape
+) -> None:
     """One sweep, before delta is known: d_dst = att (sum P g slope - delta sum P slope)."""
-    dtype: tl.constexpr = x.stats.dtype.element_ty
-    rule, dst = rule_of(p, n, t, dtype), nodes(block, 0)
+    dtype: tl.constexpr = tensors.stats.dtype.element_ty
+    rule, dst = rule_of(problem, numbers, place, dtype), nodes(block, 0)
     delta = tl.full((SIDE, 1), 0, dtype)
-    with_g = tl.full((SIDE, s.channel_block), 0, dtype)
-    without_g = tl.full((SIDE, s.channel_block), 0, dtype)
+    with_g = tl.full((SIDE, shape.channel_block), 0, dtype)
+    without_g = tl.full((SIDE, shape.channel_block), 0, dtype)
     other = block * 0
-    while other < blocks_of(n.num_src):
-        words = words_of(p, n, t, dst, other)
-        if has_edges(p, words):
-            pairs = pairs_of(p, n, t, dst, nodes(other, 1), words)
-            softmax = softmax_at(p, n, rule, pairs, x.stats, t, s)
-            dot = dots(p, x.d_out, x.d_attention, pairs, t, s, False)
-            share = softmax * weighted(dropped(dot, p, rule, pairs), p, pairs)
+    while other < blocks_of(numbers.num_src):
+        words = words_of(problem, numbers, place, dst, other)
+        if has_edges(problem, words):
+            pairs = pairs_of(problem, numbers, place, dst, nodes(other, 1), words)
+            softmax = softmax_at(problem, numbers, rule, pairs, tensors.stats, place, shape)
+            dot = dots(problem, tensors.d_out, tensors.d_attention, pairs, place, shape, False)
+            share = softmax * weighted(dropped(dot, problem, rule, pairs), problem, pairs)
             delta += over_others(share)
-            with_g, without_g = add_slopes(p, rule, pairs, with_g, share, without_g, softmax, t, s, False)
+            with_g, without_g = add_slopes(
+                problem, rule, pairs, with_g, share, without_g, softmax, place, shape, False
+            )
         other += 1
 
-    target, exists = t.sample * n.num_dst + dst, dst < n.num_dst
-    write(x.delta, target, delta, exists, t, 1, s)
-    write(x.d_dst, target, times_att(with_g - delta * without_g, p, t, s), exists, t, s.channels, s)
+    target, exists = place.sample * numbers.num_dst + dst, dst < numbers.num_dst
+    write(tensors.delta, target, delta, exists, place, 1, shape)
+    write(
+        tensors.d_dst,
+        target,
+        times_att(with_g - delta * without_g, problem, place, shape),
+        exists,
+        place,
+        shape.channels,
+        shape,
+    )
 
 
 class Sources(NamedTuple):
@@ -121,33 +143,44 @@ class Sources(NamedTuple):
 
 
 @triton.jit
-def sources(p: Problem, n: Numbers, t: Place, block: tl.tensor, x: Sources, s: Shape) -> None:
-    dtype: tl.constexpr = x.stats.dtype.element_ty
-    rule, src = rule_of(p, n, t, dtype), nodes(block, 0)
-    d_value = tl.full((SIDE, s.width_block), 0, dtype)
-    d_src = tl.full((SIDE, s.channel_block), 0, dtype)  # before the factor att
-    d_att = tl.full((SIDE, s.channel_block), 0, dtype)
+def sources(
+    problem: Problem, numbers: Numbers, place: Place, block: tl.tensor, tensors: Sources, shape: Shape
+) -> None:
+    dtype: tl.constexpr = tensors.stats.dtype.element_ty
+    rule, src = rule_of(problem, numbers, place, dtype), nodes(block, 0)
+    d_value = tl.full((SIDE, shape.width_block), 0, dtype)
+    d_src = tl.full((SIDE, shape.channel_block), 0, dtype)  # before the factor att
+    d_att = tl.full((SIDE, shape.channel_block), 0, dtype)
     other = block * 0
-    while other < blocks_of(n.num_dst):
+    while other < blocks_of(numbers.num_dst):
         dst = nodes(other, 1)
-        words = words_of(p, n, t, dst, block)
-        if has_edges(p, words):
-            pairs = pairs_of(p, n, t, dst, src, words)
-            softmax = softmax_at(p, n, rule, pairs, x.stats, t, s)
-            dot = dropped(dots(p, x.d_out, x.d_attention, pairs, t, s, True), p, rule, pairs)
-            delta = read(x.delta, t.sample * n.num_dst + dst, pairs.dst_mask, t, s)
-            d_e = softmax * (weighted(dot, p, pairs) - delta)
-            d_src, d_att = add_slopes(p, rule, pairs, d_src, d_e, d_att, d_e, t, s, True)
-            weight = weighted(dropped(softmax, p, rule, pairs), p, pairs)
-            d_value += gathered(weight, x.d_out, other, n.num_dst, t, s)
+        words = words_of(problem, numbers, place, dst, block)
+        if has_edges(problem, words):
+            pairs = pairs_of(problem, numbers, place, dst, src, words)
+            softmax = softmax_at(problem, numbers, rule, pairs, tensors.stats, place, shape)
+            dot = dropped(
+                dots(problem, tensors.d_out, tensors.d_attention, pairs, place, shape, True),
+                problem,
+                rule,
+                pairs,
+            )
+            delta = read(tensors.delta, place.sample * numbers.num_dst + dst, pairs.dst_mask, place, shape)
+            d_e = softmax * (weighted(dot, problem, pairs) - delta)
+            d_src, d_att = add_slopes(problem, rule, pairs, d_src, d_e, d_att, d_e, place, shape, True)
+            weight = weighted(dropped(softmax, problem, rule, pairs), problem, pairs)
+            d_value += gathered(weight, tensors.d_out, other, numbers.num_dst, place, shape)
         other += 1
 
-    source, exists = t.sample * n.num_src + src, src < n.num_src
-    write(x.d_value, source, d_value, exists, t, s.width, s)
-    write(x.d_src, source, times_att(d_src, p, t, s), exists, t, s.channels, s)
-    if s.v2:
-        share = tl.full((1, 1), 0, tl.int64) + t.sample * blocks_of(n.num_src) + block
-        write(x.d_att, share, tl.sum(d_att, 0, keep_dims=True), share >= 0, t, s.channels, s)
+    source, exists = place.sample * numbers.num_src + src, src < numbers.num_src
+    write(tensors.d_value, source, d_value, exists, place, shape.width, shape)
+    write(
+        tensors.d_src, source, times_att(d_src, problem, place, shape), exists, place, shape.channels, shape
+    )
+    if shape.v2:
+        share = tl.full((1, 1), 0, tl.int64) + place.sample * blocks_of(numbers.num_src) + block
+        write(
+            tensors.d_att, share, tl.sum(d_att, 0, keep_dims=True), share >= 0, place, shape.channels, shape
+        )
 
 
 class Weights(NamedTuple):
@@ -168,54 +201,69 @@ class Terms(NamedTuple):
 
 
 @triton.jit
-def add_to(place: tl.tensor, x: tl.tensor, mask: tl.tensor) -> None:
-    tl.store(place, tl.load(place, mask, 0.0) + x, mask)
+def add_to(address: tl.tensor, x: tl.tensor, mask: tl.tensor) -> None:
+    tl.store(address, tl.load(address, mask, 0.0) + x, mask)
 
 
 @triton.jit
 def terms(
-    p: Problem, n: Numbers, rule: Rule, pairs: Pairs, softmax: tl.tensor, t: Place, x: Terms, s: Shape
+    problem: Problem,
+    numbers: Numbers,
+    rule: Rule,
+    pairs: Pairs,
+    softmax: tl.tensor,
+    place: Place,
+    tensors: Terms,
+    shape: Shape,
 ) -> None:
-    dot = dropped(dots(p, x.d_out, x.d_attention, pairs, t, s, False), p, rule, pairs)
-    delta = read(x.delta, t.sample * n.num_dst + pairs.dst, pairs.dst_mask, t, s)
-    d_e = softmax * (weighted(dot, p, pairs) - delta)
-    if x.d_edge_weight is not None:
-        add_to(at(x.d_edge_weight, pairs.id, t), softmax * dot, pairs.mask)
-    if x.d_edge_bias is not None:
-        add_to(at(x.d_edge_bias, pairs.id, t), d_e, pairs.mask)
-    if x.d_edge_term is not None:
-        place = at(x.d_edge_term, pairs.id, t)
-        for channel in range(s.channels):
-            d_z = d_e * slope_at(z_at(p, pairs, channel), rule.above, rule.below)
-            if s.v2:
-                d_z *= tl.load(p.att + t.head * s.channels + channel)
-            add_to(place + channel, d_z, pairs.mask)
+    dot = dropped(
+        dots(problem, tensors.d_out, tensors.d_attention, pairs, place, shape, False), problem, rule, pairs
+    )
+    delta = read(tensors.delta, place.sample * numbers.num_dst + pairs.dst, pairs.dst_mask, place, shape)
+    d_e = softmax * (weighted(dot, problem, pairs) - delta)
+    if tensors.d_edge_weight is not None:
+        add_to(at(tensors.d_edge_weight, pairs.id, place), softmax * dot, pairs.mask)
+    if tensors.d_edge_bias is not None:
+        add_to(at(tensors.d_edge_bias, pairs.id, place), d_e, pairs.mask)
+    if tensors.d_edge_term is not None:
+        address = at(tensors.d_edge_term, pairs.id, place)
+        for channel in range(shape.channels):
+            d_z = d_e * slope_at(z_at(problem, pairs, channel), rule.above, rule.below)
+            if shape.v2:
+                d_z *= tl.load(problem.att + place.head * shape.channels + channel)
+            add_to(address + channel, d_z, pairs.mask)
     tl.debug_barrier()  # the next sample or head reads these sums, perhaps in another thread
 
 
 @triton.jit
 def one_tile(
-    p: Problem, n: Numbers, t: Place, tile: tl.tensor, x: Terms, s: Shape, name: tl.constexpr
+    problem: Problem,
+    numbers: Numbers,
+    place: Place,
+    unit: tl.tensor,
+    tensors: Terms,
+    shape: Shape,
+    name: tl.constexpr,
 ) -> None:
     """The passes whose results are per pair. Those begin as zeros, which an empty tile leaves."""
-    dst, src_block = nodes(tile // blocks_of(n.num_src), 0), tile % blocks_of(n.num_src)
-    words = words_of(p, n, t, dst, src_block)
-    if has_edges(p, words):
-        rule = rule_of(p, n, t, x.stats.dtype.element_ty)
-        pairs = pairs_of(p, n, t, dst, nodes(src_block, 1), words)
-        softmax = softmax_at(p, n, rule, pairs, x.stats, t, s)
+    dst, src_block = nodes(unit // blocks_of(numbers.num_src), 0), unit % blocks_of(numbers.num_src)
+    words = words_of(problem, numbers, place, dst, src_block)
+    if has_edges(problem, words):
+        rule = rule_of(problem, numbers, place, tensors.stats.dtype.element_ty)
+        pairs = pairs_of(problem, numbers, place, dst, nodes(src_block, 1), words)
+        softmax = softmax_at(problem, numbers, rule, pairs, tensors.stats, place, shape)
         if name == "Weights":
-            weight = weighted(dropped(softmax, p, rule, pairs), p, pairs)
-            tl.store(at(x.attention, pairs.id, t), weight, pairs.mask)  # type: ignore[attr-defined]
+            weight = weighted(dropped(softmax, problem, rule, pairs), problem, pairs)
+            tl.store(at(tensors.attention, pairs.id, place), weight, pairs.mask)  # type: ignore[attr-defined]
         else:
-            terms(p, n, rule, pairs, softmax, t, x, s)
+            terms(problem, numbers, rule, pairs, softmax, place, tensors, shape)
 
 
 @triton.jit(do_not_specialize=[*Numbers._fields, "mask_stride", "units", "own_samples", "own_heads"])
 def fastgat_tiles(
-    p: Problem,
-    x: Forward,  # or the tuple of the pass named
-    s: Shape,
+    problem: Problem,
+    tensors: Forward,  # or the tuple of the pass named
+    shape: Shape,
     num_src: tl.int32,
     num_dst: tl.int32,
     num_edges: tl.int32,
@@ -230,22 +278,24 @@ def fastgat_tiles(
     name: tl.constexpr,
 ) -> None:
     """Programs are numbered by [samples, units, heads, pieces]. A unit is a block of nodes, or one tile."""
-    n = Numbers(num_src, num_dst, num_edges, above, below, threshold, scale)
+    numbers = Numbers(num_src, num_dst, num_edges, above, below, threshold, scale)
     program = tl.program_id(0).to(tl.int64)
     if name == "Weights" or name == "Terms":
-        groups = s.heads // own_heads
+        groups = shape.heads // own_heads
         step = program * 0
         while step < own_samples * own_heads:
             sample = program // groups // units * own_samples + step // own_heads
-            t = Place(sample, program % groups * own_heads + step % own_heads, step * 0, sample * mask_stride)
-            one_tile(p, n, t, program // groups % units, x, s, name)
+            place = Place(
+                sample, program % groups * own_heads + step % own_heads, step * 0, sample * mask_stride
+            )
+            one_tile(problem, numbers, place, program // groups % units, tensors, shape, name)
             step += 1
     else:
-        part, unit = program % (s.heads * s.pieces), program // (s.heads * s.pieces)
-        t = Place(unit // units, part // s.pieces, part % s.pieces, unit // units * mask_stride)
+        part, unit = program % (shape.heads * shape.pieces), program // (shape.heads * shape.pieces)
+        place = Place(unit // units, part // shape.pieces, part % shape.pieces, unit // units * mask_stride)
         if name == "Forward":
-            forward(p, n, t, unit % units, x, s)
+            forward(problem, numbers, place, unit % units, tensors, shape)
         elif name == "Targets":
-            targets(p, n, t, unit % units, x, s)
+            targets(problem, numbers, place, unit % units, tensors, shape)
         else:
-            sources(p, n, t, unit % units, x, s)
+            sources(problem, numbers, place, unit % units, tensors, shape)

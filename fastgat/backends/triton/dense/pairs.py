@@ -59,24 +59,34 @@ def nodes(block: tl.tensor, axis: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def at(view: View, index: tl.tensor, t: Place) -> tl.tensor:
-    return row_at(view, index, t) + t.head * view.head_stride
+def at(view: View, index: tl.tensor, place: Place) -> tl.tensor:
+    return row_at(view, index, place) + place.head * view.head_stride
 
 
 @triton.jit
-def rule_of(p: Problem, n: Numbers, t: Place, dtype: tl.constexpr) -> Rule:
-    salt = t.head if p.seed is None else dropout_salt(tl.load(p.seed), t.sample, t.head)
-    above, below = from_bits(n.above, dtype), from_bits(n.below, dtype)
-    return Rule(above, below, above, salt, n.threshold, from_bits(n.scale, dtype))  # att is read by channel
+def rule_of(problem: Problem, numbers: Numbers, place: Place, dtype: tl.constexpr) -> Rule:
+    salt = (
+        place.head if problem.seed is None else dropout_salt(tl.load(problem.seed), place.sample, place.head)
+    )
+    above, below = from_bits(numbers.above, dtype), from_bits(numbers.below, dtype)
+    return Rule(
+        above, below, above, salt, numbers.threshold, from_bits(numbers.scale, dtype)
+    )  # att is read by channel
 
 
 @triton.jit
-def words_of(p: Problem, n: Numbers, t: Place, dst: tl.tensor, src_block: tl.tensor) -> tl.tensor:
+def words_of(
+    problem: Problem, numbers: Numbers, place: Place, dst: tl.tensor, src_block: tl.tensor
+) -> tl.tensor:
     """Each target's bits for a block of sources."""
-    if p.bits is None:
-        return tl.where(dst < n.num_dst, -1, 0)
+    if problem.bits is None:
+        return tl.where(dst < numbers.num_dst, -1, 0)
     else:
-        return tl.load(p.bits + t.first_word + dst * blocks_of(n.num_src) + src_block, dst < n.num_dst, 0)
+        return tl.load(
+            problem.bits + place.first_word + dst * blocks_of(numbers.num_src) + src_block,
+            dst < numbers.num_dst,
+            0,
+        )
 
 
 @triton.jit
@@ -85,84 +95,92 @@ def blocks_of(count: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def has_edges(p: Problem, words: tl.tensor) -> tl.tensor:
-    return tl.full((), 1, tl.int1) if p.bits is None else tl.max((words != 0).to(tl.int32)) > 0
+def has_edges(problem: Problem, words: tl.tensor) -> tl.tensor:
+    return tl.full((), 1, tl.int1) if problem.bits is None else tl.max((words != 0).to(tl.int32)) > 0
 
 
 @triton.jit
-def pairs_of(p: Problem, n: Numbers, t: Place, dst: tl.tensor, src: tl.tensor, words: tl.tensor) -> Pairs:
-    src_mask, dst_mask = src < n.num_src, dst < n.num_dst
+def pairs_of(
+    problem: Problem, numbers: Numbers, place: Place, dst: tl.tensor, src: tl.tensor, words: tl.tensor
+) -> Pairs:
+    src_mask, dst_mask = src < numbers.num_src, dst < numbers.num_dst
     mask = ((words >> (src % SIDE).to(tl.int32)) & 1 != 0) & src_mask
-    edge = dst * n.num_src + src
-    term_at = mask if p.edge_term is None else at(p.edge_term, edge, t)
-    weight = mask if p.edge_weight is None else tl.load(at(p.edge_weight, edge, t), mask, 0.0)
-    src_at, dst_at = at(p.src, src, t), at(p.dst, dst, t)
+    edge = dst * numbers.num_src + src
+    term_at = mask if problem.edge_term is None else at(problem.edge_term, edge, place)
+    weight = mask if problem.edge_weight is None else tl.load(at(problem.edge_weight, edge, place), mask, 0.0)
+    src_at, dst_at = at(problem.src, src, place), at(problem.dst, dst, place)
     return Pairs(src, dst, edge, mask, src_mask, dst_mask, src_at, dst_at, term_at, weight)
 
 
 @triton.jit
-def z_at(p: Problem, pairs: Pairs, channel: tl.tensor) -> tl.tensor:
+def z_at(problem: Problem, pairs: Pairs, channel: tl.tensor) -> tl.tensor:
     dst = widen(tl.load(pairs.dst_at + channel, pairs.dst_mask, 0.0))
     z = dst + widen(tl.load(pairs.src_at + channel, pairs.src_mask, 0.0))
-    if p.edge_term is not None:
+    if problem.edge_term is not None:
         z += widen(tl.load(pairs.term_at + channel, pairs.mask, 0.0))
     return z
 
 
 @triton.jit
-def scores(p: Problem, rule: Rule, pairs: Pairs, t: Place, s: Shape) -> tl.tensor:
+def scores(problem: Problem, rule: Rule, pairs: Pairs, place: Place, shape: Shape) -> tl.tensor:
     """-inf where there is no edge. Channels are added one by one, so that every pass gets the same bits."""
-    if s.v2:
+    if shape.v2:
         e = tl.full((SIDE, SIDE), 0, rule.above.dtype)
-        att = p.att + t.head * s.channels
-        for channel in range(s.channels):
-            z = z_at(p, pairs, channel)
+        att = problem.att + place.head * shape.channels
+        for channel in range(shape.channels):
+            z = z_at(problem, pairs, channel)
             e = tl.fma(z * slope_at(z, rule.above, rule.below), tl.load(att + channel), e)
     else:
-        z = z_at(p, pairs, 0)
+        z = z_at(problem, pairs, 0)
         e = z * slope_at(z, rule.above, rule.below)
-    if p.edge_bias is not None:
-        e += tl.load(at(p.edge_bias, pairs.id, t), pairs.mask, 0.0)
+    if problem.edge_bias is not None:
+        e += tl.load(at(problem.edge_bias, pairs.id, place), pairs.mask, 0.0)
     return tl.where(pairs.mask, e, float("-inf"))
 
 
 @triton.jit
 def features(
-    view: View, node: tl.tensor, mask: tl.tensor, column: tl.tensor, t: Place, s: Shape
+    view: View, node: tl.tensor, mask: tl.tensor, column: tl.tensor, place: Place, shape: Shape
 ) -> tl.tensor:
-    return widen(tl.load(at(view, node, t) + column, mask & (column < s.width), 0.0))
+    return widen(tl.load(at(view, node, place) + column, mask & (column < shape.width), 0.0))
 
 
 @triton.jit
 def gathered(
-    weight: tl.tensor, view: View, block: tl.tensor, count: tl.tensor, t: Place, s: Shape
+    weight: tl.tensor, view: View, block: tl.tensor, count: tl.tensor, place: Place, shape: Shape
 ) -> tl.tensor:
     """For each own node, the weighted sum of this piece of the features of the other side's block."""
     other = nodes(block, 0)
-    rows = features(view, other, other < count, columns(t, s.width_block), t, s)
-    return tl.dot(weight, rows, input_precision=s.precision, out_dtype=weight.dtype)
+    rows = features(view, other, other < count, columns(place, shape.width_block), place, shape)
+    return tl.dot(weight, rows, input_precision=shape.precision, out_dtype=weight.dtype)
 
 
 @triton.jit
 def dots(
-    p: Problem, d_out: View, d_attention: View, pairs: Pairs, t: Place, s: Shape, by_src: tl.constexpr
+    problem: Problem,
+    d_out: View,
+    d_attention: View,
+    pairs: Pairs,
+    place: Place,
+    shape: Shape,
+    by_src: tl.constexpr,
 ) -> tl.tensor:
     """<d_out_i, value_j> + d_attention_ij on the edges, and 0 elsewhere."""
     # Both factors are halves here, which TF32 holds exactly.
-    precision: tl.constexpr = "tf32" if s.precision == "tf32x3" else s.precision
+    precision: tl.constexpr = "tf32" if shape.precision == "tf32x3" else shape.precision
     dtype: tl.constexpr = tl.float64 if d_out.data.dtype.element_ty == tl.float64 else tl.float32
     dot = tl.full((SIDE, SIDE), 0, dtype)
-    for first in range(0, s.width, s.depth):
-        column = first + tl.arange(0, s.depth)
+    for first in range(0, shape.width, shape.depth):
+        column = first + tl.arange(0, shape.depth)
         if by_src:
-            own = features(p.value, pairs.src, pairs.src_mask, column[None, :], t, s)
-            other = features(d_out, pairs.dst, pairs.dst_mask, column[:, None], t, s)
+            own = features(problem.value, pairs.src, pairs.src_mask, column[None, :], place, shape)
+            other = features(d_out, pairs.dst, pairs.dst_mask, column[:, None], place, shape)
         else:
-            own = features(d_out, pairs.dst, pairs.dst_mask, column[None, :], t, s)
-            other = features(p.value, pairs.src, pairs.src_mask, column[:, None], t, s)
+            own = features(d_out, pairs.dst, pairs.dst_mask, column[None, :], place, shape)
+            other = features(problem.value, pairs.src, pairs.src_mask, column[:, None], place, shape)
         dot = tl.dot(own, other, dot, input_precision=precision, out_dtype=dtype)
     if d_attention is not None:
-        dot += tl.load(at(d_attention, pairs.id, t), pairs.mask, 0.0)
+        dot += tl.load(at(d_attention, pairs.id, place), pairs.mask, 0.0)
     return tl.where(pairs.mask, dot, 0.0)
 
 
@@ -173,30 +191,30 @@ def over_others(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def add_slopes(
-    p: Problem,
+    problem: Problem,
     rule: Rule,
     pairs: Pairs,
     first: tl.tensor,
     a: tl.tensor,
     second: tl.tensor,
     b: tl.tensor,
-    t: Place,
-    s: Shape,
+    place: Place,
+    shape: Shape,
     times_z: tl.constexpr,
 ) -> tuple:
     """Adds a · slope to `first` and b · slope, or b · slope · z, to `second`: [own nodes, channels]."""
-    if s.v2:
-        column = columns(t, s.channel_block)
-        channel = t.piece * s.channel_block
-        end = tl.minimum(channel + s.channel_block, s.channels)
+    if shape.v2:
+        column = columns(place, shape.channel_block)
+        channel = place.piece * shape.channel_block
+        end = tl.minimum(channel + shape.channel_block, shape.channels)
         while channel < end:
-            a_sum, b_sum = _slope_sums(z_at(p, pairs, channel), rule, a, b, times_z)
+            a_sum, b_sum = _slope_sums(z_at(problem, pairs, channel), rule, a, b, times_z)
             first = tl.where(column == channel, first + a_sum, first)
             second = tl.where(column == channel, second + b_sum, second)
             channel += 1
         return first, second
     else:
-        a_sum, b_sum = _slope_sums(z_at(p, pairs, 0), rule, a, b, times_z)
+        a_sum, b_sum = _slope_sums(z_at(problem, pairs, 0), rule, a, b, times_z)
         return first + a_sum, second + b_sum
 
 
@@ -207,29 +225,35 @@ def _slope_sums(z: tl.tensor, rule: Rule, a: tl.tensor, b: tl.tensor, times_z: t
 
 
 @triton.jit
-def columns(t: Place, block: tl.constexpr) -> tl.tensor:
-    return t.piece * block + tl.arange(0, block)[None, :]
+def columns(place: Place, block: tl.constexpr) -> tl.tensor:
+    return place.piece * block + tl.arange(0, block)[None, :]
 
 
 @triton.jit
-def times_att(x: tl.tensor, p: Problem, t: Place, s: Shape) -> tl.tensor:
-    if s.v2:
-        column = columns(t, s.channel_block)
-        x *= tl.load(p.att + t.head * s.channels + column, column < s.channels, 0.0)
+def times_att(x: tl.tensor, problem: Problem, place: Place, shape: Shape) -> tl.tensor:
+    if shape.v2:
+        column = columns(place, shape.channel_block)
+        x *= tl.load(problem.att + place.head * shape.channels + column, column < shape.channels, 0.0)
     return x
 
 
 @triton.jit
-def read(data: tl.tensor, record: tl.tensor, mask: tl.tensor, t: Place, s: Shape) -> tl.tensor:
+def read(data: tl.tensor, record: tl.tensor, mask: tl.tensor, place: Place, shape: Shape) -> tl.tensor:
     """From a contiguous [records, H]."""
-    return tl.load(data + record * s.heads + t.head, mask, 0.0)
+    return tl.load(data + record * shape.heads + place.head, mask, 0.0)
 
 
 @triton.jit
 def write(
-    data: tl.tensor, record: tl.tensor, x: tl.tensor, mask: tl.tensor, t: Place, width: tl.constexpr, s: Shape
+    data: tl.tensor,
+    record: tl.tensor,
+    x: tl.tensor,
+    mask: tl.tensor,
+    place: Place,
+    width: tl.constexpr,
+    shape: Shape,
 ) -> None:
     """This piece's columns of a contiguous [records, H, width]. So one piece writes a width of 1."""
-    column = columns(t, x.shape[1])
-    data += (record * s.heads + t.head) * width + column
+    column = columns(place, x.shape[1])
+    data += (record * shape.heads + place.head) * width + column
     tl.store(data, x.to(data.dtype.element_ty), mask & (column < width))
