@@ -7,6 +7,7 @@ tests/cuda/emulate.py runs the target `cuda` on the host.
 
 import contextlib
 import os
+import zlib
 from dataclasses import dataclass
 
 import pytest
@@ -14,6 +15,7 @@ import torch
 
 import fastgat
 from fastgat.backends import cpu, fused
+from fastgat.graph import cache
 from tests.cuda import emulate
 
 if emulate.BUILD:
@@ -31,8 +33,27 @@ class Target:
 
     @property
     def is_emulated(self):
-        """Whether GPU kernels are running on the host, where only small problems finish."""
+        """Whether GPU kernels are running on the host."""
         return self.backend != "cpu" and self.device == "cpu"
+
+    @property
+    def is_slow(self):
+        """Whether only small problems finish: under Triton's interpreter, or emulated with sanitizers."""
+        return self.is_emulated and not (self.backend == "cuda" and emulate.IS_FULL_SIZE)
+
+
+def plan_as_on_a_gpu(target, request, monkeypatch):
+    """Gives CPU graphs plans. Small graphs go without, so half of the emulated tests plan every graph."""
+    try:
+        from fastgat.graph import plan
+    except ImportError:
+        return
+    monkeypatch.setattr(plan, "DEVICES", plan.DEVICES | {"cpu"})
+    if emulate.IS_FULL_SIZE if target.backend == "cuda" else zlib.crc32(request.node.name.encode()) % 2:
+        monkeypatch.setattr(plan, "MIN_EDGES", 0)
+    # A cached graph keeps the plan that it was built with.
+    cache.clear()
+    request.addfinalizer(cache.clear)
 
 
 @pytest.fixture(params=TARGETS)
@@ -43,8 +64,10 @@ def target(request, monkeypatch):
         assert cpu.instruction_sets(), cpu.missing("cpu")
         pytest.skip(f"this processor has no {isa}")
     target = Target(backend, "cpu" if backend in fastgat.available_backends("cpu") else "cuda")
-    if target.is_emulated and request.node.get_closest_marker("native"):
-        pytest.skip("too large for emulation")
+    if target.is_slow and request.node.get_closest_marker("native"):
+        pytest.skip("too large for this emulation")
+    if target.is_emulated:
+        plan_as_on_a_gpu(target, request, monkeypatch)
 
     allocate = fused.allocate
 

@@ -76,7 +76,7 @@ def test_scores_in_the_thousands(target, heads):
 @both_scores
 @pytest.mark.parametrize("variant", ["plain", "everything", "half"])
 def test_hubs_of_targets_and_sources(target, v2, variant):
-    graph = hub_graph([1100] if target.is_emulated else [2040, 2100, 5000], 9, target.device)
+    graph = hub_graph([1100] if target.is_slow else [2040, 2100, 5000], 9, target.device)
     everything = {"terms": TERMS, "dropout": 0.3, "return_attention": True, "batch": (2,), "heads": 3}
     options = {"plain": {"heads": 8, "width": 8}, "everything": everything, "half": {"dtype": torch.float16}}
     assert_matches_reference(make_problem(graph, v2=v2, **options[variant]))
@@ -90,7 +90,7 @@ def test_hubs_in_each_layout_of_plain_gat(target, heads, width):
 
 
 def test_a_hub_whose_first_chunks_are_masked(target):
-    degree = 1100 if target.is_emulated else 5000
+    degree = 1100 if target.is_slow else 5000
     edges = torch.stack([torch.arange(degree) % 3, torch.zeros(degree, dtype=torch.long)])
     problem = make_problem(Graph.from_edge_index(edges.to(target.device), (3, 1)), terms=["edge_bias"])
     problem.tensors["edge_bias"] -= 200
@@ -190,11 +190,11 @@ def test_empty_dimensions(target, v2, empty):
 
 @pytest.mark.parametrize("seed", range(60))
 def test_random_problems(target, seed):
-    if target.is_emulated and seed >= 15:
+    if target.is_slow and seed >= 15:
         pytest.skip("emulation runs the first seeds")
     torch.manual_seed(seed)
     rng = random.Random(seed)
-    nodes, edges = (12, 50) if target.is_emulated else (300, 2000)
+    nodes, edges = (12, 50) if target.is_slow else (300, 2000)
     graph = random_graph(rng.randint(1, nodes), rng.randint(1, nodes), rng.randint(0, edges), target.device)
     problem = make_problem(
         graph,

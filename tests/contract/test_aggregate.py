@@ -40,9 +40,7 @@ def test_dtypes(target, reduce, weighted, dtype):
 @every_reduction
 def test_widths(target, reduce):
     graph = random_graph(5, 4, 13, target.device)
-    for width in (
-        (0, 1, 8, 33, 150) if target.is_emulated else (0, 1, 7, 8, 12, 16, 33, 64, 100, 128, 150, 300)
-    ):
+    for width in (0, 1, 8, 33, 150) if target.is_slow else (0, 1, 7, 8, 12, 16, 33, 64, 100, 128, 150, 300):
         assert_matches_reference(make(graph, width, reduce, width % 2 == 0))
 
 

@@ -29,7 +29,7 @@ def random_mask(*shape, density=0.5, device="cpu"):
 
 def sizes(target):
     """(N_dst, N_src): several tiles of each, and no multiple of one."""
-    return (19, 37) if target.is_emulated else (75, 203)
+    return (19, 37) if target.is_slow else (75, 203)
 
 
 @both_scores
@@ -152,7 +152,7 @@ def test_same_bits_at_any_thread_count(target, v2):
 
 @pytest.mark.parametrize("seed", range(40))
 def test_random_problems(target, seed):
-    if target.is_emulated and seed >= 6:
+    if target.is_slow and seed >= 6:
         pytest.skip("emulation runs the first seeds")
     torch.manual_seed(seed)
     rng = random.Random(seed)

@@ -24,7 +24,7 @@ def as_function(problem):
 def test_gradcheck(target, v2, dropout, terms):
     options = {"dtype": torch.float64, "dropout": dropout, "terms": terms, "return_attention": bool(terms)}
     problem = make_problem(random_graph(4, 3, 7, target.device), 2, 3, v2=v2, channels=2, **options)
-    assert torch.autograd.gradcheck(*as_function(problem), fast_mode=target.is_emulated)
+    assert torch.autograd.gradcheck(*as_function(problem), fast_mode=target.is_slow)
 
 
 @both_scores

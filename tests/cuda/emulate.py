@@ -1,18 +1,30 @@
-"""Runs the CUDA kernels on the host, under ASan and UBSan, in both thread orders.
+"""Runs the CUDA kernels on the host.
 
-    python -m tests.cuda.emulate [pytest's arguments]
+    python -m tests.cuda.emulate [--sanitized | --full-size] [pytest's arguments]
+    python -m tests.cuda.emulate --run SCRIPT | -m MODULE [its arguments]
 
-This builds the emulated module in build/emulator, with GCC, and runs the contract suite and the tests of
-this folder on it. fastgat itself knows nothing of it: only `install` puts it in the real module's place.
+The first builds the emulated module with GCC, in build/, and runs the contract suite and the tests of this
+folder on it. It does so twice, unless one run is named:
+
+    --sanitized   under ASan and UBSan, on small problems and grids, with the threads in forward order
+    --full-size   at a GPU's sizes and grids, with the threads in reverse order and a plan for every graph
+
+The second runs any program with the emulated module as the cuda backend for CPU tensors. It takes the build
+that FASTGAT_CUDA_EMULATOR names, or else makes the full-size one.
+
+fastgat itself knows nothing of this: only `install` puts the module in the real one's place.
 """
 
+import contextlib
 import functools
 import os
+import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
 
-from tests import sanitize
+from tests import sanitize as sanitizers
 
 ROOT = Path(__file__).resolve().parents[2]
 TESTS = ["tests/contract", "tests/cuda/test_kernels.py", "tests/cuda/test_emulator.py"]
@@ -21,30 +33,83 @@ BUILD = os.environ.get("FASTGAT_CUDA_EMULATOR")
 STREAM = 0x57  # emulator::kStream
 
 
+def build(folder, *cmake_options, sanitize=True):
+    option = f"-DFASTGAT_SANITIZE={'ON' if sanitize else 'OFF'}"
+    sanitizers.build(Path(__file__).with_name("emulator"), folder, option, *cmake_options)
+
+
+def build_option(folder, name):
+    return re.search(f"^{name}:\\w+=(.*)$", Path(folder, "CMakeCache.txt").read_text(), re.MULTILINE)[1]
+
+
+def is_sanitized(folder):
+    return build_option(folder, "FASTGAT_SANITIZE") == "ON"
+
+
+IS_FULL_SIZE = bool(BUILD) and not is_sanitized(BUILD)
+
+
+def environment(folder):
+    """For a Python process that loads this build."""
+    inherited = sanitizers.environment() if is_sanitized(folder) else os.environ
+    return inherited | {"FASTGAT_CUDA_EMULATOR": str(folder)}
+
+
+def default_build(sanitize):
+    folder = ROOT / "build" / ("emulator" if sanitize else "emulator-full-size")
+    build(folder, sanitize=sanitize)
+    return folder
+
+
 @functools.cache
 def install():
     """Give the cuda backend the emulated module, which takes CPU tensors."""
     from fastgat.backends import cuda
 
-    cuda.module = sanitize.load("_cuda", BUILD)
+    cuda.module = sanitizers.load("_cuda", BUILD)
     cuda.missing = lambda device_type: None if device_type == "cpu" else "it is emulated"
     cuda.current_stream = lambda device: STREAM
+    with contextlib.suppress(ImportError):
+        from fastgat.graph import plan
+
+        plan.DEVICES.add("cpu")
+
+
+def run_program(arguments):
+    """Does what `python *arguments` would, with the emulated kernels installed and selected."""
+    if not BUILD or (not IS_FULL_SIZE and "libasan" not in os.environ.get("LD_PRELOAD", "")):
+        command = [sys.executable, "-m", "tests.cuda.emulate", "--run", *arguments]
+        os.execve(sys.executable, command, environment(BUILD or default_build(sanitize=False)))
+    install()
+    os.environ.setdefault("FASTGAT_BACKEND", "cuda")
+    if arguments[0] == "-m":
+        sys.argv = arguments[1:]
+        runpy.run_module(arguments[1], run_name="__main__", alter_sys=True)
+    else:
+        sys.argv = arguments
+        sys.path.insert(0, str(Path(arguments[0]).resolve().parent))
+        runpy.run_path(arguments[0], run_name="__main__")
+
+
+def run_tests(arguments, sanitize):
+    order = "forward" if sanitize else "reverse"
+    settings = {"FASTGAT_TEST_TARGETS": "cuda", "FASTGAT_EMULATOR_ORDER": order}
+    # A sanitizer ends the process, so its report must not wait in pytest's capture.
+    command = [sys.executable, "-m", "pytest", "-q", "--capture=sys", *(arguments or TESTS)]
+    return subprocess.call(command, cwd=ROOT, env=environment(default_build(sanitize)) | settings)
 
 
 def main():
-    folder = ROOT / "build" / "emulator"
-    sanitize.build(Path(__file__).with_name("emulator"), folder)
-    environment = sanitize.environment() | {
-        "FASTGAT_CUDA_EMULATOR": str(folder),
-        "FASTGAT_TEST_TARGETS": "cuda",
-    }
-    # A sanitizer ends the process, so its report must not wait in pytest's capture.
-    command = [sys.executable, "-m", "pytest", "-q", "--capture=sys", *(sys.argv[1:] or TESTS)]
-    for order in ("forward", "reverse"):
-        print(f"Threads in {order} order", flush=True)
-        if subprocess.call(command, cwd=ROOT, env=environment | {"FASTGAT_EMULATOR_ORDER": order}):
-            sys.exit(1)
+    first, *rest = sys.argv[1:] or [None]
+    if first == "--run":
+        return run_program(rest) if rest else __doc__
+    if first in ("--sanitized", "--full-size"):
+        return run_tests(rest, sanitize=first == "--sanitized")
+    return run_tests(sys.argv[1:], sanitize=True) or run_tests(sys.argv[1:], sanitize=False)
 
 
 if __name__ == "__main__":
-    main()
+    # Programs import this module by name, and must share its one `install`.
+    from tests.cuda import emulate
+
+    sys.exit(emulate.main())

@@ -12,6 +12,8 @@
 #define __device__
 #define __forceinline__ inline
 #define __launch_bounds__(...)
+#define __maxnreg__(...)
+#define __grid_constant__
 #define __shared__ static  // one block runs at a time
 
 struct dim3 {
@@ -33,10 +35,15 @@ using cudaStream_t = struct CUstream_st*;
 
 namespace emulator {
 
+#ifdef EMULATOR_SMALL_GRIDS
 // Far below a GPU's, so that small problems reach the code for grids that cannot hold them.
 constexpr unsigned kMaxBlocksX = 12, kMaxBlocksY = 2;
+#else
+constexpr unsigned kMaxBlocksX = 0x7FFFFFFF, kMaxBlocksY = 0xFFFF;
+#endif
 // The only stream. A launch on any other, such as the default, fails.
 constexpr uintptr_t kStream = 0x57;
+inline thread_local int current_device = 0;
 
 cudaError_t run_grid(dim3 grid, dim3 block, cudaStream_t stream, const std::function<void()>& kernel);
 
@@ -71,7 +78,8 @@ inline const char* cudaGetErrorString(cudaError_t status) {
   return status == cudaErrorInvalidConfiguration ? "invalid configuration argument"
                                                  : "invalid resource handle";
 }
-inline cudaError_t cudaSetDevice(int) { return cudaSuccess; }
+inline cudaError_t cudaGetDevice(int* device) { return *device = emulator::current_device, cudaSuccess; }
+inline cudaError_t cudaSetDevice(int device) { return emulator::current_device = device, cudaSuccess; }
 inline cudaError_t cudaDriverGetVersion(int* version) { return *version = 0, cudaSuccess; }
 inline cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr which, int) {
   *value = which == cudaDevAttrMaxGridDimX ? emulator::kMaxBlocksX : emulator::kMaxBlocksY;

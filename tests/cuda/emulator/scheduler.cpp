@@ -4,11 +4,22 @@
 #include <cuda_runtime.h>
 #include <ucontext.h>
 
+#include <algorithm>
 #include <cstdio>
 #include <cstdlib>
 #include <mutex>
 
 dim3 threadIdx, blockIdx, blockDim, gridDim;
+
+// tests/cuda/counts.py reads and sets this through ctypes.
+struct Meter {
+  int64_t launches;
+  // A warp walks edges for as long as a vote succeeds, and a block stays until its longest warp is done.
+  // This is the sum over blocks of their threads times that warp's successful votes.
+  int64_t thread_rounds;
+  bool skips_kernels;
+};
+__attribute__((visibility("default"))) Meter emulator_meter;
 
 namespace emulator {
 namespace {
@@ -29,6 +40,7 @@ struct Fiber {
 Fiber fibers[kMaxThreads], scheduler, *current;
 const std::function<void()>* current_kernel;
 bool is_reversed;
+int64_t rounds[kMaxThreads / kWarp];  // of each warp of the running block
 
 // swapcontext makes a system call at each switch, and the builtins do not. Left uninstrumented, they also
 // leave ASan's guards on the waiting stacks in place.
@@ -91,6 +103,7 @@ bool try_exchange(Fiber* warp, int lanes, int lane) {
     warp[i].received = self.status == Status::kInVote ? any : warp[partner].given;
     warp[i].status = Status::kReady;
   }
+  rounds[(warp - fibers) / kWarp] += self.status == Status::kInVote && any;
   return true;
 }
 
@@ -119,6 +132,7 @@ void run_warp(Fiber* warp, int lanes) {
 
 void run_block(int threads) {
   const int warps = (threads + kWarp - 1) / kWarp;
+  std::fill_n(rounds, warps, 0);
   do {
     for (int i = 0; i < threads; ++i) fibers[i].status = Status::kReady;
     for (int i = 0; i < warps; ++i) {
@@ -130,6 +144,7 @@ void run_block(int threads) {
       fail("divergent barrier", fibers[fibers[i].status == Status::kAtBarrier ? i : 0]);
     }
   } while (fibers[0].status == Status::kAtBarrier);
+  emulator_meter.thread_rounds += threads * *std::max_element(rounds, rounds + warps);
 }
 
 }  // namespace
@@ -144,6 +159,8 @@ cudaError_t run_grid(dim3 grid, dim3 block, cudaStream_t stream, const std::func
 
   static std::mutex mutex;
   const std::lock_guard lock(mutex);
+  ++emulator_meter.launches;
+  if (emulator_meter.skips_kernels) return cudaSuccess;
   const char* order = std::getenv("FASTGAT_EMULATOR_ORDER");
   is_reversed = order && !std::strcmp(order, "reverse");
   current_kernel = &kernel, gridDim = grid, blockDim = block;
