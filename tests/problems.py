@@ -1,11 +1,13 @@
 """Random attention problems, and the comparison of a backend with the reference."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from unittest import mock
 
 import torch
 
 import fastgat
 from fastgat import Graph
+from fastgat.ops.dropout import draw_seed
 
 DTYPES = [torch.float32, torch.float64, torch.float16, torch.bfloat16]
 TERMS = ("edge_term", "edge_bias", "edge_weight")
@@ -42,6 +44,10 @@ class Problem:
         operator = fastgat.gatv2_attention if "att" in self.tensors else fastgat.gat_attention
         result = operator(graph=self.graph, **self.options, **{**self.tensors, **replaced})
         return result if isinstance(result, tuple) else (result,)
+
+    def on_cpu(self):
+        tensors = {name: t if t is None else t.cpu() for name, t in self.tensors.items()}
+        return replace(self, graph=None if self.graph is None else self.graph.to("cpu"), tensors=tensors)
 
     def differentiate(self, dtype=None):
         """Outputs and gradients by name, under a fixed seed and random upstream gradients."""
@@ -90,10 +96,14 @@ def assert_matches_reference(problem):
     """Our error against float64 is at most twice (gradients: three times) plain PyTorch's, plus a few ulps.
 
     The reference sums half types in float32, which makes it a harder yardstick than PyTorch's own.
+    It runs on the CPU: on a GPU it adds with atomics, so its error, and the tolerance, would vary by run.
     """
-    ours = problem.differentiate()
-    with fastgat.use_backend("reference"):
-        plain, exact = problem.differentiate(), problem.differentiate(torch.float64)
+    on_cpu = problem.on_cpu()
+    # Each device has a generator of its own, and all three must drop the same edges.
+    with mock.patch("fastgat.ops.attention.draw_seed", lambda device: draw_seed("cpu").to(device)):
+        ours = {name: result.cpu() for name, result in problem.differentiate().items()}
+        with fastgat.use_backend("reference"):
+            plain, exact = on_cpu.differentiate(), on_cpu.differentiate(torch.float64)
     assert ours.keys() == exact.keys()
     for name, truth in exact.items():
         assert (ours[name].shape, ours[name].dtype) == (plain[name].shape, plain[name].dtype), name
