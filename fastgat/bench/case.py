@@ -11,7 +11,7 @@ from fastgat.data import GraphData, load_graph_or_dataset, synthetic_citations
 from fastgat.graph import Graph
 
 DENSE_WORKLOADS = ("dense", "dense-layer")
-WORKLOADS = ("operator", "forward", "layer", "cold", "batches", "train", *DENSE_WORKLOADS)
+WORKLOADS = ("operator", "forward", "projected", "layer", "cold", "batches", "train", *DENSE_WORKLOADS)
 LAYER_WORKLOADS = ("layer", "cold", "batches")
 DROP_INS = ("pyg", "dgl")
 SCORES = ("gat", "gatv2")
@@ -78,6 +78,10 @@ class Case:
             raise ValueError(f"dropout must be at least 0 and below 1, got {self.dropout}")
         if self.workload == "train" and (self.score != "gat" or self.edge_terms):
             raise ValueError("workload 'train' is pyGAT's model, which has neither GATv2 nor edge terms")
+        if self.workload == "projected" and self.score != "gat":
+            raise ValueError(
+                "workload 'projected' is for GAT: the other scores' operators start there already"
+            )
         if self.drop_in not in (None, *DROP_INS):
             raise ValueError(f"drop_in must be one of {', '.join(DROP_INS)}, got {self.drop_in!r}")
         if self.drop_in and self.workload not in LAYER_WORKLOADS:

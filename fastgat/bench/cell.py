@@ -8,6 +8,9 @@ from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import Any
 
+import torch
+
+from fastgat.backends import use_backend
 from fastgat.bench.agreement import Mismatch, comparable, compare
 from fastgat.bench.case import Case
 from fastgat.bench.contenders import CONTENDERS, OURS
@@ -15,7 +18,7 @@ from fastgat.bench.contenders.base import Skipped
 from fastgat.bench.machine import watch_stolen_time
 from fastgat.bench.memory import needs_fresh_process, peak, server_starting
 from fastgat.bench.timing import interleave, time_once
-from fastgat.bench.workload import Step
+from fastgat.bench.workload import Results, Step
 from fastgat.bench.workloads import make_workload
 
 Progress = Callable[[Sequence[str], str], Iterable[str]]
@@ -28,9 +31,14 @@ class Entry:
     seconds: float | None = None
     quartiles: tuple[float, float] | None = None
     repeats: int = 0
+    replay_seconds: float | None = None
     peak_bytes: int | None = None
     error: float | None = None
     note: str | None = None
+
+    def record(self, samples: Sequence[float]) -> None:
+        low, self.seconds, high = statistics.quantiles(samples, n=4, method="inclusive")
+        self.quartiles, self.repeats = (low, high), len(samples)
 
 
 @dataclass
@@ -62,14 +70,18 @@ class Cell:
 
 
 class Contest:
-    """Hands out the steps of one case, each checked against fastgat's results and warmed up."""
+    """Hands out the steps of one case, each checked against fastgat's results and warmed up.
 
-    def __init__(self, case: Case) -> None:
-        self.case = case
+    With `by_reference`, the reference backend gives those results, so the kernels are checked too.
+    """
+
+    def __init__(self, case: Case, *, by_reference: bool = False) -> None:
+        self.case, self._by_reference = case, by_reference
         self._workload = self._comparable = make_workload(case)
         if comparable(case) != case:
             self._comparable = make_workload(comparable(case), precision=case.torch_dtype)
-        self._expected = self._comparable.step(CONTENDERS[OURS]).once()
+        with use_backend("reference") if by_reference else nullcontext():
+            self._expected = self._comparable.step(CONTENDERS[OURS]).once()
 
     def enter(self, name: str) -> tuple[Step, float | None]:
         """The contender's step and its relative error. Raises `Skipped` or `Mismatch`."""
@@ -80,6 +92,8 @@ class Contest:
             who = f"{OURS} in {self.case.dtype} and in {checked.case.dtype}"
             if checked.case.dtype != self.case.dtype:
                 checked = make_workload(replace(self.case, dropout=0.0))
+        if self._by_reference:
+            who = f"{name} and the reference"
         step = error = None
         if contender.role != "yardstick":
             step = checked.step(contender)
@@ -87,7 +101,16 @@ class Contest:
         if step is None or checked is not self._workload:
             step = self._workload.step(contender)
             step.once()
+        if self._by_reference and name == OURS and self.case.dropout:
+            # All backends drop the same edges from the same seed, so the timed kernels can be checked.
+            with use_backend("reference"):
+                expected = self._seeded_results()
+            compare(self._seeded_results(), expected, self.case.dtype, f"with dropout, {who}")
         return step, error
+
+    def _seeded_results(self) -> Results:
+        torch.manual_seed(0)
+        return self._workload.step(CONTENDERS[OURS]).once()
 
 
 def measure(
@@ -110,9 +133,7 @@ def measure(
     stolen_share = watch_stolen_time()
     timings, stolen = interleave(timers, budget), stolen_share()
     for name, samples in timings.items():
-        entry = entries[name]
-        low, entry.seconds, high = statistics.quantiles(samples, n=4, method="inclusive")
-        entry.quartiles, entry.repeats = (low, high), len(samples)
+        entries[name].record(samples)
 
     timed = list(timers)
     del timers  # Frees the inputs, of which each measurement of memory makes its own.
@@ -141,5 +162,10 @@ def _noting(name: str, entry: Entry, stage: str = "") -> Iterator[None]:
     except Exception as error:
         if name == OURS or isinstance(error, Mismatch):
             raise
-        first_line = str(error).strip().partition("\n")[0]
-        entry.note = f"{stage}failed: {type(error).__name__}: {first_line}"
+        entry.note = stage + failure(error)
+
+
+def failure(error: Exception) -> str:
+    """The note for an entry whose measurement raised `error`."""
+    first_line = str(error).strip().partition("\n")[0]
+    return f"failed: {type(error).__name__}: {first_line}"

@@ -12,6 +12,7 @@ _STOLEN_LIMIT = 0.05
 WORKLOAD_TITLES = {
     "operator": "operator, forward + backward",
     "forward": "operator, forward alone",
+    "projected": "scores and operator from projected features, forward + backward",
     "layer": f"layer from {IN_FEATURES} features, forward + backward",
     "cold": f"layer from {IN_FEATURES} features, forward + backward, a new graph each call",
     "batches": f"layer from {IN_FEATURES} features, forward + backward, on batches of {BATCH_SIZE} graphs",

@@ -21,12 +21,12 @@ _QUANTITIES = {
 
 def markdown(cells: Iterable[Cell]) -> str:
     blocks = []
-    for kind, group in _groups(cells).items():
+    for kind, group in by_kind(cells).items():
         blocks.append(f"## {report.title(kind)}")
         for field, (caption, _) in _QUANTITIES.items():
             if any(getattr(entry, field) is not None for cell in group for entry in cell.entries.values()):
                 blocks += [f"{caption}:", _table(group, field)]
-        if notes := _notes(group):
+        if notes := list_notes(group):
             blocks.append(notes)
     return "\n\n".join(blocks)
 
@@ -43,21 +43,21 @@ def summary(cells: Iterable[Cell]) -> list[dict[str, Any]]:
             "min": min(values),
             "max": max(values),
         }
-        for kind, group in _groups(cells).items()
+        for kind, group in by_kind(cells).items()
         for field in _QUANTITIES
         for label, ratio in _ratios(group, field).items()
         if (values := _values(group, ratio))
     ]
 
 
-def _groups(cells: Iterable[Cell]) -> dict[Case, list[Cell]]:
+def by_kind(cells: Iterable[Cell]) -> dict[Case, list[Cell]]:
     groups: dict[Case, list[Cell]] = {}
     for cell in cells:
         groups.setdefault(replace(cell.case, path=None, pairs=None, heads=1, dim=1), []).append(cell)
     return groups
 
 
-def _names(cells: Sequence[Cell]) -> list[str]:
+def contender_names(cells: Sequence[Cell]) -> list[str]:
     return [name for name in CONTENDERS if any(name in cell.entries for cell in cells)]
 
 
@@ -71,7 +71,7 @@ def _ratios(cells: Sequence[Cell], field: str) -> dict[str, Ratio]:
         return 1 / ratio if (ratio := cell.ratio(name, field)) else None
 
     ratios: dict[str, Ratio] = {}
-    for name in _names(cells):
+    for name in contender_names(cells):
         role = CONTENDERS[name].role
         if role == "peer":
             ratios[f"best peer / {OURS}"] = partial(theirs_over_ours, None)
@@ -87,7 +87,7 @@ def _values(cells: Sequence[Cell], ratio: Ratio) -> list[float]:
 
 
 def _table(cells: Sequence[Cell], field: str) -> str:
-    names, ratios, show = _names(cells), _ratios(cells, field), _QUANTITIES[field][1]
+    names, ratios, show = contender_names(cells), _ratios(cells, field), _QUANTITIES[field][1]
     peer = ["best peer"] if any(cell.best_peer for cell in cells) else []
     rows = [["graph", "H×D", *names, *peer, *ratios]]
     for cell in cells:
@@ -104,17 +104,21 @@ def _table(cells: Sequence[Cell], field: str) -> str:
             ]
         )
     if ratios and len(cells) > 1:
-        means = [_mean(_values(cells, ratio), len(cells)) for ratio in ratios.values()]
+        means = [mean_ratio(_values(cells, ratio), len(cells)) for ratio in ratios.values()]
         rows.append(["geometric mean", *[""] * (len(rows[0]) - len(means) - 1), *means])
+    return layout(rows)
 
+
+def layout(rows: Sequence[Sequence[str]]) -> str:
+    """A Markdown table whose first row is its head."""
     widths = [max(3, *map(len, column)) for column in zip(*rows, strict=True)]
-    rows.insert(1, ["-" * widths[0], *("-" * (width - 1) + ":" for width in widths[1:])])
+    rows = [rows[0], ["-" * widths[0], *("-" * (width - 1) + ":" for width in widths[1:])], *rows[1:]]
     return "\n".join(
         f"| {' | '.join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])])} |" for row in rows
     )
 
 
-def _mean(values: Sequence[float], cells: int) -> str:
+def mean_ratio(values: Sequence[float], cells: int) -> str:
     if not values:
         return report.MISSING
     return report.times(geometric_mean(values)) + (
@@ -122,7 +126,7 @@ def _mean(values: Sequence[float], cells: int) -> str:
     )
 
 
-def _notes(cells: Sequence[Cell]) -> str:
+def list_notes(cells: Sequence[Cell]) -> str:
     places: dict[tuple[str, str], list[str]] = {}
     for cell in cells:
         for name, entry in cell.entries.items():

@@ -41,6 +41,8 @@ class Workload:
         """The contender's step, or `Skipped` if it cannot run this case."""
         if self.case.workload not in contender.workloads:
             raise Skipped(f"it has no {self.case.workload} workload, only {', '.join(contender.workloads)}")
+        if reason := contender.refusal(self.case):
+            raise Skipped(reason)
         require_memory(contender.footprint(self.case), self.case.device)
         return self._step(contender)
 

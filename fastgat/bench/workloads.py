@@ -1,6 +1,7 @@
 """The workloads on a graph file, and the choice among all workloads."""
 
 import itertools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -34,8 +35,11 @@ class Operator(_OnGraph):
         self.edge_terms = {name: self._random(self.edge_index.shape[1], heads) for name in terms}
         self.upstream = self._random(nodes, heads, dim)
 
+    def _attention(self, contender: Contender) -> Callable[..., Tensor]:
+        return contender.operator(self.case, self.edge_index)
+
     def _step(self, contender: Contender) -> Step:
-        attend = contender.operator(self.case, self.edge_index)
+        attend = self._attention(contender)
         tensors, edge_terms, upstream = tuple(self.tensors.values()), self.edge_terms, self.upstream
 
         @torch.no_grad()
@@ -53,6 +57,17 @@ class Operator(_OnGraph):
             return dict(zip(names, (out, *torch.autograd.grad(out, leaves, upstream)), strict=True))
 
         return Step(forward_backward)
+
+
+class Projected(Operator):
+    """GAT's operator with the making of its scores, for a peer that cannot be handed scores."""
+
+    def _operator_inputs(self, *lead: int) -> dict[str, Tensor]:
+        heads, dim = self.case.heads, self.case.dim
+        return {"value": self._random(*lead, heads, dim), "att": self._random(2, heads, dim, scale=dim**-0.5)}
+
+    def _attention(self, contender: Contender) -> Callable[..., Tensor]:
+        return contender.projected_operator(self.case, self.edge_index)
 
 
 class Layer(_OnGraph):
@@ -179,6 +194,7 @@ class Train(_OnGraph):
 _KINDS = {
     "operator": Operator,
     "forward": Operator,
+    "projected": Projected,
     "layer": Layer,
     "cold": Layer,
     "batches": Batches,

@@ -3,11 +3,13 @@
 from collections.abc import Iterable
 
 from fastgat.bench.contenders.base import Contender
+from fastgat.bench.contenders.cudnn import CuDNN
 from fastgat.bench.contenders.dense import Dense
 from fastgat.bench.contenders.dgl import DGL
+from fastgat.bench.contenders.flex import Flex
 from fastgat.bench.contenders.floor import Floor
 from fastgat.bench.contenders.fused import Fused, FusedWithoutDropout
-from fastgat.bench.contenders.plain import Flex, Plain
+from fastgat.bench.contenders.plain import Plain
 from fastgat.bench.contenders.pyg import PyG
 
 CONTENDERS: dict[str, Contender] = {
@@ -24,12 +26,14 @@ CONTENDERS: dict[str, Contender] = {
         Plain(compiled=False),
         Plain(compiled=True),
         Flex(),
+        CuDNN(),
     )
 }
 OURS = Fused.name
-PEERS = tuple(name for name, contender in CONTENDERS.items() if contender.role == "peer")
+# cuDNN runs only when it is named: few machines have it, and a fault in it ends the process.
+PEERS = tuple(name for name, peer in CONTENDERS.items() if peer.role == "peer" and name != CuDNN.name)
 PLAIN = tuple(name for name, contender in CONTENDERS.items() if contender.role == "plain")
-CHOICES = (*PEERS, *PLAIN, FusedWithoutDropout.name, "all", "none")
+CHOICES = (*PEERS, CuDNN.name, *PLAIN, FusedWithoutDropout.name, "all", "none")
 
 
 def select(words: Iterable[str], workload: str) -> list[str]:

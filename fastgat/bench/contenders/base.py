@@ -36,6 +36,10 @@ class Contender:
     role: Role
     workloads: tuple[str, ...]
 
+    def refusal(self, case: Case) -> str | None:
+        """Why it cannot run a case of its workloads, as far as that is known without loading the peer."""
+        return None
+
     def footprint(self, case: Case) -> int:
         """Estimated peak bytes of one step, where that can be far more than the inputs."""
         return 0
@@ -47,6 +51,11 @@ class Contender:
         `edge_bias` and `edge_weight` by keyword.
         """
         raise NotImplementedError
+
+    def projected_operator(self, case: Case, edge_index: Tensor) -> Callable[..., Tensor]:
+        """As GAT's `operator`, from the values and the attention vectors [2, H, D] of sources and targets."""
+        attend = self.operator(case, edge_index)
+        return lambda value, att, **terms: attend(value, *(value * att.unsqueeze(1)).sum(-1), **terms)
 
     def dense_operator(self, case: Case) -> Callable[..., Tensor]:
         """As `operator`, for tensors with a batch axis. After them it takes bools [B, N, N], or None."""
@@ -85,6 +94,13 @@ def load_weights(
             parameter = module.get_parameter(names[name])
             parameter.copy_(weight.view_as(parameter))
     return list(module.parameters())
+
+
+def require_simple_graph(case: Case) -> None:
+    src, dst = case.data.graph.edge_index.long()
+    pairs = (dst * case.num_nodes + src)[src != dst]
+    if len(pairs.unique()) < len(pairs):
+        raise Skipped("an adjacency matrix cannot hold this graph's parallel edges")
 
 
 def edge_bytes(case: Case, *, messages: float, scores: float) -> int:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from fastgat.bench.case import IN_FEATURES, NEGATIVE_SLOPE, Case
-from fastgat.bench.contenders.base import Contender, Layer, Skipped, load_weights
+from fastgat.bench.contenders.base import Contender, Layer, Skipped, load_weights, require_simple_graph
 from fastgat.bench.edges import adjacency
 from fastgat.testing import DenseGAT, DenseGATLayer
 
@@ -31,7 +31,7 @@ class Dense(Contender):
         if case.score != "gat" or case.edge_terms:
             raise Skipped("the plain layer has neither GATv2 nor edge terms")
         if not case.pairs:
-            _require_simple_graph(case)
+            require_simple_graph(case)
         heads, parameters = [], []
         for head, projection in enumerate(weights["src"].split(case.dim)):
             module = DenseGATLayer(
@@ -50,10 +50,3 @@ class Dense(Contender):
         return DenseGAT(
             features, case.dim, classes, case.dropout, NEGATIVE_SLOPE, case.heads, pairwise=self.pairwise
         )
-
-
-def _require_simple_graph(case: Case) -> None:
-    src, dst = case.data.graph.edge_index.long()
-    pairs = (dst * case.num_nodes + src)[src != dst]
-    if len(pairs.unique()) < len(pairs):
-        raise Skipped("an adjacency matrix cannot hold this graph's parallel edges")

@@ -9,6 +9,9 @@ from torch import Tensor
 from fastgat.bench.case import Case
 from fastgat.bench.contenders.base import Contender
 
+# For each score, the numbers that its operator takes for a node and a head of `dim` channels.
+_INPUT_WIDTH: dict[str, Callable[[int], int]] = {"gat": lambda dim: dim + 2, "gatv2": lambda dim: 2 * dim}
+
 
 class Floor(Contender):
     name = "floor"
@@ -30,9 +33,15 @@ class Floor(Contender):
 
 
 def bytes_moved(case: Case) -> int:
-    """Every input read once, the graph as 32-bit CSR included, and the output written once."""
-    scores = 2 if case.score == "gat" else case.dim
-    floats = case.num_nodes * case.heads * (2 * case.dim + scores)
+    """The least traffic of a step of `forward` or `operator`.
+
+    Forward reads every input and the graph, as 32-bit CSR, and writes the output. Backward reads them
+    again, with the output's gradient, and writes a gradient for every input.
+    """
+    inputs = case.num_nodes * case.heads * _INPUT_WIDTH[case.score](case.dim)
     if case.edge_terms:
-        floats += 2 * case.num_edges * case.heads
-    return floats * case.torch_dtype.itemsize + 4 * (case.num_edges + case.num_nodes)
+        inputs += 2 * case.num_edges * case.heads
+    size = case.torch_dtype.itemsize
+    output = case.num_nodes * case.heads * case.dim
+    one_pass = (inputs + output) * size + 4 * (case.num_edges + case.num_nodes)
+    return one_pass if case.workload == "forward" else 2 * one_pass + inputs * size

@@ -9,9 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fastgat.bench.case import NEGATIVE_SLOPE, Case
-from fastgat.bench.contenders.base import Contender, Skipped, import_peer
-
-_FLEX_MIN_WIDTH = 16
+from fastgat.bench.contenders.base import Contender
 
 
 class Plain(Contender):
@@ -55,39 +53,7 @@ class Plain(Contender):
             return aggregate((z.flatten(2, 3) @ att.unsqueeze(-1)).view(z.shape[:-1]), src, mask, **terms)
 
         attend: Callable[..., Tensor] = gat if case.score == "gat" else gatv2
-        return _compile(attend, case) if self.compiled else attend
-
-
-class Flex(Contender):
-    """FlexAttention, with zeros for queries and keys and GAT's score as its `score_mod`."""
-
-    name = "flex"
-    role = "plain"
-    workloads = ("dense",)
-
-    def dense_operator(self, case: Case) -> Callable[..., Tensor]:
-        if case.score != "gat" or case.edge_terms or case.dropout:
-            raise Skipped("it runs GAT without dropout or edge terms")
-        if torch.device(case.device).type != "cuda":
-            raise Skipped("FlexAttention has a backward pass only on a GPU")
-        return _compile(flex_gat(), case)
-
-
-def flex_gat() -> Callable[..., Tensor]:
-    flex_attention = import_peer("torch.nn.attention.flex_attention").flex_attention
-
-    def attend(value: Tensor, src: Tensor, dst: Tensor, mask: Tensor | None) -> Tensor:
-        # A random mask has no empty block, so a BlockMask would add its building and save nothing.
-        def score_mod(score: Tensor, b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
-            e = F.leaky_relu(score + dst[b, i, h] + src[b, j, h], NEGATIVE_SLOPE)
-            return e if mask is None else torch.where(mask[b, i, j], e, -torch.inf)
-
-        width = value.shape[-1]
-        value = F.pad(value.transpose(1, 2), (0, max(_FLEX_MIN_WIDTH - width, 0)))
-        zeros = value.new_zeros((*value.shape[:-1], _FLEX_MIN_WIDTH))
-        return flex_attention(zeros, zeros, value, score_mod)[..., :width].transpose(1, 2)
-
-    return attend
+        return compile_for(attend, case) if self.compiled else attend
 
 
 def _by_head(tensor: Tensor) -> Tensor:
@@ -95,8 +61,8 @@ def _by_head(tensor: Tensor) -> Tensor:
     return tensor.transpose(1, 2).contiguous()
 
 
-def _compile(function: Callable[..., Tensor], case: Case) -> Callable[..., Tensor]:
-    _reset_compiler(case.pairs, case.heads, case.dim, case.score)
+def compile_for(function: Callable[..., Tensor], case: Case) -> Callable[..., Tensor]:
+    _reset_compiler(case.path, case.pairs, case.heads, case.dim, case.score)
     return torch.compile(function, fullgraph=True, dynamic=False)
 
 

@@ -27,8 +27,15 @@ class PyG(Contender):
 
     def __init__(self, *, compiled: bool, module: str = "torch_geometric.nn") -> None:
         self.compiled, self.module = compiled, module
-        # Code compiled for exact sizes cannot follow batches, whose sizes vary.
-        self.workloads = ("operator", "forward", "layer", "cold", *(() if compiled else ("batches",)))
+        # Code compiled for exact sizes cannot follow batches, whose sizes vary, and in `projected`
+        # the scores would be left uncompiled.
+        self.workloads = (
+            "operator",
+            "forward",
+            "layer",
+            "cold",
+            *(() if compiled else ("batches", "projected")),
+        )
         self.name = "pyg-compiled" if compiled else "pyg"
 
     def footprint(self, case: Case) -> int:

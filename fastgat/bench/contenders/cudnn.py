@@ -1,0 +1,74 @@
+"""cuDNN's `mha_gat` and `mha_gat_v2` as a contender."""
+
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fastgat.bench.case import Case
+from fastgat.bench.contenders.base import Contender, Layer, edge_bytes
+from fastgat.bench.contenders.cudnn_binding import (
+    DATA_TYPES,
+    LIBRARY,
+    SCORES,
+    VARIABLE,
+    Attention,
+    find_library,
+)
+from fastgat.bench.edges import add_loops, sort_by_target
+
+
+class _Use(NamedTuple):
+    """Where a score's call fits: the workloads that have its inputs, and a layer's weights that make them."""
+
+    workloads: tuple[str, ...]
+    projections: tuple[str, ...]
+    vectors: tuple[str, ...]
+
+
+_USES = {
+    "gat": _Use(("projected", "layer"), ("src",), ("att_src", "att_dst")),
+    "gatv2": _Use(("operator", "forward", "layer"), ("src", "dst"), ("att",)),
+}
+
+
+class CuDNN(Contender):
+    name = "cudnn"
+    role = "peer"
+    workloads = ("operator", "forward", "projected", "layer")
+
+    def refusal(self, case: Case) -> str | None:
+        if case.workload not in _USES[case.score].workloads:
+            return "it makes the scores itself, so it is compared from projected features"
+        if case.edge_terms or case.dtype not in DATA_TYPES:
+            return "it is measured without edge terms, and has no float64"
+        if torch.device(case.device).type != "cuda":
+            return "cuDNN runs only on a GPU"
+        if find_library() is None:
+            return f"{LIBRARY} was not found: install nvidia-cudnn-cu13 9.29, or name the file in {VARIABLE}"
+        return None
+
+    def footprint(self, case: Case) -> int:
+        return edge_bytes(case, messages=len(SCORES[case.score].messages), scores=10)
+
+    def operator(self, case: Case, edge_index: Tensor) -> Callable[..., Tensor]:
+        return Attention(case, edge_index)
+
+    projected_operator = operator
+
+    def layer(self, case: Case, weights: Mapping[str, Tensor]) -> Layer:
+        use = _USES[case.score]
+        matrices = [nn.Parameter(weights[name].clone()) for name in use.projections]
+        att = nn.Parameter(torch.stack([weights[name] for name in use.vectors]))
+        bias = nn.Parameter(att.new_zeros(case.heads * case.dim))
+
+        def prepare(edge_index: Tensor, edge_attr: Tensor | None) -> tuple[Attention]:
+            return (Attention(case, sort_by_target(add_loops(edge_index, case.num_nodes), case.num_nodes)),)
+
+        return Layer(
+            lambda x, attend: attend(*(F.linear(x, matrix) for matrix in matrices), att).flatten(1) + bias,
+            [*matrices, att, bias],
+            prepare,
+        )
