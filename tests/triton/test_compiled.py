@@ -6,7 +6,10 @@ import pytest
 import torch
 
 from fastgat import Graph
+from fastgat.backends import fused
+from fastgat.backends.triton import tuning
 from fastgat.backends.triton.support import is_interpreted
+from fastgat.graph import plan
 from tests.contract.test_aggregate import make
 from tests.problems import TERMS, Problem, hub_graph, make_problem, random_graph
 from tests.triton.offline import compile_launch, launches_of, resources
@@ -18,6 +21,11 @@ both_scores = pytest.mark.parametrize("v2", [False, True], ids=["gat", "gatv2"])
 EVERYTHING = {"terms": TERMS, "dropout": 0.3, "return_attention": True, "batch": (2,)}
 SPARSE = ["Forward", "Forward merge", "Targets", "Targets merge", "Sources", "Sources merge"]
 DENSE = ["Forward", "Targets", "Sources"]
+
+
+@pytest.fixture(autouse=True)
+def plans_as_on_a_gpu(monkeypatch):
+    monkeypatch.setattr(plan, "DEVICES", plan.DEVICES | {"cpu"})
 
 
 def with_hubs():
@@ -77,6 +85,50 @@ def test_tiles_use_tf32_where_torch_allows_it(arch):
     assert all(re.search(r"mma.*\.tf32", kernel.asm["ptx"]) for kernel in kernels.values())
 
 
+@both_gpus
+@pytest.mark.parametrize(
+    ("dtype", "width", "kind"), [(torch.bfloat16, 16, "bf16"), (torch.float16, 64, "f16")]
+)
+def test_tiles_multiply_halves_as_halves_and_two_programs_fit_a_multiprocessor(arch, dtype, width, kind):
+    kernels = compiled(make_problem(mask(40, 50), 4, width, dtype=dtype), arch)
+    assert spills(kernels) == {}
+    for name in DENSE:
+        assert set(re.findall(r"mma\.sync\S*\.f32\.(\w+)\.\w+\.f32", kernels[name].asm["ptx"])) == {kind}, (
+            name
+        )
+        assert 2 * 32 * kernels[name].metadata.num_warps * resources(kernels[name])["REG"] <= 65536, name
+
+
+@pytest.mark.parametrize("setting", tuning.SWEEP)
+def test_every_setting_of_the_sweep_compiles_within_its_registers(setting, monkeypatch):
+    tiles = tuning.parse(setting)
+    monkeypatch.setattr(tuning, "chosen", lambda: tiles)
+    sparse = compiled(make_problem(random_graph(), 8, 8), 90)
+    dense = compiled(make_problem(mask(40, 50), 4, 16, dtype=torch.bfloat16), 90)
+    assert list(sparse) == list(dense) == DENSE
+    for name in DENSE:
+        assert resources(sparse[name])["REG"] <= tiles.registers
+        assert resources(dense[name])["REG"] <= tiles.dense_half_registers
+        assert dense[name].metadata.num_warps == tiles.dense_warps
+
+
+@pytest.mark.parametrize(("degrees", "min_edges"), [([], 8192), ([], 0), ([300], 8192)])
+def test_only_hubs_cost_launches_and_scratch(degrees, min_edges, monkeypatch):
+    monkeypatch.setattr(plan, "MIN_EDGES", min_edges)
+    graph, sizes, allocate = hub_graph(degrees, 400), [], fused.allocate
+
+    def recording(like, shape, *args, **options):
+        if len(shape) == 1:  # results have an axis for the heads
+            sizes.extend(shape)
+        return allocate(like, shape, *args, **options)
+
+    monkeypatch.setattr(fused, "allocate", recording)
+    launches = launches_of(make_problem(graph, 8, 32))
+    assert [launch.name for launch in launches] == (SPARSE if degrees else DENSE)
+    chunks = graph._structure.by_dst.num_chunks
+    assert sizes == [chunks * 8 * (32 + 2), 400 * 8 + chunks * 8 * (32 + 2)]  # backward also keeps delta
+
+
 # Between them, these take every branch that a constant decides.
 VARIANTS = {
     "gat-float16": lambda: make_problem(with_hubs(), 3, 20, dtype=torch.float16, **EVERYTHING),
@@ -123,7 +175,8 @@ def assert_compiles_nothing_new(first, others):
 
 
 @both_scores
-def test_a_new_graph_batch_or_slope_does_not_recompile(v2):
+def test_a_new_graph_batch_or_slope_does_not_recompile(v2, monkeypatch):
+    monkeypatch.setattr(plan, "MIN_EDGES", 256)  # so that some have a plan, and some have none
     others = (
         make_problem(random_graph(*sizes), 8, 8, v2=v2, batch=batch, negative_slope=slope)
         for sizes in SIZES

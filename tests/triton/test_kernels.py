@@ -5,12 +5,12 @@ import torch
 
 import fastgat
 from fastgat import Graph
-from fastgat.backends.triton import launch
-from fastgat.backends.triton.arguments import CHUNK
+from fastgat.backends.triton import launch, tuning
 from fastgat.backends.triton.dense import kernels as tiles
 from fastgat.backends.triton.support import is_interpreted, missing
+from fastgat.graph import plan
 from tests.contract.test_aggregate import make
-from tests.problems import TERMS, assert_matches_reference, make_problem, random_graph
+from tests.problems import TERMS, Problem, assert_matches_reference, hub_graph, make_problem, random_graph
 
 pytestmark = [
     pytest.mark.skipif(bool(missing("cpu") and missing("cuda")), reason="needs a GPU or TRITON_INTERPRET=1"),
@@ -59,20 +59,88 @@ def test_aggregating_more_features_than_a_program_holds(target, reduce):
 
 
 def test_the_first_largest_wins_across_a_hubs_chunks(target):
-    degree = 9 * CHUNK + 5  # merging takes two steps
+    chunk = plan.chunk_length()
+    degree = 9 * chunk + 5  # merging takes two steps
     sources = torch.arange(degree, device=target.device)
     graph = Graph.from_edge_index(torch.stack([sources, sources * 0]), (degree, 1))
     value = torch.zeros(degree, 3, device=target.device)
-    value[[CHUNK, -1], 0], value[[2 * CHUNK, -1], 1], value[:, 2] = 7, torch.nan, -torch.inf
+    value[[chunk, -1], 0], value[[2 * chunk, -1], 1], value[:, 2] = 7, torch.nan, -torch.inf
     value[3, 1] = torch.inf
     out, winner = torch.empty_like(value[:1]), torch.empty_like(value[:1], dtype=torch.int32)
     call = fastgat.backends.interface.Gather(graph._structure.by_dst, "max", value, None, None, None)
     fastgat.backends.triton.gather(call, out, winner)
     torch.testing.assert_close(out, value.new_tensor([[7, torch.nan, -torch.inf]]), equal_nan=True)
-    assert winner.tolist() == [[CHUNK, 2 * CHUNK, 0]]
+    assert winner.tolist() == [[chunk, 2 * chunk, 0]]
 
 
 def test_more_samples_and_heads_than_a_grid_holds(target, monkeypatch):
     monkeypatch.setattr(launch, "MAX_GRID", 2)
     problem = make_problem(random_graph(2, 2, 3, target.device), 3, 130, batch=(3,), dropout=0.3)
     assert_matches_reference(problem)
+
+
+@both_scores
+def test_a_long_row_needs_no_plan(target, v2, monkeypatch):
+    monkeypatch.setattr(plan, "DEVICES", set())
+    graph = hub_graph([140], 4, target.device)
+    assert graph._structure.by_dst.num_chunks == 0
+    assert_matches_reference(make_problem(graph, 2, 3, v2=v2))
+
+
+@both_scores
+def test_hubs_among_targets_alone_and_among_sources_alone(target, v2):
+    star = torch.stack([torch.arange(140) % 9, torch.zeros(140, dtype=torch.int64)]).to(target.device)
+    for edges in (star, star.flip(0)):
+        assert_matches_reference(make_problem(Graph.from_edge_index(edges, 9), 1, 3, v2=v2, batch=(2,)))
+
+
+@pytest.mark.parametrize("setting", tuning.SWEEP)
+def test_every_setting_of_the_sweep(target, setting, monkeypatch):
+    monkeypatch.setattr(tuning, "chosen", lambda: tuning.parse(setting))
+    assert_matches_reference(make_problem(hub_graph([130], 4, target.device), 5, 20, v2=True))
+    options = {"dtype": torch.bfloat16, "terms": ["edge_bias"], "return_attention": True}
+    assert_matches_reference(make_problem(banded(target.device), 1, 40, **options))
+
+
+def one_target(device, dtype, scores, values):
+    """All pairs of one target and some sources, with one head of width 1."""
+    tensors = {"value": values[:, None, None], "score_src": scores[:, None], "score_dst": torch.zeros(1, 1)}
+    return Problem(None, {name: tensor.to(device, dtype) for name, tensor in tensors.items()})
+
+
+def test_tiles_keep_weights_below_the_range_of_float16(target):
+    """All of the result comes from weights of 2^-29, which float16 rounds to 0."""
+    scores, values = torch.full((30,), -100.0), torch.full((30,), 6e4)
+    scores[0] = values[0] = 0
+    (out,) = one_target(target.device, torch.float16, scores, values)()
+    assert out.item() == pytest.approx(
+        ((0.2 * scores.double()).softmax(0) @ values.double()).item(), rel=2**-10
+    )
+
+
+@pytest.mark.parametrize("extra", ["edge_weight", "dropout"])
+def test_tiles_scale_no_weight_beyond_the_range_of_float16(target, extra):
+    problem = make_problem(
+        banded(target.device), 1, 3, dtype=torch.float16, terms=["edge_weight"], dropout=0.9
+    )
+    problem.tensors["value"] /= 1024
+    weight = problem.tensors.pop("edge_weight")
+    if extra == "edge_weight":
+        problem.tensors["edge_weight"] = weight * 256
+    assert_matches_reference(problem)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_tiles_keep_more_of_a_weight_than_one_half_holds(target, dtype):
+    """The two terms nearly cancel, so rounding a weight to a half would change the result by percents."""
+    scores, values = torch.tensor([0, -3 / 256]), torch.tensor([-1.0, 1.0])
+    problem = one_target(target.device, dtype, scores, values)
+    (out,) = problem()
+    expected = (0.2 * scores.double()).softmax(0) @ values.double()
+    assert out.item() == pytest.approx(expected.item(), rel=2 * torch.finfo(dtype).eps)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_tiles_pass_on_an_infinite_half(target, dtype):
+    (out,) = one_target(target.device, dtype, torch.zeros(2), torch.tensor([torch.inf, 1]))()
+    assert out.item() == torch.inf

@@ -11,7 +11,16 @@ import triton.language as tl
 from fastgat.backends.triton.arguments import Numbers, Problem, Shape
 from fastgat.backends.triton.edges import value_piece
 from fastgat.backends.triton.formulas import divided
-from fastgat.backends.triton.rows import Tile, columns, gather_heads, over_edges, read, slots, write
+from fastgat.backends.triton.rows import (
+    Tile,
+    chunks_at,
+    columns,
+    gather_heads,
+    over_edges,
+    read,
+    slots,
+    write,
+)
 
 NO_EDGE = tl.constexpr(2**31 - 1)
 
@@ -61,16 +70,8 @@ def if_chosen(
 
 @triton.jit
 def partials_at(data: tl.tensor, tile: Tile, done: tl.tensor, shape: Shape) -> tl.tensor:
-    probe, mask = slots(tile, done, shape)
-    return read(
-        data,
-        tile.partials + probe,
-        mask,
-        tile,
-        columns(tile.piece, shape.width_block, shape),
-        shape.width,
-        shape,
-    )
+    chunk, mask = chunks_at(tile, done, shape)
+    return read(data, chunk, mask, tile, columns(tile.piece, shape.width_block, shape), shape.width, shape)
 
 
 class Sums(NamedTuple):

@@ -14,21 +14,11 @@ import triton.language as tl
 from torch import Tensor
 
 from fastgat.backends.interface import Call, dropout_rule
-
-# Edges in a hub's chunk. Shorter chunks shorten the longest program, but add scratch and merging.
-CHUNK = 128
-# Elements of one node that a warp holds. More saves index loads, and costs registers in every sum.
-WARP_ROW = 256
-# Elements that a warp gathers in one step. More hides more latency, and costs registers.
-WARP_STEP = 1024
-# A head wider than MAX_WARPS * WARP_ROW is cut into pieces, each of which computes the scores again.
-MAX_WARPS = 4
-# Rows of a program all wait for the longest, and a step's unused edges cost instructions.
-MAX_ROWS = MAX_EDGES = 8
+from fastgat.backends.triton.tuning import Tiles
 
 VECTOR_BYTES = 16
-# Without fusion, every pass rounds a score alike. Without a register limit, ptxas picks a low one and spills.
-OPTIONS = {"enable_fp_fusion": False, "maxnreg": 255, "num_stages": 1}
+# Without fusion, every pass rounds a score alike.
+OPTIONS = {"enable_fp_fusion": False, "num_stages": 1}
 
 
 class Shape(NamedTuple):
@@ -44,7 +34,6 @@ class Shape(NamedTuple):
     channel_block: Any
     pieces: Any  # blocks that cover the wider of D and C
     vector: Any  # channels in one load
-    chunk: Any
     v2: Any
 
 
@@ -84,9 +73,10 @@ class Problem(NamedTuple):
     edge_bias: Any = None
     edge_weight: Any = None
     seed: Any = None
-    ptr: Any = None  # this and the next two: the rows that a sparse pass walks
+    ptr: Any = None  # this and the next three: the rows that a sparse pass walks
     neighbor: Any = None
     edge: Any = None
+    plan: Any = None
     bits: Any = None  # a dense graph's mask, and None for all pairs
     end: None = None  # see View
 
@@ -104,32 +94,24 @@ class Numbers(NamedTuple):
 
 
 @functools.cache
-def tiling(heads: int, width: int, channels: int | None, itemsize: int) -> Tiling:
+def tiling(heads: int, width: int, channels: int | None, itemsize: int, tiles: Tiles) -> Tiling:
     """Depends on the layer alone. A warp's lanes cover a tile's rows; its edges are in registers."""
     widest = max(width, channels or 1)
     width_block, channel_block = (
-        min(triton.next_power_of_2(size), MAX_WARPS * WARP_ROW) for size in (width, channels or 1)
+        min(triton.next_power_of_2(size), tiles.max_warps * tiles.warp_row) for size in (width, channels or 1)
     )
     block = max(width_block, channel_block)
-    head_block = min(triton.next_power_of_2(heads), max(WARP_ROW // block, 1))
+    head_block = min(triton.next_power_of_2(heads), max(tiles.warp_row // block, 1))
     row = head_block * block
-    warps = max(row // WARP_ROW, 1)
+    warps = max(row // tiles.warp_row, 1)
     full = VECTOR_BYTES // itemsize
     vector = math.gcd(widest, full)
-    rows = min(max(32 * vector // row, 1), MAX_ROWS)
-    step = WARP_STEP // (2 if itemsize == 8 or vector == 1 else 1)  # twice the registers, or more addresses
-    edges = min(warps * step // (rows * row), MAX_EDGES)
+    rows = min(max(32 * vector // row, 1), tiles.max_rows)
+    # Doubles take twice the registers, and single elements more addresses.
+    step = tiles.warp_step // (2 if itemsize == 8 or vector == 1 else 1)
+    edges = min(max(warps * step // (rows * row), 1), tiles.max_edges)
     pieces = -(-widest // block)
-    blocks = (
-        edges,
-        rows,
-        head_block,
-        width_block,
-        channel_block,
-        pieces,
-        math.gcd(channels or 1, full),
-        CHUNK,
-    )
+    blocks = (edges, rows, head_block, width_block, channel_block, pieces, math.gcd(channels or 1, full))
     shape = Shape._make(map(tl.constexpr, (heads, width, channels or 1, *blocks, channels is not None)))
     return Tiling(shape, rows, -(-heads // head_block) * pieces, warps)
 

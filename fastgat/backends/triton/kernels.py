@@ -29,12 +29,12 @@ from fastgat.backends.triton.edges import (
 from fastgat.backends.triton.formulas import inverse_of, raise_max, shift_of, slope_at, softmax_of
 from fastgat.backends.triton.rows import (
     Tile,
+    chunks_at,
     columns,
     gather_heads,
     over_edges,
     read,
     read_heads,
-    slots,
     write,
 )
 
@@ -43,7 +43,7 @@ class Forward(NamedTuple):
     out: Any
     stats: Any  # or None
     partial_out: Any
-    partial_stats: Any  # [probes, 2, H]: a chunk's maximum and sum
+    partial_stats: Any  # [chunks, 2, H]: a chunk's maximum and sum
 
 
 @triton.jit
@@ -60,8 +60,7 @@ def forward(
     done, longest = 0, tl.max(tile.length)
     while done < longest:
         if merge:
-            probe, mask = slots(tile, done, shape)
-            chunk = tile.partials + probe
+            chunk, mask = chunks_at(tile, done, shape)
             e = tl.where(mask, read_heads(tensors.partial_stats, 2 * chunk, mask, tile, shape), float("-inf"))
             largest, rescale, weight = raise_max(largest, e, 2)
             mass = weight * read_heads(tensors.partial_stats, 2 * chunk + 1, mask, tile, shape)
@@ -127,7 +126,7 @@ class Targets(NamedTuple):
     delta: Any
     d_dst: Any
     partial_delta: Any
-    partial_sums: Any  # [probes, 2, H, C]
+    partial_sums: Any  # [chunks, 2, H, C]
     stats: Any = None
     d_out: Any = None
     d_attention: Any = None
@@ -153,8 +152,8 @@ def targets(
     done, longest = 0, tl.max(tile.length)
     while done < longest:
         if merge:
-            probe, mask = slots(tile, done, shape)
-            chunk, column = tile.partials + probe, columns(tile.piece, shape.channel_block, shape)
+            chunk, mask = chunks_at(tile, done, shape)
+            column = columns(tile.piece, shape.channel_block, shape)
             delta += over_edges(read_heads(tensors.partial_delta, chunk, mask, tile, shape))
             with_g += over_edges(
                 read(tensors.partial_sums, 2 * chunk, mask, tile, column, shape.channels, shape)
@@ -219,8 +218,8 @@ def sources(
     done, longest = 0, tl.max(tile.length)
     while done < longest:
         if merge:
-            probe, mask = slots(tile, done, shape)
-            chunk, column = tile.partials + probe, columns(tile.piece, shape.width_block, shape)
+            chunk, mask = chunks_at(tile, done, shape)
+            column = columns(tile.piece, shape.width_block, shape)
             channel = columns(tile.piece, shape.channel_block, shape)
             d_src += over_edges(read(tensors.partial_src, chunk, mask, tile, channel, shape.channels, shape))
             d_value += over_edges(read(tensors.partial_value, chunk, mask, tile, column, shape.width, shape))

@@ -8,19 +8,18 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastgat.backends import fused
-from fastgat.backends.interface import sum_dtype
-from fastgat.backends.triton import arguments
+from fastgat.backends.triton import arguments, tuning
 from fastgat.backends.triton.aggregation import edge_dots, maxima, sums
-from fastgat.backends.triton.arguments import CHUNK, OPTIONS, Numbers, Problem, Shape
+from fastgat.backends.triton.arguments import OPTIONS, Numbers, Problem, Shape
 from fastgat.backends.triton.kernels import Forward, forward, sources, targets, weights
 from fastgat.backends.triton.rows import locate
+from fastgat.graph.structure import Rows
 
 # CUDA's limit on a grid's second and third axes.
 MAX_GRID = 65535
 
 
-@triton.jit(do_not_specialize=[*Numbers._fields, "count", "probes", "first_part", "first_sample"])
+@triton.jit(do_not_specialize=[*Numbers._fields, "count", "chunks", "has_plan", "first_part", "first_sample"])
 def fastgat_rows(
     problem: Problem,
     tensors: Forward,  # or the tuple of the pass named
@@ -33,7 +32,8 @@ def fastgat_rows(
     threshold: tl.int64,
     scale: tl.int64,
     count: tl.int32,
-    probes: tl.int32,
+    chunks: tl.int32,
+    has_plan: tl.int32,
     first_part: tl.int32,
     first_sample: tl.int64,
     name: tl.constexpr,
@@ -41,7 +41,7 @@ def fastgat_rows(
 ) -> None:
     """The one entry point, so that the list of arguments is written once."""
     numbers = Numbers(num_src, num_dst, num_edges, above, below, threshold, scale)
-    tile = locate(problem.ptr, count, probes, first_part, first_sample, shape, merge)
+    tile = locate(problem, count, chunks, has_plan, first_part, first_sample, shape, merge)
     if name == "Forward":
         forward(problem, numbers, tile, tensors, shape, merge)
     elif name == "Weights":
@@ -65,32 +65,40 @@ class Grid:
         self.value, self.channels, self.numbers = value, channels or 1, numbers
         *batch, _, self.heads, self.width = value.shape
         self.samples = math.prod(batch)
-        self.tiling = arguments.tiling(self.heads, self.width, channels, value.element_size())
-        self.probes = -(-numbers.num_edges // CHUNK) if numbers.num_edges >= 2 * CHUNK else 0
+        tiles = tuning.chosen()
+        self.tiling = arguments.tiling(self.heads, self.width, channels, value.element_size(), tiles)
+        self.options = {"num_warps": self.tiling.warps, "maxnreg": tiles.registers, **OPTIONS}
 
-    def scratch(self, records: int, width: int) -> Tensor:
-        shape = (self.samples * records, self.heads, width)
-        return fused.allocate(self.value, shape, sum_dtype(self.value.dtype))
+    def programs(self, *items: int) -> int:
+        """For each kind of item apart."""
+        return sum(-(-count // self.tiling.rows) for count in items)
 
-    def programs(self, count: int) -> int:
-        """For the probes, and for `count` rows."""
-        rows = self.tiling.rows
-        return -(-self.probes // rows) + -(-count // rows)
+    def run(self, problem: Problem, rows: Rows, tensors: Any, one_part: bool = False) -> None:
+        """The pass that the type of `tensors` names, over the chunks and rows."""
+        programs = self.programs(rows.num_chunks, rows.ptr.shape[0] - 1)
+        self._launch(problem, rows, tensors, programs, 1 if one_part else self.tiling.parts, False)
 
-    def run(self, problem: Problem, tensors: Any, merge: bool = False, one_part: bool = False) -> None:
-        """The pass that the type of `tensors` names."""
-        count = problem.ptr.shape[0] - 1
-        programs = self.programs(0 if merge else count)
+    def merge(self, rows: Rows, tensors: Any, att: Tensor | None = None) -> None:
+        """Finishes the hubs, if there are any. It reads no edge, so all options share one compiled kernel."""
+        if chunks := rows.num_chunks:
+            most_hubs = min(chunks // 2, rows.ptr.shape[0] - 1)
+            self._launch(Problem(att=att), rows, tensors, self.programs(most_hubs), self.tiling.parts, True)
+
+    def _launch(
+        self, problem: Problem, rows: Rows, tensors: Any, programs: int, parts: int, merge: bool
+    ) -> None:
         if programs == 0:
             return
-        if merge:  # it needs no edges, so all options share one compiled kernel
-            problem = Problem(ptr=problem.ptr, att=problem.att)
-        parts, warps = 1 if one_part else self.tiling.parts, self.tiling.warps
-        common = (problem, tensors, self.tiling.shape, *self.numbers, count, self.probes)
+        has_plan = rows.plan is not None and rows.plan.shape[0] > 0
+        # `ptr` stands in for a missing plan and is not read as one. None would compile another kernel.
+        plan = rows.plan if has_plan else rows.ptr
+        problem = problem._replace(ptr=rows.ptr, neighbor=rows.neighbor, edge=rows.edge, plan=plan)
+        counts = (rows.ptr.shape[0] - 1, rows.num_chunks, int(has_plan))
+        common = (problem, tensors, self.tiling.shape, *self.numbers, *counts)
         name = type(tensors).__name__
         # Triton launches on the current device's current stream. -1, a CPU tensor's, changes nothing.
         with torch.cuda.device(self.value.get_device()):
             for sample in range(0, self.samples, MAX_GRID):
                 for part in range(0, parts, MAX_GRID):
                     grid = (programs, min(parts - part, MAX_GRID), min(self.samples - sample, MAX_GRID))
-                    fastgat_rows[grid](*common, part, sample, name, merge, num_warps=warps, **OPTIONS)
+                    fastgat_rows[grid](*common, part, sample, name, merge, **self.options)

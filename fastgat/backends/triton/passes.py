@@ -10,13 +10,13 @@ from fastgat.backends.triton.aggregation import Dots, Maxima, Sums
 from fastgat.backends.triton.arguments import Numbers, Problem, view
 from fastgat.backends.triton.kernels import Forward, Sources, Targets, Weights
 from fastgat.backends.triton.launch import Grid
+from fastgat.backends.triton.scratch import add_shares, scratch
 
 
 def _attention(call: Call) -> tuple[Grid, Problem]:
-    """For a pass over the targets."""
     (value, src, _, att, *_), graph = call.inputs, call.structure
     numbers = Numbers(graph.num_src, graph.num_dst, graph.num_edges, *arguments.rule_bits(*call.options[:3]))
-    problem = arguments.problem(call)._replace(**graph.by_dst._asdict())
+    problem = arguments.problem(call)
     if att is not None and src is not None and _same_elements(src, value):
         problem = problem._replace(src=None)
     return Grid(value, None if att is None else att.shape[1], numbers), problem
@@ -28,35 +28,43 @@ def _same_elements(a: Tensor, b: Tensor) -> bool:
 
 def forward(call: Call, out: Tensor) -> None:
     grid, problem = _attention(call)
-    partials = (grid.scratch(grid.probes, grid.width), grid.scratch(2 * grid.probes, 1))
-    tensors = Forward(out, call.stats, *partials)
-    grid.run(problem, tensors)
-    grid.run(problem, tensors, merge=True)
+    rows = call.structure.by_dst
+    tensors = Forward(
+        out, call.stats, *scratch(grid.value, rows.num_chunks * grid.width, 2 * rows.num_chunks)
+    )
+    grid.run(problem, rows, tensors)
+    grid.merge(rows, tensors, problem.att)
 
 
 def weights(call: Call, attention: Tensor) -> None:
     grid, problem = _attention(call)
-    grid.run(problem, Weights(attention, call.stats))
+    grid.run(problem, call.structure.by_dst, Weights(attention, call.stats))
 
 
 def backward(call: Call, d_out: Tensor, d_attention: Tensor | None, grads: Inputs) -> None:
     grid, problem = _attention(call)
+    by_dst, by_src = call.structure.by_dst, call.structure.by_src
     given = (call.stats, view(d_out, True), view(d_attention, False))
-    delta = grid.scratch(grid.numbers.num_dst, 1)
-    partial_channels = grid.scratch(2 * grid.probes, grid.channels)  # used by each pass in turn
+    programs = 0 if grads.att is None else grid.programs(by_src.num_chunks, grid.numbers.num_src)
+    # Each pass in turn keeps its two kinds of partial sums in the same two parts.
+    delta, shares, *partials = scratch(
+        grid.value,
+        grid.numbers.num_dst,
+        programs * grid.channels,
+        max(by_dst.num_chunks, by_src.num_chunks * grid.width),
+        max(2 * by_dst.num_chunks, by_src.num_chunks) * grid.channels,
+    )
 
-    sums = (delta, grads.dst, grid.scratch(grid.probes, 1), partial_channels)
-    grid.run(problem, Targets(*sums, *given))
-    grid.run(problem, Targets(*sums), merge=True)
+    sums = (delta, grads.dst, *partials)
+    grid.run(problem, by_dst, Targets(*sums, *given))
+    grid.merge(by_dst, Targets(*sums), problem.att)
 
-    problem = problem._replace(**call.structure.by_src._asdict())
-    shares = None if grads.att is None else grid.scratch(grid.programs(grid.numbers.num_src), grid.channels)
-    sums = (grads.value, grads.src, grid.scratch(grid.probes, grid.width), partial_channels)
+    sums = (grads.value, grads.src, *partials)
     per_edge = (grads.edge_term, grads.edge_bias, grads.edge_weight)
-    grid.run(problem, Sources(*sums, *given, delta, shares, *per_edge))
-    grid.run(problem, Sources(*sums), merge=True)
-    if shares is not None:
-        torch.sum(shares, 0, out=grads.att)  # on a GPU, in an order that only the shape decides
+    grid.run(problem, by_src, Sources(*sums, *given, delta, None if grads.att is None else shares, *per_edge))
+    grid.merge(by_src, Sources(*sums), problem.att)
+    if grads.att is not None:
+        add_shares(shares, grid.samples * programs, grads.att)
 
 
 def _aggregation(call: Gather) -> tuple[Grid, Problem]:
@@ -64,23 +72,24 @@ def _aggregation(call: Gather) -> tuple[Grid, Problem]:
     value, rows = call.features.unsqueeze(-2), call.rows
     numbers = Numbers(value.shape[-3], rows.ptr.shape[0] - 1, rows.edge.shape[0], 0, 0, 0, 0)
     weight = None if call.weight is None else view(call.weight.unsqueeze(-1), False)
-    return Grid(value, None, numbers), Problem(view(value, True), edge_weight=weight, **rows._asdict())
+    return Grid(value, None, numbers), Problem(view(value, True), edge_weight=weight)
 
 
 def gather(call: Gather, out: Tensor, winner: Tensor | None) -> None:
     grid, problem = _aggregation(call)
-    partial = grid.scratch(grid.probes, grid.width)
+    rows, size = call.rows, call.rows.num_chunks * grid.width
+    partial, partial_winner = scratch(grid.value, size, 0 if winner is None else size)
     if call.reduce == "max":
-        partial_winner = None if winner is None else torch.empty_like(partial, dtype=torch.int32)
-        tensors = Maxima(out, winner, partial, partial_winner)
-        grid.run(problem, tensors)
-        grid.run(problem, tensors, merge=True)
+        tensors = Maxima(out, winner, partial, None if winner is None else partial_winner.view(torch.int32))
+        grid.run(problem, rows, tensors)
+        grid.merge(rows, tensors)
     else:
         sums = (out, partial, tl.constexpr(call.reduce == "mean"))
-        grid.run(problem, Sums(*sums, call.scale, call.chosen))
-        grid.run(problem, Sums(*sums), merge=True)
+        grid.run(problem, rows, Sums(*sums, call.scale, call.chosen))
+        grid.merge(rows, Sums(*sums))
 
 
 def edge_dots(call: Gather, own: Tensor, dots: Tensor) -> None:
     grid, problem = _aggregation(call)
-    grid.run(problem, Dots(dots, view(own.unsqueeze(-2), True), call.scale, call.chosen), one_part=True)
+    tensors = Dots(dots, view(own.unsqueeze(-2), True), call.scale, call.chosen)
+    grid.run(problem, call.rows, tensors, one_part=True)

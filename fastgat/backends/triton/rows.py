@@ -3,7 +3,7 @@
 Every block has the axes [head, row, edge, column]. Triton deals a warp's lanes to the contiguous axis and
 then to the others from the left, so the edges stay in one thread's registers and their sums need no shuffle.
 
-The grid is [hub probes, then rows; blocks of heads times pieces; samples].
+The grid is [chunks of hubs, then rows; blocks of heads times pieces; samples].
 """
 
 from typing import Any, NamedTuple
@@ -12,11 +12,9 @@ import triton
 import triton.language as tl
 
 from fastgat.backends.triton import arguments
-from fastgat.backends.triton.arguments import Shape, View
+from fastgat.backends.triton.arguments import Problem, Shape, View
 
 STRIDE_TAG = tl.constexpr(arguments.STRIDE_TAG)
-# Candidates that a step of the search for a slot's row tests at once.
-FAN = tl.constexpr(16)
 
 
 class Tile(NamedTuple):
@@ -25,74 +23,62 @@ class Tile(NamedTuple):
     piece: Any
     row: Any  # the nodes
     is_live: Any  # whether this program writes the row's result
-    begin: Any  # the first slot to walk; when merging, the first probe
+    begin: Any  # the first slot to walk; when merging, the first chunk
     length: Any  # 0 unless live
     is_chunk: Any  # whether the program has chunks of hubs, whose results are partial
-    record: Any  # the row of the result, in a contiguous [samples * (probes if is_chunk else nodes), ...]
+    record: Any  # the row of the result, in a contiguous [samples * (chunks if is_chunk else nodes), ...]
     partials: Any  # the sample's first record among the partial results
 
 
 @triton.jit
-def row_of_slot(ptr: tl.tensor, count: tl.tensor, slot: tl.tensor) -> tl.tensor:
-    """The last row that begins at or before the slot."""
-    row = tl.full(slot.shape, 0, tl.int64)
-    span = count.to(tl.int64)
-    while span > 1:
-        span = (span + (FAN - 1)) // FAN
-        candidate = row + tl.arange(0, FAN)[:, None, None, None] * span
-        begun = tl.load(ptr + tl.minimum(candidate, count)) <= slot  # ptr[count] is past every slot
-        row += (tl.sum(begun.to(tl.int64), 0, keep_dims=True) - 1) * span
-    return row
-
-
-@triton.jit
 def locate(
-    ptr: tl.tensor,
+    problem: Problem,
     count: tl.tensor,
-    probes: tl.tensor,
+    chunks: tl.tensor,
+    has_plan: tl.tensor,
     first_part: tl.tensor,
     first_sample: tl.tensor,
     shape: Shape,
     merge: tl.constexpr,
 ) -> Tile:
-    """Rows that are no hubs, or chunks of hubs, cut and found as in csrc/common/hubs.h.
+    """A program's entries of the plan (see graph/plan.py): all chunks, or all rows. `merge` takes the hubs.
 
-    With `merge`, whole hubs: each belongs to the probe of its first chunk.
+    Without a plan, item i is row i.
     """
     program = tl.program_id(0).to(tl.int64)
     sample = tl.program_id(2).to(tl.int64) + first_sample
     part = tl.program_id(1).to(tl.int64) + first_part
     head = part // shape.pieces * shape.head_block + tl.arange(0, shape.head_block)[:, None, None, None]
-    lane = tl.arange(0, shape.rows)[None, :, None, None]
-    probe = program * shape.rows + lane
-    probing = (probes + (shape.rows - 1)) // shape.rows  # these programs go first, since they run longest
-    is_chunk = program < probing
-    if is_chunk:
-        row = row_of_slot(ptr, count, tl.minimum(probe, probes - 1) * shape.chunk)
-        is_live = probe < probes
+    # The chunks go first, since they run longest. A merge has no programs for them.
+    chunk_programs = chunks * 0 if merge else (chunks + (shape.rows - 1)) // shape.rows
+    is_chunk = program < chunk_programs
+    item = tl.where(is_chunk, program, program - chunk_programs) * shape.rows
+    item += tl.arange(0, shape.rows)[None, :, None, None]
+    is_live = item < tl.where(is_chunk, chunks, count)
+    if has_plan != 0:
+        entry = problem.plan + 4 * (item + tl.where(is_chunk, 0, chunks))
+        row = tl.load(entry, is_live, 0).to(tl.int64)
+        begin = tl.load(entry + 1, is_live, 0)
+        parts = tl.load(entry + 3, is_live, 0)
+        length = parts if merge else tl.load(entry + 2, is_live, 0)  # a hub's own entry has no slots
+        is_live = is_live & (parts > 0 if merge else parts == 0)
     else:
-        row = probe - probing * shape.rows
-        is_live = row < count
-    begin = tl.load(ptr + row, is_live, 0).to(tl.int64)
-    length = tl.load(ptr + row + 1, is_live, 0) - begin
-    record = sample * count + row
-    if is_chunk:
-        chunk, chunks = (probe * shape.chunk - begin) // shape.chunk, length // shape.chunk
-        is_live = is_live & (chunks > 1) & (chunk < chunks)
-        if merge:
-            is_live = is_live & (chunk == 0)
-            begin, length = probe, chunks
-        else:
-            begin += chunk * shape.chunk
-            length = tl.where(chunk + 1 < chunks, shape.chunk, length - chunk * shape.chunk)
-            record = sample * probes + probe
-    else:
-        is_live = is_live & (length < 2 * shape.chunk)
-    length = tl.where(is_live, length, 0).to(tl.int32)
-    if merge:
-        is_chunk = probes < 0
+        row = item
+        begin = tl.load(problem.ptr + row, is_live, 0)
+        length = tl.load(problem.ptr + row + 1, is_live, 0) - begin
+    partials = sample * chunks
+    record = tl.where(is_chunk, partials + item, sample * count + row)
     return Tile(
-        sample, head, part % shape.pieces, row, is_live, begin, length, is_chunk, record, sample * probes
+        sample,
+        head,
+        part % shape.pieces,
+        row,
+        is_live,
+        begin.to(tl.int64),
+        length,
+        is_chunk,
+        record,
+        partials,
     )
 
 
@@ -101,6 +87,13 @@ def slots(tile: Tile, done: tl.tensor, shape: Shape) -> tuple:
     """The next step's slots of each row, and which of them exist."""
     step = done + tl.arange(0, shape.edges)[None, None, :, None]
     return tile.begin + step, step < tile.length
+
+
+@triton.jit
+def chunks_at(tile: Tile, done: tl.tensor, shape: Shape) -> tuple:
+    """When merging: the next step's records of partial results, and which of them exist."""
+    chunk, mask = slots(tile, done, shape)
+    return tile.partials + chunk, mask
 
 
 @triton.jit

@@ -32,6 +32,8 @@ class Tiles(NamedTuple):
     # Columns that a program sums. A wider head is cut into pieces, each of which computes the scores again.
     dense_columns: int = 64
     dense_registers: int = 255
+    # Tensor cores need fewer. At 128, two programs of 8 warps share a multiprocessor.
+    dense_half_registers: int = 128
 
 
 # The least and the most of each. All but the registers are powers of two, and tl.dot takes no side under 16.
@@ -47,15 +49,16 @@ RANGES = {
     "dense_depth": (16, 64),
     "dense_columns": (16, 128),
     "dense_registers": (32, 255),
+    "dense_half_registers": (32, 255),
 }
 
 # Settings worth timing against the defaults. Each changes the sparse and the dense kernels, which share none.
 SWEEP: list[str] = [
-    "warp_step=512,max_edges=4,dense_warps=4",
-    "warp_step=2048,max_edges=16,dense_targets=64",
-    "warp_row=128,dense_targets=64,dense_warps=4",
-    "registers=128,dense_registers=128",
-    "warp_step=512,max_rows=4,registers=80,dense_warps=2,dense_columns=32",
+    "warp_step=512,max_edges=4,dense_warps=4,dense_half_registers=255",
+    "warp_step=2048,max_edges=16,dense_targets=64,dense_half_registers=255",
+    "warp_row=128,dense_targets=64,dense_warps=4,dense_half_registers=255",
+    "registers=128,dense_registers=128,dense_depth=32",
+    "warp_step=512,max_rows=4,registers=80,dense_targets=16,dense_warps=4,dense_columns=32",
 ]
 
 

@@ -21,6 +21,7 @@ from fastgat.backends.triton.dense.pairs import (
     dots,
     gathered,
     has_edges,
+    laid_out_like,
     nodes,
     over_others,
     pairs_of,
@@ -42,11 +43,8 @@ def softmax_at(
 ) -> tl.tensor:
     target = place.sample * numbers.num_dst + pairs.dst
     shift = read(stats, 2 * target, pairs.dst_mask, place, shape)
-    return softmax_of(
-        scores(problem, rule, pairs, place, shape),
-        shift,
-        read(stats, 2 * target + 1, pairs.dst_mask, place, shape),
-    )
+    inverse_sum = read(stats, 2 * target + 1, pairs.dst_mask, place, shape)
+    return softmax_of(scores(problem, rule, pairs, place, shape), shift, inverse_sum)
 
 
 class Forward(NamedTuple):
@@ -59,26 +57,25 @@ def forward(
     problem: Problem, numbers: Numbers, place: Place, block: tl.tensor, tensors: Forward, shape: Shape
 ) -> None:
     dtype: tl.constexpr = tl.float64 if tensors.out.dtype.element_ty == tl.float64 else tl.float32
-    rule, dst = rule_of(problem, numbers, place, dtype), nodes(block, 0)
-    largest = tl.full((SIDE, 1), float("-inf"), dtype)
-    total = tl.full((SIDE, 1), 0, dtype)
-    out = tl.full((SIDE, shape.width_block), 0, dtype)
+    rule, dst = rule_of(problem, numbers, place, dtype), nodes(block, shape.targets, 0)
+    largest = tl.full((shape.targets, 1), float("-inf"), dtype)
+    total = tl.full((shape.targets, 1), 0, dtype)
+    out = tl.full((shape.targets, shape.width_block), 0, dtype)
     other = block * 0
-    while other < blocks_of(numbers.num_src):
+    while other < blocks_of(numbers.num_src, SIDE):
         words = words_of(problem, numbers, place, dst, other)
         if has_edges(problem, words):
-            pairs = pairs_of(problem, numbers, place, dst, nodes(other, 1), words)
+            pairs = pairs_of(problem, numbers, place, dst, nodes(other, SIDE, 1), words)
             largest, rescale, mass = raise_max(largest, scores(problem, rule, pairs, place, shape), 1)
             weight = weighted(dropped(mass, problem, rule, pairs), problem, pairs)
             total = total * rescale + over_others(mass)
-            out = out * rescale + gathered(weight, problem.value, other, numbers.num_src, place, shape)
+            out = out * rescale + gathered(
+                problem, rule, weight, problem.value, other, numbers.num_src, place, shape
+            )
         other += 1
 
-    target, exists, inverse_sum = (
-        place.sample * numbers.num_dst + dst,
-        dst < numbers.num_dst,
-        inverse_of(total),
-    )
+    target, exists = place.sample * numbers.num_dst + dst, dst < numbers.num_dst
+    inverse_sum = inverse_of(total)
     write(tensors.out, target, out * inverse_sum, exists, place, shape.width, shape)
     if tensors.stats is not None:
         write(tensors.stats, 2 * target, shift_of(largest), exists, place, 1, shape)
@@ -100,17 +97,18 @@ def targets(
 ) -> None:
     """One sweep, before delta is known: d_dst = att (sum P g slope - delta sum P slope)."""
     dtype: tl.constexpr = tensors.stats.dtype.element_ty
-    rule, dst = rule_of(problem, numbers, place, dtype), nodes(block, 0)
-    delta = tl.full((SIDE, 1), 0, dtype)
-    with_g = tl.full((SIDE, shape.channel_block), 0, dtype)
-    without_g = tl.full((SIDE, shape.channel_block), 0, dtype)
+    rule, dst = rule_of(problem, numbers, place, dtype), nodes(block, shape.targets, 0)
+    delta = tl.full((shape.targets, 1), 0, dtype)
+    with_g = tl.full((shape.targets, shape.channel_block), 0, dtype)
+    without_g = tl.full((shape.targets, shape.channel_block), 0, dtype)
     other = block * 0
-    while other < blocks_of(numbers.num_src):
+    while other < blocks_of(numbers.num_src, SIDE):
         words = words_of(problem, numbers, place, dst, other)
         if has_edges(problem, words):
-            pairs = pairs_of(problem, numbers, place, dst, nodes(other, 1), words)
+            pairs = pairs_of(problem, numbers, place, dst, nodes(other, SIDE, 1), words)
             softmax = softmax_at(problem, numbers, rule, pairs, tensors.stats, place, shape)
             dot = dots(problem, tensors.d_out, tensors.d_attention, pairs, place, shape, False)
+            softmax = laid_out_like(softmax, dot)
             share = softmax * weighted(dropped(dot, problem, rule, pairs), problem, pairs)
             delta += over_others(share)
             with_g, without_g = add_slopes(
@@ -120,15 +118,8 @@ def targets(
 
     target, exists = place.sample * numbers.num_dst + dst, dst < numbers.num_dst
     write(tensors.delta, target, delta, exists, place, 1, shape)
-    write(
-        tensors.d_dst,
-        target,
-        times_att(with_g - delta * without_g, problem, place, shape),
-        exists,
-        place,
-        shape.channels,
-        shape,
-    )
+    d_dst = times_att(with_g - delta * without_g, problem, place, shape)
+    write(tensors.d_dst, target, d_dst, exists, place, shape.channels, shape)
 
 
 class Sources(NamedTuple):
@@ -147,40 +138,34 @@ def sources(
     problem: Problem, numbers: Numbers, place: Place, block: tl.tensor, tensors: Sources, shape: Shape
 ) -> None:
     dtype: tl.constexpr = tensors.stats.dtype.element_ty
-    rule, src = rule_of(problem, numbers, place, dtype), nodes(block, 0)
+    rule, src = rule_of(problem, numbers, place, dtype), nodes(block, SIDE, 0)
     d_value = tl.full((SIDE, shape.width_block), 0, dtype)
     d_src = tl.full((SIDE, shape.channel_block), 0, dtype)  # before the factor att
     d_att = tl.full((SIDE, shape.channel_block), 0, dtype)
     other = block * 0
-    while other < blocks_of(numbers.num_dst):
-        dst = nodes(other, 1)
+    while other < blocks_of(numbers.num_dst, shape.targets):
+        dst = nodes(other, shape.targets, 1)
         words = words_of(problem, numbers, place, dst, block)
         if has_edges(problem, words):
             pairs = pairs_of(problem, numbers, place, dst, src, words)
             softmax = softmax_at(problem, numbers, rule, pairs, tensors.stats, place, shape)
-            dot = dropped(
-                dots(problem, tensors.d_out, tensors.d_attention, pairs, place, shape, True),
-                problem,
-                rule,
-                pairs,
-            )
+            dot = dots(problem, tensors.d_out, tensors.d_attention, pairs, place, shape, True)
+            dot = dropped(dot, problem, rule, pairs)
             delta = read(tensors.delta, place.sample * numbers.num_dst + dst, pairs.dst_mask, place, shape)
             d_e = softmax * (weighted(dot, problem, pairs) - delta)
             d_src, d_att = add_slopes(problem, rule, pairs, d_src, d_e, d_att, d_e, place, shape, True)
             weight = weighted(dropped(softmax, problem, rule, pairs), problem, pairs)
-            d_value += gathered(weight, tensors.d_out, other, numbers.num_dst, place, shape)
+            d_value += gathered(problem, rule, weight, tensors.d_out, other, numbers.num_dst, place, shape)
         other += 1
 
     source, exists = place.sample * numbers.num_src + src, src < numbers.num_src
     write(tensors.d_value, source, d_value, exists, place, shape.width, shape)
-    write(
-        tensors.d_src, source, times_att(d_src, problem, place, shape), exists, place, shape.channels, shape
-    )
+    d_src = times_att(d_src, problem, place, shape)
+    write(tensors.d_src, source, d_src, exists, place, shape.channels, shape)
     if shape.v2:
-        share = tl.full((1, 1), 0, tl.int64) + place.sample * blocks_of(numbers.num_src) + block
-        write(
-            tensors.d_att, share, tl.sum(d_att, 0, keep_dims=True), share >= 0, place, shape.channels, shape
-        )
+        share = tl.full((1, 1), 0, tl.int64) + place.sample * blocks_of(numbers.num_src, SIDE) + block
+        d_att = tl.sum(d_att, 0, keep_dims=True)
+        write(tensors.d_att, share, d_att, share >= 0, place, shape.channels, shape)
 
 
 class Weights(NamedTuple):
@@ -216,9 +201,8 @@ def terms(
     tensors: Terms,
     shape: Shape,
 ) -> None:
-    dot = dropped(
-        dots(problem, tensors.d_out, tensors.d_attention, pairs, place, shape, False), problem, rule, pairs
-    )
+    dot = dots(problem, tensors.d_out, tensors.d_attention, pairs, place, shape, False)
+    dot = dropped(dot, problem, rule, pairs)
     delta = read(tensors.delta, place.sample * numbers.num_dst + pairs.dst, pairs.dst_mask, place, shape)
     d_e = softmax * (weighted(dot, problem, pairs) - delta)
     if tensors.d_edge_weight is not None:
@@ -246,11 +230,12 @@ def one_tile(
     name: tl.constexpr,
 ) -> None:
     """The passes whose results are per pair. Those begin as zeros, which an empty tile leaves."""
-    dst, src_block = nodes(unit // blocks_of(numbers.num_src), 0), unit % blocks_of(numbers.num_src)
+    src_blocks = blocks_of(numbers.num_src, SIDE)
+    dst, src_block = nodes(unit // src_blocks, shape.targets, 0), unit % src_blocks
     words = words_of(problem, numbers, place, dst, src_block)
     if has_edges(problem, words):
         rule = rule_of(problem, numbers, place, tensors.stats.dtype.element_ty)
-        pairs = pairs_of(problem, numbers, place, dst, nodes(src_block, 1), words)
+        pairs = pairs_of(problem, numbers, place, dst, nodes(src_block, SIDE, 1), words)
         softmax = softmax_at(problem, numbers, rule, pairs, tensors.stats, place, shape)
         if name == "Weights":
             weight = weighted(dropped(softmax, problem, rule, pairs), problem, pairs)

@@ -1,6 +1,6 @@
-"""What every dense pass computes for a tile: 32 × 32 pairs of one sample and head.
+"""What every dense pass computes for a tile: some targets × 32 sources, of one sample and head.
 
-A program owns 32 nodes, which run along axis 0, and meets the nodes of the other side along axis 1. Targets
+A program owns one side's nodes, which run along axis 0, and meets those of the other along axis 1. Targets
 and sources are indices that broadcast, so the same code serves whichever side is owned.
 """
 
@@ -10,11 +10,12 @@ import triton
 import triton.language as tl
 
 from fastgat.backends.triton.arguments import Numbers, Problem, View
+from fastgat.backends.triton.dense.products import product, weighted_sum
 from fastgat.backends.triton.edges import Rule
 from fastgat.backends.triton.formulas import dropout_salt, from_bits, slope_at
 from fastgat.backends.triton.rows import row_at, widen
 
-# A tile's side. One word of the mask holds a target's bits for it.
+# A tile's sources. One word of the mask holds a target's bits for them.
 SIDE = tl.constexpr(32)
 
 
@@ -24,11 +25,12 @@ class Shape(NamedTuple):
     heads: Any
     width: Any  # D
     channels: Any  # C, and 1 for GAT
+    targets: Any  # of a tile
     width_block: Any
     channel_block: Any
     pieces: Any  # blocks that cover D and C
     depth: Any  # columns of D in one step of <d_out, value>
-    precision: Any  # of tl.dot
+    precision: Any  # of tl.dot, for float32
     v2: Any
 
 
@@ -54,8 +56,8 @@ class Pairs(NamedTuple):
 
 
 @triton.jit
-def nodes(block: tl.tensor, axis: tl.constexpr) -> tl.tensor:
-    return tl.expand_dims(block.to(tl.int64) * SIDE + tl.arange(0, SIDE), 1 - axis)
+def nodes(block: tl.tensor, side: tl.constexpr, axis: tl.constexpr) -> tl.tensor:
+    return tl.expand_dims(block.to(tl.int64) * side + tl.arange(0, side), 1 - axis)
 
 
 @triton.jit
@@ -65,13 +67,11 @@ def at(view: View, index: tl.tensor, place: Place) -> tl.tensor:
 
 @triton.jit
 def rule_of(problem: Problem, numbers: Numbers, place: Place, dtype: tl.constexpr) -> Rule:
-    salt = (
-        place.head if problem.seed is None else dropout_salt(tl.load(problem.seed), place.sample, place.head)
-    )
+    sample, head = place.sample, place.head
+    salt = head if problem.seed is None else dropout_salt(tl.load(problem.seed), sample, head)
     above, below = from_bits(numbers.above, dtype), from_bits(numbers.below, dtype)
-    return Rule(
-        above, below, above, salt, numbers.threshold, from_bits(numbers.scale, dtype)
-    )  # att is read by channel
+    # att is read by channel, so its field is a filler.
+    return Rule(above, below, above, salt, numbers.threshold, from_bits(numbers.scale, dtype))
 
 
 @triton.jit
@@ -82,16 +82,13 @@ def words_of(
     if problem.bits is None:
         return tl.where(dst < numbers.num_dst, -1, 0)
     else:
-        return tl.load(
-            problem.bits + place.first_word + dst * blocks_of(numbers.num_src) + src_block,
-            dst < numbers.num_dst,
-            0,
-        )
+        word = place.first_word + dst * blocks_of(numbers.num_src, SIDE) + src_block
+        return tl.load(problem.bits + word, dst < numbers.num_dst, 0)
 
 
 @triton.jit
-def blocks_of(count: tl.tensor) -> tl.tensor:
-    return (count.to(tl.int64) + (SIDE - 1)) // SIDE
+def blocks_of(count: tl.tensor, side: tl.constexpr) -> tl.tensor:
+    return (count.to(tl.int64) + (side - 1)) // side
 
 
 @triton.jit
@@ -125,7 +122,7 @@ def z_at(problem: Problem, pairs: Pairs, channel: tl.tensor) -> tl.tensor:
 def scores(problem: Problem, rule: Rule, pairs: Pairs, place: Place, shape: Shape) -> tl.tensor:
     """-inf where there is no edge. Channels are added one by one, so that every pass gets the same bits."""
     if shape.v2:
-        e = tl.full((SIDE, SIDE), 0, rule.above.dtype)
+        e = tl.full(pairs.mask.shape, 0, rule.above.dtype)
         att = problem.att + place.head * shape.channels
         for channel in range(shape.channels):
             z = z_at(problem, pairs, channel)
@@ -142,17 +139,25 @@ def scores(problem: Problem, rule: Rule, pairs: Pairs, place: Place, shape: Shap
 def features(
     view: View, node: tl.tensor, mask: tl.tensor, column: tl.tensor, place: Place, shape: Shape
 ) -> tl.tensor:
-    return widen(tl.load(at(view, node, place) + column, mask & (column < shape.width), 0.0))
+    return tl.load(at(view, node, place) + column, mask & (column < shape.width), 0.0)
 
 
 @triton.jit
 def gathered(
-    weight: tl.tensor, view: View, block: tl.tensor, count: tl.tensor, place: Place, shape: Shape
+    problem: Problem,
+    rule: Rule,
+    weight: tl.tensor,
+    view: View,
+    block: tl.tensor,
+    count: tl.tensor,
+    place: Place,
+    shape: Shape,
 ) -> tl.tensor:
     """For each own node, the weighted sum of this piece of the features of the other side's block."""
-    other = nodes(block, 0)
+    other = nodes(block, weight.shape[1], 0)
     rows = features(view, other, other < count, columns(place, shape.width_block), place, shape)
-    return tl.dot(weight, rows, input_precision=shape.precision, out_dtype=weight.dtype)
+    # A softmax and its numerators are at most 1, so only dropout and edge weights make a weight larger.
+    return weighted_sum(weight, rule.scale if problem.edge_weight is None else None, rows, shape.precision)
 
 
 @triton.jit
@@ -166,22 +171,33 @@ def dots(
     by_src: tl.constexpr,
 ) -> tl.tensor:
     """<d_out_i, value_j> + d_attention_ij on the edges, and 0 elsewhere."""
-    # Both factors are halves here, which TF32 holds exactly.
-    precision: tl.constexpr = "tf32" if shape.precision == "tf32x3" else shape.precision
     dtype: tl.constexpr = tl.float64 if d_out.data.dtype.element_ty == tl.float64 else tl.float32
-    dot = tl.full((SIDE, SIDE), 0, dtype)
-    for first in range(0, shape.width, shape.depth):
-        column = first + tl.arange(0, shape.depth)
+    dot = tl.full(pairs.mask.shape, 0, dtype)
+    # A `for` of one step is unrolled. Triton then takes this product and the next for a chain, and gives each
+    # warp 16 whole rows, of which a tile has too few: several warps would compute the same ones.
+    step = 0
+    while step * shape.depth < shape.width:
+        column = step * shape.depth + tl.arange(0, shape.depth)
         if by_src:
             own = features(problem.value, pairs.src, pairs.src_mask, column[None, :], place, shape)
             other = features(d_out, pairs.dst, pairs.dst_mask, column[:, None], place, shape)
         else:
             own = features(d_out, pairs.dst, pairs.dst_mask, column[None, :], place, shape)
             other = features(problem.value, pairs.src, pairs.src_mask, column[:, None], place, shape)
-        dot = tl.dot(own, other, dot, input_precision=precision, out_dtype=dtype)
+        dot = product(own, other, dot, shape.precision)
+        step += 1
     if d_attention is not None:
         dot += tl.load(at(d_attention, pairs.id, place), pairs.mask, 0.0)
     return tl.where(pairs.mask, dot, 0.0)
+
+
+@triton.jit
+def laid_out_like(x: tl.tensor, dot: tl.tensor) -> tl.tensor:
+    """x, in the threads that hold `dot`. A NaN of `dot` is passed on, as it would be in any case.
+
+    Triton computes a block that depends on no product again, with whole rows in each thread of every warp.
+    """
+    return tl.where(dot == dot, x, dot)
 
 
 @triton.jit

@@ -9,27 +9,22 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastgat.backends import fused
-from fastgat.backends.interface import Call, Inputs, sum_dtype
-from fastgat.backends.triton import arguments, padded_width
+from fastgat.backends.interface import Call, Inputs
+from fastgat.backends.triton import arguments, padded_width, tuning
 from fastgat.backends.triton.arguments import OPTIONS, view
 from fastgat.backends.triton.dense.kernels import Forward, Sources, Targets, Terms, Weights, fastgat_tiles
 from fastgat.backends.triton.dense.pairs import SIDE, Shape
+from fastgat.backends.triton.scratch import add_shares, scratch
 
 __all__ = ["backward", "forward", "padded_width", "weights"]
 
-# With fewer warps, a thread's share of a float32 product spills.
-WARPS = 8
-# The shortest side that tl.dot takes. Without tensor cores a thread holds its factors whole, so more spills.
-DEPTH = 16
-# Columns that a program sums. A wider head is cut into pieces, each of which computes the scores again.
-MAX_BLOCK = 64
+SHORTEST_SIDE = 16  # that tl.dot takes
 
 
 def precision(dtype: torch.dtype) -> str:
-    """How tl.dot multiplies. TF32 holds halves exactly, and "tf32x3" takes their weights in two parts."""
+    """How tl.dot multiplies float32. It means nothing to the other types."""
     if dtype != torch.float32:
-        return "ieee" if dtype == torch.float64 else "tf32x3"
+        return "ieee"
     # Once the newer setting has been used, reading the older one raises.
     matmul = torch.backends.cuda.matmul
     setting = getattr(matmul, "fp32_precision", None)
@@ -37,11 +32,12 @@ def precision(dtype: torch.dtype) -> str:
 
 
 @functools.cache
-def _shape(heads: int, width: int, channels: int | None, precision: str) -> Shape:
-    width_block = min(max(triton.next_power_of_2(width), DEPTH), MAX_BLOCK)
-    channel_block = min(triton.next_power_of_2(channels or 1), MAX_BLOCK)
-    pieces = -(-max(width, channels or 1) // MAX_BLOCK)
-    sizes = (heads, width, channels or 1, width_block, channel_block, pieces, DEPTH)
+def _shape(heads: int, width: int, channels: int | None, precision: str, tiles: tuning.Tiles) -> Shape:
+    whole = max(triton.next_power_of_2(width), SHORTEST_SIDE)
+    channel_block = min(triton.next_power_of_2(channels or 1), tiles.dense_columns)
+    pieces = -(-max(width, channels or 1) // tiles.dense_columns)
+    blocks = (tiles.dense_targets, min(whole, tiles.dense_columns), channel_block)
+    sizes = (heads, width, channels or 1, *blocks, pieces, min(whole, tiles.dense_depth))
     return Shape._make(map(tl.constexpr, (*sizes, precision, channels is not None)))
 
 
@@ -52,18 +48,16 @@ class _Grid:
         self.value, att, mask = call.inputs.value, call.inputs.att, call.structure
         *batch, _, self.heads, width = self.value.shape
         self.samples = math.prod(batch)
-        self.shape = _shape(
-            self.heads, width, None if att is None else att.shape[1], precision(self.value.dtype)
-        )
-        self.src_blocks, self.dst_blocks = (-(-count // SIDE.value) for count in (mask.num_src, mask.num_dst))
+        tiles, channels = tuning.chosen(), None if att is None else att.shape[1]
+        self.shape = _shape(self.heads, width, channels, precision(self.value.dtype), tiles)
+        registers = tiles.dense_half_registers if self.value.element_size() == 2 else tiles.dense_registers
+        self.options = {"num_warps": tiles.dense_warps, "maxnreg": registers, **OPTIONS}
+        self.src_blocks = -(-mask.num_src // SIDE.value)
+        self.dst_blocks = -(-mask.num_dst // tiles.dense_targets)
         bits = None if mask.is_all_pairs else mask.bits.contiguous()
         self.problem = arguments.problem(call)._replace(bits=bits)
         mask_stride = mask.num_dst * self.src_blocks if mask.batch_shape else 0
         self.numbers = (mask.num_src, mask.num_dst, 0, *arguments.rule_bits(*call.options[:3]), mask_stride)
-
-    def scratch(self, records: int, width: int) -> Tensor:
-        shape = (self.samples * records, self.heads, width)
-        return fused.allocate(self.value, shape, sum_dtype(self.value.dtype))
 
     def over_blocks(self, tensors: Any, blocks: int) -> None:
         self._run(tensors, self.samples * self.heads * self.shape.pieces.value, blocks, 1, 1)
@@ -77,7 +71,7 @@ class _Grid:
         if units:
             common = (self.problem, tensors, self.shape, *self.numbers, units, samples, heads)
             with torch.cuda.device(self.value.get_device()):
-                fastgat_tiles[(copies * units,)](*common, type(tensors).__name__, num_warps=WARPS, **OPTIONS)
+                fastgat_tiles[(copies * units,)](*common, type(tensors).__name__, **self.options)
 
 
 def forward(call: Call, out: Tensor) -> None:
@@ -91,14 +85,15 @@ def weights(call: Call, attention: Tensor) -> None:
 
 def backward(call: Call, d_out: Tensor, d_attention: Tensor | None, grads: Inputs) -> None:
     grid = _Grid(call)
-    delta = grid.scratch(call.structure.num_dst, 1)
+    channels = 0 if grads.att is None else grads.att.shape[1]
+    delta, shares = scratch(grid.value, call.structure.num_dst, grid.src_blocks * channels)
     given = (call.stats, view(d_out, True), view(d_attention, False))
     grid.over_blocks(Targets(delta, grads.dst, *given), grid.dst_blocks)
 
-    shares = None if grads.att is None else grid.scratch(grid.src_blocks, grads.att.shape[1])
-    grid.over_blocks(Sources(grads.value, grads.src, shares, delta, *given), grid.src_blocks)
-    if shares is not None:
-        torch.sum(shares, 0, out=grads.att)  # on a GPU, in an order that only the shape decides
+    d_att = None if grads.att is None else shares
+    grid.over_blocks(Sources(grads.value, grads.src, d_att, delta, *given), grid.src_blocks)
+    if grads.att is not None:
+        add_shares(shares, grid.samples * grid.src_blocks, grads.att)
 
     if wanted := [grad for grad in grads[4:] if grad is not None]:
         head_axis = grid.value.dim() - 2
