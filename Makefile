@@ -68,8 +68,8 @@ bench: $(VENV)/.dev build ## Measure speed and memory against the peers; ARGS pi
 
 benchmark: bench
 
-gpu-check: ## On a GPU: build, test, sanitize and benchmark, with the torch already installed
-	$(PYTHON) tests/gpu_check.py $(ARGS)
+gpu-check: ## On a GPU, with the torch already installed: prove, tune and report; ARGS names one
+	exec $(PYTHON) -m tests.gpu_check $(ARGS)
 
 clean: ## Remove what was built
 	rm -rf build dist *.egg-info fastgat/*.so $(VENV)/.built

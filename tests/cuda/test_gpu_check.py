@@ -1,112 +1,268 @@
-"""The runner behind `make gpu-check` reports what happened. Its stages are replaced by small ones."""
+"""The driver of `make gpu-check` ends in time, cleans up, and turns red when it should. Nothing is built."""
 
 import json
+import os
+import shlex
+import signal
+import subprocess
 import sys
+import time
 from functools import partial
+from pathlib import Path
 
 import pytest
-import torch
 
-from fastgat.backends import default_backend
-from tests import gpu_check
+from fastgat._runtime import cpu_module
+from tests.gpu_check import ROOT, Failed, builds, cases, checks, machine, sweep
+from tests.gpu_check import __main__ as driver
+from tests.gpu_check.processes import Job
+from tests.gpu_check.run import TILES, Run, Stage, read_json
 
-ROOT = gpu_check.ROOT
+DEFAULTS = builds.default_options()
+on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
 
 @pytest.fixture
-def check(monkeypatch, tmp_path):
-    monkeypatch.setattr(gpu_check, "ROOT", tmp_path)
+def run(tmp_path, monkeypatch):
+    for name in ("CMAKE_ARGS", "FASTGAT_DATA", TILES):
+        monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
-
-    def run(stages, *words):
-        monkeypatch.setattr(gpu_check, "STAGES", stages)
-        status = gpu_check.main(["--rehearse", *words])
-        return status, json.loads((tmp_path / "results" / "gpu-check.json").read_text())["stages"]
-
-    return run
+    monkeypatch.setattr(driver, "interrupt_on_signals", lambda: None)
+    return Run("prove", tmp_path / "out", tmp_path / "work", time.monotonic() + 300, True, DEFAULTS, "")
 
 
-def python(code):
-    return lambda stage: f"status {stage.run(sys.executable, '-c', code)}"
+def python(code, *arguments):
+    return lambda run: run.alone(Job([sys.executable, "-c", code, *arguments])).checked().last_line
 
 
-def results(stages):
-    return {name: stage["result"] for name, stage in stages.items()}
+def outcomes(run):
+    return {
+        name: (s["result"], s["summary"]) for name, s in read_json(run.out / "prove.json")["stages"].items()
+    }
 
 
-def test_without_a_gpu_it_says_so(monkeypatch, capsys):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    with pytest.raises(SystemExit, match="2"):
-        gpu_check.main([])
-    assert "needs a GPU" in capsys.readouterr().err
+def outcome(run, work):
+    passed = run.perform([Stage("only", work)])
+    result, summary = outcomes(run)["only"]
+    assert passed == (result != "FAILED")
+    return result, summary
 
 
-def test_only_a_failed_build_stops_the_later_stages(check):
+def test_each_stage_is_saved_and_only_a_required_one_stops_the_rest(run, capsys):
     broken = python("raise SystemExit('no such header')")
-    status, stages = check({"build": broken, "next": python("")})
-    assert (status, results(stages)) == (1, {"build": "FAILED"})
-    assert "no such header" in stages["build"]["summary"]
-    status, stages = check({"build": python(""), "broken": broken, "next": python("")})
-    assert (status, results(stages)) == (1, {"build": "passed", "broken": "FAILED", "next": "passed"})
+    stages = [
+        Stage("first", broken),
+        Stage("second", lambda run: " ".join(outcomes(run)["first"])),
+        Stage("third", broken, is_required=True),
+        Stage("fourth", python("")),
+    ]
+    assert not run.perform(stages)
+    assert list(outcomes(run)) == ["first", "second", "third"]
+    assert outcomes(run)["second"] == ("passed", "FAILED exit status 1: no such header")
+    assert "prove FAILED in first, third" in capsys.readouterr().out
 
 
-def test_a_stage_that_hangs_is_stopped(check):
-    status, stages = check({"hangs": python("import signal; signal.pause()")}, "--limit", "0.1")
-    assert (status, stages["hangs"]["summary"]) == (1, "ran out of time")
-
-
-def test_stages_add_up_until_the_source_changes(check, tmp_path):
-    both = {"first": python(""), "second": python("")}
-    check(both, "first")
-    assert list(check(both, "second")[1]) == ["first", "second"]
-    (tmp_path / "csrc").mkdir()
-    (tmp_path / "csrc" / "new.cu").write_text("// new")
-    assert list(check(both, "second")[1]) == ["second"]
-
-
-@pytest.mark.parametrize(
-    ("body", "expected"),
-    [
-        ("pass", ("passed", "1 passed", 0)),
-        ("assert False", ("FAILED", "1 failed; exit status 1", 1)),
-        ("import pytest; pytest.skip()", ("FAILED", "1 skipped; exit status 0", 0)),
-    ],
-)
-def test_a_suite_must_run_something_and_pass(check, tmp_path, body, expected):
-    (tmp_path / "test_one.py").write_text(f"def test_one(): {body}")
-    stage = check({"suite": lambda stage: stage.pytest("test_one.py")})[1]["suite"]
-    assert (stage["result"], stage["summary"], len(stage["failed_tests"])) == expected
-
-
-@pytest.mark.parametrize(
-    ("script", "result", "summary"),
-    [
-        ("echo Device not supported; exit 1", "skipped", "cannot run here"),
-        ('case "$*" in *pytest*) shift 6; "$@"; exit 99;; esac', "FAILED", "1 passed; exit status 99"),
-        ('case "$*" in *pytest*) shift 6; "$@";; esac', "passed", "1 passed"),
-    ],
-    ids=["refuses", "finds a fault", "finds none"],
-)
-def test_the_sanitizers_verdict_is_reported(check, tmp_path, monkeypatch, script, result, summary):
-    program = tmp_path / "compute-sanitizer"
-    program.write_text(f"#!/bin/sh\n{script}\n")
-    program.chmod(0o755)
-    (tmp_path / "test_one.py").write_text("def test_hubs(): pass")
-    monkeypatch.setenv("PATH", str(tmp_path))
-    monkeypatch.setattr(gpu_check.Stage, "backends", lambda stage: ["cuda"])
-    monkeypatch.setattr(gpu_check, "suite_of", lambda *backends: ["test_one.py"])
-    stage = check({"memcheck": gpu_check.STAGES["memcheck"]})[1]["memcheck"]
-    assert stage["result"] == result and summary in stage["summary"]
-
-
-def test_a_benchmark_reaches_the_file_and_the_table(check, tmp_path, monkeypatch, capsys):
-    pytest.importorskip("torch_geometric")
-    for name in ("benchmarks", "fastgat"):
-        (tmp_path / name).symlink_to(ROOT / name)
-    monkeypatch.setattr(gpu_check, "GRAPHS", [(2_000, 5)])
-    status, stages = check(
-        {"bench": partial(gpu_check.bench, "--workloads operator --shapes 2x4 --budget 0")}
+def test_all_stages_share_one_deadline(run):
+    run.deadline = time.monotonic() + 1
+    assert not run.perform(
+        [Stage("hangs", python("import signal; signal.pause()")), Stage("late", python(""))]
     )
-    assert (status, stages["bench"]["summary"]) == (0, f"backend: {default_backend('cpu')}; cells: 1")
-    assert stages["bench"]["suite"]["cells"][0]["entries"]["pyg"]["seconds"] > 0
-    assert "gat synthetic-20x5 2×4" in capsys.readouterr().out
+    assert outcomes(run) == {"hangs": ("FAILED", "ran out of time"), "late": ("FAILED", "no time was left")}
+
+
+# Like ninja and the benchmarks, this has children outside its process group. It signals the driver.
+FAMILY = """
+import os, signal, subprocess, sys
+sleep = [sys.executable, "-c", "import time; time.sleep(120)"]
+children = subprocess.Popen(sleep, start_new_session=True), subprocess.Popen(sleep, preexec_fn=os.setpgrp)
+print(os.getpid(), *(child.pid for child in children), flush=True)
+os.kill(os.getppid(), int(sys.argv[1]))
+signal.pause()
+"""
+DRIVER = """
+import sys
+from tests.gpu_check import __main__ as driver, processes
+job = processes.Job([sys.executable, "-c", *sys.argv[2:]])
+driver.stages_of = lambda run: [driver.Stage("hangs", lambda run: run.alone(job))]
+sys.exit(driver.main(["--out", sys.argv[1], "--work", sys.argv[1]]))
+"""
+
+
+def is_running(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] not in "ZX"
+    except OSError:
+        return False
+
+
+@on_linux
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT], ids=lambda number: number.name)
+def test_a_signal_ends_every_descendant_and_keeps_the_results(run, number):
+    command = [sys.executable, "-c", DRIVER, run.out, FAMILY, str(number.value)]
+    assert subprocess.run(command, cwd=ROOT, timeout=60).returncode == 130
+    assert outcomes(run) == {"hangs": ("FAILED", f"interrupted by {number.name}")}
+    assert not (run.out / "tune.json").exists()
+    family, patience = list(map(int, run.log.read_text().split()[-3:])), time.monotonic() + 30
+    while any(map(is_running, family)):
+        assert time.monotonic() < patience
+        time.sleep(0.01)
+
+
+def test_what_the_machine_lacks_is_named(run, monkeypatch, tmp_path):
+    monkeypatch.setattr(machine, "has_package", lambda name: name != "pybind11")
+    monkeypatch.setattr(machine, "search_path", lambda: str(tmp_path))
+    result, summary = outcome(run, machine.inspect)
+    assert result == "FAILED"
+    assert summary.startswith("bring the Python package pybind11, the program cmake, the program ninja")
+
+
+def test_without_a_gpu_it_says_so(run, monkeypatch, capsys):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.setattr(machine, "lacking", lambda run: [])
+    assert driver.main(["--out", str(run.out), "--work", str(run.work)]) == 1
+    assert "needs a GPU" in capsys.readouterr().out and list(outcomes(run)) == ["machine"]
+
+
+def smoke_on_the_cpu(run, prelude=""):
+    program = f"{prelude}\nimport sys, tests.gpu_check.smoke as smoke; sys.exit(smoke.main('cpu', 'cpu'))"
+    return run.alone(run.python("cpu", "-c", program)).checked().last_line
+
+
+def test_a_missing_module_fails_though_the_checkout_has_one(run):
+    result, summary = outcome(run, smoke_on_the_cpu)
+    assert result == "FAILED" and f"fastgat._cpu does not load: it is not in {run.cpu_folder}" in summary
+
+
+PLANTED = """
+from fastgat.backends import cpu
+right = cpu.forward
+cpu.forward = lambda call, out, *rest: (right(call, out, *rest), out.mul_(1.001))[0]
+"""
+
+
+def test_a_planted_wrong_result_fails(run):
+    run.cpu_folder.mkdir(parents=True)
+    (run.cpu_folder / Path(cpu_module.__file__).name).symlink_to(cpu_module.__file__)
+    result, summary = outcome(run, partial(smoke_on_the_cpu, prelude=PLANTED))
+    assert result == "FAILED" and "AssertionError: out: error" in summary
+
+
+@pytest.mark.parametrize(
+    ("body", "under", "expected"),
+    [
+        ("pass", [], ("passed", "1 passed")),
+        ("assert False", [], ("FAILED", "1 failed; exit status 1")),
+        ("import pytest; pytest.skip()", [], ("FAILED", "1 skipped; exit status 0")),
+        ("pass", ["sh", "-c", '"$@"; exit 99', "sanitizer"], ("FAILED", "1 passed; exit status 99")),
+    ],
+    ids=["passes", "fails", "skips everything", "a sanitizer objects"],
+)
+def test_a_suite_must_run_something_and_pass(run, tmp_path, body, under, expected):
+    (tmp_path / "test_one.py").write_text(f"def test_one(): {body}")
+    suite = (tmp_path / "test_one.py", "--noconftest", f"--rootdir={tmp_path}")
+    assert outcome(run, lambda run: checks.pytest(run, "cpu", *suite, under=under)) == expected
+
+
+def test_a_sanitizer_that_refuses_the_machine_is_reported(run, monkeypatch):
+    monkeypatch.setattr(machine, "find_sanitizer", lambda: "false")
+    result, summary = outcome(run, checks.sanitizer)
+    assert result == "skipped" and "cannot run here" in summary
+
+
+def test_the_chosen_cases_exist(monkeypatch):
+    monkeypatch.setenv("FASTGAT_TEST_TARGETS", "cuda")
+    chosen = cases.of("cuda", {*cases.TRITON, *cases.MEMCHECK, *cases.MEMCHECK_TRITON})
+    command = [sys.executable, "-m", "pytest", "-q", "--collect-only", *chosen]
+    listed = subprocess.run(command, cwd=ROOT, capture_output=True, text=True).stdout
+    assert [case for case in chosen if case not in listed] == []
+
+
+@pytest.fixture
+def pretended(run, monkeypatch):
+    """A GPU on which no process runs. A block of 256 and a chunk of 32 gain, and 8 in flight is wrong."""
+    timed = []
+
+    def together(run, jobs, at_most=None):
+        for job in jobs:
+            folder, words = job.variables.get("FASTGAT_CHECKED_BUILD", ""), list(map(str, job.command))
+            options = dict(zip(DEFAULTS, folder.split("-")[-len(DEFAULTS) :], strict=False))
+            job.status = int(options.get("FASTGAT_CUDA_IN_FLIGHT") == "8")
+            if "--output" in words:
+                gains = options["FASTGAT_CUDA_BLOCK"] == "256", options["FASTGAT_CUDA_CHUNK"] == "32"
+                noise = options["FASTGAT_CUDA_REGISTERS"] == "96"
+                seconds = 1 - 0.1 * sum(gains) - 0.01 * noise - 0.1 * (job.variables[TILES] == "max_rows=4")
+                output = Path(words[words.index("--output") + 1])
+                backend = words[words.index("--backend") + 1] if "--backend" in words else "cuda"
+                cell = {"backend": os.environ.get("PRETENDED_BACKEND", backend), "case": {"pairs": None}}
+                output.write_text(json.dumps({"cells": [cell], "geomean_seconds": seconds}))
+                output.with_suffix(".md").write_text("| a table |")
+                timed.append((words[2], backend, options, job.variables[TILES]))
+        return jobs
+
+    def inspect(run):
+        run.machine = {"architecture": "90"}
+        return "pretended"
+
+    start = dict(zip(DEFAULTS, (128, 64, 4, 0), strict=True))
+    monkeypatch.setattr(builds, "default_options", lambda: start)
+    monkeypatch.setattr(Run, "together", together)
+    monkeypatch.setattr(machine, "inspect", inspect)
+    monkeypatch.setattr(checks, "pytest", lambda *args, **options: "1 passed")
+    monkeypatch.setattr(sweep, "tile_settings", lambda start: {"start": start, "1": "max_rows=4"})
+    return lambda *words: driver.main([*words, "--out", str(run.out), "--work", str(run.work)]), timed
+
+
+WINNER = dict(zip(DEFAULTS, ("256", "32", "4", "0"), strict=True))
+
+
+def test_the_sweep_combines_real_gains_and_times_no_wrong_build(run, pretended):
+    main, timed = pretended
+    assert main("tune") == 1
+    stages = read_json(run.out / "tune.json")["stages"]
+    assert [name for name in stages if stages[name]["result"] == "FAILED"] == ["cuda in_flight=8"]
+    built = [options for _, backend, options, _ in timed if backend == "cuda"]
+    assert len(built) == 11 and all(options["FASTGAT_CUDA_IN_FLIGHT"] != "8" for options in built)
+    assert {name: str(value) for name, value in stages["winner"]["options"].items()} == built[-1] == WINNER
+
+
+@pytest.mark.parametrize("is_fresh_machine", [False, True])
+def test_report_takes_the_winners(run, pretended, monkeypatch, capsys, is_fresh_machine):
+    main, timed = pretended
+    main("tune")
+    if is_fresh_machine:
+        (run.out / "tune.json").unlink()
+        (line,) = (line for line in capsys.readouterr().out.splitlines() if line.startswith("CMAKE_ARGS"))
+        for setting in shlex.split(line):
+            monkeypatch.setenv(*setting.split("=", 1))
+    assert main("report") == 0
+    assert timed[-1] == ("table", "cuda", WINNER, "max_rows=4")
+
+
+def test_all_three_commands_leave_seven_files(run, pretended, monkeypatch):
+    monkeypatch.setitem(sweep.VALUES, "IN_FLIGHT", (2, 4))
+    assert pretended[0]() == 0
+    expected = [f"{name}.{suffix}" for name in driver.COMMANDS for suffix in ("json", "log")]
+    assert sorted(path.name for path in run.out.rglob("*")) == sorted([*expected, "table.md"])
+
+
+def test_no_table_is_made_of_a_build_that_fails_its_contract(run, pretended, monkeypatch):
+    def fail(*args, **options):
+        raise Failed("1 failed")
+
+    main, timed = pretended
+    monkeypatch.setattr(checks, "pytest", fail)
+    assert main("report") == 1 and not timed
+
+
+@pytest.mark.parametrize(("command", "stage"), [("prove", "baseline cuda"), ("report", "table")])
+def test_timing_triton_in_place_of_cuda_fails(run, pretended, monkeypatch, capsys, command, stage):
+    monkeypatch.setenv("PRETENDED_BACKEND", "triton")
+    assert pretended[0](command) == 1
+    assert f"{command} FAILED in {stage};" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("word", ["-DFASTGAT_CUDA_BLOK=64", "-DFASTGAT_CUDA_BLOCK=big", "--seconds=0"])
+def test_a_bad_option_is_named(run, capsys, word):
+    with pytest.raises(SystemExit, match="2"):
+        driver.main(["report", word])
+    assert word.partition("=")[0] in capsys.readouterr().err.splitlines()[-1]

@@ -1,0 +1,53 @@
+"""The tests that run where the whole suite would take too long. `{}` stands for the backend."""
+
+SPARSE = "tests/contract/test_against_reference.py::test_"
+DENSE = "tests/contract/test_dense_masks.py::test_"
+AGGREGATE = "tests/contract/test_aggregate.py::test_"
+
+# Each dtype, shape and set of terms is a new kernel for each pass, and takes Triton seconds to compile.
+TRITON = [
+    SPARSE + "any_heads_and_width[{}-8-8-gat]",
+    DENSE + "any_heads_and_width[{}-4-16-gat]",
+    AGGREGATE + "dtypes[{}-torch.float32-weighted-max]",
+    SPARSE + "any_heads_and_width[{}-8-8-gatv2]",
+    SPARSE + "any_heads_and_width[{}-8-32-gat]",
+    SPARSE + "any_heads_and_width[{}-8-32-gatv2]",
+    SPARSE + "any_heads_and_width[{}-1-7-gat]",
+    SPARSE + "any_heads_and_width[{}-6-121-gatv2]",
+    SPARSE + "every_dtype_with_dropout[{}-8-8-torch.bfloat16-gat]",
+    SPARSE + "every_dtype_with_dropout[{}-8-8-torch.float16-gatv2]",
+    SPARSE + "every_dtype_with_dropout[{}-3-20-torch.float64-gat]",
+    SPARSE + "all_edge_terms_and_returned_attention[{}-torch.float32-gat]",
+    SPARSE + "all_edge_terms_and_returned_attention[{}-torch.bfloat16-gatv2]",
+    SPARSE + "hubs_of_targets_and_sources",
+    SPARSE + "a_hub_whose_first_chunks_are_masked",
+    SPARSE + "a_graph_of_many_tasks",
+    SPARSE + "scores_in_the_thousands[{}-8]",
+    SPARSE + "any_strides[{}-misaligned-gat]",
+    DENSE + "any_heads_and_width[{}-4-16-gatv2]",
+    DENSE + "any_heads_and_width[{}-2-121-gat]",
+    DENSE + "a_mask_for_each_sample_with_every_option",
+    DENSE + "any_density[{}-0.5-(2,)-0.05-gat]",
+    DENSE + "large_scores[{}-0.2-1000]",
+    AGGREGATE + "dtypes[{}-torch.bfloat16-weighted-mean]",
+    AGGREGATE + "long_rows",
+]
+
+# Small problems that reach every pass, the merges of hubs, partial packs and wide heads.
+MEMCHECK = [
+    SPARSE + "hubs_of_targets_and_sources",
+    SPARSE + "any_heads_and_width[{}-1-7-gat]",
+    SPARSE + "any_heads_and_width[{}-6-121-gatv2]",
+    SPARSE + "any_heads_and_width[{}-4-256-gat]",
+    SPARSE + "every_dtype_with_dropout[{}-8-8-torch.bfloat16-gat]",
+    SPARSE + "all_edge_terms_and_returned_attention[{}-torch.float64-gatv2]",
+    SPARSE + "any_strides[{}-misaligned-gat]",
+    SPARSE + "empty_dimensions[{}-edges-gat]",
+    AGGREGATE + "long_rows",
+]
+# Triton's cache holds their kernels by then.
+MEMCHECK_TRITON = [*TRITON[:3], SPARSE + "hubs_of_targets_and_sources[{}-everything-gatv2]"]
+
+
+def of(backend, cases):
+    return [case.format(backend) for case in cases]

@@ -1,0 +1,140 @@
+"""`tune`: each build option and each setting of Triton's tiles is checked, then timed against the start."""
+
+import runpy
+import shlex
+from functools import partial
+
+from tests.gpu_check import ROOT, Failed, builds, checks, timings
+from tests.gpu_check.run import TILES, Stage
+
+PREFIX = "FASTGAT_CUDA_"
+VALUES = {
+    "BLOCK": (64, 128, 256),
+    "IN_FLIGHT": (2, 4, 8),
+    "REGISTERS": (0, 64, 96, 128),
+    "CHUNK": (32, 64, 128, 256),
+}
+# A smaller gain over the start is taken for noise.
+LEAST_GAIN = 0.02
+# The most for one timing on a GPU, so that a build which hangs does not cost the rest of the sweep.
+TIMING_SECONDS = 60
+
+
+def variants_of(start):
+    """By name: the start, and the builds that differ from it in one option."""
+    changes = [(name, value) for name in VALUES for value in VALUES[name] if value != start[PREFIX + name]]
+    return {"start": start} | {
+        f"{name.lower()}={value}": start | {PREFIX + name: value} for name, value in changes
+    }
+
+
+def tile_settings(start):
+    swept = runpy.run_path(str(ROOT / "fastgat" / "backends" / "triton" / "tuning.py"))["SWEEP"]
+    return {"start": start} | {str(number): tiles for number, tiles in enumerate(swept, 1) if tiles != start}
+
+
+def fastest(seconds):
+    """The name of the winner, among times by name."""
+    best = min(seconds, key=seconds.get)
+    return best if seconds[best] < (1 - LEAST_GAIN) * seconds["start"] else "start"
+
+
+def combination(variants, seconds):
+    """The start, with the winning value of each option."""
+    combined = dict(variants["start"])
+    for option, value in variants["start"].items():
+        rivals = {name: seconds[name] for name in seconds if variants[name][option] != value}
+        combined[option] = variants[fastest(rivals | {"start": seconds["start"]})][option]
+    return combined
+
+
+class Sweep:
+    def __init__(self, run):
+        self.run = run
+        count = 2 if run.is_rehearsal else None
+        self.variants = dict(list(variants_of(run.options).items())[:count])
+        self.tiles = dict(list(tile_settings(run.tiles).items())[:count])
+        self.faults = {}  # of stages that are yet to run, from the builds and checks that precede them
+
+    def stages(self):
+        yield Stage("build", partial(self.build, list(self.variants)), is_required=True)
+        for name in self.variants:
+            yield Stage(f"cuda {name}", partial(self.time_cuda, name))
+        # Options interact, so the best of each is only one more candidate.
+        seconds = self.seconds("cuda", self.variants)
+        if "start" in seconds and (best := combination(self.variants, seconds)) not in self.variants.values():
+            self.variants["combined"] = best
+            yield Stage("cuda combined", self.time_combined)
+        yield Stage("triton compile", self.compile_triton)
+        for name in self.tiles:
+            yield Stage(f"triton {name}", partial(self.time_triton, name))
+        yield Stage("winner", self.winner)
+
+    def build(self, names, run):
+        jobs = builds.compile_all(run, [self.variants[name] for name in names])
+        built = self.survivors("cuda", names, jobs)
+        jobs = run.together(
+            [checks.smoke_job(run, "cuda", self.variants[name]) for name in built], self.limit
+        )
+        right = self.survivors("cuda", built, jobs)
+        if names[0] not in right:
+            raise Failed(self.faults[f"cuda {names[0]}"])
+        return f"{len(right)} of {len(names)} builds compile and match float64"
+
+    def compile_triton(self, run):
+        """All at once and with the times ignored, so that the timings find their kernels in the cache."""
+        jobs = [
+            timings.quick_job(run, "triton", run.scratch(f"tiles-{name}.json"), tiles=tiles)
+            for name, tiles in self.tiles.items()
+        ]
+        right = self.survivors("triton", self.tiles, run.together(jobs, 2 * self.limit))
+        if not right:
+            raise Failed(self.faults["triton start"])
+        return f"{len(right)} of {len(jobs)} settings compile and are right"
+
+    @property
+    def limit(self):
+        return float("inf") if self.run.is_rehearsal else TIMING_SECONDS
+
+    def survivors(self, backend, names, jobs):
+        self.faults |= {f"{backend} {name}": job.fault for name, job in zip(names, jobs, strict=True)}
+        return [name for name in names if not self.faults[f"{backend} {name}"]]
+
+    def time(self, backend, name, **build):
+        self.run.details |= build
+        if fault := self.faults.get(f"{backend} {name}"):
+            raise Failed(f"not timed: {fault}")
+        return timings.quick(backend, self.run, self.limit, **build)
+
+    def time_cuda(self, name, run):
+        return self.time("cuda", name, options=self.variants[name])
+
+    def time_combined(self, run):
+        self.build(["combined"], run)
+        return (
+            f"{self.time_cuda('combined', run)}: {shlex.join(builds.as_arguments(self.variants['combined']))}"
+        )
+
+    def time_triton(self, name, run):
+        return f"{self.time('triton', name, tiles=self.tiles[name])}: {self.tiles[name] or 'the defaults'}"
+
+    def seconds(self, backend, names):
+        stages = {name: self.run.stages[f"{backend} {name}"] for name in names}
+        return {
+            name: s["measured"]["geomean_seconds"] for name, s in stages.items() if s["result"] == "passed"
+        }
+
+    def winner(self, run):
+        """Starts no process, so it also names the best of a sweep that ran out of time."""
+        cuda, triton = self.seconds("cuda", self.variants), self.seconds("triton", self.tiles)
+        if "start" not in cuda:
+            raise Failed("the start was not timed, so nothing can be compared with it")
+        options = self.variants[fastest(cuda)]
+        tiles = self.tiles[fastest(triton)] if "start" in triton else run.tiles
+        run.details |= {"options": options, "tiles": tiles}
+        gains = {"cuda": cuda, "triton": triton}
+        speedups = [f"{name} {s['start'] / s[fastest(s)]:.2f}×" for name, s in gains.items() if "start" in s]
+        variables = (
+            f"CMAKE_ARGS={shlex.quote(' '.join(builds.as_arguments(options)))} {TILES}={shlex.quote(tiles)}"
+        )
+        return f"{', '.join(speedups)} the start's speed, with\n{variables}"
