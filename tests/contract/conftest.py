@@ -15,7 +15,7 @@ import torch
 
 import fastgat
 from fastgat.backends import cpu, fused
-from fastgat.graph import cache
+from fastgat.graph import cache, plan
 from tests.cuda import emulate
 
 if emulate.BUILD:
@@ -44,10 +44,6 @@ class Target:
 
 def plan_as_on_a_gpu(target, request, monkeypatch):
     """Gives CPU graphs plans. Small graphs go without, so half of the emulated tests plan every graph."""
-    try:
-        from fastgat.graph import plan
-    except ImportError:
-        return
     monkeypatch.setattr(plan, "DEVICES", plan.DEVICES | {"cpu"})
     if emulate.IS_FULL_SIZE if target.backend == "cuda" else zlib.crc32(request.node.name.encode()) % 2:
         monkeypatch.setattr(plan, "MIN_EDGES", 0)

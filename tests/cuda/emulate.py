@@ -15,7 +15,6 @@ that FASTGAT_CUDA_EMULATOR names, or else makes the full-size one.
 fastgat itself knows nothing of this: only `install` puts the module in the real one's place.
 """
 
-import contextlib
 import functools
 import os
 import re
@@ -27,7 +26,10 @@ from pathlib import Path
 from tests import sanitize as sanitizers
 
 ROOT = Path(__file__).resolve().parents[2]
-TESTS = ["tests/contract", "tests/cuda/test_kernels.py", "tests/cuda/test_emulator.py"]
+TESTS = [
+    "tests/contract",
+    *(f"tests/cuda/test_{name}.py" for name in ("kernels", "emulator", "counts", "training")),
+]
 # The folder of the build, in the processes that this script starts.
 BUILD = os.environ.get("FASTGAT_CUDA_EMULATOR")
 STREAM = 0x57  # emulator::kStream
@@ -65,22 +67,26 @@ def default_build(sanitize):
 def install():
     """Give the cuda backend the emulated module, which takes CPU tensors."""
     from fastgat.backends import cuda
+    from fastgat.graph import plan
 
     cuda.module = sanitizers.load("_cuda", BUILD)
     cuda.missing = lambda device_type: None if device_type == "cpu" else "it is emulated"
     cuda.current_stream = lambda device: STREAM
-    with contextlib.suppress(ImportError):
-        from fastgat.graph import plan
+    plan.DEVICES.add("cpu")
+    plan.chunk_length = lambda: cuda.module.options["chunk"]
 
-        plan.DEVICES.add("cpu")
+
+def enter(*arguments):
+    """Installs the emulated module. If this process cannot load it, `python *arguments` replaces it."""
+    if not BUILD or (not IS_FULL_SIZE and "libasan" not in os.environ.get("LD_PRELOAD", "")):
+        folder = BUILD or default_build(sanitize=False)
+        os.execve(sys.executable, [sys.executable, *arguments], environment(folder))
+    install()
 
 
 def run_program(arguments):
     """Does what `python *arguments` would, with the emulated kernels installed and selected."""
-    if not BUILD or (not IS_FULL_SIZE and "libasan" not in os.environ.get("LD_PRELOAD", "")):
-        command = [sys.executable, "-m", "tests.cuda.emulate", "--run", *arguments]
-        os.execve(sys.executable, command, environment(BUILD or default_build(sanitize=False)))
-    install()
+    enter("-m", "tests.cuda.emulate", "--run", *arguments)
     os.environ.setdefault("FASTGAT_BACKEND", "cuda")
     if arguments[0] == "-m":
         sys.argv = arguments[1:]
