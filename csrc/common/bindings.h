@@ -76,7 +76,12 @@ inline DropoutRule read_dropout(Item item) {
 }
 
 inline Rows read_rows(Item rows, int64_t count) {
-  return {rows[0].data<int32_t>(), rows[1].data<int32_t>(), rows[2].data<int32_t>(), count};
+  Rows result{rows[0].data<int32_t>(), rows[1].data<int32_t>(), rows[2].data<int32_t>(), count};
+  if (const int64_t entries = rows[3].is_none() ? 0 : rows[3].elements() / 4) {
+    if (entries < count) throw pybind11::value_error("the graph's plan is not for its rows");
+    result.plan = rows[3].data<int32_t>(), result.chunks = entries - count;
+  }
+  return result;
 }
 
 inline Problem read_problem(Item item) {

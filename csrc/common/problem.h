@@ -67,6 +67,8 @@ struct View {
 struct Rows {
   const int32_t *ptr, *neighbor, *edge;
   int64_t count;
+  const int32_t* plan = nullptr;  // for a GPU: see fastgat/graph/plan.py. Without one, item i is row i.
+  int64_t chunks = 0;             // of hubs, in the plan
 };
 
 // The differentiable arguments, or their gradients. For GATv2, src, dst and edge_term are features.

@@ -3,8 +3,8 @@
 
 #include <vector>
 
-#include "common/hubs.h"
 #include "cpu/buffer.h"
+#include "cpu/hubs.h"
 #include "cpu/kernels.h"
 #include "cpu/threads.h"
 

@@ -6,6 +6,8 @@ if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 11.8)
   message(FATAL_ERROR "The CUDA kernels need nvcc 11.8 or later, found ${CMAKE_CUDA_COMPILER_VERSION}.")
 endif()
 
+include(options.cmake)
+
 # One file for each pass, the slowest to compile first, so that cores share the work evenly.
 pybind11_add_module(_cuda NO_EXTRAS sources.cu targets.cu forward.cu aggregate.cu weights.cu bindings.cpp)
 set_target_properties(_cuda PROPERTIES CUDA_STANDARD 17 CUDA_STANDARD_REQUIRED ON CUDA_RUNTIME_LIBRARY Static)

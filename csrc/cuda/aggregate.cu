@@ -50,7 +50,7 @@ struct Message {
 // the features.
 template <class T, bool kSums, bool kLoads = true>
 struct Messages : Slots {
-  static constexpr int kCount = kLoads ? 4 : 2;
+  static constexpr int kCount = kLoads ? kInFlight : kInFlight / 2;
   using Batch = Message<T>[kCount];
 
   const Job& job;
@@ -109,10 +109,9 @@ struct SumState {
   FASTGAT_DEVICE void merge(const SumState& other) { sum.add(other.sum); }
 
   FASTGAT_DEVICE void finish(const Job& job, const Lane<T>& lane, int row) {
-    const Hub slots = slots_of(job.gather.rows, row);
-    if (job.gather.reduce == Reduce::kMean && slots.end > slots.begin) {
+    if (const int count = job.gather.reduce == Reduce::kMean ? whole_row(job.gather.rows, row).count : 0) {
       FASTGAT_UNROLL
-      for (int i = 0; i < kPackSize<T>; ++i) sum[i] /= Sum<T>(int(slots.end - slots.begin));
+      for (int i = 0; i < kPackSize<T>; ++i) sum[i] /= Sum<T>(count);
     }
     lane.store(job.result, job.problem.width, row, sum);
   }
@@ -159,7 +158,7 @@ template <class Stored, template <class> class StateOf>
 struct Reduction : PassBase<Stored, Walk::kForward> {
   using State = StateOf<Stored>;
   using Walker = Messages<Stored, State::kSums>;
-  static constexpr int kMinBlocks = State::kSums ? 0 : 5;  // ptxas would spill a maximum to fit 7
+  static constexpr int kMaxRegisters = State::kSums ? 0 : 96;  // ptxas would spill a maximum to fit 72
   State state;
 
   FASTGAT_DEVICE void visit(const Walker& messages, const typename Walker::Batch& batch) {
@@ -174,7 +173,7 @@ struct Reduction : PassBase<Stored, Walk::kForward> {
 template <class T>
 struct EdgeDots : PassBase<T, Walk::kWeights> {
   using Walker = Messages<T, true, false>;
-  static constexpr int kMinBlocks = 6;  // ptxas would spill to fit 9
+  static constexpr int kMaxRegisters = 80;  // ptxas would spill to fit 56
 
   FASTGAT_DEVICE void visit(const Walker& messages, const typename Walker::Batch& batch) {
     const Job& job = messages.job;
@@ -194,11 +193,10 @@ struct EdgeDots : PassBase<T, Walk::kWeights> {
         }
       }
     }
-#pragma unroll 1
-    for (int distance = (1 << job.layout.log_group) >> 1; distance > 0; distance >>= 1) {
+    sum_over_group(job.layout, [&](auto add_partner) {
       FASTGAT_UNROLL
-      for (int k = 0; k < Walker::kCount; ++k) dots[k] += __shfl_xor_sync(kWholeWarp, dots[k], distance);
-    }
+      for (Sum<T>& dot : dots) add_partner(dot);
+    });
     FASTGAT_UNROLL
     for (int k = 0; k < Walker::kCount; ++k) {
       if (batch[k].is_real && lane.is_leader())
@@ -217,11 +215,11 @@ static Job make_job(const Gather& g, int64_t head_width, const View& result) {
   return job;
 }
 
-void gather(const Context& context, const Gather& g, const View& out, const View& winner) {
+void gather(Context& context, const Gather& g, const View& out, const View& winner) {
   // Columns do not meet, so each pack is a head of its own, and no thread is idle at any width.
   Job job = make_job(g, pack_size(g.dtype), out);
   job.winner = winner;
-  const dim3 grid = share_out(context, job.layout, job.probes + g.rows.count, g.batch);
+  const dim3 grid = share_out(context, job.layout, items_of(g.rows), g.batch);
   with_dtype(g.dtype, [&](auto stored) {
     using T = decltype(stored);
     const auto run =
@@ -230,10 +228,10 @@ void gather(const Context& context, const Gather& g, const View& out, const View
   });
 }
 
-void edge_dots(const Context& context, const Gather& g, const View& own, const View& dots) {
+void edge_dots(Context& context, const Gather& g, const View& own, const View& dots) {
   Job job = make_job(g, g.width, dots);
   job.problem.in.dst = own;
-  const dim3 grid = share_out(context, job.layout, job.probes + g.rows.count, g.batch);
+  const dim3 grid = share_out(context, job.layout, items_of(g.rows), g.batch);
   with_dtype(g.dtype, [&](auto stored) { launch(context, grid, traverse<EdgeDots<decltype(stored)>>, job); });
 }
 

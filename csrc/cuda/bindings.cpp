@@ -16,55 +16,58 @@ int64_t attribute(cudaDeviceAttr which, int device) {
   return value;
 }
 
-// (device, stream, a function from a number of bytes to an address). Python restores the current device.
-Context enter(Item item) {
+// `place` is (device, stream, a workspace tensor or None). Runs `call` and returns 0 or, if the call needs a
+// workspace and has none, launches nothing and returns its bytes. Python restores the current device.
+template <class F>
+int64_t run(py::handle place, F call) {
+  const Item item{place};
   const int device = item[0].integer();
   // This module's runtime is its own, and on a new thread it has no context yet.
   check(cudaSetDevice(device), "select the CUDA device");
-  const auto scratch = [allocate = item[2].object](int64_t bytes) {
-    py::gil_scoped_acquire acquire;
-    return Item{allocate(bytes)}.address<void>();
-  };
-  return {item[1].address<void>(), attribute(cudaDevAttrMaxGridDimX, device),
-          attribute(cudaDevAttrMaxGridDimY, device), scratch};
+  Context context{item[1].address<void>(), attribute(cudaDevAttrMaxGridDimX, device),
+                  attribute(cudaDevAttrMaxGridDimY, device)};
+  call(context);
+  if (context.most_taken) {
+    if (item[2].is_none()) return context.most_taken;
+    context.workspace = item[2].data<char>();
+  }
+  context.is_measuring = false, context.taken = 0;
+  py::gil_scoped_release release;  // a launch waits when the stream's queue is full
+  call(context);
+  return 0;
 }
 
 void bind_attention(py::module_& m) {
-  // The GIL is released because a launch waits when the stream's queue is full.
-  const auto bind_result = [&](const char* name, auto run, int64_t axes) {
-    m.def(name, [=](py::handle place, py::handle problem, py::handle result) {
-      const Context context = enter({place});
-      const Problem p = read_problem({problem});
-      const View view = read_view({result}, axes);
-      py::gil_scoped_release release;
-      run(context, p, view);
-    });
-  };
-  bind_result("forward", forward, 3);
-  bind_result("weights", weights, 2);
-  m.def("backward", [](py::handle place, py::handle problem, py::handle gradients) {
-    const Context context = enter({place});
+  m.def("forward", [](py::handle place, py::handle problem, py::handle out, py::handle sums) {
+    const Problem p = read_problem({problem});
+    const View out_view = read_view({out}, 3), sums_view = read_view({sums}, 3);
+    return run(place, [&](Context& context) { forward(context, p, out_view, sums_view); });
+  });
+  m.def("weights", [](py::handle place, py::handle problem, py::handle attention) {
+    const Problem p = read_problem({problem});
+    const View view = read_view({attention}, 2);
+    return run(place, [&](Context& context) { weights(context, p, view); });
+  });
+  m.def("backward", [](py::handle place, py::handle problem, py::handle gradients, py::handle sums) {
     const Problem p = read_problem({problem});
     const Gradients grads = read_gradients({gradients}, p.is_v2());
-    py::gil_scoped_release release;
-    backward_sources(context, p, grads, backward_targets(context, p, grads));
+    const View sums_view = read_view({sums}, 3);
+    return run(place, [&](Context& context) {
+      backward_sources(context, p, grads, backward_targets(context, p, grads, sums_view));
+    });
   });
 }
 
 void bind_aggregate(py::module_& m) {
   m.def("gather", [](py::handle place, py::handle call, py::handle out, py::handle winner) {
-    const Context context = enter({place});
     const Gather g = read_gather({call});
     const View out_view = read_view({out}, 2), winner_view = read_view({winner}, 2);
-    py::gil_scoped_release release;
-    gather(context, g, out_view, winner_view);
+    return run(place, [&](Context& context) { gather(context, g, out_view, winner_view); });
   });
   m.def("edge_dots", [](py::handle place, py::handle call, py::handle own, py::handle dots) {
-    const Context context = enter({place});
     const Gather g = read_gather({call});
     const View own_view = read_view({own}, 2), dots_view = read_column({dots});
-    py::gil_scoped_release release;
-    edge_dots(context, g, own_view, dots_view);
+    return run(place, [&](Context& context) { edge_dots(context, g, own_view, dots_view); });
   });
 }
 
@@ -76,6 +79,9 @@ PYBIND11_MODULE(_cuda, m) {
   // In CMake's notation, with spaces between. Versions are 1000 * major + 10 * minor.
   m.attr("architectures") = FASTGAT_ARCHITECTURES;
   m.attr("runtime_version") = CUDART_VERSION;
+  m.attr("options") =
+      py::dict(py::arg("block") = FASTGAT_CUDA_BLOCK, py::arg("chunk") = FASTGAT_CUDA_CHUNK,
+               py::arg("in_flight") = FASTGAT_CUDA_IN_FLIGHT, py::arg("registers") = FASTGAT_CUDA_REGISTERS);
   m.def("driver_version", [] {
     int version = 0;
     check(cudaDriverGetVersion(&version), "query the CUDA driver");

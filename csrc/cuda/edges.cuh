@@ -51,8 +51,8 @@ struct Edges : Slots {
   using S = Sum<T>;
   static constexpr bool kV2 = V::kV2, kPlain = V::kPlain;
   static constexpr bool kSources = kWalk == Walk::kSources, kDots = kSources || kWalk == Walk::kTargets;
-  // Edges whose loads are in flight together. More hide more latency, until their registers cost threads.
-  static constexpr int kCount = kPlain && !(kV2 && kSources) ? 4 : 2;
+  // Half as many where an edge takes twice the registers.
+  static constexpr int kCount = kPlain && !(kV2 && kSources) ? kInFlight : kInFlight / 2;
   using Batch = Edge<T>[kCount];
 
   const Job& job;
@@ -168,26 +168,22 @@ struct Edges : Slots {
         if (edge.is_real) add_all_tiles(edge);
       } else {
         if (kV2 && lane.column < int(p.channels)) edge.score = add_score(0, att, own_x, edge.x, edge.feat);
-        if (kDots && lane.column < int(p.width)) edge.dot = add_dot(0, own_message, edge.message);
+        if (kDots && lane.column < int(p.width)) edge.dot = add_dot<T>(0, own_message, edge.message);
       }
     }
-    if constexpr (kV2 || kDots) sum_over_group(batch);
+    if constexpr (kV2 || kDots) {
+      sum_over_group(job.layout, [&](auto add_partner) {
+        FASTGAT_UNROLL
+        for (Edge<T>& edge : batch) {
+          if constexpr (kV2) add_partner(edge.score);
+          if constexpr (kDots) add_partner(edge.dot);
+        }
+      });
+    }
     FASTGAT_UNROLL
     for (Edge<T>& edge : batch) {
       if constexpr (!kV2) edge.score = activation(z(edge, 0));
       if constexpr (!kPlain) edge.score += edge.bias, edge.dot += edge.d_attention;
-    }
-  }
-
-  // A butterfly, which leaves the same bits in every thread of the group.
-  FASTGAT_DEVICE void sum_over_group(Batch& batch) const {
-#pragma unroll 1
-    for (int distance = (1 << job.layout.log_group) >> 1; distance > 0; distance >>= 1) {
-      FASTGAT_UNROLL
-      for (int k = 0; k < kCount; ++k) {
-        if constexpr (kV2) batch[k].score += __shfl_xor_sync(kWholeWarp, batch[k].score, distance);
-        if constexpr (kDots) batch[k].dot += __shfl_xor_sync(kWholeWarp, batch[k].dot, distance);
-      }
     }
   }
 
@@ -196,12 +192,6 @@ struct Edges : Slots {
     FASTGAT_UNROLL
     for (int i = 0; i < kPackSize<T>; ++i)
       sum = fma(weights[i], activation(sum_of(own[i], other[i], feat[i])), sum);
-    return sum;
-  }
-
-  FASTGAT_DEVICE static S add_dot(S sum, const Pack<T>& a, const Pack<T>& b) {
-    FASTGAT_UNROLL
-    for (int i = 0; i < kPackSize<T>; ++i) sum = fma(a[i], b[i], sum);
     return sum;
   }
 
@@ -222,7 +212,7 @@ struct Edges : Slots {
 #pragma unroll 1
       for (int at = lane.column % kTile; at < int(p.width); at += kTile) {
         edge.dot =
-            add_dot(edge.dot, pack(job.grads.out, p.width, dst, at), pack(p.in.value, p.width, src, at));
+            add_dot<T>(edge.dot, pack(job.grads.out, p.width, dst, at), pack(p.in.value, p.width, src, at));
       }
     }
   }

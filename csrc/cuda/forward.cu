@@ -11,14 +11,22 @@ struct ForwardState {
   Wide<T> out;  // times softmax.sum
 
   FASTGAT_DEVICE static ForwardState empty() { return {Softmax<S>::empty(), {}}; }
+  FASTGAT_DEVICE S shift() const { return softmax.shift(); }
 
-  // Moves the sums to the shift that `largest` calls for.
-  FASTGAT_DEVICE void raise_max(S largest) {
+  // Moves the sums to the shift that `largest` calls for, and returns their factor.
+  FASTGAT_DEVICE S raise_max(S largest) {
     const S before = softmax.max;
     softmax.raise_max(largest);
     const S factor = exp(before - softmax.shift());
     softmax.sum *= factor;
     out.scale(factor);
+    return factor;
+  }
+
+  // `weight` is the softmax's numerator, and `factor` that after dropout and edge_weight.
+  FASTGAT_DEVICE void add(S weight, S factor, const Pack<T>& message, S) {
+    softmax.sum += weight;
+    out.add(message, factor);
   }
 
   FASTGAT_DEVICE void merge(const ForwardState& other) {
@@ -40,11 +48,54 @@ struct ForwardState {
   }
 };
 
-template <class V>
+// Also sums the edges with z > 0 on their own, and saves what spares backward a walk: see targets.cu.
+template <class T>
+struct SavingState {
+  using S = Sum<T>;
+  ForwardState<T> all;
+  S mass_above;
+  Wide<T> out_above;
+
+  FASTGAT_DEVICE static SavingState empty() { return {ForwardState<T>::empty(), 0, {}}; }
+  FASTGAT_DEVICE S shift() const { return all.shift(); }
+
+  FASTGAT_DEVICE void raise_max(S largest) {
+    const S factor = all.raise_max(largest);
+    mass_above *= factor;
+    out_above.scale(factor);
+  }
+
+  FASTGAT_DEVICE void add(S weight, S factor, const Pack<T>& message, S z) {
+    all.add(weight, factor, message, z);
+    if (z > 0) mass_above += weight, out_above.add(message, factor);
+  }
+
+  FASTGAT_DEVICE void merge(const SavingState& other) {
+    raise_max(other.all.softmax.max);
+    all.merge(other.all);
+    const S factor = exp(other.all.softmax.max - shift());
+    mass_above = fma(factor, other.mass_above, mass_above);
+    out_above.add(other.out_above, factor);
+  }
+
+  FASTGAT_DEVICE void finish(const Job& job, const Lane<T>& lane, int row) {
+    // In this form the difference is exactly 0 where all z have one sign, as the gradient is.
+    const S inverse_sum = all.softmax.inverse_sum(), sum = all.softmax.sum;
+    Wide<T> centred = out_above;
+    centred.add(all.out, mass_above == sum ? -1 : -mass_above * inverse_sum);
+    centred.scale(inverse_sum);
+    all.finish(job, lane, row);
+    if (lane.column >= int(job.problem.width)) return;
+    all.out.store(lane.sums(job, row, 0));
+    centred.store(lane.sums(job, row, 1));
+  }
+};
+
+template <class V, template <class> class StateOf>
 struct Forward : PassBase<typename V::T, Walk::kForward> {
   using S = Sum<typename V::T>;
   using Walker = Edges<V, Walk::kForward>;
-  using State = ForwardState<typename V::T>;
+  using State = StateOf<typename V::T>;
   State state;
 
   FASTGAT_DEVICE void visit(const Walker& edges, const typename Walker::Batch& batch) {
@@ -57,18 +108,24 @@ struct Forward : PassBase<typename V::T, Walk::kForward> {
     FASTGAT_UNROLL
     for (const auto& edge : batch) {
       if (!edge.is_real) continue;
-      const S weight = exp(edge.score - state.softmax.shift());
-      state.softmax.sum += weight;
-      state.out.add(edge.message, edges.weighted(edge, weight * edge.keep));
+      const S weight = exp(edge.score - state.shift());
+      state.add(weight, edges.weighted(edge, weight * edge.keep), edge.message, edges.z(edge, 0));
     }
   }
 };
 
-void forward(const Context& context, const Problem& p, const View& out) {
+void forward(Context& context, const Problem& p, const View& out, const View& sums) {
   Job job = make_job(p, p.width);
-  job.result = out;
-  const dim3 grid = share_out(context, job.layout, job.probes + p.by_dst.count, p.batch);
-  with_variant<Walk::kForward>(job, [&](auto v) { run_pass<Forward<decltype(v)>>(context, job, grid); });
+  job.result = out, job.sums = sums;
+  const dim3 grid = share_out(context, job.layout, items_of(p.by_dst), p.batch);
+  with_variant<Walk::kForward>(job, [&](auto v) {
+    using V = decltype(v);
+    if constexpr (V::kPlain && !V::kV2) {
+      if (sums) return run_pass<Forward<V, SavingState>>(context, job, grid);
+    }
+    if (sums) throw std::invalid_argument("this variant of the CUDA kernels saves no sums");
+    run_pass<Forward<V, ForwardState>>(context, job, grid);
+  });
 }
 
 }  // namespace fastgat::cuda

@@ -5,7 +5,6 @@
 #pragma once
 
 #include "common/gather.h"
-#include "common/hubs.h"
 #include "common/score.h"
 #include "cuda/memory.cuh"
 
@@ -13,14 +12,18 @@ namespace fastgat::cuda {
 
 constexpr int kWarp = 32;
 constexpr unsigned kWholeWarp = 0xFFFFFFFFu;
-// A block keeps its place on the chip until its longest row is done, so blocks are small.
-constexpr int kBlock = 128;
-// A thread walks its edges in turn, so this bounds the slowest thread. Smaller chunks need more scratch.
-constexpr int kChunk = 64;
-// How many partial results one thread adds in turn. More than that take a further launch.
-constexpr int kFanIn = 256;
-
-using Hub = Chunks<kChunk>;
+// options.cmake sets these three. A block keeps its place on the chip until its longest row is done, which
+// favours small blocks, and a multiprocessor holds only so many blocks, which favours large ones.
+constexpr int kBlock = FASTGAT_CUDA_BLOCK;
+// Edges whose loads a thread starts together. More hide more latency, until their registers cost threads.
+constexpr int kInFlight = FASTGAT_CUDA_IN_FLIGHT;
+// The most registers for a thread of attention's passes, or 0. Fewer leave room for more threads, but spill.
+constexpr int kRegisters = FASTGAT_CUDA_REGISTERS;
+static_assert(kBlock % kWarp == 0 && kBlock > 0 && kBlock <= 1024, "FASTGAT_CUDA_BLOCK is 1 to 32 warps");
+static_assert(kInFlight == 2 || kInFlight == 4 || kInFlight == 8, "FASTGAT_CUDA_IN_FLIGHT is 2, 4 or 8");
+static_assert(kRegisters == 0 || (kRegisters >= 32 && kRegisters <= 255),
+              "FASTGAT_CUDA_REGISTERS is 0 or 32 to 255");
+static_assert(FASTGAT_CUDA_CHUNK > 0, "FASTGAT_CUDA_CHUNK is at least 1");
 
 struct Layout {
   int64_t items;     // per sample
@@ -45,15 +48,14 @@ struct Job {
   Gradients grads;
   Gather gather;  // for `aggregate`, whose `problem` has only sizes and rows
   View result, winner;
+  View sums;  // [batch, num_dst, 2, heads * width]: what GAT's forward saves, where that pays
   Layout layout;
   Constants<float> floats;
   Constants<double> doubles;
-  bool is_wide;         // whether value or x has more packs in a head than a warp has threads
-  int64_t probes;       // the items that look for a chunk of a hub; they come first, as they are long
-  int32_t* probe_rows;  // [probes]: the hub that a probe found, or -1
-  void* partials;       // [batch, probes, words of a state, threads of an item]
-  void* targets;        // [batch, num_dst, heads] of Target
-  void* att_shares;     // [grid rows, workers, heads, channels]
+  bool is_wide;      // whether value or x has more packs in a head than a warp has threads
+  void* partials;    // [batch, chunks, words of a state, threads of an item]
+  void* targets;     // [batch, num_dst, heads] of Target
+  void* att_shares;  // [grid rows, workers, heads, channels]
 
   FASTGAT_DEVICE const Constants<float>& constants(float) const { return floats; }
   FASTGAT_DEVICE const Constants<double>& constants(double) const { return doubles; }
@@ -91,6 +93,9 @@ struct Lane {
   FASTGAT_DEVICE S* stat(const View& stats, int64_t row, int which) const {
     return stats.row<S>(sample, row) + which * stats.head_stride + head;
   }
+  FASTGAT_DEVICE S* sums(const Job& job, int64_t row, int which) const {
+    return job.sums.row<S>(sample, row) + which * job.sums.head_stride + (head * job.problem.width + column);
+  }
   FASTGAT_DEVICE S* target(const Job& job, int64_t row) const {
     const Problem& p = job.problem;
     return static_cast<S*>(job.targets) + 4 * (sample * p.by_dst.count * p.heads + head) +
@@ -118,27 +123,37 @@ struct Lane {
   }
 };
 
-// The edges of one item.
+// Sums numbers over the threads of a group by a butterfly, which leaves the same bits in all of them.
+// `each` calls its argument on every number, so that their shuffles are in flight together.
+template <class F>
+FASTGAT_DEVICE void sum_over_group(const Layout& layout, F each) {
+#pragma unroll 1
+  for (int distance = (1 << layout.log_group) >> 1; distance > 0; distance >>= 1) {
+    each([&](auto& number) { number += __shfl_xor_sync(kWholeWarp, number, distance); });
+  }
+}
+
+// The edges of one item or, if it has `parts`, the partial results of a hub.
 struct Span {
-  int row = -1, begin = 0, count = 0;
+  int row = -1, begin = 0, count = 0, parts = 0;
 
   FASTGAT_DEVICE bool is_real() const { return row >= 0; }
 };
 
-FASTGAT_DEVICE Hub slots_of(const Rows& rows, int64_t row) {
-  return {__ldg(rows.ptr + row), __ldg(rows.ptr + row + 1)};
+FASTGAT_DEVICE Span whole_row(const Rows& rows, int64_t row) {
+  const int begin = __ldg(rows.ptr + row);
+  return {int(row), begin, __ldg(rows.ptr + row + 1) - begin};
 }
 
-// A probe that finds no chunk has no edges, and neither has the row of a hub.
-FASTGAT_DEVICE Span span_of(const Rows& rows, int64_t probes, int64_t item) {
-  const int64_t row = item < probes ? row_of_slot(rows, item * kChunk) : item - probes;
-  const Hub slots = slots_of(rows, row);
-  if (item >= probes) {
-    return slots.is_hub() ? Span{} : Span{int(row), int(slots.begin), int(slots.end - slots.begin)};
-  }
-  const int64_t chunk = item - slots.first_probe();
-  if (!slots.is_hub() || chunk >= slots.count()) return {};
-  return {int(row), int(slots.chunk_begin(chunk)), int(slots.chunk_end(chunk) - slots.chunk_begin(chunk))};
+FASTGAT_DEVICE Span planned(const Rows& rows, int64_t item) {
+  const auto entry = Pack<int32_t>::load(rows.plan + 4 * item);
+  return {int(entry.words[0]), int(entry.words[1]), int(entry.words[2]), int(entry.words[3])};
+}
+
+// What a walk does for an item. It leaves a hub to the walks of its chunks, and to their merge.
+FASTGAT_DEVICE Span span_of(const Rows& rows, int64_t item) {
+  const Span span = rows.plan ? planned(rows, item) : whole_row(rows, item);
+  return span.parts ? Span{} : span;
 }
 
 // Reads the neighbours and the edge ids of one item.

@@ -136,4 +136,12 @@ class Column {
 template <class T>
 using Wide = Vector<Sum<T>, kPackSize<T>>;
 
+// sum + <a, b>, where each is a Pack<T> or a Wide<T>.
+template <class T, class A, class B>
+FASTGAT_DEVICE Sum<T> add_dot(Sum<T> sum, const A& a, const B& b) {
+  FASTGAT_UNROLL
+  for (int i = 0; i < kPackSize<T>; ++i) sum = fma(a[i], b[i], sum);
+  return sum;
+}
+
 }  // namespace fastgat::cuda

@@ -6,6 +6,8 @@ namespace fastgat::cuda {
 
 // Each thread of GATv2's pass leaves a share of d_att. Fewer threads need less scratch, but balance worse.
 constexpr int64_t kMaxAttThreads = 1 << 19;
+// How many shares one thread adds in turn. More than that take a further launch.
+constexpr int kFanIn = 256;
 
 template <class T, bool kV2>
 struct SourceState {
@@ -104,17 +106,17 @@ void add_all_shares(const Context& context, S* shares, int64_t rows, int64_t siz
   } while (rows > 1);
 }
 
-void backward_sources(const Context& context, const Problem& p, const Gradients& grads, void* targets) {
+void backward_sources(Context& context, const Problem& p, const Gradients& grads, void* targets) {
   Job job = make_job(p, std::max(p.width, p.channels));
   job.grads = grads;
   job.targets = targets;
   const int64_t max_threads = p.is_v2() ? kMaxAttThreads : kMaxThreads;
-  const dim3 grid = share_out(context, job.layout, job.probes + p.by_src.count, p.batch, max_threads);
+  const dim3 grid = share_out(context, job.layout, items_of(p.by_src), p.batch, max_threads);
   with_variant<Walk::kSources>(job, [&](auto v) {
     using Pass = Sources<decltype(v)>;
     using S = typename Pass::S;
     const int64_t shares = int64_t(grid.y) * job.layout.workers, size = p.heads * p.channels;
-    if (p.is_v2()) job.att_shares = context.scratch(shares * size * sizeof(S));
+    if (p.is_v2()) job.att_shares = context.take(shares * size * sizeof(S));
     run_pass<Pass>(context, job, grid);
     if (p.is_v2())
       add_all_shares(context, static_cast<S*>(job.att_shares), shares, size, grads.in.att.row<S>(0, 0));

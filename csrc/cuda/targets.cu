@@ -8,6 +8,12 @@
 //   d_dst_i = (slope_above - slope_below) (sum+ P_ij g_ij - delta_i sum+ P_ij)
 //
 // GATv2 has that in each channel, times att. All three sums come from one walk, with no scratch per edge.
+//
+// In GAT without edge terms they are linear in d_out_i. So forward can save two rows for each target, and
+// this pass is then two dot products for each target, with no walk:
+//
+//   delta_i = <d_out_i, out_i>
+//   d_dst_i = (slope_above - slope_below) <d_out_i, sum+ P_ij k_ij value_j - out_i sum+ P_ij>
 #include "cuda/traverse.cuh"
 
 namespace fastgat::cuda {
@@ -70,14 +76,45 @@ struct Targets : PassBase<typename V::T, Walk::kTargets> {
   }
 };
 
-void* backward_targets(const Context& context, const Problem& p, const Gradients& grads) {
+template <class T>
+__global__ void __launch_bounds__(kBlock) targets_from_sums(const Job job) {
+  using S = Sum<T>;
+  const Problem& p = job.problem;
+  const Layout& layout = job.layout;
+  Lane<T> lane(layout);
+  // These bounds are the same in all threads: one without a row still takes part in the shuffles.
+  for (lane.sample = blockIdx.y; lane.sample < p.batch; lane.sample += gridDim.y) {
+    for (int64_t first = 0; first < layout.items; first += layout.workers) {
+      const int64_t row = first + lane.worker;
+      const bool has_row = lane.worker < layout.workers && row < layout.items;
+      auto state = TargetState<T, false>::empty();
+      if (has_row && lane.column < int(p.width)) {
+        const Pack<T> d_out = lane.load(job.grads.out, p.width, row, true);
+        const auto out = Wide<T>::load(lane.sums(job, row, 0)),
+                   centred = Wide<T>::load(lane.sums(job, row, 1));
+        // An empty row has zero gradients whatever its d_out.
+        if (__ldg(lane.stat(p.stats, row, 1)) != 0) {
+          state.delta = add_dot<T>(S{}, d_out, out), state.delta_above[0] = add_dot<T>(S{}, d_out, centred);
+        }
+      }
+      sum_over_group(layout,
+                     [&](auto add_partner) { add_partner(state.delta), add_partner(state.delta_above[0]); });
+      if (has_row) state.finish(job, lane, row);
+    }
+  }
+}
+
+void* backward_targets(Context& context, const Problem& p, const Gradients& grads, const View& sums) {
   Job job = make_job(p, p.channels);
-  job.grads = grads;
-  const dim3 grid = share_out(context, job.layout, job.probes + p.by_dst.count, p.batch);
+  job.grads = grads, job.sums = sums;
+  const dim3 grid = share_out(context, job.layout, sums ? p.by_dst.count : items_of(p.by_dst), p.batch);
   with_variant<Walk::kTargets>(job, [&](auto v) {
-    using Pass = Targets<decltype(v)>;
-    job.targets = context.scratch(p.batch * p.by_dst.count * p.heads * sizeof(Target<typename Pass::S>));
-    run_pass<Pass>(context, job, grid);
+    using V = decltype(v);
+    job.targets = context.take(p.batch * p.by_dst.count * p.heads * sizeof(Target<Sum<typename V::T>>));
+    if constexpr (V::kPlain && !V::kV2) {
+      if (sums) return launch(context, grid, targets_from_sums<typename V::T>, job);
+    }
+    run_pass<Targets<V>>(context, job, grid);
   });
   return job.targets;
 }

@@ -20,8 +20,7 @@ template <class Stored, Walk kWhich>
 struct PassBase {
   using T = Stored;
   static constexpr Walk kWalk = kWhich;
-  // Blocks that must fit on a multiprocessor, which bounds the registers. 0 leaves that to ptxas.
-  static constexpr int kMinBlocks = 0;
+  static constexpr int kMaxRegisters = kRegisters;
 
   FASTGAT_DEVICE void begin_item(const Slots&) {}
   FASTGAT_DEVICE void end_thread(const Job&, const Lane<T>&) {}
@@ -36,20 +35,20 @@ struct Partials {
   const int64_t pitch;
   S* const first;
 
-  FASTGAT_DEVICE Partials(const Job& job, const Lane<T>& lane)
+  FASTGAT_DEVICE Partials(const Job& job, const Lane<T>& lane, const Rows& rows)
       : pitch(job.layout.threads_per_item()),
-        first(static_cast<S*>(job.partials) + lane.sample * job.probes * kWords * pitch + lane.index) {}
+        first(static_cast<S*>(job.partials) + lane.sample * rows.chunks * kWords * pitch + lane.index) {}
 
-  FASTGAT_DEVICE void store(int64_t probe, const State& state) const {
+  FASTGAT_DEVICE void store(int64_t chunk, const State& state) const {
     S words[kWords];
     memcpy(words, &state, sizeof(State));
     FASTGAT_UNROLL
-    for (int i = 0; i < kWords; ++i) first[(probe * kWords + i) * pitch] = words[i];
+    for (int i = 0; i < kWords; ++i) first[(chunk * kWords + i) * pitch] = words[i];
   }
-  FASTGAT_DEVICE State load(int64_t probe) const {
+  FASTGAT_DEVICE State load(int64_t chunk) const {
     S words[kWords];
     FASTGAT_UNROLL
-    for (int i = 0; i < kWords; ++i) words[i] = first[(probe * kWords + i) * pitch];
+    for (int i = 0; i < kWords; ++i) words[i] = first[(chunk * kWords + i) * pitch];
     State state;
     memcpy(&state, words, sizeof(State));
     return state;
@@ -74,11 +73,20 @@ FASTGAT_DEVICE void walk(const Walker& edges, Pass& pass) {
   }
 }
 
+// How many blocks of threads with that many registers fit on a multiprocessor. 0 leaves the choice to ptxas.
+template <int kEach>
+constexpr int kMinBlocks = kEach ? 65536 / (kBlock * kEach) : 0;
+
 template <class Pass>
-__global__ void __launch_bounds__(kBlock, Pass::kMinBlocks) traverse(const Job job) {
+FASTGAT_INLINE const Rows& rows_of(const Problem& p) {
+  return Pass::kWalk == Walk::kSources ? p.by_src : p.by_dst;
+}
+
+template <class Pass>
+__global__ void __launch_bounds__(kBlock, kMinBlocks<Pass::kMaxRegisters>) traverse(const Job job) {
   using T = typename Pass::T;
   const Layout& layout = job.layout;
-  const Rows& rows = Pass::kWalk == Walk::kSources ? job.problem.by_src : job.problem.by_dst;
+  const Rows& rows = rows_of<Pass>(job.problem);
   Lane<T> lane(layout);
   Pass pass{};
   // These bounds are the same in all threads: one without an item still takes part in the shuffles.
@@ -86,7 +94,7 @@ __global__ void __launch_bounds__(kBlock, Pass::kMinBlocks) traverse(const Job j
     for (int64_t first = 0; first < layout.items; first += layout.workers) {
       const int64_t item = first + lane.worker;
       const bool has_item = lane.worker < layout.workers && item < layout.items;
-      const Span span = has_item ? span_of(rows, job.probes, item) : Span{};
+      const Span span = has_item ? span_of(rows, item) : Span{};
       const typename Pass::Walker edges(job, lane, span);
       pass.begin_item(edges);
       if constexpr (Pass::kWalk == Walk::kWeights) {
@@ -95,9 +103,8 @@ __global__ void __launch_bounds__(kBlock, Pass::kMinBlocks) traverse(const Job j
         using State = typename Pass::State;
         pass.state = State::empty();
         walk(edges, pass);
-        if (has_item && item < job.probes) {
-          if (lane.sample == 0 && lane.index == 0) job.probe_rows[item] = span.row;
-          if (span.is_real()) Partials<T, State>(job, lane).store(item, pass.state);
+        if (has_item && item < rows.chunks) {
+          Partials<T, State>(job, lane, rows).store(item, pass.state);
         } else if (span.is_real()) {
           pass.state.finish(job, lane, span.row);
         }
@@ -107,31 +114,21 @@ __global__ void __launch_bounds__(kBlock, Pass::kMinBlocks) traverse(const Job j
   if (lane.worker < layout.workers) pass.end_thread(job, lane);
 }
 
-// Item i looks at probe i * step. With a step of 1, each run of kFanIn chunks is merged into its first, which
-// finishes most hubs. With a step of kFanIn, the runs of a longer hub are merged by the first item inside it.
+// Item i is the row of the i-th largest degree, so the hubs come first.
 template <class T, class State>
-__global__ void __launch_bounds__(kBlock) merge_hubs(const Job job, const Rows rows, const int step) {
+__global__ void __launch_bounds__(kBlock) merge_hubs(const Job job, const Rows rows) {
   const Layout& layout = job.layout;
   Lane<T> lane(layout);
   if (lane.worker >= layout.workers) return;
   for (int64_t item = lane.worker; item < layout.items; item += layout.workers) {
-    const int row = job.probe_rows[item * step];
-    if (row < 0) continue;
-    const Hub hub = slots_of(rows, row);
-    const int chunk = item * step - hub.first_probe(), count = hub.count();
-    if (step == 1 ? chunk % kFanIn != 0 : count <= kFanIn || chunk >= kFanIn) continue;
-    const int begin = step == 1 ? chunk : 0,
-              end = step == 1 && chunk + kFanIn < count ? chunk + kFanIn : count;
+    const Span hub = planned(rows, rows.chunks + item);
+    if (!hub.parts) return;
     for (lane.sample = blockIdx.y; lane.sample < job.problem.batch; lane.sample += gridDim.y) {
-      const Partials<T, State> partials(job, lane);
+      const Partials<T, State> partials(job, lane, rows);
       State state = State::empty();
 #pragma unroll 4
-      for (int c = begin; c < end; c += step) state.merge(partials.load(hub.first_probe() + c));
-      if (end - begin == count) {
-        state.finish(job, lane, row);
-      } else {
-        partials.store(hub.first_probe() + begin, state);
-      }
+      for (int part = 0; part < hub.parts; ++part) state.merge(partials.load(hub.begin + part));
+      state.finish(job, lane, hub.row);
     }
   }
 }
@@ -140,6 +137,7 @@ inline int64_t divide_up(int64_t n, int64_t divisor) { return (n + divisor - 1) 
 
 template <class... Arguments>
 void launch(const Context& context, dim3 grid, void (*kernel)(Arguments...), Arguments... arguments) {
+  if (context.is_measuring) return;
   void* addresses[] = {&arguments...};
   const auto stream = static_cast<cudaStream_t>(context.stream);
   check(cudaLaunchKernel(kernel, grid, dim3(kBlock), addresses, 0, stream), "launch a CUDA kernel");
@@ -173,7 +171,6 @@ inline Job make_job(const Problem& p, int64_t columns) {
   job.doubles = {{p.slope_above, p.slope_below}, p.dropout.scale};
   job.floats = {{float(p.slope_above), float(p.slope_below)}, float(p.dropout.scale)};
   job.is_wide = widest > kWarp * pack;
-  job.probes = p.num_edges >= 2 * kChunk ? divide_up(p.num_edges, kChunk) : 0;
   Layout& layout = job.layout;
   while ((pack << layout.log_group) < std::min(widest, kWarp * pack)) ++layout.log_group;
   if (p.heads * widest > kMaxThreads / 2) {
@@ -204,25 +201,21 @@ void with_variant(const Job& job, F f) {
   });
 }
 
-// Queues a pass on a grid from `share_out`, and the merges of its hubs. Whether there are any is known only
-// on the device, so what is launched depends on the number of edges alone.
+inline int64_t items_of(const Rows& rows) { return rows.chunks + rows.count; }
+
+// Queues a pass on a grid from `share_out` and, if the graph has hubs, their merge.
 template <class Pass>
-void run_pass(const Context& context, Job job, dim3 grid) {
+void run_pass(Context& context, Job job, dim3 grid) {
   using State = typename Pass::State;
-  const Problem& p = job.problem;
-  if (job.probes) {
-    // One allocation, as each is a call into Python. States are multiples of 4 bytes.
-    const int64_t bytes = p.batch * job.probes * job.layout.threads_per_item() * sizeof(State);
-    job.partials = context.scratch(bytes + job.probes * sizeof(int32_t));
-    job.probe_rows = reinterpret_cast<int32_t*>(static_cast<char*>(job.partials) + bytes);
-  }
+  const Rows rows = rows_of<Pass>(job.problem);
+  const int64_t batch = job.problem.batch, taken = context.taken;
+  job.partials = context.take(batch * rows.chunks * job.layout.threads_per_item() * sizeof(State));
   launch(context, grid, traverse<Pass>, job);
-  for (const int step : {1, kFanIn}) {
-    if (job.probes <= step) break;
-    grid = share_out(context, job.layout, divide_up(job.probes, step), p.batch);
-    const Rows rows = Pass::kWalk == Walk::kSources ? p.by_src : p.by_dst;
-    launch(context, grid, merge_hubs<typename Pass::T, State>, job, rows, step);
+  if (rows.chunks) {
+    grid = share_out(context, job.layout, std::min(rows.chunks / 2, rows.count), batch);
+    launch(context, grid, merge_hubs<typename Pass::T, State>, job, rows);
   }
+  context.taken = taken;  // the next pass starts after this one, and may use the same bytes
 }
 
 }  // namespace fastgat::cuda

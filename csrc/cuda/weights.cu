@@ -20,11 +20,11 @@ struct Weights : PassBase<typename V::T, Walk::kWeights> {
   }
 };
 
-void weights(const Context& context, const Problem& p, const View& attention) {
+void weights(Context& context, const Problem& p, const View& attention) {
   Job job = make_job(p, 0);
   job.result = attention;
   if (!p.is_v2()) job.layout.log_group = 0;  // no features are read
-  const dim3 grid = share_out(context, job.layout, job.probes + p.by_dst.count, p.batch);
+  const dim3 grid = share_out(context, job.layout, items_of(p.by_dst), p.batch);
   with_variant<Walk::kWeights>(job,
                                [&](auto v) { launch(context, grid, traverse<Weights<decltype(v)>>, job); });
 }

@@ -1,6 +1,7 @@
 """The CUDA kernels of csrc/cuda."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -9,10 +10,16 @@ from torch import Tensor
 
 from fastgat._runtime import load_extension
 from fastgat.backends import fused, native
-from fastgat.backends.interface import Call, Gather, Inputs
+from fastgat.backends.interface import Call, Gather, Inputs, Options
+from fastgat.graph.structure import Structure
 
 # The kernels move features in packs of this many bytes, which must be aligned.
 PACK_BYTES = 16
+WARP = 32
+# Writing and reading saved sums moves 16 bytes for each element of the output. They pay where the walk that
+# they spare would gather twice that, as many of its loads hit the cache: from a mean degree of 8 in float32.
+MIN_GATHERED_BYTES = 32
+MAX_SAVED_BYTES = 256 << 20
 
 module, _not_loaded = load_extension("_cuda")
 
@@ -68,8 +75,24 @@ def padded_width(width: int, dtype: torch.dtype) -> int:
     return max(-(-width // pack), 1) * pack
 
 
+def saves_sums(inputs: Inputs, structure: Structure, options: Options) -> bool:
+    """Whether forward should keep two float32 sums for each element of its output, as in csrc/cuda/targets.cu."""
+    value, _, _, att, term, bias, weight = inputs
+    if att is not None or term is not None or bias is not None or weight is not None:
+        return False
+    if options.is_dense or options.return_attention or value.dtype is torch.float64:
+        return False
+    *batch, _, heads, width = value.shape
+    num_dst, itemsize = structure.num_dst, value.itemsize
+    return (
+        structure.num_edges * itemsize >= MIN_GATHERED_BYTES * num_dst
+        and width * itemsize <= WARP * PACK_BYTES
+        and 8 * math.prod(batch) * num_dst * heads * width <= MAX_SAVED_BYTES
+    )
+
+
 def forward(call: Call, out: Tensor) -> None:
-    _attend(module.forward, call, out)
+    _attend(module.forward, call, out, call.sums)
 
 
 def weights(call: Call, attention: Tensor) -> None:
@@ -77,8 +100,13 @@ def weights(call: Call, attention: Tensor) -> None:
 
 
 def backward(call: Call, d_out: Tensor, d_attention: Tensor | None, grads: Inputs) -> None:
-    d_out = _aligned(d_out)
-    _attend(module.backward, call, (d_out, d_attention, grads))
+    d_out, sums = _aligned(d_out), call.sums
+    if sums is None and saves_sums(*call[:3]):
+        # A compiled forward saves none. To find them again gives its gradients the bits of an eager call's.
+        *nodes, heads, width = d_out.shape
+        sums = fused.allocate(d_out, (*nodes, 2, heads * width), torch.float32)
+        forward(call._replace(stats=None, sums=sums), fused.allocate(d_out, d_out.shape, d_out.dtype))
+    _attend(module.backward, call, (d_out, d_attention, grads), sums)
 
 
 def gather(call: Gather, out: Tensor, winner: Tensor | None) -> None:
@@ -96,22 +124,19 @@ def current_stream(device: int) -> int:
     return torch._C._cuda_getCurrentRawStream(device)
 
 
-def _attend(function: Callable[..., None], call: Call, results: Any) -> None:
+def _attend(function: Callable[..., int], call: Call, *results: Any) -> None:
     call = Call(_aligned_inputs(call.inputs), *call[1:])
-    _run(function, call.inputs.value, native.problem(call), results)
+    _run(function, call.inputs.value, native.problem(call), *results)
 
 
-def _run(function: Callable[..., None], like: Tensor, *arguments: Any) -> None:
-    # Copies and scratch may be freed while the kernels run: torch reuses them only later on this stream.
-    held = []
-
-    def scratch(size: int) -> int:
-        held.append(fused.allocate(like, (size // 4,), torch.float32))
-        return held[-1].data_ptr()
-
+def _run(function: Callable[..., int], like: Tensor, *arguments: Any) -> None:
+    """A function that needs a workspace launches nothing without one, and returns its size in bytes."""
     device = like.get_device()
+    stream = current_stream(device)
     with torch.cuda.device(device):
-        function((device, current_stream(device), scratch), *arguments)
+        if size := function((device, stream, None), *arguments):
+            # It may be freed while the kernels run, as may copies: torch reuses them only later on this stream.
+            function((device, stream, fused.allocate(like, (size // 4,), torch.float32)), *arguments)
 
 
 def _aligned_inputs(inputs: Inputs) -> Inputs:

@@ -41,10 +41,12 @@ def forward(
     stats = sums = attention = None
     if save or options.return_attention:
         stats = allocate(value, (*batch, num_dst, 2, heads), sum_dtype(dtype))
-    if may_save_sums and kernels is cpu_plain and cpu_plain.saves_sums(out, structure.num_edges):
-        sums = recycled(
-            (*batch, num_dst, 2, heads * width), lambda shape: allocate(value, shape, torch.float32)
-        )
+    if may_save_sums and hasattr(kernels, "saves_sums") and kernels.saves_sums(ready, structure, options):
+        shape = (*batch, num_dst, 2, heads * width)
+        if kernels is cpu_plain:
+            sums = recycled(shape, lambda shape: allocate(value, shape, torch.float32))
+        else:
+            sums = allocate(value, shape, torch.float32)
     call = Call(ready, structure, options, seed, stats, sums)
     has_work = out.numel() > 0
     if has_work:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fastgat._runtime import describe, is_traced, is_transformed
-from fastgat.graph import cache
+from fastgat.graph import cache, plan
 from fastgat.graph.structure import MAX_COUNT, Structure, sort_edges
 
 
@@ -14,7 +14,9 @@ def build(tensor: Tensor, num_src: int, num_dst: int, *, self_loops: bool, cache
     """The structure of a checked edge list."""
     arguments = (num_src, num_dst, self_loops, cached)
     if is_traced(tensor) or is_transformed():
-        return Structure.of(build_graph(tensor.detach(), *arguments))
+        # Transforms run the reference, which reads no plan.
+        planned = tensor.device.type in plan.DEVICES and not is_transformed()
+        return Structure.of(build_graph(tensor.detach(), *arguments, planned))
     return _build(tensor, *arguments)
 
 
@@ -40,7 +42,9 @@ _TAGS = {"tags": (torch.Tag.cudagraph_unsafe,)} if hasattr(torch.Tag, "cudagraph
 
 
 @torch.library.custom_op("fastgat::build_graph", mutates_args=(), **_TAGS)  # type: ignore[call-overload]
-def build_graph(tensor: Tensor, num_src: int, num_dst: int, self_loops: bool, cached: bool) -> list[Tensor]:
+def build_graph(
+    tensor: Tensor, num_src: int, num_dst: int, self_loops: bool, cached: bool, planned: bool = False
+) -> list[Tensor]:
     # A traced program skips the callers' checks, and may be run on what it was not recorded for.
     if tensor.dim() != 2 or tensor.shape[0] != 2 or tensor.dtype not in (torch.int32, torch.int64):
         raise ValueError(
@@ -49,15 +53,22 @@ def build_graph(tensor: Tensor, num_src: int, num_dst: int, self_loops: bool, ca
     if max(num_src, num_dst) > MAX_COUNT:
         raise ValueError(f"num_nodes must be between 0 and {MAX_COUNT:,}, got {(num_src, num_dst)}")
     tensors = _build(tensor, num_src, num_dst, self_loops, cached).tensors()
+    # The number of results was recorded, and the program may since have moved to another device.
+    plans = tensors[6:8] if len(tensors) >= 8 else [tensors[0].new_empty((0, 4)) for _ in range(2 * planned)]
+    tensors = tensors[:6] + plans * planned + tensors[-1:] * self_loops
     # Compiled code reuses the memory of an operator's results, so it never gets the cache's own.
     return [t.clone() for t in tensors] if cached else tensors
 
 
 @build_graph.register_fake
-def _(tensor: Tensor, num_src: int, num_dst: int, self_loops: bool, cached: bool) -> list[Tensor]:
-    count = torch.library.get_ctx().new_dynamic_size() if self_loops else tensor.shape[1]
-    sizes = [num_dst + 1, count, count, num_src + 1, count, count] + [count] * self_loops
-    return [tensor.new_empty(size, dtype=torch.int32) for size in sizes]
+def _(
+    tensor: Tensor, num_src: int, num_dst: int, self_loops: bool, cached: bool, planned: bool = False
+) -> list[Tensor]:
+    unknown = torch.library.get_ctx().new_dynamic_size
+    count = unknown() if self_loops else tensor.shape[1]
+    shapes: list[Any] = [num_dst + 1, count, count, num_src + 1, count, count]
+    shapes += [(unknown(), 4) for _ in range(2 * planned)] + [count] * self_loops
+    return [tensor.new_empty(shape, dtype=torch.int32) for shape in shapes]
 
 
 @build_graph.register_vmap

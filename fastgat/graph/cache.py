@@ -45,7 +45,7 @@ if hasattr(os, "register_at_fork"):
 def lookup(content: Tensor, options: Hashable, build: Callable[[Tensor], Structure]) -> Structure:
     """`build(content)`, or its earlier result for equal content and options."""
     content = addressable(content).contiguous()
-    key = (content.shape, content.dtype, content.device, options)
+    key = (content.shape, content.dtype, content.device, _stream(content.device), options)
     for entry in _entries:
         if entry.key == key and _equal(entry.content, content):
             break
@@ -55,6 +55,21 @@ def lookup(content: Tensor, options: Hashable, build: Callable[[Tensor], Structu
         entry = _Entry(key, content, structure, sum(t.nbytes for t in (content, *structure.tensors())))
     _move_to_front(entry)
     return entry.structure
+
+
+def finish_queued_work(device: torch.device) -> None:
+    """Call this before keeping a structure anywhere else, where a call on another stream could find it."""
+    if device.type == "cuda":
+        torch.cuda.current_stream(device).synchronize()
+
+
+def _stream(device: torch.device) -> int | None:
+    """Each stream has its own entries.
+
+    Another stream's sorts may still be queued, and torch reuses an evicted entry's memory as soon as the
+    stream that allocated it is done with it.
+    """
+    return torch.cuda.current_stream(device).cuda_stream if device.type == "cuda" else None
 
 
 def _equal(a: Tensor, b: Tensor) -> bool:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fastgat._runtime import describe, is_traced, is_transformed
+from fastgat.graph import cache
 from fastgat.graph.adjacency import check_adjacency, is_scipy
 from fastgat.graph.graph import Graph, edge_graph, mask_graph, matrix_graph
 from fastgat.graph.mask import Mask
@@ -77,7 +78,9 @@ def _looped(graph: Graph) -> Graph:
             counts = (graph.num_src, graph.num_dst)
             looped = edge_graph(graph.edge_index, counts, self_loops=True, cached=traced)
             looped = graph._with_edges(looped) if isinstance(graph, Shard) else looped
-        if not traced:
+        # What is made during the capture of a CUDA graph holds nothing until that is replayed.
+        if not (traced or (graph.device.type == "cuda" and torch.cuda.is_current_stream_capturing())):
+            cache.finish_queued_work(graph.device)
             _with_loops[graph] = looped
     return looped
 

@@ -116,8 +116,7 @@ class Graph:
         given = self._given.to(device)
         if given is self._given:
             return self
-        tensors = [t.to(device, non_blocking=non_blocking) for t in self._structure.tensors()]
-        return Graph(structure_of(tensors, self.has_empty_rows), given, self._looped, self.is_dense)
+        return Graph(self._structure.to(given.device, non_blocking), given, self._looped, self.is_dense)
 
     def _rows(self) -> Structure:
         """`edge_index` as compressed rows, however the graph is stored."""

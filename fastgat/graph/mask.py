@@ -77,6 +77,9 @@ class Mask(NamedTuple):
     def tensors(self) -> list[Tensor]:
         return [self.bits, self.sources]
 
+    def to(self, device: torch.device, non_blocking: bool = False) -> "Mask":
+        return Mask.of([t.to(device, non_blocking=non_blocking) for t in self.tensors()], self.has_empty_rows)
+
     @property
     def num_src(self) -> int:
         return self.sources.shape[0]
@@ -149,9 +152,11 @@ class Mask(NamedTuple):
         found, samples = self._found(), math.prod(self.batch_shape)
         if found.structure is None:
             sizes = (samples * self.num_src, samples * self.num_dst)
-            found.structure = cache.lookup(
+            structure = cache.lookup(
                 self.bits, ("mask", self.num_src), lambda _: sort_edges(self.edge_index(), *sizes, False)
             )
+            cache.finish_queued_work(self.bits.device)
+            found.structure = structure
         return found.structure
 
     def for_batch(self, batch: tuple[int, ...]) -> "Mask":

@@ -3,9 +3,11 @@
 from typing import NamedTuple, NoReturn
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from fastgat._runtime import addressable, cpu_module
+from fastgat.graph import plan
 
 # Nodes and edges are numbered in int32, which halves the bytes that a traversal reads.
 MAX_COUNT = 2**31 - 2
@@ -17,6 +19,14 @@ class Rows(NamedTuple):
     ptr: Tensor  # [nodes + 1]
     neighbor: Tensor  # [E], the node at the other end
     edge: Tensor  # [E], the position in the edge list
+    plan: Tensor | None = None  # for a GPU; see plan.py
+
+    @property
+    def num_chunks(self) -> int:
+        return 0 if self.plan is None else max(self.plan.shape[0] - (self.ptr.shape[0] - 1), 0)
+
+    def planned(self, num_chunks: int) -> "Rows":
+        return self._replace(plan=plan.make_plan(self.ptr, self.edge.shape[0], num_chunks))
 
 
 class Structure(NamedTuple):
@@ -49,13 +59,31 @@ class Structure(NamedTuple):
         return torch.stack([r.neighbor.scatter(0, r.edge.long(), r.neighbor) for r in sorted_rows])
 
     def tensors(self) -> list[Tensor]:
-        return [*self.by_dst, *self.by_src] + ([] if self.origin is None else [self.origin])
+        """Six for the rows, then both plans if there are any, and last `origin` if there is one."""
+        optional = (self.by_dst.plan, self.by_src.plan, self.origin)
+        return [*self.by_dst[:3], *self.by_src[:3], *(t for t in optional if t is not None)]
 
     @staticmethod
     def of(tensors: list[Tensor], has_empty_rows: bool = True) -> "Structure":
         """The inverse of `tensors`."""
-        origin = tensors[6] if len(tensors) > 6 else None
-        return Structure(Rows(*tensors[:3]), Rows(*tensors[3:6]), origin, has_empty_rows)
+        dst_plan, src_plan = tensors[6:8] if len(tensors) >= 8 else (None, None)
+        origin = tensors[-1] if len(tensors) % 2 else None
+        by_dst = Rows(tensors[0], tensors[1], tensors[2], dst_plan)
+        return Structure(by_dst, Rows(tensors[3], tensors[4], tensors[5], src_plan), origin, has_empty_rows)
+
+    def to(self, device: torch.device, non_blocking: bool = False) -> "Structure":
+        """On that device, with plans exactly if its kernels read them."""
+        wants_plans = device.type in plan.DEVICES
+        by_dst, by_src = (r if wants_plans else r._replace(plan=None) for r in (self.by_dst, self.by_src))
+        tensors = self._replace(by_dst=by_dst, by_src=by_src).tensors()
+        moved = Structure.of([t.to(device, non_blocking=non_blocking) for t in tensors], self.has_empty_rows)
+        if not wants_plans or by_dst.plan is not None:
+            return moved
+        # Counted where the graph was, which is usually the host, so that nothing waits for the device.
+        dst_chunks, src_chunks = (int(plan.count_parts(r.ptr.diff()).sum()) for r in (by_dst, by_src))
+        return moved._replace(
+            by_dst=moved.by_dst.planned(dst_chunks), by_src=moved.by_src.planned(src_chunks)
+        )
 
 
 def check_edge_count(count: int) -> None:
@@ -81,18 +109,28 @@ def _counting_sort(edge_index: Tensor, num_src: int, num_dst: int, self_loops: b
     sizes = [num_dst + 1, count, count, num_src + 1, count, count] + [count] * self_loops
     tensors = [edge_index.new_empty(size, dtype=torch.int32) for size in sizes]
     empty_rows = cpu_module.sort_edges(*edges, [t.data_ptr() for t in tensors], torch.get_num_threads())
-    return Structure.of(tensors, empty_rows)
+    structure = Structure.of(tensors, empty_rows)
+    return structure.to(edge_index.device) if "cpu" in plan.DEVICES else structure
 
 
 def _device_sort(edge_index: Tensor, num_src: int, num_dst: int, self_loops: bool) -> Structure:
-    """The same arrays from torch operations. The edges stay on their device; three counts reach the host."""
+    """The same arrays from torch operations. The edges stay on their device; five counts reach the host."""
     src, dst = edge_index.long()
     is_loop = src == dst
     is_bad = (src < 0) | (src >= num_src) | (dst < 0) | (dst >= num_dst)
-    # Targets that gain no loop keep their edges, so the input tells whether one of them has none.
     added = min(num_src, num_dst) if self_loops else 0
-    has_source = is_bad.new_zeros(num_dst + 1).index_fill_(0, dst.masked_fill(is_bad, num_dst), True)
-    bad, loops, empty = torch.stack([is_bad.sum(), is_loop.sum(), (~has_source[added:-1]).sum()]).tolist()
+    is_counted = (~(is_bad | is_loop) if self_loops else ~is_bad).int()
+
+    def degrees(own: Tensor, count: int) -> Tensor:
+        # One more entry, which stays 0, takes the bad ids even where there is no node.
+        found = is_counted.new_zeros(count + 1).index_add_(0, own.masked_fill(is_bad, count), is_counted)
+        found[:added].add_(1)
+        return found[:count]
+
+    in_degree, out_degree = degrees(dst, num_dst), degrees(src, num_src)
+    parts = plan.count_parts(torch.cat([in_degree, out_degree])).split([num_dst, num_src])
+    counts = torch.stack([summand.sum() for summand in (is_bad, is_loop, in_degree == 0, *parts)])
+    bad, loops, empty, dst_chunks, src_chunks = counts.tolist()
     if bad:
         _raise_bad_id(edge_index, num_src, num_dst)
     origin = None
@@ -102,12 +140,13 @@ def _device_sort(edge_index: Tensor, num_src: int, num_dst: int, self_loops: boo
         src, dst = torch.cat([src[kept], new]), torch.cat([dst[kept], new])
         origin = torch.cat([kept, torch.full_like(new, -1)]).int()
 
-    def rows(own: Tensor, other: Tensor, count: int) -> Rows:
-        own, order = own.int().sort(stable=True)
-        nodes = torch.arange(count + 1, dtype=torch.int32, device=own.device)
-        return Rows(torch.searchsorted(own, nodes, out_int32=True), other[order].int(), order.int())
+    def rows(own: Tensor, other: Tensor, degree: Tensor, num_chunks: int) -> Rows:
+        order = own.int().argsort(stable=True)
+        result = Rows(F.pad(degree.cumsum(0, dtype=torch.int32), (1, 0)), other[order].int(), order.int())
+        return result.planned(num_chunks) if own.device.type in plan.DEVICES else result
 
-    return Structure(rows(dst, src, num_dst), rows(src, dst, num_src), origin, empty > 0)
+    by_dst, by_src = rows(dst, src, in_degree, dst_chunks), rows(src, dst, out_degree, src_chunks)
+    return Structure(by_dst, by_src, origin, empty > 0)
 
 
 def _raise_bad_id(edge_index: Tensor, num_src: int, num_dst: int) -> NoReturn:

@@ -66,7 +66,7 @@ def _run(value: Tensor, weight: Tensor | None, structure: Structure | Mask, redu
     if backend == "reference" or is_transformed():
         return reference_aggregate.aggregate(value, weight, structure, reduce)
     if is_traced(value, weight):
-        return torch.ops.fastgat.aggregate(value, weight, structure.tensors()[:6], backend, reduce)[0]
+        return torch.ops.fastgat.aggregate(value, weight, structure.tensors(), backend, reduce)[0]
     kernels = selection.kernels(backend)
     if torch.is_grad_enabled() and (value.requires_grad or (weight is not None and weight.requires_grad)):
         return FusedAggregate.apply(value, weight, (kernels, structure, reduce))

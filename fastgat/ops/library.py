@@ -25,7 +25,7 @@ _PROBLEM = (
 def attention(
     backend: str, inputs: Inputs, graph: Graph, options: Options, seed: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    rows = graph._structure.tensors()[:6]
+    rows = graph._structure.tensors()
     out, weights, _ = torch.ops.fastgat.attention(*inputs, seed, rows, backend, *options)
     return out, weights
 

@@ -69,12 +69,13 @@ def _equal(a: Tensor, b: Tensor | None) -> bool:
 
 def _transpose(rows: Rows, columns: int) -> tuple[Rows, bool]:
     result = Rows(new_ids(columns + 1), new_ids(len(rows.edge)), new_ids(len(rows.edge)))
-    return result, cpu_module.transpose(Table(*rows), *result)
+    return result, cpu_module.transpose(Table(*rows[:3]), *result[:3])
 
 
 def _prepare(structure: Structure, weight: Tensor | None, incoming: bool, merged: bool) -> Table:
     own, other = (structure.by_dst, structure.by_src) if incoming else (structure.by_src, structure.by_dst)
-    rows = Rows(*(tensor.cpu().contiguous() for tensor in (other if merged else own)))
+    ptr, neighbor, edge = (tensor.cpu().contiguous() for tensor in (other if merged else own)[:3])
+    rows = Rows(ptr, neighbor, edge)
     if merged:  # transposing the other order sorts the neighbours in linear time
         rows, _ = _transpose(rows, len(own.ptr) - 1)
     if weight is not None:
@@ -82,9 +83,9 @@ def _prepare(structure: Structure, weight: Tensor | None, incoming: bool, merged
     if merged:
         rows, weight = _merge_parallel(rows, weight)
     if weight is None:
-        return Table(*rows)
+        return Table(*rows[:3])
     total, alias = weight.new_empty(len(rows.ptr) - 1), rows.ptr.new_empty((len(weight), 2))
-    table = Table(*rows, weight, total, alias)
+    table = Table(*rows[:3], weight, total, alias)
     cpu_module.build_alias(table, total, alias, torch.get_num_threads())
     return table
 

@@ -71,6 +71,8 @@ def test_the_module_needs_no_library_of_cuda_or_torch():
 def test_every_variant_is_compiled(architecture):
     general = itertools.product((*PASSES, "Weights"), STORED.values(), (False, True), [False])
     assert variants(architecture).keys() == {*plain(), *general}
+    for name in ("traverse.*SavingState", "targets_from_sums"):
+        assert sum(bool(re.search(name, symbol)) for symbol in resources(architecture)) == 3
     aggregation = re.findall(r"traverseI\w*?(SumState|MaxState|EdgeDots)", " ".join(resources(architecture)))
     assert sorted(aggregation) == sorted(["SumState", "MaxState", "EdgeDots"] * len(STORED))
 

@@ -1,10 +1,14 @@
 """Cases at the seams of the CUDA kernels' design, on a GPU or under tests/cuda/emulate.py."""
 
+import dataclasses
+
 import pytest
 import torch
 
 from fastgat import Graph, aggregate
 from fastgat.backends import cuda
+from fastgat.graph import plan
+from fastgat.graph.structure import Structure
 from tests.contract.test_aggregate import every_reduction
 from tests.contract.test_aggregate import make as make_aggregation
 from tests.cuda import emulate
@@ -15,7 +19,7 @@ pytestmark = [
     pytest.mark.parametrize("target", ["cuda"], indirect=True),
 ]
 both_scores = pytest.mark.parametrize("v2", [False, True], ids=["gat", "gatv2"])
-CHUNK, FAN_IN = 64, 256  # of csrc/cuda/layout.cuh
+CHUNK = plan.chunk_length()
 
 
 def both_ways(degrees, device, others=20):
@@ -40,8 +44,8 @@ def test_a_graph_that_is_one_smallest_hub(target, v2):
 
 
 @both_scores
-def test_hubs_merged_in_two_steps(target, v2):
-    degrees = [3, CHUNK * FAN_IN, CHUNK * (FAN_IN + 1), CHUNK * (2 * FAN_IN + 3) + 5]
+def test_hubs_whose_chunks_grow_with_them(target, v2):
+    degrees = [3, 64 * 256, 64 * 257, 64 * 515 + 5]
     for graph in both_ways(degrees, target.device, others=2000):
         assert_matches_reference(make_problem(graph, 1, 4, v2=v2, batch=(3,)))
 
@@ -52,6 +56,59 @@ def test_hubs_merged_in_two_steps(target, v2):
 def test_hubs_in_every_variant(target, v2, dtype, terms):
     graph = hub_graph([200], 7, target.device)
     assert_matches_reference(make_problem(graph, 3, 12, v2=v2, dtype=dtype, terms=terms, dropout=0.2))
+
+
+@both_scores
+def test_a_graph_that_came_without_its_plan(target, v2):
+    """As when its tensors are moved one by one."""
+    graph = hub_graph([300], 9, target.device)
+    bare = Structure.of(graph._structure.tensors()[:6])
+    assert_matches_reference(make_problem(dataclasses.replace(graph, _structure=bare), v2=v2))
+
+
+@pytest.fixture
+def walks_over_targets(monkeypatch):
+    """For each backward, whether it had no saved sums."""
+    seen, attend = [], cuda._attend
+
+    def spy(function, call, *results):
+        if function == cuda.module.backward:
+            seen.append(results[-1] is None)
+        attend(function, call, *results)
+
+    monkeypatch.setattr(cuda, "_attend", spy)
+    return seen
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(("heads", "width"), [(8, 8), (3, 20), (1, 128)])
+@pytest.mark.parametrize("dropout", [0.0, 0.4])
+def test_saved_sums_replace_the_walk_over_targets(target, walks_over_targets, dtype, heads, width, dropout):
+    graph = both_ways([0, 1, 30, 2 * CHUNK + 3, 17], target.device)[0]
+    problem = make_problem(graph, heads, width, dtype=dtype, dropout=dropout, batch=(2,))
+    assert_matches_reference(problem)
+    assert walks_over_targets == [False]
+
+
+def test_few_edges_for_each_target_save_no_sums(target, walks_over_targets):
+    make_problem(both_ways([7, 7, 8], target.device)[0]).differentiate()
+    assert walks_over_targets == [True]
+
+
+def test_sums_found_again_give_the_same_bits(target, monkeypatch):
+    problem = make_problem(both_ways([0, 30, 2 * CHUNK], target.device)[0], 2, 12, dropout=0.3)
+    expected, backward = problem.differentiate(), cuda.backward
+    monkeypatch.setattr(cuda, "backward", lambda call, *rest: backward(call._replace(sums=None), *rest))
+    torch.testing.assert_close(problem.differentiate(), expected, atol=0, rtol=0)
+
+
+def test_saved_sums_keep_an_empty_rows_upstream_gradient_out(target):
+    problem = make_problem(both_ways([0, 40], target.device)[0], 2, 8)
+    leaves = [t.requires_grad_() for t in problem.tensors.values()]
+    (out,) = problem()
+    upstream = torch.ones_like(out)
+    upstream[0] = torch.nan
+    assert all(grad.isfinite().all() for grad in torch.autograd.grad(out, leaves, upstream))
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -135,8 +192,8 @@ def test_aggregation_over_hubs(target, reduce, dtype, weighted):
 
 
 @every_reduction
-def test_aggregation_merged_in_two_steps(target, reduce):
-    for graph in both_ways([3, CHUNK * (FAN_IN + 1) + 5], target.device, others=2000):
+def test_aggregation_over_a_hub_of_long_chunks(target, reduce):
+    for graph in both_ways([3, 64 * 257 + 5], target.device, others=2000):
         assert_matches_reference(make_aggregation(graph, 4, reduce, True))
 
 

@@ -8,6 +8,7 @@ import torch
 
 import fastgat
 from fastgat import Graph
+from fastgat.graph import cache, plan
 from tests.contract.test_aggregate import every_reduction
 from tests.contract.test_aggregate import make as make_aggregation
 from tests.problems import TERMS, Problem, assert_matches_reference, hub_graph, make_problem, random_edges
@@ -136,6 +137,23 @@ def test_work_goes_to_the_current_stream(backend, v2, options):
     assert_same_bits(found, expected)
 
 
+@pytest.mark.parametrize("prepared", [False, True], ids=["edge_index", "graph_without_loops"])
+def test_a_graph_built_on_one_stream_is_not_read_early_on_another(prepared, monkeypatch):
+    edges, x = hub_graph([3000], 5000).edge_index.cuda(), torch.randn(5000, 4, device="cuda")
+    layer = fastgat.nn.GraphAttention(4, 4).cuda()
+    expected, make_plan = layer(x, edges), plan.make_plan
+    graph = Graph.from_edge_index(edges, 5000) if prepared else edges
+    cache.clear()
+    torch.cuda.synchronize()
+    monkeypatch.setattr(plan, "make_plan", lambda *rows: keep_stream_busy() or make_plan(*rows))
+    found = []
+    for _ in range(2):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            found.append(layer(x, graph))
+    torch.cuda.synchronize()
+    assert_same_bits(found, [expected, expected])
+
+
 def test_a_new_thread_may_call(backend):
     problem = problem_on("cuda")
 
@@ -201,13 +219,14 @@ def test_a_graph_built_on_the_gpu_equals_the_cpus(sizes, count, dtype, self_loop
     edges = random_edges(*sizes, count).to(dtype)
     cpu, gpu = (Graph.from_edge_index(e, sizes, self_loops=self_loops) for e in (edges, edges.cuda()))
     assert all(tensor.is_cuda for tensor in gpu._structure.tensors())
-    assert_same_bits([t.cpu() for t in gpu._structure.tensors()], cpu._structure.tensors())
+    assert_same_bits(gpu.to("cpu")._structure.tensors(), cpu._structure.tensors())
+    assert_same_bits(gpu._structure.tensors(), cpu.to("cuda")._structure.tensors())
     assert gpu.has_empty_rows == cpu.has_empty_rows
 
 
 @pytest.mark.parametrize("self_loops", [False, True])
 def test_building_a_graph_syncs_once(self_loops):
-    edges = random_edges(500, 500, 5000).cuda()
+    edges = hub_graph([3000], 5000).edge_index.cuda()
     with pytest.warns(UserWarning, match="called a synchronizing") as caught, syncs_are("warn"):
         Graph.from_edge_index(edges, 500, self_loops=self_loops)
     assert sum("called a synchronizing" in str(warning.message) for warning in caught) == 1
