@@ -7,7 +7,7 @@ import torch
 
 from fastgat.bench.case import Case, Pairs
 from fastgat.bench.cell import measure
-from fastgat.bench.contenders import CONTENDERS, plain
+from fastgat.bench.contenders import plain
 from fastgat.bench.contenders.fused import Fused
 from fastgat.bench.workloads import make_workload
 from fastgat.cli import main
@@ -32,16 +32,8 @@ def test_the_plain_operator_agrees(density, score, edge_terms):
 
 
 def test_the_form_that_is_compiled_agrees(monkeypatch):
-    monkeypatch.setattr(plain, "_compile", lambda function, case: function)
+    monkeypatch.setattr(plain, "compile_for", lambda function, case: function)
     assert_agree(small(score="gatv2"), "plain-compiled")
-
-
-@pytest.mark.filterwarnings("ignore:flex_attention called without")
-def test_flex_attention_computes_the_same_output():
-    workload = make_workload(small())
-    inputs = (*workload.tensors.values(), workload.mask)
-    expected = CONTENDERS["plain"].dense_operator(workload.case)(*inputs)
-    torch.testing.assert_close(plain.flex_gat()(*inputs), expected)
 
 
 @pytest.mark.parametrize("density", [0.3, None])

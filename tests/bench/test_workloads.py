@@ -42,6 +42,10 @@ def test_peers_compute_what_fastgat_does(graph_file, name, workload, score, edge
         assert enter(name, dtype="float64", **parameters)[1] < 1e-12
 
 
+def test_pyg_agrees_from_projected_features(graph_file):
+    assert enter("pyg", path=graph_file, workload="projected", dtype="float64")[1] < 1e-12
+
+
 @pytest.mark.parametrize("score", ["gat", "gatv2"])
 @pytest.mark.parametrize(
     ("name", "workload", "edge_terms"),
@@ -190,6 +194,7 @@ def test_the_graphbolt_stub_does_not_outlive_the_import(graph_file):
         ({"device": "gpu"}, "device must be"),
         ({"device": "cuda:99"}, "not available"),
         ({"workload": "train", "score": "gatv2"}, "neither GATv2"),
+        ({"workload": "projected", "score": "gatv2"}, "is for GAT"),
         ({"workload": "batches"}, "needs a collection of graphs"),
         ({"workload": "layer", "drop_in": "jraph"}, "drop_in must be one of"),
         ({"workload": "operator", "drop_in": "pyg"}, "no operator workload"),

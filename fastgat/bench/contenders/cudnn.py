@@ -40,6 +40,8 @@ class CuDNN(Contender):
     workloads = ("operator", "forward", "projected", "layer")
 
     def refusal(self, case: Case) -> str | None:
+        if case.score not in _USES:
+            return f"it has no call for the score {case.score}"
         if case.workload not in _USES[case.score].workloads:
             return "it makes the scores itself, so it is compared from projected features"
         if case.edge_terms or case.dtype not in DATA_TYPES:
