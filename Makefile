@@ -57,7 +57,7 @@ format: $(VENV)/.dev ## Format the Python and the C++
 sanitize: $(VENV)/.dev ## Test the CPU kernels under ASan and UBSan
 	$(TESTING) python -m tests.sanitize $(ARGS)
 
-emulate-cuda: $(VENV)/.dev build ## Test the CUDA kernels on the host, under ASan and UBSan
+emulate-cuda: $(VENV)/.dev build ## Test the CUDA kernels on the host: under ASan and UBSan, then at full size
 	$(TESTING) python -m tests.cuda.emulate $(ARGS)
 
 emulate-triton: $(VENV)/.dev build ## Test the Triton kernels under the interpreter

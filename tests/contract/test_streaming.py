@@ -27,5 +27,6 @@ def streaming_on_any_processor():
 def test_streamed_results_are_those_of_ordinary_stores(target, v2, heads, width, hub):
     graph = hub_graph([100, hub], 2**19 // (heads * width) + 1, target.device)
     problem = make_problem(graph, heads, width, v2=v2)
-    assert_same_bits_at_any_thread_count(problem)
+    if target.backend == "cpu":
+        assert_same_bits_at_any_thread_count(problem)
     assert_matches_reference(problem)

@@ -13,6 +13,7 @@ from tests.cuda import emulate
 from tests.problems import hub_graph, make_problem, random_graph
 
 pytestmark = pytest.mark.skipif(not emulate.BUILD, reason="runs under tests/cuda/emulate.py")
+sanitized = pytest.mark.skipif(emulate.IS_FULL_SIZE, reason="needs the sanitizers")
 emulated = pytest.mark.parametrize("target", ["cuda"], indirect=True)
 
 
@@ -22,6 +23,7 @@ def run_planted(kernel, version, order):
     return subprocess.run(command, env=environment, capture_output=True, text=True)
 
 
+@sanitized
 @pytest.mark.parametrize(
     ("kernel", "order", "report"),
     [
@@ -39,6 +41,7 @@ def test_a_planted_bug_is_caught_and_its_cure_passes(kernel, order, report):
     assert wrong.returncode != 0 and report in wrong.stderr
 
 
+@sanitized
 def test_the_module_is_instrumented_and_tensors_have_guards():
     is_poisoned = ctypes.CDLL(None)["__asan_address_is_poisoned"]
     tensor = torch.empty(5)
