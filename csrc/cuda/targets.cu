@@ -18,23 +18,40 @@
 
 namespace fastgat::cuda {
 
+// Kahan's sum, whose error does not grow with the number of terms.
+template <class S>
+struct Compensated {
+  S sum, excess;
+
+  FASTGAT_DEVICE void add(S term) {
+    const S corrected = term - excess, next = sum + corrected;
+    excess = (next - sum) - corrected;
+    sum = next;
+  }
+  FASTGAT_DEVICE void merge(const Compensated& other) { add(other.sum - other.excess); }
+};
+
 template <class T, bool kV2>
 struct TargetState {
   using S = Sum<T>;
   static constexpr int kSize = kV2 ? kPackSize<T> : 1;
-  S delta;
+  Compensated<S> mass, shares;  // the sums of P and of P g
   Vector<S, kSize> mass_above, delta_above;
 
   FASTGAT_DEVICE static TargetState empty() { return {}; }
 
   FASTGAT_DEVICE void merge(const TargetState& other) {
-    delta += other.delta;
+    mass.merge(other.mass);
+    shares.merge(other.shares);
     mass_above.add(other.mass_above);
     delta_above.add(other.delta_above);
   }
 
   FASTGAT_DEVICE void finish(const Job& job, const Lane<T>& lane, int row) const {
     const Problem& p = job.problem;
+    // Forward's sum was rounded at each edge, so P adds up to 1 + eps, and all d_e of the row would be off
+    // together. d_att would collect that from every row, so the sum that this walk found is divided out.
+    const S total = mass.sum == 0 ? 1 : mass.sum, delta = shares.sum / total;
     Vector<S, kSize> d_dst = delta_above;
     d_dst.add(mass_above, -delta);
     const Activation<S>& slopes = job.constants(S{}).activation;
@@ -46,7 +63,7 @@ struct TargetState {
     if (!lane.is_leader()) return;
     const S score = kV2 ? 0 : __ldg(lane.scalar(p.in.dst, row));
     const Target<S> target{
-        {score, __ldg(lane.stat(p.stats, row, 0)), __ldg(lane.stat(p.stats, row, 1)), delta}};
+        {score, __ldg(lane.stat(p.stats, row, 0)), __ldg(lane.stat(p.stats, row, 1)) / total, delta}};
     target.store(lane.target(job, row));
     if constexpr (!kV2) *lane.scalar(job.grads.in.dst, row) = d_dst[0];
   }
@@ -63,16 +80,19 @@ struct Targets : PassBase<typename V::T, Walk::kTargets> {
   FASTGAT_DEVICE void begin_item(const Walker& edges) { softmax.load(edges.p, edges.lane, edges.span); }
 
   FASTGAT_DEVICE void visit(const Walker& edges, const typename Walker::Batch& batch) {
+    S mass = 0, shares = 0;
     FASTGAT_UNROLL
     for (const auto& edge : batch) {
       const S weight = edge.is_real ? softmax(edge.score) : 0;
       const S share = edge.is_real ? weight * edges.weighted(edge, edge.dot * edge.keep) : 0;
-      state.delta += share;
+      mass += weight, shares += share;
       FASTGAT_UNROLL
       for (int i = 0; i < State::kSize; ++i) {
         if (edges.z(edge, i) > 0) state.mass_above[i] += weight, state.delta_above[i] += share;
       }
     }
+    // A thread that idles along adds nothing, so that its bits do not depend on the rest of its warp.
+    if (batch[0].is_real) state.mass.add(mass), state.shares.add(shares);
   }
 };
 
@@ -88,17 +108,18 @@ __global__ void __launch_bounds__(kBlock) targets_from_sums(const Job job) {
       const int64_t row = first + lane.worker;
       const bool has_row = lane.worker < layout.workers && row < layout.items;
       auto state = TargetState<T, false>::empty();
+      state.mass.sum = 1;
+      S &delta = state.shares.sum, &delta_above = state.delta_above[0];
       if (has_row && lane.column < int(p.width)) {
         const Pack<T> d_out = lane.load(job.grads.out, p.width, row, true);
         const auto out = Wide<T>::load(lane.sums(job, row, 0)),
                    centred = Wide<T>::load(lane.sums(job, row, 1));
         // An empty row has zero gradients whatever its d_out.
         if (__ldg(lane.stat(p.stats, row, 1)) != 0) {
-          state.delta = add_dot<T>(S{}, d_out, out), state.delta_above[0] = add_dot<T>(S{}, d_out, centred);
+          delta = add_dot<T>(S{}, d_out, out), delta_above = add_dot<T>(S{}, d_out, centred);
         }
       }
-      sum_over_group(layout,
-                     [&](auto add_partner) { add_partner(state.delta), add_partner(state.delta_above[0]); });
+      sum_over_group(layout, [&](auto add_partner) { add_partner(delta), add_partner(delta_above); });
       if (has_row) state.finish(job, lane, row);
     }
   }
