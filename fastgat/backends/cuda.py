@@ -76,7 +76,7 @@ def padded_width(width: int, dtype: torch.dtype) -> int:
 
 
 def saves_sums(inputs: Inputs, structure: Structure, options: Options) -> bool:
-    """Whether forward should keep two float32 sums for each element of its output, as in csrc/cuda/targets.cu."""
+    """Whether forward should keep two float32 sums for each element of its output: see targets.cu."""
     value, _, _, att, term, bias, weight = inputs
     if att is not None or term is not None or bias is not None or weight is not None:
         return False
@@ -135,7 +135,7 @@ def _run(function: Callable[..., int], like: Tensor, *arguments: Any) -> None:
     stream = current_stream(device)
     with torch.cuda.device(device):
         if size := function((device, stream, None), *arguments):
-            # It may be freed while the kernels run, as may copies: torch reuses them only later on this stream.
+            # It and any copies may be freed at once: torch reuses them only later on this stream.
             function((device, stream, fused.allocate(like, (size // 4,), torch.float32)), *arguments)
 
 

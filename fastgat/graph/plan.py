@@ -25,6 +25,8 @@ from fastgat._runtime import load_extension
 DEVICES = {"cuda"}
 # With fewer edges and no hub, all blocks run at once in any order, and a plan would only cost its launches.
 MIN_EDGES = 8192
+# From here on a pass outlasts chunks of twice the length, which need a third of the scratch.
+MANY_EDGES = 1 << 19
 
 
 @functools.cache
@@ -34,20 +36,21 @@ def chunk_length() -> int:
     return module.options["chunk"] if module else 64
 
 
-def count_parts(degree: Tensor) -> Tensor:
+def count_parts(degree: Tensor, num_edges: int | Tensor) -> Tensor:
     """Each row's number of chunks, or 0 if it is no hub.
 
     One thread walks a chunk, and one merges a hub. With at most sqrt(degree) chunks, neither takes long.
     """
-    return F.threshold(torch.minimum(degree // chunk_length(), degree.float().sqrt().int()), 1, 0)
+    length = chunk_length() * (1 + (num_edges >= MANY_EDGES))
+    return F.threshold(torch.minimum(degree // length, degree.float().sqrt().int()), 1, 0)
 
 
 def make_plan(ptr: Tensor, num_edges: int, num_chunks: int) -> Tensor:
-    """The plan for compressed rows, whose `count_parts` add up to `num_chunks`. It never waits for a device."""
+    """The plan for compressed rows, whose `count_parts` add up to `num_chunks`. It waits for no device."""
     if num_edges < MIN_EDGES and not num_chunks:
         return ptr.new_empty((0, 4))
     degree, row = ptr.diff().long().sort(descending=True, stable=True)
-    begin, parts = ptr[row], count_parts(degree)
+    begin, parts = ptr[row], count_parts(degree, num_edges)
     parts_end = parts.cumsum(0)
     first_part, is_hub = parts_end - parts, parts > 0
     rows = torch.stack([row, first_part.where(is_hub, begin), degree.masked_fill(is_hub, 0), parts], dim=1)

@@ -80,7 +80,9 @@ class Structure(NamedTuple):
         if not wants_plans or by_dst.plan is not None:
             return moved
         # Counted where the graph was, which is usually the host, so that nothing waits for the device.
-        dst_chunks, src_chunks = (int(plan.count_parts(r.ptr.diff()).sum()) for r in (by_dst, by_src))
+        dst_chunks, src_chunks = (
+            int(plan.count_parts(r.ptr.diff(), self.num_edges).sum()) for r in (by_dst, by_src)
+        )
         return moved._replace(
             by_dst=moved.by_dst.planned(dst_chunks), by_src=moved.by_src.planned(src_chunks)
         )
@@ -128,7 +130,7 @@ def _device_sort(edge_index: Tensor, num_src: int, num_dst: int, self_loops: boo
         return found[:count]
 
     in_degree, out_degree = degrees(dst, num_dst), degrees(src, num_src)
-    parts = plan.count_parts(torch.cat([in_degree, out_degree])).split([num_dst, num_src])
+    parts = plan.count_parts(torch.cat([in_degree, out_degree]), in_degree.sum()).split([num_dst, num_src])
     counts = torch.stack([summand.sum() for summand in (is_bad, is_loop, in_degree == 0, *parts)])
     bad, loops, empty, dst_chunks, src_chunks = counts.tolist()
     if bad:

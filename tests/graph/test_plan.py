@@ -55,7 +55,9 @@ def test_a_cpu_graph_has_no_plan():
 
 
 @pytest.mark.parametrize("self_loops", [False, True])
-def test_the_devices_sort_makes_the_same_plans(planning, self_loops):
+@pytest.mark.parametrize("many_edges", [12_000, plan.MANY_EDGES])
+def test_the_devices_sort_makes_the_same_plans(planning, monkeypatch, self_loops, many_edges):
+    monkeypatch.setattr(plan, "MANY_EDGES", many_edges)  # the loops take the graph past the first
     edges = hub_graph([127, 700], 5000).edge_index
     expected = Graph.from_edge_index(edges, 5000, self_loops=self_loops)._structure.tensors()
     assert len(expected) == 8 + self_loops
