@@ -140,6 +140,7 @@ def test_tiles_keep_more_of_a_weight_than_one_half_holds(target, dtype):
     assert out.item() == pytest.approx(expected.item(), rel=2 * torch.finfo(dtype).eps)
 
 
+@pytest.mark.filterwarnings("ignore:invalid value:RuntimeWarning")  # from the interpreter's NumPy
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 def test_tiles_pass_on_an_infinite_half(target, dtype):
     (out,) = one_target(target.device, dtype, torch.zeros(2), torch.tensor([torch.inf, 1]))()

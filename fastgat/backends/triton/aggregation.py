@@ -34,9 +34,8 @@ class Step(NamedTuple):
 @triton.jit
 def step_at(problem: Problem, tile: Tile, done: tl.tensor, shape: Shape) -> Step:
     slot, mask = slots(tile, done, shape)
-    return Step(
-        tl.load(problem.neighbor + slot, mask, 0).to(tl.int64), tl.load(problem.edge + slot, mask, 0), mask
-    )
+    neighbor = tl.load(problem.neighbor + slot, mask, 0).to(tl.int64)
+    return Step(neighbor, tl.load(problem.edge + slot, mask, 0), mask)
 
 
 @triton.jit
@@ -60,10 +59,8 @@ def if_chosen(
     x: tl.tensor, chosen: tl.tensor, numbers: Numbers, step: Step, tile: Tile, piece: tl.tensor, shape: Shape
 ) -> tl.tensor:
     if chosen is not None:
-        record, column = (
-            tile.sample * numbers.num_src + step.neighbor,
-            columns(piece, shape.width_block, shape),
-        )
+        record = tile.sample * numbers.num_src + step.neighbor
+        column = columns(piece, shape.width_block, shape)
         x = tl.where(read(chosen, record, step.mask, tile, column, shape.width, shape) == step.edge, x, 0.0)
     return x
 
@@ -101,9 +98,8 @@ def sums(
         write(tensors.partial, tile.record, total, tile.is_live, tile, shape.width, shape)
     else:
         if tensors.is_mean:
-            degree = tl.load(problem.ptr + tile.row + 1, tile.is_live, 0) - tl.load(
-                problem.ptr + tile.row, tile.is_live, 0
-            )
+            ptr = problem.ptr + tile.row
+            degree = tl.load(ptr + 1, tile.is_live, 0) - tl.load(ptr, tile.is_live, 0)
             total = divided(total, degree.to(total.dtype))
         write(tensors.out, tile.record, total, tile.is_live, tile, shape.width, shape)
 
@@ -146,25 +142,11 @@ def maxima(
         if tensors.winner is not None:
             write(tensors.partial_winner, tile.record, winner, tile.is_live, tile, shape.width, shape)
     else:
-        write(
-            tensors.out,
-            tile.record,
-            tl.where(tile.length > 0, best, 0.0),
-            tile.is_live,
-            tile,
-            shape.width,
-            shape,
-        )
+        out = tl.where(tile.length > 0, best, 0.0)
+        write(tensors.out, tile.record, out, tile.is_live, tile, shape.width, shape)
         if tensors.winner is not None:
-            write(
-                tensors.winner,
-                tile.record,
-                tl.where(tile.length > 0, winner, -1),
-                tile.is_live,
-                tile,
-                shape.width,
-                shape,
-            )
+            winner = tl.where(tile.length > 0, winner, -1)
+            write(tensors.winner, tile.record, winner, tile.is_live, tile, shape.width, shape)
 
 
 class Dots(NamedTuple):
@@ -185,8 +167,7 @@ def edge_dots(problem: Problem, numbers: Numbers, tile: Tile, tensors: Dots, sha
         for piece in range(shape.pieces):
             own = value_piece(tensors.own, tile.row, tile.is_live, tile, piece, shape)
             product = own * messages(problem, tensors.scale, step, tile, piece, shape)
-            dot += tl.sum(
-                if_chosen(product, tensors.chosen, numbers, step, tile, piece, shape), 3, keep_dims=True
-            )
+            product = if_chosen(product, tensors.chosen, numbers, step, tile, piece, shape)
+            dot += tl.sum(product, 3, keep_dims=True)
         write(tensors.dots, tile.sample * numbers.num_edges + step.edge, dot, step.mask, tile, 1, shape)
         done += shape.edges

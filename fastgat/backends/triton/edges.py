@@ -42,15 +42,8 @@ class Rule(NamedTuple):
 @triton.jit
 def att_piece(problem: Problem, tile: Tile, piece: tl.tensor, shape: Shape) -> tl.tensor:
     first = tl.full((1, 1, 1, 1), 0, tl.int64)
-    return read(
-        problem.att,
-        first,
-        first == 0,
-        tile,
-        columns(piece, shape.channel_block, shape),
-        shape.channels,
-        shape,
-    )
+    column = columns(piece, shape.channel_block, shape)
+    return read(problem.att, first, first == 0, tile, column, shape.channels, shape)
 
 
 @triton.jit
@@ -95,9 +88,8 @@ def score_piece(
 ) -> tl.tensor:
     """Of an input of the score: channels for GATv2, and one number for GAT."""
     if shape.v2:
-        return gather(
-            view, node, mask, tile, columns(piece, shape.channel_block, shape), shape.channels, shape
-        )
+        column = columns(piece, shape.channel_block, shape)
+        return gather(view, node, mask, tile, column, shape.channels, shape)
     else:
         return gather_heads(view, node, mask, tile, shape)
 
@@ -110,9 +102,8 @@ def src_and_value(
         value = value_piece(problem.value, node, mask, tile, piece, shape)
         return value, value
     else:
-        return score_piece(problem.src, node, mask, tile, piece, shape), value_piece(
-            problem.value, node, mask, tile, piece, shape
-        )
+        src = score_piece(problem.src, node, mask, tile, piece, shape)
+        return src, value_piece(problem.value, node, mask, tile, piece, shape)
 
 
 @triton.jit
@@ -137,14 +128,8 @@ def scores(problem: Problem, rule: Rule, edges: Edges, z: tl.tensor, tile: Tile,
                 if problem.edge_term is None
                 else score_piece(problem.edge_term, edges.id, edges.mask, tile, piece, shape)
             )
-            e += score(
-                z_of(problem, src, dst, term),
-                att_piece(problem, tile, piece, shape),
-                rule.above,
-                rule.below,
-                shape.v2,
-                shape.vector,
-            )
+            att = att_piece(problem, tile, piece, shape)
+            e += score(z_of(problem, src, dst, term), att, rule.above, rule.below, shape.v2, shape.vector)
             piece += 1
     else:
         e = score(z, rule.att, rule.above, rule.below, shape.v2, shape.vector)
@@ -163,9 +148,8 @@ def dots(
         piece = tile.piece * 0
         while piece < shape.pieces:
             source = value_piece(problem.value, edges.src, edges.src_mask, tile, piece, shape)
-            dot += tl.sum(
-                source * value_piece(d_out, edges.dst, edges.dst_mask, tile, piece, shape), 3, keep_dims=True
-            )
+            target = value_piece(d_out, edges.dst, edges.dst_mask, tile, piece, shape)
+            dot += tl.sum(source * target, 3, keep_dims=True)
             piece += 1
     else:
         dot = tl.sum(value * d_own, 3, keep_dims=True)

@@ -64,15 +64,8 @@ def forward(
             e = tl.where(mask, read_heads(tensors.partial_stats, 2 * chunk, mask, tile, shape), float("-inf"))
             largest, rescale, weight = raise_max(largest, e, 2)
             mass = weight * read_heads(tensors.partial_stats, 2 * chunk + 1, mask, tile, shape)
-            value = read(
-                tensors.partial_out,
-                chunk,
-                mask,
-                tile,
-                columns(tile.piece, shape.width_block, shape),
-                shape.width,
-                shape,
-            )
+            column = columns(tile.piece, shape.width_block, shape)
+            value = read(tensors.partial_out, chunk, mask, tile, column, shape.width, shape)
         else:
             edges = edges_at(problem, tile, done, shape, False)
             src, value = src_and_value(problem, edges.src, edges.mask, tile, tile.piece, shape)
@@ -116,9 +109,8 @@ def weights(problem: Problem, numbers: Numbers, tile: Tile, tensors: Weights, sh
         z = z_of(problem, src, dst, edges.term)
         softmax = softmax_of(scores(problem, rule, edges, z, tile, shape), shift, inverse_sum)
         weight = weighted(dropped(softmax, problem, rule, edges), problem, edges)
-        write(
-            tensors.attention, tile.sample * numbers.num_edges + edges.id, weight, edges.mask, tile, 1, shape
-        )
+        edge = tile.sample * numbers.num_edges + edges.id
+        write(tensors.attention, edge, weight, edges.mask, tile, 1, shape)
         done += shape.edges
 
 
@@ -231,12 +223,8 @@ def sources(
             shift = read_heads(tensors.stats, 2 * target, edges.mask, tile, shape)
             inverse_sum = read_heads(tensors.stats, 2 * target + 1, edges.mask, tile, shape)
             delta = read_heads(tensors.delta, target, edges.mask, tile, shape)
-            z = z_of(
-                problem,
-                src,
-                score_piece(problem.dst, edges.dst, edges.mask, tile, tile.piece, shape),
-                edges.term,
-            )
+            dst = score_piece(problem.dst, edges.dst, edges.mask, tile, tile.piece, shape)
+            z = z_of(problem, src, dst, edges.term)
             d_out = value_piece(tensors.d_out, edges.dst, edges.mask, tile, tile.piece, shape)
             softmax = softmax_of(scores(problem, rule, edges, z, tile, shape), shift, inverse_sum)
             dot = dots(problem, tensors.d_out, edges, value, d_out, tile, shape)
@@ -264,23 +252,9 @@ def sources(
         write(tensors.partial_src, tile.record, d_src, tile.is_live, tile, shape.channels, shape)
     else:
         write(tensors.d_value, tile.record, d_value, tile.is_live, tile, shape.width, shape)
-        write(
-            tensors.d_src,
-            tile.record,
-            tl.where(tile.length > 0, d_src * rule.att, 0.0),
-            tile.is_live,
-            tile,
-            shape.channels,
-            shape,
-        )
+        d_src = tl.where(tile.length > 0, d_src * rule.att, 0.0)
+        write(tensors.d_src, tile.record, d_src, tile.is_live, tile, shape.channels, shape)
     if tensors.d_att is not None:
         program = tl.full((1, 1, 1, 1), 0, tl.int64) + tile.sample * tl.num_programs(0) + tl.program_id(0)
-        write(
-            tensors.d_att,
-            program,
-            tl.sum(d_att, 1, keep_dims=True),
-            program >= 0,
-            tile,
-            shape.channels,
-            shape,
-        )
+        share = tl.sum(d_att, 1, keep_dims=True)
+        write(tensors.d_att, program, share, program >= 0, tile, shape.channels, shape)

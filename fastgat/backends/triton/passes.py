@@ -29,9 +29,8 @@ def _same_elements(a: Tensor, b: Tensor) -> bool:
 def forward(call: Call, out: Tensor) -> None:
     grid, problem = _attention(call)
     rows = call.structure.by_dst
-    tensors = Forward(
-        out, call.stats, *scratch(grid.value, rows.num_chunks * grid.width, 2 * rows.num_chunks)
-    )
+    partials = scratch(grid.value, rows.num_chunks * grid.width, 2 * rows.num_chunks)
+    tensors = Forward(out, call.stats, *partials)
     grid.run(problem, rows, tensors)
     grid.merge(rows, tensors, problem.att)
 

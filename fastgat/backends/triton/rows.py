@@ -68,18 +68,8 @@ def locate(
         length = tl.load(problem.ptr + row + 1, is_live, 0) - begin
     partials = sample * chunks
     record = tl.where(is_chunk, partials + item, sample * count + row)
-    return Tile(
-        sample,
-        head,
-        part % shape.pieces,
-        row,
-        is_live,
-        begin.to(tl.int64),
-        length,
-        is_chunk,
-        record,
-        partials,
-    )
+    piece = part % shape.pieces
+    return Tile(sample, head, piece, row, is_live, begin.to(tl.int64), length, is_chunk, record, partials)
 
 
 @triton.jit
