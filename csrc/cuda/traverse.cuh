@@ -114,9 +114,10 @@ __global__ void __launch_bounds__(kBlock, kMinBlocks<Pass::kMaxRegisters>) trave
   if (lane.worker < layout.workers) pass.end_thread(job, lane);
 }
 
-// Item i is the row of the i-th largest degree, so the hubs come first.
+// Item i is the row of the i-th largest degree, so the hubs come first. Few threads run here, so they may
+// take all the registers that they want: left to choose, ptxas would spill some.
 template <class T, class State>
-__global__ void __launch_bounds__(kBlock) merge_hubs(const Job job, const Rows rows) {
+__global__ void __launch_bounds__(kBlock, 1) merge_hubs(const Job job, const Rows rows) {
   const Layout& layout = job.layout;
   Lane<T> lane(layout);
   if (lane.worker >= layout.workers) return;
