@@ -190,10 +190,11 @@ def pretended(run, monkeypatch):
             if "--output" in words:
                 gains = options["FASTGAT_CUDA_BLOCK"] == "256", options["FASTGAT_CUDA_CHUNK"] == "32"
                 noise = options["FASTGAT_CUDA_REGISTERS"] == "96"
-                seconds = 1 - 0.1 * sum(gains) - 0.01 * noise - 0.1 * (job.variables[TILES] == "max_rows=4")
+                seconds = 1 - 0.1 * sum(gains) - 0.01 * noise - 0.1 * ("max_rows=4" in job.variables[TILES])
                 output = Path(words[words.index("--output") + 1])
                 backend = words[words.index("--backend") + 1] if "--backend" in words else "cuda"
                 cell = {"backend": os.environ.get("PRETENDED_BACKEND", backend), "case": {"pairs": None}}
+                cell["entries"] = {"fastgat": {"seconds": 1, "replay_seconds": seconds}}
                 output.write_text(json.dumps({"cells": [cell], "geomean_seconds": seconds}))
                 output.with_suffix(".md").write_text("| a table |")
                 timed.append((words[2], backend, options, job.variables[TILES]))
@@ -208,7 +209,9 @@ def pretended(run, monkeypatch):
     monkeypatch.setattr(Run, "together", together)
     monkeypatch.setattr(machine, "inspect", inspect)
     monkeypatch.setattr(checks, "pytest", lambda *args, **options: "1 passed")
-    monkeypatch.setattr(sweep, "tile_settings", lambda start: {"start": start, "1": "max_rows=4"})
+    monkeypatch.setattr(
+        sweep, "tile_settings", lambda start: {"start": start, "1": "max_rows=4,dense_warps=2"}
+    )
     return lambda *words: driver.main([*words, "--out", str(run.out), "--work", str(run.work)]), timed
 
 
@@ -235,6 +238,7 @@ def test_report_takes_the_winners(run, pretended, monkeypatch, capsys, is_fresh_
         for setting in shlex.split(line):
             monkeypatch.setenv(*setting.split("=", 1))
     assert main("report") == 0
+    # No dense cell was timed, so the dense tiles stay as they were.
     assert timed[-1] == ("table", "cuda", WINNER, "max_rows=4")
 
 

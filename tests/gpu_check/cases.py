@@ -5,6 +5,7 @@ DENSE = "tests/contract/test_dense_masks.py::test_"
 AGGREGATE = "tests/contract/test_aggregate.py::test_"
 
 # Each dtype, shape and set of terms is a new kernel for each pass, and takes Triton seconds to compile.
+# These compile 150 kernels, and on a GPU the stage prints its count. A rehearsal runs the first few.
 TRITON = [
     SPARSE + "any_heads_and_width[{}-8-8-gat]",
     DENSE + "any_heads_and_width[{}-4-16-gat]",

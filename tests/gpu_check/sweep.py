@@ -3,6 +3,7 @@
 import runpy
 import shlex
 from functools import partial
+from statistics import geometric_mean
 
 from tests.gpu_check import ROOT, Failed, builds, checks, timings
 from tests.gpu_check.run import TILES, Stage
@@ -118,23 +119,29 @@ class Sweep:
     def time_triton(self, name, run):
         return f"{self.time('triton', name, tiles=self.tiles[name])}: {self.tiles[name] or 'the defaults'}"
 
-    def seconds(self, backend, names):
-        stages = {name: self.run.stages[f"{backend} {name}"] for name in names}
-        return {
-            name: s["measured"]["geomean_seconds"] for name, s in stages.items() if s["result"] == "passed"
-        }
+    def seconds(self, backend, names, is_dense=False):
+        """By name, the geometric mean of the sparse or of the dense cells, for those that have one."""
+        means = {}
+        for name in names:
+            stage = self.run.stages[f"{backend} {name}"]
+            cells = stage["measured"]["cells"] if stage["result"] == "passed" else []
+            if ours := [cell["entries"]["fastgat"] for cell in cells if timings.is_dense(cell) == is_dense]:
+                means[name] = geometric_mean(entry["replay_seconds"] or entry["seconds"] for entry in ours)
+        return means
+
+    def best_tiles(self, is_dense):
+        """Sparse and dense kernels share no option, so each kind has its own winner. Untimed, it has none."""
+        seconds = self.seconds("triton", self.tiles, is_dense)
+        entries = self.tiles[fastest(seconds) if "start" in seconds else "start"].replace(" ", "").split(",")
+        return [entry for entry in entries if entry and entry.startswith("dense_") == is_dense]
 
     def winner(self, run):
         """Starts no process, so it also names the best of a sweep that ran out of time."""
-        cuda, triton = self.seconds("cuda", self.variants), self.seconds("triton", self.tiles)
-        if "start" not in cuda:
+        seconds = self.seconds("cuda", self.variants)
+        if "start" not in seconds:
             raise Failed("the start was not timed, so nothing can be compared with it")
-        options = self.variants[fastest(cuda)]
-        tiles = self.tiles[fastest(triton)] if "start" in triton else run.tiles
-        run.details |= {"options": options, "tiles": tiles}
-        gains = {"cuda": cuda, "triton": triton}
-        speedups = [f"{name} {s['start'] / s[fastest(s)]:.2f}×" for name, s in gains.items() if "start" in s]
-        variables = (
-            f"CMAKE_ARGS={shlex.quote(' '.join(builds.as_arguments(options)))} {TILES}={shlex.quote(tiles)}"
-        )
-        return f"{', '.join(speedups)} the start's speed, with\n{variables}"
+        best, tiles = fastest(seconds), ",".join(self.best_tiles(False) + self.best_tiles(True))
+        run.details |= {"options": self.variants[best], "tiles": tiles}
+        arguments = " ".join(builds.as_arguments(self.variants[best]))
+        variables = f"CMAKE_ARGS={shlex.quote(arguments)} {TILES}={shlex.quote(tiles)}"
+        return f"cuda {best}, at {seconds['start'] / seconds[best]:.2f}× the start's speed\n{variables}"

@@ -7,6 +7,7 @@ from tests.gpu_check.run import read_json
 
 # The table plans to end this long before the deadline: it starts up first, and finishes the cell it is in.
 TABLE_MARGIN = 20
+REHEARSED_TABLE_SECONDS = 120
 
 
 def benchmark_job(run, command, backend, output, *arguments, **settings):
@@ -17,6 +18,10 @@ def benchmark_job(run, command, backend, output, *arguments, **settings):
 
 def quick_job(run, backend, output, **build):
     return benchmark_job(run, "quick", backend, output, "--backend", backend, **build)
+
+
+def is_dense(cell):
+    return cell["case"]["pairs"] is not None
 
 
 def require_backend(backend, cells):
@@ -45,6 +50,8 @@ def table(run):
     output, page = run.scratch("table.json"), run.scratch("table.md")
     if (seconds := int(run.seconds_left - TABLE_MARGIN)) <= 0:
         raise Failed("no time was left")
+    if run.is_rehearsal:
+        seconds = min(seconds, REHEARSED_TABLE_SECONDS)
     try:
         run.alone(benchmark_job(run, "table", "cuda", output, "--seconds", seconds)).checked()
     finally:  # also the cells of a table that did not finish
@@ -54,5 +61,5 @@ def table(run):
         if output.exists():
             run.details["measured"] = read_json(output)
     cells = run.details["measured"]["cells"]
-    require_backend("cuda", [cell for cell in cells if cell["case"]["pairs"] is None])
+    require_backend("cuda", [cell for cell in cells if not is_dense(cell)])
     return f"{len(cells)} cells, in {run.out / page.name}"
