@@ -33,7 +33,7 @@ _TABLE = (
     replace(PRESETS["odd"], graphs=("amazon_photo",)),
 )
 # Small enough for Triton's interpreter, which takes milliseconds for each program.
-_SMALL_GRAPHS = ("synthetic-19x2", "synthetic-11x9")
+_SMALL_GRAPHS = ("synthetic-7x2", "synthetic-5x9")
 _SMALL_SHAPE = (2, 5)
 
 
