@@ -99,6 +99,11 @@ def test_tiles_multiply_halves_as_halves_and_two_programs_fit_a_multiprocessor(a
         assert 2 * 32 * kernels[name].metadata.num_warps * resources(kernels[name])["REG"] <= 65536, name
 
 
+def test_tiles_of_halves_have_registers_for_edge_terms():
+    problem = make_problem(mask(40, 50), 4, 64, dtype=torch.float16, terms=["edge_bias"], dropout=0.3)
+    assert spills(compiled(problem, 90)) == {}
+
+
 @pytest.mark.parametrize("setting", tuning.SWEEP)
 def test_every_setting_of_the_sweep_compiles_within_its_registers(setting, monkeypatch):
     tiles = tuning.parse(setting)

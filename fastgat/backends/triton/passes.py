@@ -45,8 +45,8 @@ def backward(call: Call, d_out: Tensor, d_attention: Tensor | None, grads: Input
     by_dst, by_src = call.structure.by_dst, call.structure.by_src
     given = (call.stats, view(d_out, True), view(d_attention, False))
     programs = 0 if grads.att is None else grid.programs(by_src.num_chunks, grid.numbers.num_src)
-    # Each pass in turn keeps its two kinds of partial sums in the same two parts.
-    delta, shares, *partials = scratch(
+    # Each pass in turn keeps its two kinds of partial sums in `first` and `second`.
+    delta, shares, first, second = scratch(
         grid.value,
         grid.numbers.num_dst,
         programs * grid.channels,
@@ -54,11 +54,11 @@ def backward(call: Call, d_out: Tensor, d_attention: Tensor | None, grads: Input
         max(2 * by_dst.num_chunks, by_src.num_chunks) * grid.channels,
     )
 
-    sums = (delta, grads.dst, *partials)
+    sums = (delta, grads.dst, first, second)
     grid.run(problem, by_dst, Targets(*sums, *given))
     grid.merge(by_dst, Targets(*sums), problem.att)
 
-    sums = (grads.value, grads.src, *partials)
+    sums = (grads.value, grads.src, first, second)
     per_edge = (grads.edge_term, grads.edge_bias, grads.edge_weight)
     grid.run(problem, by_src, Sources(*sums, *given, delta, None if grads.att is None else shares, *per_edge))
     grid.merge(by_src, Sources(*sums), problem.att)

@@ -32,7 +32,7 @@ class Tiles(NamedTuple):
     # Columns that a program sums. A wider head is cut into pieces, each of which computes the scores again.
     dense_columns: int = 64
     dense_registers: int = 255
-    # Tensor cores need fewer. At 128, two programs of 8 warps share a multiprocessor.
+    # Halves without edge terms need fewer. At 128, two programs of 8 warps share a multiprocessor.
     dense_half_registers: int = 128
 
 

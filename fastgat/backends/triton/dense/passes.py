@@ -50,7 +50,8 @@ class _Grid:
         self.samples = math.prod(batch)
         tiles, channels = tuning.chosen(), None if att is None else att.shape[1]
         self.shape = _shape(self.heads, width, channels, precision(self.value.dtype), tiles)
-        registers = tiles.dense_half_registers if self.value.element_size() == 2 else tiles.dense_registers
+        is_light = self.value.element_size() == 2 and all(term is None for term in call.inputs[4:])
+        registers = tiles.dense_half_registers if is_light else tiles.dense_registers
         self.options = {"num_warps": tiles.dense_warps, "maxnreg": registers, **OPTIONS}
         self.src_blocks = -(-mask.num_src // SIDE.value)
         self.dst_blocks = -(-mask.num_dst // tiles.dense_targets)
