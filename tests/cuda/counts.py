@@ -111,6 +111,7 @@ class Memory(NamedTuple):
 
 def with_allocations(function, *arguments):
     """Its result, and the bytes of each call of torch's allocator, with a minus for those freed."""
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler logs each start and stop
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         result = function(*arguments)
     return result, [event.nbytes() for event in profile.kineto_results.events() if event.name() == "[memory]"]
@@ -158,7 +159,6 @@ def main():
     parser.add_argument("--time", action="store_true")
     is_timed = parser.parse_args().time
     emulate.enter("-m", "tests.cuda.counts", *["--time"] * is_timed)
-    os.environ["KINETO_LOG_LEVEL"] = "6"  # or the profiler logs each start and stop
     torch.set_num_threads(1)
     graphs = {f"hub of {hub:,}" if hub else "no hubs": synthetic_graph(hub) for hub in (0, 1000, 20_000)}
     if is_timed:
