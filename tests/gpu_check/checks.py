@@ -10,8 +10,7 @@ from tests.gpu_check.processes import Job
 FAULT_STATUS = 99
 # One seed's accuracy has a deviation of 0.8 points about 82.9%, and so misses the mark one time in eight.
 CORA_RUNS, CORA_ACCURACY = 10, 0.82
-# A rehearsal only begins to learn. Guessing the commonest class gives 32%.
-REHEARSED_EPOCHS, REHEARSED_ACCURACY = 10, 0.5
+REHEARSED_EPOCHS = 10
 
 
 def smoke_job(run, backend, options=None):
@@ -108,13 +107,24 @@ def sanitizer(run):
 def train(run):
     if not machine.cora():
         raise Skipped("FASTGAT_DATA is not set")
-    length = ("--epochs", REHEARSED_EPOCHS) if run.is_rehearsal else ("--runs", CORA_RUNS)
-    arguments = ("-m", "fastgat", "train", machine.cora(), "--device", run.device, *length, "--json")
-    output = run.alone(run.python("cuda", *arguments, FASTGAT_BACKEND="cuda")).checked().output
-    # Warnings may stand on either side of the report.
-    run.details["report"] = report = json.JSONDecoder().raw_decode(output, ("\n" + output).index("\n{"))[0]
-    mean, least = report["test_accuracy_mean"], REHEARSED_ACCURACY if run.is_rehearsal else CORA_ACCURACY
-    summary = f"{mean:.2%} on Cora with {' '.join(map(str, length))}, through the {report['backend']} backend"
-    if report["backend"] != "cuda" or not mean >= least:
-        raise Failed(f"{summary}; it must be {least:.0%} through cuda")
+    if run.is_rehearsal:  # too short to learn much, but with the CPU's dropout, and so with its accuracy
+        ours, cpu = (accuracy(run, backend, "--epochs", REHEARSED_EPOCHS) for backend in ("cuda", "cpu"))
+        summary = f"{ours:.1%} on Cora after {REHEARSED_EPOCHS} epochs, and the CPU kernels give {cpu:.1%}"
+        is_right = ours == cpu
+    else:
+        mean = accuracy(run, "cuda", "--runs", CORA_RUNS)
+        summary = f"{mean:.2%} on Cora over {CORA_RUNS} seeds, which must average {CORA_ACCURACY:.0%}"
+        is_right = mean >= CORA_ACCURACY
+    if not is_right:
+        raise Failed(summary)
     return summary
+
+
+def accuracy(run, backend, *options):
+    arguments = ("-m", "fastgat", "train", machine.cora(), "--device", run.device, *options, "--json")
+    output = run.alone(run.python(backend, *arguments, FASTGAT_BACKEND=backend)).checked().output
+    # Warnings may stand on either side of the report.
+    run.details[backend] = report = json.JSONDecoder().raw_decode(output, ("\n" + output).index("\n{"))[0]
+    if report["backend"] != backend:
+        raise Failed(f"it trained on the {report['backend']} backend, and not on {backend}")
+    return report["test_accuracy_mean"]
