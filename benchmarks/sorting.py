@@ -1,4 +1,4 @@
-"""Find where sorting beats the other kernels on all pairs: the crossovers of fastgat/backends/sorting.py.
+"""Find where sorting beats the other kernels on all pairs: the crossovers of fastgat/backends/sorting.
 
 For each B×H×D it times forward + backward both ways at growing N, until sorting has won twice. With G = B·H,
 the two tie where G·N·(N - nodes) = pairs, and the last line fits those two constants to the ties.

@@ -1,10 +1,12 @@
-"""What every layer of the package needs to know: which extensions load, and who is watching a call."""
+"""What every layer of the package needs to know: which extensions load, and what they can read."""
 
 import importlib
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
+
+from fastgat._torch import is_zero_tensor
 
 
 def load_extension(name: str) -> tuple[Any, str | None]:
@@ -20,40 +22,20 @@ def load_extension(name: str) -> tuple[Any, str | None]:
 # Loaded after torch, so that both share one OpenMP runtime and one pool of threads.
 cpu_module, cpu_missing = load_extension("_cpu")
 
-_PLAIN = frozenset((Tensor, torch.nn.Parameter, type(None)))
-_Function = TypeVar("_Function")
 
-
-def constant_when_compiled(function: _Function) -> _Function:
-    """`torch.compiler.assume_constant_result`, which would double the time of importing torch and us."""
-    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
-    return function
-
-
-def is_traced(*tensors: Tensor | None) -> bool:
-    """Whether a compiler, a tracer or a tensor subclass must see this call as a registered operator."""
-    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() or torch._C._is_tracing():
-        return True
-    return not _PLAIN.issuperset(map(type, tensors))
-
-
-def is_transformed() -> bool:
-    """Whether `torch.func` or forward-mode differentiation is active. Both need plain torch operations."""
-    return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
-
-
-def is_addressable(tensor: Tensor) -> bool:
+def is_addressable(tensor: Tensor, alignment: int = 1) -> bool:
     """Whether a kernel finds the tensor's values from its address and strides alone."""
-    address, size = tensor.data_ptr(), tensor.element_size()
+    address, size = tensor.data_ptr(), tensor.itemsize
     # Where the storage has been freed, a view's address is just its offset.
-    return address > tensor.storage_offset() * size and address % size == 0 and not tensor.is_neg()
+    is_there = address > tensor.storage_offset() * size
+    return is_there and not (address % size or address % alignment or tensor.is_neg())
 
 
 def addressable(tensor: Tensor) -> Tensor:
     """The tensor, or a copy that `is_addressable`."""
     if is_addressable(tensor):
         return tensor
-    if tensor._is_zerotensor():
+    if is_zero_tensor(tensor):
         return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
     if tensor.numel() and not tensor.untyped_storage().nbytes():
         raise ValueError(f"a tensor of shape {list(tensor.shape)} has no memory: its storage was freed")

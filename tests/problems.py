@@ -100,7 +100,7 @@ def assert_matches_reference(problem):
     """
     on_cpu = problem.on_cpu()
     # Each device has a generator of its own, and all three must drop the same edges.
-    with mock.patch("fastgat.ops.attention.draw_seed", lambda device: draw_seed("cpu").to(device)):
+    with mock.patch("fastgat.ops.attention_call.draw_seed", lambda device: draw_seed("cpu").to(device)):
         ours = {name: result.cpu() for name, result in problem.differentiate().items()}
         with fastgat.use_backend("reference"):
             plain, exact = on_cpu.differentiate(), on_cpu.differentiate(torch.float64)

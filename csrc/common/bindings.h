@@ -99,6 +99,7 @@ inline Problem read_problem(Item item) {
   }
   p.in = read_inputs(item[5], p.is_v2());
   p.stats = read_view(item[6], 3);
+  p.sums = read_view(item[9], 3);
   p.slope_above = options[0].real();
   p.slope_below = options[1].real();
   p.is_dense = options[3].integer();

@@ -91,6 +91,7 @@ struct Problem {
   Rows by_dst, by_src;
   Inputs in;
   View stats;  // [batch, num_dst, 2, heads]: a row's shift, then 1 / its sum
+  View sums;   // [batch, num_dst, 2, heads * width]: what GAT's fast path saves, where that pays
   double slope_above, slope_below;
   DropoutRule dropout;
 

@@ -38,22 +38,21 @@ int64_t run(py::handle place, F call) {
 }
 
 void bind_attention(py::module_& m) {
-  m.def("forward", [](py::handle place, py::handle problem, py::handle out, py::handle sums) {
+  const auto bind_result = [&](const char* name, auto pass, int64_t axes) {
+    m.def(name, [=](py::handle place, py::handle problem, py::handle result) {
+      const Problem p = read_problem({problem});
+      const View view = read_view({result}, axes);
+      return run(place, [&](Context& context) { pass(context, p, view); });
+    });
+  };
+  bind_result("forward", forward, 3);
+  bind_result("weights", weights, 2);
+  m.def("backward", [](py::handle place, py::handle problem, py::handle d_out, py::handle d_attention,
+                       py::handle d_inputs) {
     const Problem p = read_problem({problem});
-    const View out_view = read_view({out}, 3), sums_view = read_view({sums}, 3);
-    return run(place, [&](Context& context) { forward(context, p, out_view, sums_view); });
-  });
-  m.def("weights", [](py::handle place, py::handle problem, py::handle attention) {
-    const Problem p = read_problem({problem});
-    const View view = read_view({attention}, 2);
-    return run(place, [&](Context& context) { weights(context, p, view); });
-  });
-  m.def("backward", [](py::handle place, py::handle problem, py::handle gradients, py::handle sums) {
-    const Problem p = read_problem({problem});
-    const Gradients grads = read_gradients({gradients}, p.is_v2());
-    const View sums_view = read_view({sums}, 3);
+    const Gradients grads = read_gradients({py::make_tuple(d_out, d_attention, d_inputs)}, p.is_v2());
     return run(place, [&](Context& context) {
-      backward_sources(context, p, grads, backward_targets(context, p, grads, sums_view));
+      backward_sources(context, p, grads, backward_targets(context, p, grads));
     });
   });
 }

@@ -86,8 +86,8 @@ struct SavingState {
     centred.scale(inverse_sum);
     all.finish(job, lane, row);
     if (lane.column >= int(job.problem.width)) return;
-    all.out.store(lane.sums(job, row, 0));
-    centred.store(lane.sums(job, row, 1));
+    all.out.store(lane.sums(job.problem, row, 0));
+    centred.store(lane.sums(job.problem, row, 1));
   }
 };
 
@@ -114,16 +114,16 @@ struct Forward : PassBase<typename V::T, Walk::kForward> {
   }
 };
 
-void forward(Context& context, const Problem& p, const View& out, const View& sums) {
+void forward(Context& context, const Problem& p, const View& out) {
   Job job = make_job(p, p.width);
-  job.result = out, job.sums = sums;
+  job.result = out;
   const dim3 grid = share_out(context, job.layout, items_of(p.by_dst), p.batch);
   with_variant<Walk::kForward>(job, [&](auto v) {
     using V = decltype(v);
     if constexpr (V::kPlain && !V::kV2) {
-      if (sums) return run_pass<Forward<V, SavingState>>(context, job, grid);
+      if (p.sums) return run_pass<Forward<V, SavingState>>(context, job, grid);
     }
-    if (sums) throw std::invalid_argument("this variant of the CUDA kernels saves no sums");
+    if (p.sums) throw std::invalid_argument("this variant of the CUDA kernels saves no sums");
     run_pass<Forward<V, ForwardState>>(context, job, grid);
   });
 }

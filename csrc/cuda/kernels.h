@@ -24,12 +24,12 @@ struct Context {
   }
 };
 
-// `sums` may be absent. Only GAT without edge terms, with a head inside one warp, can have them.
-void forward(Context& context, const Problem& problem, const View& out, const View& sums);
+// Only plain GAT, with a head inside one warp, can have `problem.sums`.
+void forward(Context& context, const Problem& problem, const View& out);
 void weights(Context& context, const Problem& problem, const View& attention);
 
 // Backward is these two in turn. The first returns what the second needs to know of each target.
-void* backward_targets(Context& context, const Problem& problem, const Gradients& grads, const View& sums);
+void* backward_targets(Context& context, const Problem& problem, const Gradients& grads);
 void backward_sources(Context& context, const Problem& problem, const Gradients& grads, void* targets);
 
 void gather(Context& context, const Gather& call, const View& out, const View& winner);

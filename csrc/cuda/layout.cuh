@@ -48,7 +48,6 @@ struct Job {
   Gradients grads;
   Gather gather;  // for `aggregate`, whose `problem` has only sizes and rows
   View result, winner;
-  View sums;  // [batch, num_dst, 2, heads * width]: what GAT's forward saves, where that pays
   Layout layout;
   Constants<float> floats;
   Constants<double> doubles;
@@ -93,8 +92,8 @@ struct Lane {
   FASTGAT_DEVICE S* stat(const View& stats, int64_t row, int which) const {
     return stats.row<S>(sample, row) + which * stats.head_stride + head;
   }
-  FASTGAT_DEVICE S* sums(const Job& job, int64_t row, int which) const {
-    return job.sums.row<S>(sample, row) + which * job.sums.head_stride + (head * job.problem.width + column);
+  FASTGAT_DEVICE S* sums(const Problem& p, int64_t row, int which) const {
+    return p.sums.row<S>(sample, row) + which * p.sums.head_stride + (head * p.width + column);
   }
   FASTGAT_DEVICE S* target(const Job& job, int64_t row) const {
     const Problem& p = job.problem;

@@ -112,8 +112,8 @@ __global__ void __launch_bounds__(kBlock) targets_from_sums(const Job job) {
       S &delta = state.shares.sum, &delta_above = state.delta_above[0];
       if (has_row && lane.column < int(p.width)) {
         const Pack<T> d_out = lane.load(job.grads.out, p.width, row, true);
-        const auto out = Wide<T>::load(lane.sums(job, row, 0)),
-                   centred = Wide<T>::load(lane.sums(job, row, 1));
+        const auto out = Wide<T>::load(lane.sums(job.problem, row, 0)),
+                   centred = Wide<T>::load(lane.sums(job.problem, row, 1));
         // An empty row has zero gradients whatever its d_out.
         if (__ldg(lane.stat(p.stats, row, 1)) != 0) {
           delta = add_dot<T>(S{}, d_out, out), delta_above = add_dot<T>(S{}, d_out, centred);
@@ -125,15 +125,15 @@ __global__ void __launch_bounds__(kBlock) targets_from_sums(const Job job) {
   }
 }
 
-void* backward_targets(Context& context, const Problem& p, const Gradients& grads, const View& sums) {
+void* backward_targets(Context& context, const Problem& p, const Gradients& grads) {
   Job job = make_job(p, p.channels);
-  job.grads = grads, job.sums = sums;
-  const dim3 grid = share_out(context, job.layout, sums ? p.by_dst.count : items_of(p.by_dst), p.batch);
+  job.grads = grads;
+  const dim3 grid = share_out(context, job.layout, p.sums ? p.by_dst.count : items_of(p.by_dst), p.batch);
   with_variant<Walk::kTargets>(job, [&](auto v) {
     using V = decltype(v);
     job.targets = context.take(p.batch * p.by_dst.count * p.heads * sizeof(Target<Sum<typename V::T>>));
     if constexpr (V::kPlain && !V::kV2) {
-      if (sums) return launch(context, grid, targets_from_sums<typename V::T>, job);
+      if (p.sums) return launch(context, grid, targets_from_sums<typename V::T>, job);
     }
     run_pass<Targets<V>>(context, job, grid);
   });

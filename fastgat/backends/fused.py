@@ -1,4 +1,4 @@
-"""What all fused backends share: laying inputs out for the kernels, and allocating their results."""
+"""What all fused backends share for attention: laying inputs out for the kernels, and allocating results."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,106 +6,98 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastgat._runtime import addressable, cpu_module
-from fastgat.backends import cpu, cpu_plain, dense
-from fastgat.backends.interface import Call, Inputs, Kernels, Options, sum_dtype
-from fastgat.backends.recycling import recycled
-from fastgat.graph.mask import Mask
-from fastgat.graph.structure import Structure
+from fastgat._runtime import addressable, cpu_module, is_addressable
+from fastgat.backends.interface import Call, Inputs, Kernels, Saving, sum_dtype
+from fastgat.backends.router import route
+from fastgat.backends.scores import SCORES
 
 _HUGE_PAGE = 2 << 20
 _PER_EDGE = Inputs._fields.index("edge_term")  # the first of the inputs that have a row for each edge
 
+Tensors = tuple[Tensor | None, ...]
 
-def forward(
-    kernels: Kernels,
-    inputs: Inputs,
-    structure: Structure | Mask,
-    options: Options,
-    seed: Tensor | None,
-    save: bool,
-    is_ready: bool = False,
-    may_save_sums: bool = False,
-) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
-    """The output, the weights if they were asked for, the softmax statistics if `save`, and `Call.sums`.
 
-    With `is_ready`, the caller knows that the inputs are laid out as the kernels need.
-    """
-    if may_save_sums or not is_ready:
-        kernels, structure, _ = _route(kernels, inputs, structure, options)
-    ready = inputs if is_ready else _lay_out(kernels, inputs, structure, options)
-    value = ready.value
+def forward(call: Call, saving: Saving) -> tuple[Tensors, Tensors]:
+    """The results, which are the output and perhaps the weights, and then `Call.stats` and `Call.sums`."""
+    given, _, options, seed = call[:4]
+    kernels, structure = route(call)
+    inputs = _lay_out(kernels, call)
+    value, num_dst = inputs.value, structure.num_dst
     *batch, _, heads, width = value.shape
-    dtype, num_dst = value.dtype, structure.num_dst
+    dtype = value.dtype
     out = allocate(value, (*batch, num_dst, heads, width), dtype)
     stats = sums = attention = None
-    if save or options.return_attention:
+    if saving or options.return_attention:
         stats = allocate(value, (*batch, num_dst, 2, heads), sum_dtype(dtype))
-    if may_save_sums and hasattr(kernels, "saves_sums") and kernels.saves_sums(ready, structure, options):
-        shape = (*batch, num_dst, 2, heads * width)
-        if kernels is cpu_plain:
-            sums = recycled(shape, lambda shape: allocate(value, shape, torch.float32))
-        else:
-            sums = allocate(value, shape, torch.float32)
-    call = Call(ready, structure, options, seed, stats, sums)
+    call = Call(inputs, structure, options, seed, stats)
+    if (
+        saving is Saving.ALL
+        and kernels.saves_sums
+        and not options.return_attention
+        and kernels.saves_sums(call)
+    ):
+        sums = allocate(value, (*batch, num_dst, 2, heads * width), torch.float32)
+        call = Call(inputs, structure, options, seed, stats, sums)
     has_work = out.numel() > 0
     if has_work:
         kernels.forward(call, out)
     if options.return_attention:
-        shape = (*batch, num_edge_ids(structure, options), heads)
-        attention = allocate(value, shape, sum_dtype(dtype), zeroed=options.is_dense)
+        attention = allocate(value, (*batch, call.num_edge_ids(), heads), sum_dtype(dtype), options.is_dense)
         if has_work:
             kernels.weights(call, attention)
         attention = attention.to(dtype)
-    return out if value is inputs.value else _unpad(out, inputs.value), attention, stats, sums
+    return (out if value is given.value else _unpad(out, given.value), attention), (stats, sums)
 
 
-def backward(
-    kernels: Kernels,
-    inputs: Inputs,
-    structure: Structure | Mask,
-    options: Options,
-    seed: Tensor | None,
-    stats: Tensor,
-    d_out: Tensor,
-    d_attention: Tensor | None,
-    needed: Sequence[bool],
-    sums: Tensor | None = None,
-) -> Inputs:
+def backward(call: Call, saved: Sequence[Any], upstream: Sequence[Any], needed: Sequence[bool]) -> list[Any]:
     """The gradient of each input that is `needed`, and None for the others."""
-    kernels, structure, is_tiled = _route(kernels, inputs, structure, options)
-    ready = _lay_out(kernels, inputs, structure, options)
+    given, _, options, seed = call[:4]
+    (stats, sums), (d_out, d_attention) = saved, upstream
+    kernels, structure = route(call, d_attention is not None)
+    inputs = _lay_out(kernels, call)
+    value, is_tiled = inputs.value, kernels.is_tiled
+    wide = sum_dtype(value.dtype)
     has_work = stats.numel() > 0
-    has_width = (True, *[inputs.att is not None] * 4, False, False)
 
-    grads: Any = [t if t is None else allocate(t, t.shape, t.dtype, not has_work) for t in ready[:_PER_EDGE]]
-    for i in range(_PER_EDGE, len(ready)):
-        tensor, given = ready[i], inputs[i]
-        if tensor is None or given is None or not needed[i]:
-            grads.append(None)
-        elif is_tiled:
-            shape = (*given.shape[:-1], tensor.shape[-1]) if has_width[i] else given.shape
-            grads.append(allocate(tensor, shape, stats.dtype, zeroed=True))
+    grads: Any = [t if t is None else allocate(t, t.shape, t.dtype, not has_work) for t in inputs[:_PER_EDGE]]
+    views = grads + [None] * (len(inputs) - _PER_EDGE)
+    grads = views.copy()
+    for i in () if inputs.is_plain() else range(_PER_EDGE, len(inputs)):
+        tensor, original = inputs[i], given[i]
+        if tensor is None or original is None or not needed[i]:
+            continue
+        if is_tiled:
+            shape = (*original.shape[:-1], tensor.shape[-1]) if _has_width(call, i) else original.shape
+            grads[i] = allocate(tensor, shape, wide, zeroed=True)
+            views[i] = grads[i].expand_as(tensor)
         else:
-            grads.append(allocate(tensor, tensor.shape, tensor.dtype, options.is_dense or not has_work))
+            grads[i] = views[i] = allocate(
+                tensor, tensor.shape, tensor.dtype, options.is_dense or not has_work
+            )
 
     if has_work:
-        d_attention = None if d_attention is None else _scores(d_attention, stats.dtype)
-        sums = None if sums is None else addressable(sums).contiguous()
-        call = Call(ready, structure, options, seed, addressable(stats).contiguous(), sums)
-        views = (
-            [g if g is None else g.expand_as(t) for g, t in zip(grads, ready, strict=True)]
-            if is_tiled
-            else grads
-        )
-        kernels.backward(call, _features(kernels, d_out), d_attention, Inputs(*views))
+        if d_out is None:
+            d_out = value.new_zeros((*stats.shape[:-2], *value.shape[-2:]))
+        d_attention = None if d_attention is None else _numbers(d_attention, wide)
+        sums = None if sums is None else _as_saved(sums, torch.float32)
+        ready = Call(inputs, structure, options, seed, _as_saved(stats, wide), sums)
+        kernels.backward(ready, _features(kernels, d_out), d_attention, Inputs._make(views))
 
-    for i, given in enumerate(inputs):
-        if given is None or not needed[i]:
+    for i, original in enumerate(given):
+        if original is None or not needed[i]:
             grads[i] = None
-        elif given is not ready[i] or is_tiled:
-            grads[i] = _fold(_unpad(grads[i], given) if has_width[i] else grads[i], given)
-    return Inputs(*grads)
+        elif original is not inputs[i] or is_tiled:
+            grads[i] = _fold(_unpad(grads[i], original) if _has_width(call, i) else grads[i], original)
+    return grads
+
+
+def shapes(call: Call) -> list[tuple[tuple[int, ...], torch.dtype] | None]:
+    """Of what `forward` returns with `Saving.NEEDED`."""
+    value, num_dst = call.inputs.value, call.structure.num_dst
+    *batch, _, heads, width = value.shape
+    attention = ((*batch, call.num_edge_ids(), heads), value.dtype) if call.options.return_attention else None
+    stats = (*batch, num_dst, 2, heads), sum_dtype(value.dtype)
+    return [((*batch, num_dst, heads, width), value.dtype), attention, stats, None]
 
 
 def allocate(like: Tensor, shape: Sequence[int], dtype: torch.dtype, zeroed: bool = False) -> Tensor:
@@ -115,10 +107,6 @@ def allocate(like: Tensor, shape: Sequence[int], dtype: torch.dtype, zeroed: boo
     if tensor.nbytes > _HUGE_PAGE and tensor.is_cpu and cpu_module:
         cpu_module.prefer_huge_pages(tensor.data_ptr(), tensor.nbytes)
     return tensor.zero_() if zeroed else tensor
-
-
-def num_edge_ids(structure: Structure | Mask, options: Options) -> int:
-    return structure.num_dst * structure.num_src if options.is_dense else structure.num_edges
 
 
 def ordered_sum(tensor: Tensor, dim: int) -> Tensor:
@@ -134,54 +122,69 @@ def ordered_sum(tensor: Tensor, dim: int) -> Tensor:
     return tensor
 
 
-def _route(
-    kernels: Any, inputs: Inputs, structure: Structure | Mask, options: Options
-) -> tuple[Any, Any, bool]:
-    is_tiled = False
-    if options.is_dense:
-        kernels, structure, is_tiled = dense.route(kernels, inputs, structure, options)
-    return (
-        cpu_plain if kernels is cpu and cpu_plain.applies(inputs, options) else kernels,
-        structure,
-        is_tiled,
-    )
+def aligned(tensor: Tensor, alignment: int, row_axes: int) -> Tensor:
+    """The tensor, or a copy if some row starts off the alignment. The axes before `row_axes` pick a row."""
+    if alignment == 1:
+        return tensor
+    offsets, size = tensor.data_ptr(), tensor.itemsize
+    for stride in tensor.stride()[:row_axes]:
+        offsets |= stride * size
+    return tensor.clone(memory_format=torch.contiguous_format) if offsets % alignment else tensor
 
 
-def _lay_out(kernels: Kernels, inputs: Inputs, structure: Structure | Mask, options: Options) -> Inputs:
-    value, src, dst, att, term, bias, weight = inputs
-    dtype = sum_dtype(value.dtype)
-    if att is not None:
+def _lay_out(kernels: Kernels, call: Call) -> Inputs:
+    """The inputs as `Call` describes them. Those that already are so stay the same objects."""
+    given = call.inputs
+    value, src, dst, att, term, bias, weight = given
+    dtype, has_channels = sum_dtype(value.dtype), SCORES[call.options.score].has_channels
+    if has_channels:
         assert src is not None and dst is not None
         src, dst = _features(kernels, src), _features(kernels, dst)
-        att = addressable(_pad(att if att.dtype is dtype else att.to(dtype), src.shape[-1])).contiguous()
     else:
-        src = _zero_scores(value, value.shape[-3]) if src is None else _scores(src, dtype)
-        dst = _zero_scores(value, structure.num_dst) if dst is None else _scores(dst, dtype)
-    if term is not None or bias is not None or weight is not None:
-        shape = (*value.shape[:-3], num_edge_ids(structure, options), value.shape[-2])
-        bias, weight = (t if t is None else _scores(t, dtype).expand(shape) for t in (bias, weight))
-        if term is not None and att is None:
-            term = _scores(term, dtype).expand(shape)
-        elif term is not None:
+        src = _zeros(value, value.shape[-3]) if src is None else _numbers(src, dtype)
+        dst = _zeros(value, call.structure.num_dst) if dst is None else _numbers(dst, dtype)
+    if att is not None:
+        att = addressable(_pad(att if att.dtype is dtype else att.to(dtype), src.shape[-1])).contiguous()
+        att = att.clone() if att.data_ptr() % kernels.alignment else att
+    if not given.is_plain():
+        shape = (*value.shape[:-3], call.num_edge_ids(), value.shape[-2])
+        bias, weight = (t if t is None else _numbers(t, dtype).expand(shape) for t in (bias, weight))
+        if term is not None and has_channels:
             term = _features(kernels, term.expand(*term.shape[:-2], shape[-1], -1)).expand(*shape, -1)
-    # One copy at most, which also lets a kernel see that GATv2's value is x_src.
-    value = src if value is inputs.src else _features(kernels, value)
+        elif term is not None:
+            term = _numbers(term, dtype).expand(shape)
+    # One copy at most, which also lets a kernel see that the value is `src`, and gather it once.
+    value = src if value is given.src else _features(kernels, value)
     return Inputs(value, src, dst, att, term, bias, weight)
 
 
+def _has_width(call: Call, index: int) -> bool:
+    """Whether that input has a last axis of D or C, which may have been padded."""
+    return index == 0 or (index <= _PER_EDGE and SCORES[call.options.score].has_channels)
+
+
 def _features(kernels: Kernels, tensor: Tensor) -> Tensor:
-    given = tensor.shape[-1]
+    given, alignment = tensor.shape[-1], kernels.alignment
     width = kernels.padded_width(given, tensor.dtype)
-    tensor = addressable(tensor if width == given else _pad(tensor, width))
-    return tensor if tensor.is_contiguous() or tensor.stride()[-2:] == (width, 1) else tensor.contiguous()
+    if width == given and tensor.is_contiguous() and is_addressable(tensor, alignment):
+        return tensor
+    tensor = addressable(_pad(tensor, width))
+    return aligned(tensor if tensor.stride()[-2:] == (width, 1) else tensor.contiguous(), alignment, -2)
 
 
-def _scores(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    tensor = addressable(tensor if tensor.dtype is dtype else tensor.to(dtype))
+def _numbers(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """For a tensor with one number for each head."""
+    if tensor.dtype is not dtype or not is_addressable(tensor):
+        tensor = addressable(tensor.to(dtype))
     return tensor if tensor.stride()[-1] <= 1 else tensor.clone(memory_format=torch.contiguous_format)
 
 
-def _zero_scores(value: Tensor, nodes: int) -> Tensor:
+def _as_saved(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """What forward allocated. If it comes as bits, it has been through hooks or a compiled program."""
+    return tensor if tensor.dtype is dtype else addressable(tensor).contiguous().view(dtype)
+
+
+def _zeros(value: Tensor, nodes: int) -> Tensor:
     return value.new_zeros((), dtype=sum_dtype(value.dtype)).expand(*value.shape[:-3], nodes, value.shape[-2])
 
 

@@ -1,67 +1,59 @@
 """What all fused backends share for `aggregate`: its forward and backward as calls of two kernels."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from fastgat._runtime import addressable
-from fastgat.backends import fused
-from fastgat.backends.interface import AggregateKernels, Gather, sum_dtype
+from fastgat.backends import fused, selection
+from fastgat.backends.interface import AggregateCall, Backend, Gather, Saving, sum_dtype
 from fastgat.graph.mask import Mask
 from fastgat.graph.structure import Structure
 
 
-def forward(
-    kernels: AggregateKernels,
-    value: Tensor,
-    weight: Tensor | None,
-    structure: Structure | Mask,
-    reduce: str,
-    save: bool,
-) -> tuple[Tensor, Tensor | None]:
-    """The output and, for "max" if `save`, the winning edges in the same shape."""
+def forward(call: AggregateCall, saving: Saving) -> tuple[tuple[Tensor], tuple[Tensor | None]]:
+    """The output and, to save for "max", the winning edges in the same shape."""
+    (value, weight), structure, (reduce, name) = call[:3]
+    kernels = selection.backend(name)
     shape = (*value.shape[:-2], structure.num_dst, value.shape[-1])
     rows = _rows(structure)
     features = _features(kernels, value, structure)
     out = fused.allocate(value, (*features.shape[:-2], rows.num_dst, features.shape[-1]), value.dtype)
-    winner = torch.empty_like(out, dtype=torch.int32) if save and reduce == "max" else None
+    winner = torch.empty_like(out, dtype=torch.int32) if saving and reduce == "max" else None
     if out.numel():
-        call = Gather(rows.by_dst, reduce, features, _weight(weight, features, structure), None, None)
-        kernels.gather(call, out, winner)
-    return _restored(out, shape), None if winner is None else _restored(winner, shape)
+        messages = Gather(rows.by_dst, reduce, features, _weight(weight, features, structure), None, None)
+        kernels.gather(messages, out, winner)
+    return (_restored(out, shape),), (None if winner is None else _restored(winner, shape),)
 
 
 def backward(
-    kernels: AggregateKernels,
-    value: Tensor | None,
-    weight: Tensor | None,
-    structure: Structure | Mask,
-    reduce: str,
-    winner: Tensor | None,
-    d_out: Tensor,
-    needed: Sequence[bool],
-) -> tuple[Tensor | None, Tensor | None]:
+    call: AggregateCall, saved: Sequence[Any], upstream: Sequence[Any], needed: Sequence[bool]
+) -> Any:
     """The gradients of value and weight, where `needed`. Only the weight's reads `value`."""
+    (value, weight), structure, (reduce, name) = call[:3]
+    kernels, (winner,), (d_out,) = selection.backend(name), saved, upstream
     rows, dtype = _rows(structure), sum_dtype(d_out.dtype)
     features = _features(kernels, d_out, structure)
     *batch, _, width = features.shape
     scale = rows.by_dst.ptr.diff().clamp_(min=1).to(dtype).reciprocal_() if reduce == "mean" else None
     if winner is not None:
         winner = addressable(_padded(_joined(winner, structure), width, -1)).contiguous()
-    call = Gather(rows.by_src, "sum", features, None, scale, winner)
+        winner = fused.aligned(winner, kernels.GENERAL.alignment, 0)
+    messages = Gather(rows.by_src, "sum", features, None, scale, winner)
     d_value = d_weight = None
     if needed[0]:
         d_value = fused.allocate(d_out, (*batch, rows.num_src, width), d_out.dtype)
         if d_value.numel():
-            kernels.gather(call._replace(weight=_weight(weight, features, structure)), d_value, None)
+            kernels.gather(messages._replace(weight=_weight(weight, features, structure)), d_value, None)
         d_value = _restored(d_value, (*d_out.shape[:-2], structure.num_src, d_out.shape[-1]))
     if needed[1]:
-        assert value is not None and weight is not None
+        assert weight is not None
         dots = fused.allocate(d_out, (*batch, rows.num_edges), dtype)
         if dots.numel():
-            kernels.edge_dots(call, _features(kernels, value, structure), dots)
+            kernels.edge_dots(messages, _features(kernels, value, structure), dots)
         if isinstance(structure, Mask):
             pairs = dots.new_zeros((*d_out.shape[:-2], weight.shape[-1]))
             dots = _by_pair(pairs, structure).index_copy_(-1, _pair_ids(structure), dots).view(pairs.shape)
@@ -69,6 +61,13 @@ def backward(
             dots = fused.ordered_sum(dots, 0).squeeze(0)
         d_weight = dots.to(weight.dtype)
     return d_value, d_weight
+
+
+def shapes(call: AggregateCall) -> list[tuple[tuple[int, ...], torch.dtype] | None]:
+    """Of what `forward` returns with `Saving.NEEDED`."""
+    value = call.inputs.value
+    shape = (*value.shape[:-2], call.structure.num_dst, value.shape[-1])
+    return [(shape, value.dtype), (shape, torch.int32) if call.options.reduce == "max" else None]
 
 
 def _rows(structure: Structure | Mask) -> Structure:
@@ -80,10 +79,11 @@ def _joined(tensor: Tensor, structure: Structure | Mask) -> Tensor:
     return tensor.flatten(0, 1) if structure.batch_shape else tensor
 
 
-def _features(kernels: AggregateKernels, tensor: Tensor, structure: Structure | Mask) -> Tensor:
-    width = kernels.padded_width(tensor.shape[-1], tensor.dtype)
+def _features(kernels: Backend, tensor: Tensor, structure: Structure | Mask) -> Tensor:
+    width = kernels.GENERAL.padded_width(tensor.shape[-1], tensor.dtype)
     tensor = addressable(_padded(_joined(tensor, structure), width, 0))
-    return tensor if tensor.stride(-1) == 1 else tensor.clone(memory_format=torch.contiguous_format)
+    tensor = tensor if tensor.stride(-1) == 1 else tensor.clone(memory_format=torch.contiguous_format)
+    return fused.aligned(tensor, kernels.GENERAL.alignment, -1)
 
 
 def _weight(weight: Tensor | None, features: Tensor, structure: Structure | Mask) -> Tensor | None:

@@ -5,6 +5,9 @@ there and on the head axis. Their edge axis is indexed by edge id: the position 
 or i * N_src + j on a dense graph.
 """
 
+import enum
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -14,15 +17,19 @@ from fastgat.graph.structure import Rows
 
 
 class Inputs(NamedTuple):
-    """The differentiable arguments of attention. `att` tells GATv2 (second shape) from GAT (first)."""
+    """The differentiable arguments of attention. The second shapes are those of a score with channels."""
 
     value: Tensor  # [N_src, H, D]
-    src: Tensor | None  # score_src [N_src, H], or x_src [N_src, H, C]
-    dst: Tensor | None  # score_dst [N_dst, H], or x_dst [N_dst, H, C]
-    att: Tensor | None  # None, or [H, C], never batched
-    edge_term: Tensor | None  # edge_score [E, H], or edge_feat [E, H, C]
+    src: Tensor | None  # [N_src, H], or [N_src, H, C]
+    dst: Tensor | None  # [N_dst, H], or [N_dst, H, C]
+    att: Tensor | None  # [H, C], never batched
+    edge_term: Tensor | None  # [E, H], or [E, H, C]
     edge_bias: Tensor | None  # [E, H]
     edge_weight: Tensor | None  # [E, H]
+
+    def is_plain(self) -> bool:
+        """Whether no input has a row for each edge. "Plain" means this everywhere."""
+        return self.edge_term is None and self.edge_bias is None and self.edge_weight is None
 
 
 class Options(NamedTuple):
@@ -31,42 +38,81 @@ class Options(NamedTuple):
     dropout: float
     is_dense: bool
     return_attention: bool
+    score: str  # a name in scores.py
+    backend: str
+
+
+class Saving(enum.IntEnum):
+    """What forward keeps for backward."""
+
+    NOTHING = 0
+    NEEDED = 1  # of shapes that do not depend on the number of edges, as a compiler asks
+    ALL = 2  # also what only spares backward some work
 
 
 class Call(NamedTuple):
-    """One attention problem as the kernels see it. Tensors have a batch axis exactly if `value` has.
+    """One attention problem, from the public operator down to the launch.
 
-    Features (value, x_src, x_dst, edge_feat and their gradients) have value's dtype, and the H × width
-    elements of each node or edge are contiguous. All else has the sum dtype, and a head stride of 0 or 1.
-    Batch and row strides are arbitrary, 0 included. `inputs.src` and `inputs.dst` are never None.
+    `fused.py` lays it out for the kernels. Their tensors then have a batch axis exactly if `value` has.
+    Features (value, what has channels, and their gradients) have value's dtype, and the H × width elements of
+    each node or edge are contiguous. All else has the sum dtype, and a head stride of 0 or 1. Batch and row
+    strides are arbitrary, 0 included. `inputs.src` and `inputs.dst` are never None.
     """
 
     inputs: Inputs
-    structure: Any  # a Structure; for tiled kernels a Mask, whose batch axis may be absent
+    structure: (
+        Any  # a Structure or a Mask. Of the kernels only tiles get a Mask, perhaps without a batch axis
+    )
     options: Options
     seed: Tensor | None  # one int64 on the device; None without dropout
-    stats: Tensor | None  # [N_dst, 2, H]: each row's shift, and 1 / its sum of exp(score - shift), or 0
-    sums: Tensor | None = None  # [N_dst, 2, H * D]: what else forward may save; see cpu_plain.py
+    stats: Tensor | None = None  # [N_dst, 2, H]: a row's shift, and 1 / its sum of exp(score - shift), or 0
+    sums: Tensor | None = None  # [N_dst, 2, H * D] in float32: see `Kernels.saves_sums`
+
+    def num_edge_ids(self) -> int:
+        structure = self.structure
+        return structure.num_dst * structure.num_src if self.options.is_dense else structure.num_edges
 
 
-class Kernels(Protocol):
-    """A fused backend. Its functions fill contiguous tensors; on a dense graph, per-edge ones are zeroed.
+@dataclass(eq=False)
+class Kernels:
+    """Attention's kernels. They fill contiguous tensors. A dense graph's per-edge ones are zeroed."""
 
-    Tiled kernels differ in one thing. Their gradients of edge terms have the sum dtype, and stride 0 along
-    the batch or head axis where the input was shared: they add to these, in a fixed order.
-    """
+    # (call, out): fills `out` and, unless they are None, `call.stats` and `call.sums`.
+    forward: Callable[[Call, Tensor], None]
+    # (call, attention): fills attention [edge ids, H], in the sum dtype, from `call.stats`.
+    weights: Callable[[Call, Tensor], None]
+    # (call, d_out, d_attention, grads): fills `grads`, shaped like `call.inputs`. Per-edge ones may be None.
+    backward: Callable[[Call, Tensor, Tensor | None, Inputs], None]
+    # The D or C, at least 1, to which features of a dtype are padded with zeros.
+    padded_width: Callable[[int, torch.dtype], int] = lambda width, dtype: width or 1
+    # Each row of features starts at a multiple of this many bytes.
+    alignment: int = 1
+    # Whether they can take a call that is not yet laid out, and are the faster choice for it.
+    applies: Callable[[Call], bool] = lambda call: True
+    # Whether forward should fill `call.sums`. Backward must give the same bits without them.
+    saves_sums: Callable[[Call], bool] | None = None
+    # Tiles differ in one thing. Their gradients of edge terms have the sum dtype, and stride 0 along the
+    # batch or head axis where the input was shared: they add to these, in a fixed order.
+    is_tiled: bool = False
 
-    def padded_width(self, width: int, dtype: torch.dtype) -> int:
-        """The D or C, at least 1, to which features are padded with zeros."""
 
-    def forward(self, call: Call, out: Tensor) -> None:
-        """Fill `out` and, unless it is None, `call.stats`."""
+class AggregateInputs(NamedTuple):
+    value: Tensor  # [N_src, F]
+    edge_weight: Tensor | None  # [E]
 
-    def weights(self, call: Call, attention: Tensor) -> None:
-        """Fill attention [edge ids, H], in the sum dtype, from `call.stats`."""
 
-    def backward(self, call: Call, d_out: Tensor, d_attention: Tensor | None, grads: Inputs) -> None:
-        """Fill `grads`, which are shaped like `call.inputs`. Those of edge terms may be None."""
+class AggregateOptions(NamedTuple):
+    reduce: str
+    backend: str
+
+
+class AggregateCall(NamedTuple):
+    """One call of `aggregate`. `fused_aggregate.py` turns it into `Gather`s."""
+
+    inputs: AggregateInputs
+    structure: Any  # a Structure or a Mask
+    options: AggregateOptions
+    seed: None = None
 
 
 class Gather(NamedTuple):
@@ -86,10 +132,15 @@ class Gather(NamedTuple):
     chosen: Tensor | None  # [neighbours, F], int32, contiguous
 
 
-class AggregateKernels(Protocol):
-    """What a fused backend adds for `aggregate`. Its functions fill contiguous tensors, in a fixed order."""
+class Backend(Protocol):
+    """The package of a fused backend. Its functions fill contiguous tensors, in a fixed order."""
 
-    def padded_width(self, width: int, dtype: torch.dtype) -> int: ...
+    GENERAL: Kernels  # for any call on a sparse graph. `gather` and `edge_dots` share their layout
+    ADDITIVE: Kernels | None  # GAT's fast path, for plain calls on a sparse graph
+    TILES: Kernels | None  # for dense graphs
+
+    def missing(self, device_type: str) -> str | None:
+        """Why it cannot run on that type of device, or None."""
 
     def gather(self, call: Gather, out: Tensor, winner: Tensor | None) -> None:
         """Reduce each row's messages into out [rows, F], of the features' dtype. An empty row gives 0.

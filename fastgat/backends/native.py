@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from fastgat.backends.interface import Call, Gather, dropout_rule
+from fastgat.backends.scores import SCORES
 from fastgat.graph.mask import Mask
 
 DTYPES = {torch.float32: 0, torch.float64: 1, torch.float16: 2, torch.bfloat16: 3}
@@ -16,12 +17,12 @@ REDUCTIONS = {"sum": 0, "mean": 1, "max": 2}
 
 def problem(call: Call) -> tuple[Any, ...]:
     """A `Call` as the modules' struct `Problem`."""
-    inputs, graph, options, seed, stats, _ = call
-    value, att = inputs.value, inputs.att
+    inputs, graph, options, seed, stats, sums = call
+    value = inputs.value
     rows = None if isinstance(graph, Mask) else graph
     rule = None if seed is None else (seed.data_ptr(), *dropout_rule(options.dropout))
-    channels = 0 if att is None else att.shape[1]
-    return DTYPES[value.dtype], value.shape, graph.num_dst, channels, rows, inputs, stats, options, rule
+    channels = inputs.src.shape[-1] if SCORES[options.score].has_channels else 0  # type: ignore[union-attr]
+    return DTYPES[value.dtype], value.shape, graph.num_dst, channels, rows, inputs, stats, options, rule, sums
 
 
 def gather(call: Gather) -> tuple[Any, ...]:

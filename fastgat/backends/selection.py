@@ -7,14 +7,14 @@ import os
 import threading
 import warnings
 from collections.abc import Iterator
-from typing import Any
+from typing import cast
 
 import torch
 
-from fastgat._runtime import constant_when_compiled
+from fastgat._torch import constant_when_compiled
+from fastgat.backends.interface import Backend
 
-# In order of preference. Each but the reference is a module of this package with the functions of
-# `interface.Kernels` and `missing(device_type)`.
+# In order of preference. Each but the reference is a folder of this package, and an `interface.Backend`.
 FUSED = ("cpu", "cuda", "triton")
 NAMES = (*FUSED, "reference")
 
@@ -35,12 +35,12 @@ _request = _Request()
 
 
 @functools.cache
-def kernels(name: str) -> Any:
-    return importlib.import_module(f"fastgat.backends.{name}")
+def backend(name: str) -> Backend:
+    return cast(Backend, importlib.import_module(f"fastgat.backends.{name}"))
 
 
 def _missing(name: str, device_type: str) -> str | None:
-    return None if name == "reference" else kernels(name).missing(device_type)
+    return None if name == "reference" else backend(name).missing(device_type)
 
 
 def backend_status() -> dict[str, str | None]:

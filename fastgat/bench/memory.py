@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 
 from fastgat._memory import proc_field
-from fastgat.backends import default_backend, recycling, use_backend
+from fastgat.backends import default_backend, use_backend
 from fastgat.bench.case import Case
 from fastgat.bench.contenders import CONTENDERS
 from fastgat.bench.contenders.base import Skipped
@@ -89,7 +89,6 @@ def peak_bytes(step: Step, device: str) -> int:
     # With a mapping for each tensor, the resident size follows the live tensors and not the heap's holes.
     libc.mallopt(_M_MMAP_THRESHOLD, _OWN_MAPPING_BYTES)
     _warm_up(step, device)
-    recycling.clear()
     libc.malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")  # Resets the high-water mark to the resident size.
     before = _high_water_mark()

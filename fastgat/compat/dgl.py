@@ -11,7 +11,7 @@ import torch
 from dgl.nn import pytorch as stock
 from torch import Tensor, nn
 
-from fastgat._runtime import is_traced, is_transformed
+from fastgat._torch import is_traced, is_transformed
 from fastgat.compat.parts import add_to, heads_of, is_plain, scores_only, values_and_scores
 from fastgat.graph import Graph, as_graph
 from fastgat.nn.edges import check_edge_rows

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
-from fastgat._runtime import is_traced, is_transformed
+from fastgat._torch import is_traced, is_transformed
 from fastgat.nn.projection import project, project_and_score, score_matrix
 
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fastgat._runtime import describe
+from fastgat._torch import never_compiled
 
 
 def is_scipy(adj: object) -> bool:
@@ -33,7 +34,7 @@ def is_edge(values: Tensor, positive: bool) -> Tensor:
     return values > 0 if positive else values != 0
 
 
-@torch._disable_dynamo  # torch.compile fails on the values of a sparse tensor
+@never_compiled  # torch.compile fails on the values of a sparse tensor
 def sparse_edges(adj: Any, positive: bool) -> tuple[Tensor, Tensor]:
     """The edges [2, E] of a sparse adjacency by row, and which of its coalesced entries they are."""
     if isinstance(adj, Tensor):

@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastgat._runtime import describe, is_traced, is_transformed
+from fastgat._runtime import describe
+from fastgat._torch import is_traced, is_transformed
 from fastgat.graph import cache, plan
 from fastgat.graph.structure import MAX_COUNT, Structure, sort_edges
 

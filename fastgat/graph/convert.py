@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastgat._runtime import describe, is_traced, is_transformed
+from fastgat._runtime import describe
+from fastgat._torch import is_traced, is_transformed
 from fastgat.graph import cache
 from fastgat.graph.adjacency import check_adjacency, is_scipy
 from fastgat.graph.graph import Graph, edge_graph, mask_graph, matrix_graph

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.utils._pytree as pytree
 from torch import Tensor
 
 from fastgat._runtime import describe
+from fastgat._torch import pytree
 from fastgat.graph.adjacency import check_adjacency, sparse_edges
 from fastgat.graph.build import build
 from fastgat.graph.mask import Mask, pack

@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastgat._runtime import addressable, cpu_module, describe, is_traced, is_transformed
+from fastgat._runtime import addressable, cpu_module, describe
+from fastgat._torch import is_traced, is_transformed
 from fastgat.graph import cache
 from fastgat.graph.adjacency import is_edge
 from fastgat.graph.structure import Structure, check_edge_count, sort_edges

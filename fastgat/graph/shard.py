@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from fastgat._runtime import describe
+from fastgat._torch import never_compiled
 from fastgat.graph.graph import Graph
 
 
@@ -37,7 +38,7 @@ class Shard(Graph):
         """The rows that this rank sends in an exchange. It receives `len(remote_nodes)`."""
         return len(self._routes.sent)
 
-    @torch._disable_dynamo
+    @never_compiled
     def fetch(self, x: Tensor, dim: int = 0, *, name: str = "x") -> Tensor:
         """`x`, whose axis `dim` follows `nodes`, with the rows of `remote_nodes` appended. Differentiable."""
         if not isinstance(x, Tensor) or x.layout != torch.strided:

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fastgat._torch import never_compiled
 from fastgat.graph import Graph
 from fastgat.graph.mask import Mask
 from fastgat.graph.shard import Shard
@@ -28,7 +29,7 @@ class NeighborLSTM(nn.Module):
         for parameter in self.parameters():
             nn.init.uniform_(parameter, -bound, bound)
 
-    @torch._disable_dynamo  # The number of steps depends on the edges.
+    @never_compiled  # The number of steps depends on the edges.
     def forward(self, x: Tensor, graph: Graph) -> Tensor:
         gates = project(x, self.weight_ih, self.bias)  # once for each node, not for each edge
         if isinstance(graph, Shard):

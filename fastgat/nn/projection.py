@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastgat._runtime import is_traced, is_transformed
+from fastgat._torch import is_traced, is_transformed
 from fastgat.backends import selection
 from fastgat.graph import Graph
 from fastgat.graph.graph import edge_graph

@@ -1,19 +1,37 @@
 """The public aggregation operator."""
 
 import math
+from collections.abc import Callable
+from typing import Any
 
-import torch
 from torch import Tensor
 
-from fastgat._runtime import is_traced, is_transformed
-from fastgat.backends import fused_aggregate, reference_aggregate, selection
+from fastgat.backends import fused_aggregate, selection
+from fastgat.backends.interface import AggregateCall, AggregateInputs, AggregateOptions, sum_dtype
+from fastgat.backends.reference import aggregation
 from fastgat.graph import Graph
 from fastgat.graph.mask import Mask
 from fastgat.graph.shard import Shard
 from fastgat.graph.structure import Structure
-from fastgat.ops.aggregate_autograd import FusedAggregate
-from fastgat.ops.checks import check_aggregate
+from fastgat.ops.checks import check_aggregate, fits_aggregate
+from fastgat.ops.differentiable import Operation, bind
+from fastgat.ops.registry import register
 
+AGGREGATE = register(
+    Operation(
+        "aggregate",
+        AggregateCall,
+        AggregateInputs,
+        AggregateOptions,
+        num_results=1,
+        num_saved=1,
+        reference=aggregation.aggregate,
+        forward=fused_aggregate.forward,
+        backward=fused_aggregate.backward,
+        shapes=fused_aggregate.shapes,
+        fits=fits_aggregate,
+    )
+)
 REDUCTIONS = ("sum", "mean", "max")
 
 
@@ -50,24 +68,22 @@ def aggregate(
 
     if graph is not None:
         structure = graph._structure
-        out = _run(
+        out = _bound(
             value, weight, structure.for_batch(batch) if isinstance(structure, Mask) else structure, reduce
-        )
+        )()[0]
     elif weight is not None:
-        out = _run(value, weight, Mask.all_pairs(num_src, num_dst, device), reduce)
-    else:  # Every target gets the same row, so it is computed once and handed out.
-        row = _run(value, None, Mask.all_pairs(num_src, 1, device), reduce)
-        out = _run(row, None, Mask.all_pairs(1, num_dst, device), "sum")
+        out = _bound(value, weight, Mask.all_pairs(num_src, num_dst, device), reduce)()[0]
+    else:
+        # Every target gets the same row, so it is computed once and handed out. The row's gradient is a sum
+        # over all targets, which a half type could not hold.
+        wide = value.to(sum_dtype(value.dtype))
+        row = _bound(wide, None, Mask.all_pairs(num_src, 1, device), reduce)()[0]
+        out = _bound(row, None, Mask.all_pairs(1, num_dst, device), "sum")()[0].to(value.dtype)
     return out.unflatten(0, batch) if len(batch) > 1 else out
 
 
-def _run(value: Tensor, weight: Tensor | None, structure: Structure | Mask, reduce: str) -> Tensor:
-    backend = selection.select("cpu" if value.is_cpu else value.device.type)
-    if backend == "reference" or is_transformed():
-        return reference_aggregate.aggregate(value, weight, structure, reduce)
-    if is_traced(value, weight):
-        return torch.ops.fastgat.aggregate(value, weight, structure.tensors(), backend, reduce)[0]
-    kernels = selection.kernels(backend)
-    if torch.is_grad_enabled() and (value.requires_grad or (weight is not None and weight.requires_grad)):
-        return FusedAggregate.apply(value, weight, (kernels, structure, reduce))
-    return fused_aggregate.forward(kernels, value, weight, structure, reduce, False)[0]
+def _bound(
+    value: Tensor, weight: Tensor | None, structure: Structure | Mask, reduce: str
+) -> Callable[[], Any]:
+    options = AggregateOptions(reduce, selection.select("cpu" if value.is_cpu else value.device.type))
+    return bind(AGGREGATE, AggregateCall(AggregateInputs(value, weight), structure, options))

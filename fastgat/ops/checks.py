@@ -9,16 +9,19 @@ import torch
 from torch import Tensor
 
 from fastgat._runtime import describe
-from fastgat.backends.interface import Inputs, sum_dtype
+from fastgat.backends.interface import AggregateCall, Call, Inputs, sum_dtype
+from fastgat.backends.scores import SCORES, Score
 from fastgat.graph import Graph
+from fastgat.graph.mask import Mask
 
 _FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 
 
 def check_number(number: Any, name: str) -> float:
-    if not isinstance(number, (float, int)) and not isinstance(number, numbers.Real):
-        raise TypeError(f"{name} must be a number, got {describe(number)}")
-    number = float(number)
+    if type(number) is not float:
+        if not isinstance(number, (float, int)) and not isinstance(number, numbers.Real):
+            raise TypeError(f"{name} must be a number, got {describe(number)}")
+        number = float(number)
     if not -math.inf < number < math.inf:
         raise ValueError(f"{name} must be finite, got {number}")
     return number
@@ -42,48 +45,88 @@ def check_features(tensor: Any, name: str, axes: str, dims: int = 3) -> None:
         raise ValueError(f"{name} must have shape [..., {axes}], got {list(tensor.shape)}")
 
 
-def check_inputs(inputs: Inputs, graph: Graph | None, value_name: str) -> tuple[Inputs, int]:
-    """The inputs, cast where autocast is on, and the number of targets. `value` has been checked."""
+def value_name_of(score: Score, inputs: Inputs) -> str:
+    return score.src if score.has_channels and inputs.value is inputs.src else "value"
+
+
+def check_inputs(score: Score, inputs: Inputs, graph: Graph | None) -> tuple[Inputs, int, list[int]]:
+    """The inputs, cast where autocast is on, the number of targets, and the leading dimensions."""
     value, src, dst, att, term, bias, weight = inputs
+    has_channels, value_name = score.has_channels, value_name_of(score, inputs)
+    channels: tuple[int, ...] = ()
+    if has_channels:
+        check_features(src, score.src, "N_src, H, C")
+        check_features(dst, score.dst, "N_dst, H, C")
+        channels = (src.shape[-1],)  # type: ignore[union-attr]
+    check_features(value, value_name, "N_src, H, D")
     *batch, num_src, heads, _ = value.shape
-    v2 = att is not None
-    src_name, dst_name, term_name = _V2_NAMES if v2 else _GAT_NAMES
-    width = (src.shape[-1],) if v2 and src is not None else ()
     if graph is not None:
         check_graph(graph, value, value_name)
     if src is not None:
-        src = _match(src, src_name, value, value_name, v2)
-        if src.shape != (shape := (*batch, num_src, heads, *width)):
-            raise _shape_error(src, src_name, shape, "..., N_src, H" + ", C" * v2)
-    if att is not None:
-        att = _match(att, "att", value, value_name, False)
-        if att.shape != (shape := (heads, *width)):
-            raise _shape_error(att, "att", shape, "H, C")
+        src = _match(src, score.src, value, value_name, has_channels)
+        if src.shape != (shape := (*batch, num_src, heads, *channels)):
+            raise _shape_error(src, score.src, shape, "..., N_src, H" + ", C" * has_channels)
+    if score.att:
+        if not isinstance(att, Tensor):
+            raise TypeError(f"{score.att} must be a tensor of shape [H, C], got {describe(att)}")
+        att = _match(att, score.att, value, value_name, False)
+        if att.shape != (shape := (heads, *channels)):
+            raise _shape_error(att, score.att, shape, "H, C")
     if dst is not None:
-        dst = _match(dst, dst_name, value, value_name, v2)
-    if term is not None:
-        term = _match(term, term_name, value, value_name, v2)
-    if bias is not None:
-        bias = _match(bias, "edge_bias", value, value_name, False)
-    if weight is not None:
-        weight = _match(weight, "edge_weight", value, value_name, False)
+        dst = _match(dst, score.dst, value, value_name, has_channels)
+    is_plain, term_name = inputs.is_plain(), score.edge_term or ""
+    if not is_plain:
+        term = None if term is None else _match(term, term_name, value, value_name, has_channels)
+        bias = None if bias is None else _match(bias, "edge_bias", value, value_name, False)
+        weight = None if weight is None else _match(weight, "edge_weight", value, value_name, False)
 
     if graph is None:
-        num_dst = _all_pairs_targets(num_src, ((dst, 2 + v2), (term, 3 + v2), (bias, 3), (weight, 3)))
+        axes = ((dst, 2 + has_channels), (term, 3 + has_channels), (bias, 3), (weight, 3))
+        num_dst = _all_pairs_targets(num_src, axes)
     else:
-        num_dst = graph.num_dst
-    if dst is not None and dst.shape != (shape := (*batch, num_dst, heads, *width)):
-        raise _shape_error(dst, dst_name, shape, "..., N_dst, H" + ", C" * v2)
-    if term is not None or bias is not None or weight is not None:
+        num_dst = graph._structure.num_dst
+    if dst is not None and dst.shape != (shape := (*batch, num_dst, heads, *channels)):
+        raise _shape_error(dst, score.dst, shape, "..., N_dst, H" + ", C" * has_channels)
+    if not is_plain:
         edges = (num_dst, num_src) if graph is None or graph.is_dense else (graph.num_edges,)
-        for tensor, name, tail in (
-            (term, term_name, width),
-            (bias, "edge_bias", ()),
-            (weight, "edge_weight", ()),
-        ):
+        per_edge = ((term, term_name, channels), (bias, "edge_bias", ()), (weight, "edge_weight", ()))
+        for tensor, name, tail in per_edge:
             if tensor is not None:
                 _check_edge_shape(tensor, name, batch, edges, heads, tail)
-    return Inputs(value, src, dst, att, term, bias, weight), num_dst
+    return Inputs(value, src, dst, att, term, bias, weight), num_dst, batch
+
+
+def fits_attention(call: Call) -> bool:
+    """What `check_inputs` makes sure of, for the flattened call of a recorded program."""
+    (value, src, dst, att, term, bias, weight), structure = call.inputs, call.structure
+    *batch, num_src, heads, _ = value.shape
+    has_channels = SCORES[call.options.score].has_channels
+    channels = src.shape[-1:] if has_channels and src is not None else ()
+    edges = call.num_edge_ids()
+    return (
+        num_src == structure.num_src
+        and (not isinstance(structure, Mask) or structure.fits(batch))
+        and (att is None or att.shape == (heads, *channels))
+        and (src is None or src.shape == (*batch, num_src, heads, *channels))
+        and (dst is None or dst.shape == (*batch, structure.num_dst, heads, *channels))
+        and (term is None or term.shape[-2 - has_channels] == edges)
+        and (term is None or not has_channels or term.shape[-1:] == channels)
+        and all(t is None or t.shape[-2] == edges for t in (bias, weight))
+        and (not has_channels or all(t is None or t.dtype == value.dtype for t in (src, dst, term)))
+    )
+
+
+def fits_aggregate(call: AggregateCall) -> bool:
+    """Likewise for `check_aggregate`."""
+    (value, weight), structure = call.inputs, call.structure
+    *batch, num_src, _ = value.shape
+    edges = structure.num_dst * num_src if isinstance(structure, Mask) else structure.num_edges
+    return (
+        num_src == structure.num_src
+        and len(batch) < 2
+        and (not isinstance(structure, Mask) or structure.fits(batch))
+        and (weight is None or weight.shape in ((edges,), (*batch, edges)))
+    )
 
 
 def check_aggregate(value: Tensor, graph: Graph | None, weight: Any) -> tuple[Tensor | None, int]:
@@ -104,10 +147,6 @@ def check_aggregate(value: Tensor, graph: Graph | None, weight: Any) -> tuple[Te
                 f"{list(edges)}{leading}, got {list(weight.shape)}"
             )
     return weight, num_dst
-
-
-_GAT_NAMES = ("score_src", "score_dst", "edge_score")
-_V2_NAMES = ("x_src", "x_dst", "edge_feat")
 
 
 def _check_layout(tensor: Tensor, name: str) -> None:
@@ -142,9 +181,9 @@ def check_graph(graph: Any, value: Tensor, value_name: str, axis: int = -3) -> N
             f"graph must be a Graph or None, got {describe(graph)}: "
             "make one with Graph.from_edge_index or Graph.from_adjacency"
         )
-    if graph.device != value.device:
+    if not (graph._given.is_cpu and value.is_cpu) and graph.device != value.device:
         raise ValueError(f"graph is on {graph.device}, but {value_name} is on {value.device}: use graph.to")
-    if graph.num_src != value.shape[axis]:
+    if graph._structure.num_src != value.shape[axis]:
         raise ValueError(
             f"{value_name} of shape {list(value.shape)} has {value.shape[axis]} sources on its "
             f"{'third' if axis == -3 else 'second'} axis from the end, but graph has {graph.num_src}"

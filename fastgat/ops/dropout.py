@@ -1,17 +1,34 @@
 """Dropout of input features. torch's own draws one number at a time on the CPU, and stores its mask."""
 
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from fastgat._runtime import cpu_module, is_transformed
+from fastgat._runtime import cpu_module
+from fastgat._torch import never_compiled
 from fastgat.backends import cpu, reference, selection
-from fastgat.backends.interface import sum_dtype
+from fastgat.backends.interface import Saving, sum_dtype
 from fastgat.backends.native import DTYPES
-from fastgat.ops.autograd import needs_reference
 from fastgat.ops.checks import check_rate
+from fastgat.ops.differentiable import Operation, bind
 from fastgat.ops.registry import register
+
+
+class _Inputs(NamedTuple):
+    x: Tensor
+
+
+class _Options(NamedTuple):
+    rate: float
+    backend: str
+
+
+class _Call(NamedTuple):
+    inputs: _Inputs
+    structure: None
+    options: _Options
+    seed: Tensor
 
 
 def draw_seed(device: torch.device) -> Tensor:
@@ -28,17 +45,15 @@ def feature_dropout(x: Tensor, p: float, training: bool = True) -> Tensor:
     if not _has_kernel(x):
         # Torch hands an empty tensor back. A new one keeps an empty shard's exchanges in step.
         return torch.nn.functional.dropout(x, p) if x.numel() else x.clone()
-    seed = draw_seed(x.device)
-    if is_transformed() or selection.select("cpu") == "reference":
-        return _reference(x, seed, p)
-    return torch.ops.fastgat.drop_elements(x, seed, p)
+    call = _Call(_Inputs(x), None, _Options(float(p), selection.select("cpu")), draw_seed(x.device))
+    return bind(DROP_ELEMENTS, call)()[0]  # type: ignore[return-value]
 
 
 def _has_kernel(x: Tensor) -> bool:
     return x.is_cpu and cpu_module is not None and x.dtype in DTYPES
 
 
-@torch._disable_dynamo  # torch.compile fails on the values of a sparse tensor
+@never_compiled  # torch.compile fails on the values of a sparse tensor
 def _drop_stored(x: Tensor, p: float) -> Tensor:
     if x.layout == torch.sparse_csr:
         values = feature_dropout(x.values(), p)
@@ -56,31 +71,30 @@ def drop_at(values: Tensor, positions: Tensor, seed: Tensor, p: float) -> Tensor
     return (values * keep.view(values.shape)).to(values.dtype)
 
 
-def _reference(x: Tensor, seed: Tensor, p: float) -> Tensor:
-    return drop_at(x, torch.arange(x.numel(), device=x.device), seed, p)
+def _reference(call: _Call) -> tuple[Tensor]:
+    x = call.inputs.x
+    return (drop_at(x, torch.arange(x.numel(), device=x.device), call.seed, call.options.rate),)
 
 
-def _drop_elements(x: Tensor, seed: Tensor, p: float) -> Tensor:
+def _forward(call: _Call, saving: Saving) -> tuple[tuple[Tensor], tuple[()]]:
     # An exported program may since have moved to another device.
-    return (cpu.drop_elements if _has_kernel(x) and seed.is_cpu else _reference)(x, seed, p).contiguous()
+    x = call.inputs.x
+    out = cpu.drop_elements(x, call.seed, call.options.rate) if _has_kernel(x) else _reference(call)[0]
+    return (out.contiguous(),), ()
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(inputs[1])
-    ctx.p = inputs[2]
-
-
-def _gradient(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-    drop = _reference if needs_reference(grad) else torch.ops.fastgat.drop_elements
-    return drop(grad, ctx.saved_tensors[0], ctx.p), None, None
-
-
-register(
-    "drop_elements",
-    "(Tensor x, Tensor seed, float p) -> Tensor",
-    kernel=_drop_elements,
-    fake=lambda x, seed, p: x.new_empty(x.shape),
-    plain=_reference,
-    save=_save,
-    gradients=_gradient,
+DROP_ELEMENTS = register(
+    Operation(
+        "drop_elements",
+        _Call,
+        _Inputs,
+        _Options,
+        num_results=1,
+        num_saved=0,
+        reference=_reference,
+        forward=_forward,
+        backward=None,
+        shapes=lambda call: [(call.inputs.x.shape, call.inputs.x.dtype)],
+        fits=lambda call: True,
+    )
 )

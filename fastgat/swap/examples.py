@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map
 
 from fastgat._runtime import describe
+from fastgat._torch import pytree
 from fastgat.swap.plan import Plan
 from fastgat.swap.reach import PLAIN
 from fastgat.swap.sandbox import Snapshot, clone, isolated
@@ -20,7 +20,7 @@ def uncovered(model: nn.Module, inputs: tuple[Any, ...], plans: dict[int, Plan])
 
     The run ends where the model needs a tensor's values. Nothing is said of the layers beyond.
     """
-    if not plans or not all(isinstance(leaf, (Tensor, *PLAIN)) for leaf in tree_leaves(inputs)):
+    if not plans or not all(isinstance(leaf, (Tensor, *PLAIN)) for leaf in pytree.tree_leaves(inputs)):
         return {}  # other objects cannot be made small
     reasons: dict[int, str] = {}
     covered = set()
@@ -39,7 +39,7 @@ def uncovered(model: nn.Module, inputs: tuple[Any, ...], plans: dict[int, Plan])
         twin, copies = clone(model, _stand_in)
         for key in plans.keys() & copies.keys():
             copies[key].forward = functools.partial(forward, key, copies[key])
-        snapshot, inputs = Snapshot(twin), tree_map(to_meta, inputs)
+        snapshot, inputs = Snapshot(twin), pytree.tree_map(to_meta, inputs)
         try:
             with Shapes():
                 twin(*inputs)

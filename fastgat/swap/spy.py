@@ -11,7 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map
+
+from fastgat._torch import pytree
 
 
 class Refusal(BaseException):
@@ -102,7 +103,9 @@ class Spy(TorchFunctionMode):
             result = self._drop(func, args, kwargs)
         elif self._widen and (func is Tensor.float or any(leaf is torch.float32 for leaf in leaves)):
             self.casts = True
-            args, kwargs = tree_map(lambda a: torch.float64 if a is torch.float32 else a, (args, kwargs))
+            args, kwargs = pytree.tree_map(
+                lambda a: torch.float64 if a is torch.float32 else a, (args, kwargs)
+            )
             result = _call_on("cpu", Tensor.double if func is Tensor.float else func, args, kwargs)
         else:
             self._note(name, args, kwargs)
@@ -152,7 +155,7 @@ class Shapes(TorchFunctionMode):
     """Runs every call on meta tensors, which have a shape and no memory."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        args, kwargs = tree_map(to_meta, (args, kwargs or {}))
+        args, kwargs = pytree.tree_map(to_meta, (args, kwargs or {}))
         with torch.device("meta"):
             return _call_on("meta", func, args, kwargs)
 

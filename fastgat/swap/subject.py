@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from fastgat._torch import version_of
 from fastgat.swap.plan import Entry, Kind
 from fastgat.swap.reach import Path, Reach, assign
 from fastgat.swap.sandbox import Snapshot, clone, random_state
@@ -146,7 +147,7 @@ class Subject:
         inputs = (x.clone(), adj.clone())
         call, state = self._prepare(*inputs, training), random_state()
         watched = (*inputs, *self.weights.values())
-        sums = [(tensor._version, float(tensor.detach().sum())) for tensor in watched]
+        sums = [(version_of(tensor), float(tensor.detach().sum())) for tensor in watched]
         spy = Spy(watched, factor, widen=torch.get_default_dtype() == torch.float64)
         try:
             with spy:
@@ -160,7 +161,7 @@ class Subject:
             raise Refusal(f"stores {changed[0]}, which would be lost")
         if said:
             raise Refusal("prints, which would be lost")
-        if sums != [(tensor._version, float(tensor.detach().sum())) for tensor in watched]:
+        if sums != [(version_of(tensor), float(tensor.detach().sum())) for tensor in watched]:
             raise Refusal("edits its inputs or weights in place")
         if random_state() != state:
             raise Refusal("draws random numbers other than by dropout")

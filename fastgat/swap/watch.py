@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
-from fastgat._runtime import constant_when_compiled
+from fastgat._torch import constant_when_compiled
 from fastgat.swap.reach import PLAIN, Path, Reach, attributes, follow, is_library, original_class
 
 

@@ -6,8 +6,9 @@ from torch.testing import assert_close
 
 import fastgat
 from fastgat import Graph
-from fastgat.backends import fused, scan, sorting
-from fastgat.backends.interface import Inputs, Options
+from fastgat.backends import fused, sorting
+from fastgat.backends.interface import Call, Inputs, Options
+from fastgat.backends.sorting import scan
 from fastgat.graph.mask import Mask
 from tests.problems import DTYPES, Problem, assert_matches_reference, make_problem
 
@@ -196,5 +197,6 @@ def test_other_calls_are_not_sorted(monkeypatch, sorts, options):
 def test_a_few_targets_do_not_pay_for_a_sort(num_src, num_dst, sorted_):
     inputs = Inputs(torch.zeros(()).expand(num_src, 4, 8), *[None] * 6)
     mask = Mask.all_pairs(num_src, num_dst, torch.device("cpu"))
-    assert sorting.applies(inputs, mask, Options(1.0, 0.2, 0.0, True, False))
-    assert sorting.is_faster(inputs.value, mask, True) == sorted_
+    call = Call(inputs, mask, Options(1.0, 0.2, 0.0, True, False, "additive", "cpu"), None)
+    assert sorting.KERNELS.applies(call)
+    assert sorting.is_faster(call, True) == sorted_

@@ -44,7 +44,7 @@ def test_a_plain_layers_footprint_bounds_its_measured_peak(tmp_path, name):
     assert footprint / 3 < peak_in_fresh_process(case, name) < footprint
 
 
-def test_recycled_sums_count_towards_the_peak():
+def test_saved_sums_count_towards_the_peak():
     case = Case(path="synthetic-20000x5", workload="operator", heads=8, dim=8)
     output_bytes = 20_000 * 64 * 4
     assert peak_in_fresh_process(case, "fastgat") > 4 * output_bytes  # the output, its gradient and two sums

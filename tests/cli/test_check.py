@@ -4,25 +4,26 @@ import math
 import pytest
 import torch
 
-from fastgat.backends import cpu, fused
+from fastgat.backends import cpu
 from fastgat.cli import check, main
 from fastgat.cli.check_cases import CASES
+from fastgat.ops.attention_call import ATTENTION
 
 
 @pytest.fixture
 def plant(monkeypatch):
     """Spoil the gradient of `value` in the kernels of one instruction set, and check a single case."""
-    backward = fused.backward
+    backward = ATTENTION.backward
     monkeypatch.setattr(check, "CASES", CASES[:1])
 
     def plant(fault, instruction_set):
         def faulty(*args, **kwargs):
             gradients = backward(*args, **kwargs)
-            if cpu.instruction_set() == instruction_set and gradients.value.is_cpu:
-                fault(gradients.value)
+            if cpu.instruction_set() == instruction_set and gradients[0].is_cpu:
+                fault(gradients[0])
             return gradients
 
-        monkeypatch.setattr(fused, "backward", faulty)
+        monkeypatch.setattr(ATTENTION, "backward", faulty)
 
     return plant
 

@@ -96,7 +96,7 @@ def test_what_is_saved_does_not_grow_with_the_edges(target, v2):
 def test_backward_runs_where_its_forward_did(target, monkeypatch):
     function, leaves = as_function(make_problem(random_graph(device=target.device)))
     (out,) = function(*leaves)
-    monkeypatch.delattr(fastgat.backends.reference, "attention")
+    monkeypatch.delattr(fastgat.backends.reference, "_over_edges")
     with fastgat.use_backend("reference"):
         assert all(grad.isfinite().all() for grad in torch.autograd.grad(out.sum(), leaves))
 

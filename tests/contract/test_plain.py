@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from fastgat import Graph
-from fastgat.backends import cpu_plain
+from fastgat.backends import cpu
 from tests.problems import (
     assert_matches_reference,
     assert_same_bits_at_any_thread_count,
@@ -95,7 +95,7 @@ def test_the_bits_do_not_depend_on_what_is_saved(target, monkeypatch, heads, wid
     graph = hub_graph([2100, 3100], 500, target.device)
     problem = with_offsets(make_problem(graph, heads, width, batch=(2,), dropout=0.3))
     saved = problem.differentiate()
-    monkeypatch.setattr(cpu_plain, "saves_sums", lambda *call: False)
+    monkeypatch.setattr(cpu.ADDITIVE, "saves_sums", None)
     torch.testing.assert_close(problem.differentiate(), saved, rtol=0, atol=0)
     torch.manual_seed(1)
     assert torch.equal(problem()[0], saved["out"])

@@ -43,7 +43,7 @@ class Meter(ctypes.Structure):
 
 @contextlib.contextmanager
 def metered(skip_kernels):
-    meter = Meter.in_dll(ctypes.CDLL(cuda.module.__file__), "emulator_meter")
+    meter = Meter.in_dll(ctypes.CDLL(cuda.launch.module.__file__), "emulator_meter")
     meter.launches, meter.thread_rounds, meter.skips_kernels = 0, 0, skip_kernels
     try:
         with fastgat.use_backend("cuda"):

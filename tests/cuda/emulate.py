@@ -69,11 +69,11 @@ def install():
     from fastgat.backends import cuda
     from fastgat.graph import plan
 
-    cuda.module = sanitizers.load("_cuda", BUILD)
+    cuda.launch.module = sanitizers.load("_cuda", BUILD)
     cuda.missing = lambda device_type: None if device_type == "cpu" else "it is emulated"
-    cuda.current_stream = lambda device: STREAM
+    cuda.launch.current_cuda_stream = lambda device: STREAM
     plan.DEVICES.add("cpu")
-    plan.chunk_length = lambda: cuda.module.options["chunk"]
+    plan.chunk_length = lambda: cuda.launch.module.options["chunk"]
 
 
 def enter(*arguments):

@@ -14,8 +14,8 @@ def reason(monkeypatch):
         module = built and SimpleNamespace(
             architectures=built, runtime_version=12040, driver_version=lambda: driver
         )
-        monkeypatch.setattr(cuda, "module", module)
-        monkeypatch.setattr(cuda, "_not_loaded", "fastgat._cuda was not built")
+        monkeypatch.setattr(cuda.launch, "module", module)
+        monkeypatch.setattr(cuda.launch, "not_loaded", "fastgat._cuda was not built")
         for kind in ("cuda", "hip"):
             monkeypatch.setattr(torch.version, kind, "1.0" if kind == torch_for else None)
         monkeypatch.setattr(torch.cuda, "is_available", lambda: bool(gpus))

@@ -46,7 +46,7 @@ def test_the_module_is_instrumented_and_tensors_have_guards():
     is_poisoned = ctypes.CDLL(None)["__asan_address_is_poisoned"]
     tensor = torch.empty(5)
     assert [is_poisoned(ctypes.c_void_p(tensor.data_ptr() + at)) for at in (-1, 0, 19, 20)] == [1, 0, 0, 1]
-    binary = Path(cuda.module.__file__).read_bytes()
+    binary = Path(cuda.launch.module.__file__).read_bytes()
     assert b"__asan_report_load16" in binary and b"__ubsan_handle_type_mismatch" in binary
 
 

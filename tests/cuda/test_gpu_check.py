@@ -135,8 +135,8 @@ def test_a_missing_module_fails_though_the_checkout_has_one(run):
 
 PLANTED = """
 from fastgat.backends import cpu
-right = cpu.forward
-cpu.forward = lambda call, out, *rest: (right(call, out, *rest), out.mul_(1.001))[0]
+right = cpu.ADDITIVE.forward
+cpu.ADDITIVE.forward = lambda call, out: (right(call, out), out.mul_(1.001))[0]
 """
 
 

@@ -69,14 +69,13 @@ def test_a_graph_that_came_without_its_plan(target, v2):
 @pytest.fixture
 def walks_over_targets(monkeypatch):
     """For each backward, whether it had no saved sums."""
-    seen, attend = [], cuda._attend
+    seen, backward = [], cuda.GENERAL.backward
 
-    def spy(function, call, *results):
-        if function == cuda.module.backward:
-            seen.append(results[-1] is None)
-        attend(function, call, *results)
+    def spy(call, *results):
+        seen.append(call.sums is None)
+        backward(call, *results)
 
-    monkeypatch.setattr(cuda, "_attend", spy)
+    monkeypatch.setattr(cuda.GENERAL, "backward", spy)
     return seen
 
 
@@ -97,8 +96,8 @@ def test_few_edges_for_each_target_save_no_sums(target, walks_over_targets):
 
 def test_sums_found_again_give_the_same_bits(target, monkeypatch):
     problem = make_problem(both_ways([0, 30, 2 * CHUNK], target.device)[0], 2, 12, dropout=0.3)
-    expected, backward = problem.differentiate(), cuda.backward
-    monkeypatch.setattr(cuda, "backward", lambda call, *rest: backward(call._replace(sums=None), *rest))
+    expected = problem.differentiate()
+    monkeypatch.setattr(cuda.ADDITIVE, "saves_sums", None)
     torch.testing.assert_close(problem.differentiate(), expected, atol=0, rtol=0)
 
 

@@ -25,10 +25,10 @@ def problems(backend, device):
 
 
 def main(backend, device, options=None):
-    if reason := fastgat.backends.selection.kernels(backend).missing(device):
+    if reason := fastgat.backends.selection.backend(backend).missing(device):
         return f"the {backend} backend cannot run: {reason}"
     if options:
-        built = fastgat.backends.selection.kernels(backend).module.options
+        built = fastgat.backends.selection.backend(backend).launch.module.options
         if {f"FASTGAT_CUDA_{name.upper()}": value for name, value in built.items()} != json.loads(options):
             return f"the module was built with {built}, and not with {options}"
     torch.manual_seed(0)

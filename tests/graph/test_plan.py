@@ -7,6 +7,7 @@ import torch
 
 import fastgat
 from fastgat import Graph
+from fastgat.backends import native
 from fastgat.graph import as_graph, cache, plan
 from fastgat.graph.structure import _device_sort
 from tests.problems import hub_graph, random_edges, random_graph
@@ -80,8 +81,8 @@ def test_plans_are_made_and_dropped_as_a_graph_moves(monkeypatch):
 def test_compiled_code_hands_the_plans_to_the_kernels(planning, monkeypatch, prepared, self_loops):
     edges, x, seen = hub_graph([300], 50).edge_index, torch.randn(50, 4), []
     graph = Graph.from_edge_index(edges, 50, self_loops=self_loops)
-    problem = fastgat.backends.native.problem
-    monkeypatch.setattr(fastgat.backends.native, "problem", lambda call: seen.append(call) or problem(call))
+    problem = native.problem
+    monkeypatch.setattr(native, "problem", lambda call: seen.append(call) or problem(call))
     layer = fastgat.nn.GraphAttention(4, 3, self_loops=self_loops)
     torch.compiler.reset()
     torch.compile(layer, backend="aot_eager", fullgraph=True)(

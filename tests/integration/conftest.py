@@ -18,4 +18,5 @@ def fresh_compiler():
 @pytest.fixture
 def fused_only(monkeypatch):
     """Fails a test that reaches the reference: right answers from it would hide a lost fast path."""
-    monkeypatch.delattr(reference, "attention")
+    monkeypatch.delattr(reference, "_over_edges")
+    monkeypatch.delattr(reference, "_over_pairs")

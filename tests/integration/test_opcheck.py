@@ -57,10 +57,10 @@ def test_attention_and_its_backward(case):
 
 
 def test_the_backward_operator_can_itself_be_differentiated():
-    stats, d_out, d_attention, *rest = recorded("shared terms")[ops.attention_backward.default]
+    stats, sums, d_out, d_attention, *rest = recorded("shared terms")[ops.attention_backward.default]
 
     def backward(d_out):
-        return ops.attention_backward(stats, d_out, d_attention, *leaves(rest, False))
+        return ops.attention_backward(stats, sums, d_out, d_attention, *leaves(rest, False))
 
     fused = backward(d_out)
     assert_close(backward(d_out.requires_grad_()), fused)
@@ -73,7 +73,8 @@ def test_the_backward_operator_can_itself_be_differentiated():
 def test_drop_elements(transposed):
     x = torch.randn(5, 7)
     opcheck(
-        ops.drop_elements.default, ((x.t() if transposed else x).requires_grad_(), torch.tensor([3]), 0.4)
+        ops.drop_elements.default,
+        ((x.t() if transposed else x).requires_grad_(), torch.tensor([3]), [], 0.4, "cpu"),
     )
 
 

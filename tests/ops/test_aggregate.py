@@ -35,7 +35,7 @@ def test_compiled_and_exported_programs_agree_with_eager(dense):
 
 def test_opcheck():
     graph, value, weight = problem()
-    arguments = (value, weight, graph._structure.tensors(), "cpu", "max")
+    arguments = (value, weight, None, graph._structure.tensors(), "max", "cpu")
     checks = ("test_schema", "test_autograd_registration", "test_faketensor")
     torch.library.opcheck(torch.ops.fastgat.aggregate.default, arguments, test_utils=checks)
 
@@ -43,7 +43,7 @@ def test_opcheck():
 def test_a_recorded_program_refuses_other_sizes():
     graph, value, weight = problem()
     with pytest.raises(ValueError, match="recorded for other inputs"):
-        torch.ops.fastgat.aggregate(value, weight[1:], graph._structure.tensors(), "cpu", "sum")
+        torch.ops.fastgat.aggregate(value, weight[1:], None, graph._structure.tensors(), "sum", "cpu")
 
 
 def test_function_transforms():

@@ -9,7 +9,7 @@ from tests.problems import make_problem, random_graph
 
 @pytest.fixture(autouse=True)
 def no_kernel_runs(monkeypatch):
-    monkeypatch.setattr(fused, "forward", lambda *_: pytest.fail("a kernel was reached"))
+    monkeypatch.setattr(fused, "route", lambda *_: pytest.fail("a kernel was reached"))
 
 
 def zeros(*shape, **options):

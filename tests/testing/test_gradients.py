@@ -4,8 +4,9 @@ import pytest
 import torch
 
 from fastgat import Graph, gat_attention, use_backend
-from fastgat.backends import default_backend, fused
+from fastgat.backends import default_backend
 from fastgat.nn import GAT, GraphAttention
+from fastgat.ops.attention_call import ATTENTION
 from fastgat.testing import check_gradients
 
 DTYPES = [torch.float64, torch.float32, torch.float16, torch.bfloat16]
@@ -28,13 +29,13 @@ def operands(dtype=torch.float32):
 
 
 def plant(monkeypatch, fault):
-    backward = fused.backward
+    backward = ATTENTION.backward
 
     def faulty(*args, **kwargs):
-        gradients = backward(*args, **kwargs)
-        return gradients._replace(value=fault(gradients.value))
+        d_value, *others = backward(*args, **kwargs)
+        return fault(d_value), *others
 
-    monkeypatch.setattr(fused, "backward", faulty)
+    monkeypatch.setattr(ATTENTION, "backward", faulty)
 
 
 def differing(on_reference, on_kernels):

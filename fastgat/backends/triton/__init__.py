@@ -2,48 +2,32 @@
 
 import functools
 import importlib
+from collections.abc import Callable
 from typing import Any
 
-import torch
-from torch import Tensor
-
-from fastgat.backends.interface import Call, Gather, Inputs, Kernels, Options
+from fastgat.backends.interface import Kernels
 from fastgat.backends.triton.support import missing
-from fastgat.graph.mask import Mask
 
-__all__ = ["backward", "edge_dots", "forward", "gather", "missing", "padded_width", "tiles", "weights"]
+__all__ = ["ADDITIVE", "GENERAL", "TILES", "edge_dots", "gather", "missing"]
 
 
 @functools.cache
-def _passes(name: str = "passes") -> Any:
-    return importlib.import_module(f"fastgat.backends.triton.{name}")
+def _load(module: str) -> Any:
+    return importlib.import_module(f"fastgat.backends.triton.{module}")
 
 
-def tiles(inputs: Inputs, mask: Mask, options: Options) -> Kernels:
-    """The kernels for every dense graph: learning that a mask is sparse would wait for the GPU."""
-    return _passes("dense.passes")
+def _lazy(module: str, name: str) -> Callable[..., None]:
+    return lambda *arguments: getattr(_load(module), name)(*arguments)
 
 
-def padded_width(width: int, dtype: torch.dtype) -> int:
+def _kernels(module: str, is_tiled: bool) -> Kernels:
     # Masks handle any width. Padding would widen the loads, but cost copies and their launches.
-    return max(width, 1)
+    forward, weights, backward = (_lazy(module, name) for name in ("forward", "weights", "backward"))
+    return Kernels(forward, weights, backward, is_tiled=is_tiled)
 
 
-def forward(call: Call, out: Tensor) -> None:
-    _passes().forward(call, out)
-
-
-def weights(call: Call, attention: Tensor) -> None:
-    _passes().weights(call, attention)
-
-
-def backward(call: Call, d_out: Tensor, d_attention: Tensor | None, grads: Inputs) -> None:
-    _passes().backward(call, d_out, d_attention, grads)
-
-
-def gather(call: Gather, out: Tensor, winner: Tensor | None) -> None:
-    _passes().gather(call, out, winner)
-
-
-def edge_dots(call: Gather, own: Tensor, dots: Tensor) -> None:
-    _passes().edge_dots(call, own, dots)
+GENERAL = _kernels("passes", is_tiled=False)
+ADDITIVE = None
+# They take every dense graph: to learn that a mask is sparse would wait for the GPU.
+TILES = _kernels("dense.passes", is_tiled=True)
+gather, edge_dots = _lazy("passes", "gather"), _lazy("passes", "edge_dots")

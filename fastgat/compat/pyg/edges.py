@@ -7,7 +7,7 @@ from torch import Tensor
 from torch_geometric import EdgeIndex
 from torch_geometric.utils import scatter
 
-from fastgat._runtime import is_traced
+from fastgat._torch import is_traced
 from fastgat.graph import Graph, as_graph
 from fastgat.nn.edges import check_edge_rows
 

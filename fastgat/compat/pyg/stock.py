@@ -7,7 +7,7 @@ import torch
 from torch_geometric.nn import MessagePassing
 from torch_geometric.nn.aggr import SumAggregation
 
-from fastgat._runtime import is_traced
+from fastgat._torch import is_traced
 from fastgat.compat.parts import is_plain
 
 # The steps of message passing that the kernels stand in for.

@@ -10,13 +10,11 @@ import triton.language as tl
 from torch import Tensor
 
 from fastgat.backends.interface import Call, Inputs
-from fastgat.backends.triton import arguments, padded_width, tuning
+from fastgat.backends.triton import arguments, tuning
 from fastgat.backends.triton.arguments import OPTIONS, view
 from fastgat.backends.triton.dense.kernels import Forward, Sources, Targets, Terms, Weights, fastgat_tiles
 from fastgat.backends.triton.dense.pairs import SIDE, Shape
 from fastgat.backends.triton.scratch import add_shares, scratch
-
-__all__ = ["backward", "forward", "padded_width", "weights"]
 
 SHORTEST_SIDE = 16  # that tl.dot takes
 

@@ -1,7 +1,7 @@
-"""Attention in plain PyTorch: the definition that every kernel is tested against.
+"""Attention in torch's own operations: the definition that every kernel is tested against.
 
-It holds E×H×D tensors, or N×N×H for a dense graph (times C for GATv2). It runs on any device, and can be
-differentiated any number of times.
+It holds E×H×D tensors, or N×N×H for a dense graph (times C for a score with channels). It runs on any device,
+and can be differentiated any number of times.
 """
 
 import contextlib
@@ -10,34 +10,36 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastgat.backends.interface import Inputs, Options, dropout_rule, sum_dtype
-from fastgat.graph import Graph
+from fastgat.backends.interface import Call, Inputs, dropout_rule, sum_dtype
+from fastgat.backends.scores import SCORES
 from fastgat.graph.mask import Mask
 
 
-def attention(inputs: Inputs, graph: Graph, options: Options, seed: Tensor | None) -> tuple[Tensor, Tensor]:
+def attention(call: Call) -> tuple[Tensor, Tensor | None]:
     """The output [B, N_dst, H, D] and, if asked for, the weights [B, edge ids, H]. B may be absent."""
-    dtype = inputs.value.dtype
-    inputs = Inputs._make(t if t is None else t.to(sum_dtype(dtype)) for t in inputs)
-    structure = graph._structure
-    if isinstance(structure, Mask) and not structure.is_known_sparse:
-        out, a = _over_pairs(inputs, structure, options, seed)
-    else:
-        out, a = _over_edges(inputs, graph, options, seed)
-    return out.to(dtype), a.to(dtype)
+    given, structure = call.inputs, call.structure
+    dtype = given.value.dtype
+    inputs = Inputs._make(t if t is None else t.to(sum_dtype(dtype)) for t in given)
+    *batch, num_src, heads, _ = inputs.value.shape
+    if inputs.src is None:
+        inputs = inputs._replace(src=inputs.value.new_zeros((*batch, num_src, heads)))
+    if inputs.dst is None:
+        inputs = inputs._replace(dst=inputs.value.new_zeros((*batch, structure.num_dst, heads)))
+    is_over_pairs = isinstance(structure, Mask) and not structure.is_known_sparse
+    out, a = (_over_pairs if is_over_pairs else _over_edges)(call._replace(inputs=inputs))
+    return out.to(dtype), a.to(dtype) if call.options.return_attention else None
 
 
-def _over_edges(inputs: Inputs, graph: Graph, options: Options, seed: Tensor | None) -> tuple[Tensor, Tensor]:
-    value, src, dst, att, term, bias, weight = inputs
-    batch, heads = value.shape[:-3], value.shape[-2]
-    j, i = graph.edge_index
+def _over_edges(call: Call) -> tuple[Tensor, Tensor]:
+    (value, src, dst, att, term, bias, weight), graph, options, seed = call[:4]
+    assert src is not None and dst is not None
+    batch, heads, score = value.shape[:-3], value.shape[-2], SCORES[options.score]
+    j, i = graph.edge_index().long()
     edge = i * graph.num_src + j if options.is_dense else torch.arange(j.shape[0], device=j.device)
 
-    z = value.new_zeros((*batch, j.shape[0], heads, *(() if att is None else att.shape[1:])))
-    for tensor, index in ((dst, i), (src, j), (term, edge)):
-        if tensor is not None:
-            z = z + tensor.index_select(-2 if att is None else -3, index)
-    e = _activate(z, att, options)
+    axis = -2 - score.has_channels
+    term = None if term is None else term.index_select(axis, edge)
+    e = score.formula(src.index_select(axis, j), dst.index_select(axis, i), term, att, options)
     if bias is not None:
         e = e + bias.index_select(-2, edge)
 
@@ -55,21 +57,19 @@ def _over_edges(inputs: Inputs, graph: Graph, options: Options, seed: Tensor | N
     return out, a
 
 
-def _over_pairs(inputs: Inputs, mask: Mask, options: Options, seed: Tensor | None) -> tuple[Tensor, Tensor]:
-    value, src, dst, att, term, bias, weight = inputs
+def _over_pairs(call: Call) -> tuple[Tensor, Tensor]:
+    (value, src, dst, att, term, bias, weight), mask, options, seed = call[:4]
+    assert src is not None and dst is not None
     batch, heads, pairs = value.shape[:-3], value.shape[-2], (mask.num_dst, mask.num_src)
-    is_edge = mask.to_dense().unsqueeze(-1)
-    channels = () if att is None else att.shape[1:]
-    node_axis = -2 - len(channels)
+    is_edge, score = mask.to_dense().unsqueeze(-1), SCORES[options.score]
 
     def on_edges(tensor: Tensor, axis: int = -2) -> Tensor:
         """Off the edges, a term may hold anything."""
         return tensor.unflatten(axis, pairs).where(is_edge if axis == -2 else is_edge.unsqueeze(-1), 0)
 
-    z = value.new_zeros((*batch, *pairs, heads, *channels))
-    z = z if dst is None else z + dst.unsqueeze(node_axis)
-    z = z if src is None else z + src.unsqueeze(node_axis - 1)
-    e = _activate(z if term is None else z + on_edges(term, node_axis), att, options)
+    axis = -2 - score.has_channels
+    term = None if term is None else on_edges(term, axis)
+    e = score.formula(src.unsqueeze(axis - 1), dst.unsqueeze(axis), term, att, options)
     e = (e if bias is None else e + on_edges(bias)).where(is_edge, -torch.inf)
 
     largest = F.pad(e.detach(), (0, 0, 0, 1), value=-torch.inf).amax(-2, keepdim=True)
@@ -90,11 +90,6 @@ def _full_precision(device_type: str) -> contextlib.AbstractContextManager[objec
     if device_type != "meta" and torch.is_autocast_enabled(device_type):
         return torch.autocast(device_type, enabled=False)
     return contextlib.nullcontext()
-
-
-def _activate(z: Tensor, att: Tensor | None, options: Options) -> Tensor:
-    e = torch.where(z > 0, z * options.slope_above, z * options.slope_below)
-    return e if att is None else (e * att).sum(-1)
 
 
 def softmax_parts(e: Tensor, i: Tensor, num_dst: int) -> tuple[Tensor, Tensor]:

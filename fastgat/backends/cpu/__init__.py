@@ -4,18 +4,17 @@ import contextlib
 import functools
 import os
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from fastgat._runtime import addressable, cpu_missing, cpu_module
-from fastgat.backends import cpu_tiles, native
-from fastgat.backends.interface import Call, Gather, Inputs, Options, dropout_rule
-from fastgat.graph.mask import Mask
+from fastgat.backends import native
+from fastgat.backends.cpu.sparse import ADDITIVE, GENERAL, edge_dots, gather
+from fastgat.backends.cpu.tiles import TILES
+from fastgat.backends.interface import dropout_rule
 
-# The kernels load whole vectors from inside a head, so narrower heads are padded.
-MIN_WIDTH = 8
+__all__ = ["ADDITIVE", "GENERAL", "TILES", "edge_dots", "gather", "missing"]
 
 
 def missing(device_type: str) -> str | None:
@@ -56,35 +55,6 @@ def _obey_environment() -> None:
     """On first use and not on import, so that the command can report a bad value in one line."""
     if cpu_module and os.environ.get("FASTGAT_ISA"):
         _select(os.environ["FASTGAT_ISA"], "FASTGAT_ISA")
-
-
-def tiles(inputs: Inputs, mask: Mask, options: Options) -> Any:
-    return cpu_tiles if cpu_tiles.are_faster(inputs, mask, options) else None
-
-
-def padded_width(width: int, dtype: torch.dtype) -> int:
-    return width if width > MIN_WIDTH else MIN_WIDTH
-
-
-def forward(call: Call, out: Tensor) -> None:
-    cpu_module.forward(native.problem(call), out, call.sums, torch.get_num_threads())
-
-
-def weights(call: Call, attention: Tensor) -> None:
-    cpu_module.weights(native.problem(call), attention, torch.get_num_threads())
-
-
-def backward(call: Call, d_out: Tensor, d_attention: Tensor | None, grads: Inputs) -> None:
-    gradients = (d_out, d_attention, grads)
-    cpu_module.backward(native.problem(call), gradients, call.sums, torch.get_num_threads())
-
-
-def gather(call: Gather, out: Tensor, winner: Tensor | None) -> None:
-    cpu_module.gather(native.gather(call), out, winner, torch.get_num_threads())
-
-
-def edge_dots(call: Gather, own: Tensor, dots: Tensor) -> None:
-    cpu_module.edge_dots(native.gather(call), own, dots, torch.get_num_threads())
 
 
 def drop_elements(x: Tensor, seed: Tensor, rate: float) -> Tensor:

@@ -1,4 +1,4 @@
-"""Aggregation in plain PyTorch: the definition that its kernels are tested against.
+"""Aggregation in torch's own operations: the definition that its kernels are tested against.
 
 It holds E×F tensors, or N×N×F for a dense graph.
 """
@@ -6,13 +6,14 @@ It holds E×F tensors, or N×N×F for a dense graph.
 import torch
 from torch import Tensor
 
-from fastgat.backends.interface import sum_dtype
+from fastgat.backends.interface import AggregateCall, sum_dtype
 from fastgat.graph.mask import Mask
 from fastgat.graph.structure import Structure
 
 
-def aggregate(value: Tensor, weight: Tensor | None, structure: Structure | Mask, reduce: str) -> Tensor:
+def aggregate(call: AggregateCall) -> tuple[Tensor]:
     """The output [B, N_dst, F] for value [B, N_src, F] and weight [B, edge ids]. B may be absent."""
+    (value, weight), structure, reduce = call.inputs, call.structure, call.options.reduce
     j, i, edge, is_edge = _edges(structure, value.device)
     messages = value.to(sum_dtype(value.dtype)).index_select(-2, j)
     factor = messages.new_ones(()) if weight is None else weight.index_select(-1, edge).unsqueeze(-1)
@@ -26,7 +27,7 @@ def aggregate(value: Tensor, weight: Tensor | None, structure: Structure | Mask,
     out = out.index_add(-2, i, messages)
     if reduce == "mean":
         out = out / structure.in_degree().clamp(min=1).unsqueeze(-1)
-    return out.to(value.dtype)
+    return (out.to(value.dtype),)
 
 
 def _edges(structure: Structure | Mask, device: torch.device) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:

@@ -7,8 +7,7 @@ from torch import Tensor
 
 from fastgat._runtime import cpu_module
 from fastgat.backends import native
-from fastgat.backends.interface import Call, Inputs, Options
-from fastgat.graph.mask import Mask
+from fastgat.backends.interface import Call, Inputs, Kernels
 
 # Below this share of pairs, listing a new mask's edges and running the sparse kernels beats the tiles.
 SPARSE_DENSITY = 0.15
@@ -18,28 +17,25 @@ _MANY_EDGES, _LOW_DENSITY = 1 << 22, 0.01
 _SAMPLE_PAIRS = 1 << 20
 
 
-def are_faster(inputs: Inputs, mask: Mask, options: Options) -> bool:
+def _are_faster(call: Call) -> bool:
+    mask = call.structure
     pairs = mask.num_dst * mask.num_src
     # Only the tiles add up the gradient of a shared edge term without a copy for each sample and head.
-    if (mask.batch_shape and pairs < _SAMPLE_PAIRS) or any(term is not None for term in inputs[4:]):
+    if (mask.batch_shape and pairs < _SAMPLE_PAIRS) or not call.inputs.is_plain():
         return True
     edges = mask.num_edges / max(mask.batch_shape.numel(), 1)
     return edges > pairs * (SPARSE_DENSITY if edges < _MANY_EDGES else _LOW_DENSITY)
 
 
-def padded_width(width: int, dtype: torch.dtype) -> int:
-    return max(width, 1)
-
-
-def forward(call: Call, out: Tensor) -> None:
+def _forward(call: Call, out: Tensor) -> None:
     cpu_module.dense_forward(*_job(call), out, torch.get_num_threads())
 
 
-def weights(call: Call, attention: Tensor) -> None:
+def _weights(call: Call, attention: Tensor) -> None:
     cpu_module.dense_weights(*_job(call), attention, torch.get_num_threads())
 
 
-def backward(call: Call, d_out: Tensor, d_attention: Tensor | None, grads: Inputs) -> None:
+def _backward(call: Call, d_out: Tensor, d_attention: Tensor | None, grads: Inputs) -> None:
     gradients = (d_out, d_attention, grads)
     cpu_module.dense_backward(*_job(call), gradients, torch.get_num_threads())
 
@@ -47,3 +43,6 @@ def backward(call: Call, d_out: Tensor, d_attention: Tensor | None, grads: Input
 def _job(call: Call) -> tuple[Any, Any]:
     bits = call.structure.bits
     return native.problem(call), (bits.data_ptr(), bits.stride(0) if bits.dim() > 2 else 0, bits.shape[-1])
+
+
+TILES = Kernels(_forward, _weights, _backward, applies=_are_faster, is_tiled=True)

@@ -4,7 +4,7 @@ With s a target's score and t a source's, a pair lies on one side of t = -s, whe
 for that side's slope k. So its weight is a product u_j c_i, and a target's sums are two partial sums over
 the sources in sorted order. An axis of size 2 holds the sides: below, then above.
 
-This module has the functions of `interface.Kernels`. It treats each head of each sample as a group.
+Each head of each sample is a group.
 """
 
 import contextlib
@@ -15,9 +15,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fastgat.backends.interface import Call, Inputs, Options, sum_dtype
-from fastgat.backends.scan import Scratch, SplitSums
-from fastgat.graph.mask import Mask
+from fastgat.backends.interface import Call, Inputs, Kernels, Options, sum_dtype
+from fastgat.backends.sorting.scan import Scratch, SplitSums
 
 
 class Crossover(NamedTuple):
@@ -48,10 +47,10 @@ def forced(choice: bool) -> Iterator[None]:
         _forced = previous
 
 
-def applies(inputs: Inputs, mask: Mask, options: Options) -> bool:
-    """Whether every pair's weight is a product of factors that are at most 1."""
-    value, _, _, *per_pair = inputs
-    if options.dropout or options.return_attention or any(t is not None for t in per_pair):
+def _applies(call: Call) -> bool:
+    """Of plain GAT: whether every pair's weight is a product of factors that are at most 1."""
+    value, mask, options = call.inputs.value, call.structure, call.options
+    if options.dropout or options.return_attention:
         return False
     pairs = mask.batch_shape.numel() * mask.num_dst * mask.num_src
     # Counting a mask's edges would make a GPU wait.
@@ -59,20 +58,17 @@ def applies(inputs: Inputs, mask: Mask, options: Options) -> bool:
     return is_full and pairs > 0 and options.slope_below <= options.slope_above
 
 
-def is_faster(value: Tensor, mask: Mask, has_tiles: bool) -> bool:
+def is_faster(call: Call, has_tiles: bool) -> bool:
     if _forced is not None:
         return _forced
+    value, mask = call.inputs.value, call.structure
     crossover = GPU_CROSSOVER if has_tiles and not value.is_cpu else CROSSOVER
     groups = math.prod(value.shape[:-3]) * value.shape[-2]
     saved = mask.num_dst * mask.num_src - crossover.nodes * (mask.num_dst + mask.num_src) // 2
     return groups * saved > crossover.pairs
 
 
-def padded_width(width: int, dtype: torch.dtype) -> int:
-    return max(width, 1)
-
-
-def forward(call: Call, out: Tensor) -> None:
+def _forward(call: Call, out: Tensor) -> None:
     stats = (None, None) if call.stats is None else call.stats.unbind(-2)
     scratch = Scratch(out.device, sum_dtype(out.dtype))
     for value, src, dst, own_out, largest, inverse in _in_groups(*call.inputs[:3], out, *stats):
@@ -86,11 +82,11 @@ def forward(call: Call, out: Tensor) -> None:
             _store(inverse, _inverse(total))
 
 
-def weights(call: Call, attention: Tensor) -> None:
+def _weights(call: Call, attention: Tensor) -> None:
     raise NotImplementedError("sorting never forms the weights of single pairs")
 
 
-def backward(call: Call, d_out: Tensor, d_attention: Tensor | None, grads: Inputs) -> None:
+def _backward(call: Call, d_out: Tensor, d_attention: Tensor | None, grads: Inputs) -> None:
     options = call.options
     # Where one source takes all the weight, its score's gradient is a difference of equal sums. Measured
     # from that source's value, both are 0. A negative slope has two such sources, and needs float64.
@@ -116,6 +112,9 @@ def backward(call: Call, d_out: Tensor, d_attention: Tensor | None, grads: Input
         _store(d_value, sums.both(sides.src_cuts, sides.u)[..., :-1])
         sloped = sums.both(sides.src_cuts, _times_slopes(sides.u, options))
         _store(d_src, sloped.mul_(values[:, :-1]).sum(-1))
+
+
+KERNELS = Kernels(_forward, _weights, _backward, applies=_applies)
 
 
 class _Sides:

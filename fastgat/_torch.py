@@ -1,0 +1,78 @@
+"""Every private name of torch that fastgat uses, so that a new release of torch is checked in one place."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+import torch.utils._pytree as pytree
+from torch import Tensor
+from torch.autograd import forward_ad
+
+__all__ = ["pytree"]
+
+_Function = TypeVar("_Function")
+_ORDINARY = (Tensor, torch.nn.Parameter)
+_is_compiling = torch.compiler.is_compiling
+_is_functorch_wrapper = torch._C._functorch.is_functorch_wrapped_tensor
+_top_saved_tensor_hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
+
+# A context in which an operator skips its autograd kernel.
+below_autograd = torch._C._AutoDispatchBelowAutograd
+# What `is_grads_batched` makes of an upstream gradient.
+is_batched_gradient = torch._C._functorch.is_legacy_batchedtensor
+# As `torch.cuda.device`, without its object: each takes an index, ignores -1, and returns the index before.
+enter_cuda_device, restore_cuda_device = torch.cuda._exchange_device, torch.cuda._maybe_exchange_device
+
+
+def never_compiled(function: _Function) -> _Function:
+    """`torch.compiler.disable`, which would double the time of importing torch and us."""
+    return torch._disable_dynamo(function)  # type: ignore[call-overload]
+
+
+def constant_when_compiled(function: _Function) -> _Function:
+    """`torch.compiler.assume_constant_result`, which would likewise import the compiler."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def is_traced(*tensors: Tensor | None) -> bool:
+    """Whether a compiler, a tracer or a tensor subclass must see this call as a registered operator.
+
+    So must a wrapper that has outlived its `torch.func` transform, which the dispatcher takes off.
+    """
+    if _is_compiling() or torch._C._len_torch_dispatch_stack() or torch._C._is_tracing():
+        return True
+    for tensor in tensors:
+        if tensor is not None and (type(tensor) not in _ORDINARY or _is_functorch_wrapper(tensor)):
+            return True
+    return False
+
+
+def is_transformed() -> bool:
+    """Whether `torch.func` or forward-mode differentiation is active. Both need torch's own operations."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def may_have_saved_tensor_hooks() -> bool:
+    """Before 2.8, torch does not tell."""
+    return _top_saved_tensor_hooks is None or _top_saved_tensor_hooks(False) is not None
+
+
+def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` without the 8 µs that it spends on the wrappers of `torch.func`."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+
+def current_cuda_stream(device: int) -> int:
+    """`torch.cuda.current_stream` builds an object, which takes as long as a launch."""
+    return torch._C._cuda_getCurrentRawStream(device)
+
+
+def is_zero_tensor(tensor: Tensor) -> bool:
+    """Whether it is one of the zeros without memory that autograd makes."""
+    return tensor._is_zerotensor()
+
+
+def version_of(tensor: Tensor) -> int:
+    """A count of the edits in place that autograd has seen."""
+    return tensor._version

@@ -1,0 +1,97 @@
+"""From the arguments of any public attention operator to a `Call`, and from its results to the operator's."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from fastgat.backends import fused, reference, selection
+from fastgat.backends.interface import Call, Inputs, Options
+from fastgat.backends.scores import Score
+from fastgat.graph import Graph
+from fastgat.graph.mask import Mask
+from fastgat.graph.shard import Shard
+from fastgat.ops.checks import check_inputs, check_rate, fits_attention, value_name_of
+from fastgat.ops.differentiable import Operation, Tensors, bind
+from fastgat.ops.dropout import draw_seed
+from fastgat.ops.registry import register
+
+ATTENTION = register(
+    Operation(
+        "attention",
+        Call,
+        Inputs,
+        Options,
+        num_results=2,
+        num_saved=2,
+        reference=reference.attention,
+        forward=fused.forward,
+        backward=fused.backward,
+        shapes=fused.shapes,
+        fits=fits_attention,
+    )
+)
+
+
+def prepare(
+    score: Score,
+    inputs: Inputs,
+    graph: Graph | None,
+    slopes: tuple[float, float],
+    dropout: float,
+    return_attention: bool,
+) -> tuple[Callable[[], Tensors], Call, Sequence[int]]:
+    """Check the arguments. Returns what runs the call, the call, and the leading axes that it merges."""
+    dropout = check_rate(dropout)
+    if isinstance(graph, Shard):
+        inputs = _with_remote_sources(score, inputs, graph)
+    inputs, num_dst, batch = check_inputs(score, inputs, graph)
+    value = inputs.value
+    is_dense = graph is None or graph.is_dense
+    structure = Mask.all_pairs(value.shape[-3], num_dst, value.device) if graph is None else graph._structure
+    if isinstance(structure, Mask):
+        structure = structure.for_batch(tuple(batch))
+    if is_dense or len(batch) > 1:
+        inputs = _flattened(score, inputs, is_dense)
+    backend = selection.select("cpu" if value.is_cpu else value.device.type, is_dense)
+    options = Options(slopes[0], slopes[1], dropout, is_dense, bool(return_attention), score.name, backend)
+    call = Call(inputs, structure, options, draw_seed(value.device) if dropout else None)
+    return bind(ATTENTION, call), call, batch
+
+
+def shaped(results: Sequence[Any], call: Call, batch: Sequence[int]) -> Any:
+    """The output, or it and the weights, with the axes that `prepare` merged."""
+    out = results[0].unflatten(0, batch) if len(batch) > 1 else results[0]
+    if not call.options.return_attention:
+        return out
+    structure = call.structure
+    edges = (structure.num_dst, structure.num_src) if call.options.is_dense else (structure.num_edges,)
+    return out, results[1].reshape(*batch, *edges, out.shape[-2])
+
+
+def _with_remote_sources(score: Score, inputs: Inputs, shard: Shard) -> Inputs:
+    value, src = shard.fetch(inputs.value, -3, name=value_name_of(score, inputs)), inputs.src
+    if src is not None:
+        src = value if src is inputs.value else shard.fetch(src, -2 - score.has_channels, name=score.src)
+    return inputs._replace(value=value, src=src)
+
+
+def _flattened(score: Score, inputs: Inputs, is_dense: bool) -> Inputs:
+    """Merge the leading dimensions into one batch axis, and a dense term's two node axes into one."""
+    value, src, dst, att, term, bias, weight = inputs
+    batch = value.shape[:-3]
+
+    def nodes(tensor: Any) -> Any:
+        return tensor if tensor is None or len(batch) < 2 else tensor.flatten(0, len(batch) - 1)
+
+    def edges(tensor: Tensor | None, tail: int) -> Tensor | None:
+        if tensor is None:
+            return None
+        if is_dense:
+            tensor = tensor.flatten(-2 - tail, -1 - tail)
+        lead, own = tensor.shape[: -1 - tail], tensor.shape[-1 - tail :]
+        return tensor.reshape(own) if math.prod(lead) == 1 else nodes(tensor.expand(*batch, *own))
+
+    per_edge = (edges(term, 1 + score.has_channels), edges(bias, 1), edges(weight, 1))
+    return Inputs(nodes(value), nodes(src), nodes(dst), att, *per_edge)

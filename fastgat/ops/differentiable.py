@@ -1,0 +1,146 @@
+"""The one autograd wrapper, which attention, aggregation and dropout share.
+
+A call is a tuple that begins (inputs, structure, options, seed): the differentiable tensors, the graph or
+None, constants that include the backend's name, and dropout's seed or None.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastgat._torch import (
+    direct_apply,
+    is_batched_gradient,
+    is_traced,
+    is_transformed,
+    may_have_saved_tensor_hooks,
+)
+from fastgat.backends.interface import Saving
+
+Tensors = Sequence[Tensor | None]
+BITS = {torch.float32: torch.int32, torch.float64: torch.int64}
+
+
+@dataclass(eq=False)
+class Operation:
+    """What autograd and `registry.register` need to know of an operator."""
+
+    name: str
+    call_type: Any
+    input_type: Any
+    option_type: Any
+    num_results: int
+    num_saved: int
+    # The results, by torch's own operations.
+    reference: Callable[[Any], Tensors]
+    # The results, and what backward needs beside the inputs. That never includes a result.
+    forward: Callable[[Any, Saving], tuple[Tensors, Tensors]]
+    # (call, saved, upstream, needed) to the inputs' gradients. None for an operation that is linear and its
+    # own transpose: its backward is the same call on the upstream gradients, and it saves no input.
+    backward: Callable[[Any, Tensors, Tensors, Sequence[bool]], Tensors] | None
+    # The shape and dtype of each result and each saved tensor, or None for one that is absent.
+    shapes: Callable[[Any], Sequence[tuple[Sequence[int], torch.dtype] | None]]
+    # Whether the tensors fit each other. A recorded program skips the public operator's checks.
+    fits: Callable[[Any], bool]
+    # Whether forward and backward are the registered operators, which any tracer can follow.
+    is_recorded: bool = False
+
+
+def bind(operation: Operation, call: Any) -> Callable[[], Tensors]:
+    """The function that gives the call's results, so that the public operator is their direct caller."""
+    inputs = call.inputs
+    if call.options.backend == "reference" or is_transformed():
+        return functools.partial(operation.reference, call)
+    if is_traced(*inputs):
+        return functools.partial(_by_registered_operator, operation, call)
+    if needs_gradients(inputs):
+        return functools.partial(apply, operation, call, *inputs)
+    return functools.partial(_without_gradients, operation, call)
+
+
+def needs_gradients(inputs: Tensors) -> bool:
+    if torch.is_grad_enabled():
+        for tensor in inputs:
+            if tensor is not None and tensor.requires_grad:
+                return True
+    return False
+
+
+def arguments_of(call: Any) -> tuple[Any, ...]:
+    """A call as its registered operator's arguments."""
+    return *call.inputs, call.seed, [] if call.structure is None else call.structure.tensors(), *call.options
+
+
+def as_bits(tensor: Tensor) -> Tensor:
+    """Saved-tensor hooks may round floats, and what forward saves for the kernels does not survive that."""
+    return tensor.view(BITS[tensor.dtype]) if tensor.dtype in BITS else tensor
+
+
+def _by_registered_operator(operation: Operation, call: Any) -> Tensors:
+    results = getattr(torch.ops.fastgat, operation.name)(*arguments_of(call))
+    return (results,) if isinstance(results, Tensor) else results[: operation.num_results]
+
+
+def _without_gradients(operation: Operation, call: Any) -> Tensors:
+    return operation.forward(call, Saving.NOTHING)[0]
+
+
+class _Fused(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, operation: Operation, call: Any, *inputs: Tensor | None) -> Tensors:
+        results, saved = operation.forward(call, Saving.ALL)
+        if may_have_saved_tensor_hooks():
+            saved = [t if t is None else as_bits(t) for t in saved]
+        ctx.save_for_backward(call.seed, *saved, *(inputs if operation.backward else ()))
+        ctx.constants = operation, call.structure, call.options
+        ctx.set_materialize_grads(False)
+        return results
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Tensor | None) -> Tensors:
+        operation, structure, options = ctx.constants
+        tensors, first_input = ctx.saved_tensors, 1 + operation.num_saved
+        inputs = operation.input_type._make(tensors[first_input:] if operation.backward else upstream)
+        call = operation.call_type(inputs, structure, options, tensors[0])
+        upstream, needed = upstream[: operation.num_results], ctx.needs_input_grad[2:]
+        # No kernel can follow a backward pass that is itself being differentiated, batched or traced.
+        is_followed = torch.is_grad_enabled() or is_transformed()
+        has_upstream = False
+        for grad in upstream:
+            if grad is not None:
+                has_upstream, is_followed = True, is_followed or is_batched_gradient(grad)
+        if not has_upstream:
+            grads: Tensors = [None] * len(needed)
+        elif not operation.backward:
+            grads = operation.reference(call) if is_followed else bind(operation, call)()
+        elif is_followed or (is_traced(*upstream) and not operation.is_recorded):
+            grads = _reference_gradients(operation, call, upstream, needed)
+        else:
+            grads = operation.backward(call, tensors[1:first_input], upstream, needed)
+        return None, None, *grads
+
+
+apply = direct_apply(_Fused)
+
+
+def _reference_gradients(
+    operation: Operation, call: Any, upstream: Tensors, needed: Sequence[bool]
+) -> Tensors:
+    """Gradients through a second forward pass by the reference, at its cost in memory."""
+    create_graph = torch.is_grad_enabled()
+    with torch.enable_grad():
+        # One input may be, or be computed from, another. Fresh views keep the derivatives partial.
+        inputs = operation.input_type._make(t if t is None else t.view_as(t) for t in call.inputs)
+        results = operation.reference(call._replace(inputs=inputs))
+    pairs = zip(results, upstream, strict=True)
+    used = [(r, d) for r, d in pairs if r is not None and d is not None and r.requires_grad]
+    if not used:
+        return [None] * len(needed)
+    wanted = [t for t, need in zip(inputs, needed, strict=True) if need]
+    outputs, given = zip(*used, strict=True)
+    grads = iter(torch.autograd.grad(outputs, wanted, given, create_graph=create_graph, allow_unused=True))
+    return [next(grads) if need else None for need in needed]
