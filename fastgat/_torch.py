@@ -7,6 +7,7 @@ import torch
 import torch.utils._pytree as pytree
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.nn.modules import module as torch_module
 
 __all__ = ["pytree"]
 
@@ -76,3 +77,17 @@ def is_zero_tensor(tensor: Tensor) -> bool:
 def version_of(tensor: Tensor) -> int:
     """A count of the edits in place that autograd has seen."""
     return tensor._version
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    """Whether a call of `module` would run a hook, of its own or one for all modules."""
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or torch_module._global_forward_hooks
+        or torch_module._global_forward_pre_hooks
+        or torch_module._global_backward_hooks
+        or torch_module._global_backward_pre_hooks
+    )

@@ -12,9 +12,10 @@ from dgl.nn import pytorch as stock
 from torch import Tensor, nn
 
 from fastgat._torch import is_traced, is_transformed
-from fastgat.compat.parts import add_to, heads_of, is_plain, scores_only, values_and_scores
+from fastgat.compat.parts import add_to, heads_of, scores_only, values_and_scores
 from fastgat.graph import Graph, as_graph
 from fastgat.nn.edges import check_edge_rows
+from fastgat.nn.submodules import is_untouched
 from fastgat.ops import feature_dropout, gat_attention, gatv2_attention
 
 __all__ = ["GATConv", "GATv2Conv"]
@@ -82,8 +83,8 @@ def _fusable_graph(layer: Any, graph: Any, feat: Any) -> Graph | None:
     """The edges of `graph`, or None for a call that the stock layer must run, or refuse in its own words."""
     sides = feat if isinstance(feat, tuple) else (feat,)
     if not (
-        is_plain(layer.leaky_relu, nn.LeakyReLU)
-        and is_plain(layer.attn_drop, nn.Dropout)
+        is_untouched(layer.leaky_relu, nn.LeakyReLU)
+        and is_untouched(layer.attn_drop, nn.Dropout)
         and all(isinstance(side, Tensor) and side.dim() >= 2 for side in sides)
     ):
         return None
@@ -146,7 +147,9 @@ def _inputs(layer: Any, graph: Any, edges: Graph, feat: Any) -> tuple[Tensor, Te
 
 
 def _drop(dropout: Any, x: Tensor) -> Tensor:
-    return feature_dropout(x, dropout.p, dropout.training) if is_plain(dropout, nn.Dropout) else dropout(x)
+    return (
+        feature_dropout(x, dropout.p, dropout.training) if is_untouched(dropout, nn.Dropout) else dropout(x)
+    )
 
 
 def _targets(rows: Tensor, edges: Graph) -> Tensor:

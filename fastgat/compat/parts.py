@@ -1,41 +1,24 @@
 """The submodules of a PyG or DGL layer, turned into what the operators take.
 
 A user may hook, wrap, prune or replace any submodule. So its weight is read only where calling it is
-known to be one plain product, and it is called otherwise.
+known to be one bare product, and it is called otherwise.
 """
 
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
-from torch.nn.modules import module as torch_module
+from torch import Tensor
 
 from fastgat._torch import is_traced, is_transformed
 from fastgat.nn.projection import project, project_and_score, score_matrix
-
-
-def is_plain(module: Any, kind: Any) -> bool:
-    """Whether calling `module` would run `kind.forward` and nothing else."""
-    return type(module) is kind and not (
-        "forward" in module.__dict__
-        or module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or torch_module._global_forward_hooks
-        or torch_module._global_forward_pre_hooks
-        or torch_module._global_backward_hooks
-        or torch_module._global_backward_pre_hooks
-    )
+from fastgat.nn.submodules import bare_weight
 
 
 def _bare_weight(linear: Any, kind: type) -> Tensor | None:
-    """The matrix that `linear` multiplies by, if it does nothing else. A lazy layer still has its hook."""
-    if not is_plain(linear, kind) or linear.bias is not None:
-        return None
-    weight = linear.weight
-    return weight if type(weight) in (nn.Parameter, Tensor) else None
+    """The matrix that `linear` multiplies by, if it does nothing else."""
+    weight = bare_weight(linear, kind)
+    return weight if weight is not None and linear.bias is None else None
 
 
 def heads_of(linear: Any, x: Tensor, shape: tuple[int, int]) -> Tensor:

@@ -12,11 +12,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fastgat.compat.parts import is_plain
 from fastgat.graph import Graph, adjacency_graph
 from fastgat.graph.convert import empty_rows_graph
 from fastgat.nn.checks import check_input, check_size
 from fastgat.nn.projection import dropped_for, project_and_score
+from fastgat.nn.submodules import is_untouched
 from fastgat.ops import feature_dropout, gat_attention, two_slope_attention
 from fastgat.ops.checks import check_number, check_rate
 from fastgat.ops.dropout import draw_seed
@@ -176,7 +176,7 @@ class SpGraphAttentionLayer(_Head):
 
 
 def _can_fuse(heads: Sequence[Any], kind: type[_Head]) -> bool:
-    if not all(is_plain(head, kind) for head in heads):
+    if not all(is_untouched(head, kind) for head in heads):
         return False
     traits = [(*head._settings(), head.W.shape) for head in heads]
     return all(other == traits[0] for other in traits[1:])
@@ -207,7 +207,7 @@ class _Model(nn.Module):
             x = dropped_for(x, weight.t(), check_rate(self.dropout) if self.training else 0.0)
             x = heads[0]._attend(x, graph, weight, torch.stack([head.a for head in heads]))
             # A hook or a foreign layer expects the caller's own `adj`.
-            adj = graph if is_plain(out_att, self._kind) else adj
+            adj = graph if is_untouched(out_att, self._kind) else adj
         else:
             x = feature_dropout(x, self.dropout, self.training)
             x = torch.cat([head(x, adj) for head in heads], -1)

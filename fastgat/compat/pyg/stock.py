@@ -8,7 +8,7 @@ from torch_geometric.nn import MessagePassing
 from torch_geometric.nn.aggr import SumAggregation
 
 from fastgat._torch import is_traced
-from fastgat.compat.parts import is_plain
+from fastgat.nn.submodules import is_untouched
 
 # The steps of message passing that the kernels stand in for.
 _STEPS = ("edge_updater", "edge_update", "message", "aggregate", "update")
@@ -81,7 +81,7 @@ def needs_stock(layer: Any) -> bool:
         or layer._aggregate_forward_hooks
         or layer._edge_update_forward_pre_hooks
         or layer._edge_update_forward_hooks
-        or not is_plain(layer.aggr_module, SumAggregation)
+        or not is_untouched(layer.aggr_module, SumAggregation)
         or any(name in state for name in _STEPS)
         or ("propagate" in state and not _is_pygs_own(layer.propagate, type(layer)))
         or is_exporting_onnx()
