@@ -30,6 +30,8 @@ def build(source, folder, *options):
 
 def load(name, folder):
     spec = importlib.machinery.PathFinder.find_spec(name, [str(folder)])
+    if spec is None:
+        raise ModuleNotFoundError(f"there is no build of {name} for this Python in {folder}", name=name)
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 import signal
 import subprocess
@@ -13,6 +14,8 @@ from pathlib import Path
 import pytest
 
 from fastgat._runtime import cpu_module
+from fastgat.bench.gpu import plan
+from tests import sanitize
 from tests.gpu_check import ROOT, Failed, builds, cases, checks, machine, sweep
 from tests.gpu_check import __main__ as driver
 from tests.gpu_check.processes import Job
@@ -133,6 +136,19 @@ def test_a_missing_module_fails_though_the_checkout_has_one(run):
     assert result == "FAILED" and f"fastgat._cpu does not load: it is not in {run.cpu_folder}" in summary
 
 
+def test_a_missing_emulated_build_names_its_folder(tmp_path):
+    with pytest.raises(ModuleNotFoundError, match=f"_cuda .* in {re.escape(str(tmp_path))}$"):
+        sanitize.load("_cuda", tmp_path)
+
+
+def test_an_installed_package_named_tests_does_not_hide_the_driver(tmp_path):
+    (tmp_path / "tests").mkdir()
+    (tmp_path / "tests" / "__init__.py").write_text("raise SystemExit('the stray package')")
+    command = [sys.executable, "-m", "tests.gpu_check", "--help"]
+    variables = os.environ | {"PYTHONPATH": str(tmp_path)}
+    assert "--rehearse" in subprocess.check_output(command, cwd=ROOT, env=variables, text=True)
+
+
 PLANTED = """
 from fastgat.backends import cpu
 right = cpu.ADDITIVE.forward
@@ -177,9 +193,17 @@ def test_the_chosen_cases_exist(monkeypatch):
     assert [case for case in chosen if case not in listed] == []
 
 
+def timed_cell(backend, pairs, seconds):
+    entry = {"seconds": 1, "replay_seconds": seconds}
+    return {"backend": backend, "case": {"pairs": pairs}, "entries": {"fastgat": entry}}
+
+
 @pytest.fixture
 def pretended(run, monkeypatch):
-    """A GPU on which no process runs. A block of 256 and a chunk of 32 gain, and 8 in flight is wrong."""
+    """A GPU on which no process runs. A block of 256 and a chunk of 32 gain, and 8 in flight is wrong.
+
+    In Triton, 4 rows and 64 dense targets gain, and 2 dense warps lose more than those rows gain.
+    """
     timed = []
 
     def together(run, jobs, at_most=None):
@@ -193,9 +217,12 @@ def pretended(run, monkeypatch):
                 seconds = 1 - 0.1 * sum(gains) - 0.01 * noise - 0.1 * ("max_rows=4" in job.variables[TILES])
                 output = Path(words[words.index("--output") + 1])
                 backend = words[words.index("--backend") + 1] if "--backend" in words else "cuda"
-                cell = {"backend": os.environ.get("PRETENDED_BACKEND", backend), "case": {"pairs": None}}
-                cell["entries"] = {"fastgat": {"seconds": 1, "replay_seconds": seconds}}
-                output.write_text(json.dumps({"cells": [cell], "geomean_seconds": seconds}))
+                cells = [timed_cell(os.environ.get("PRETENDED_BACKEND", backend), None, seconds)]
+                if backend == "triton":
+                    tiles = job.variables[TILES]
+                    dense = 1 + 0.5 * ("dense_warps=2" in tiles) - 0.1 * ("dense_targets=64" in tiles)
+                    cells.append(timed_cell(backend, [2, 9, 0.3], dense))
+                output.write_text(json.dumps({"cells": cells, "geomean_seconds": seconds}))
                 output.with_suffix(".md").write_text("| a table |")
                 timed.append((words[2], backend, options, job.variables[TILES]))
         return jobs
@@ -209,9 +236,8 @@ def pretended(run, monkeypatch):
     monkeypatch.setattr(Run, "together", together)
     monkeypatch.setattr(machine, "inspect", inspect)
     monkeypatch.setattr(checks, "pytest", lambda *args, **options: "1 passed")
-    monkeypatch.setattr(
-        sweep, "tile_settings", lambda start: {"start": start, "1": "max_rows=4,dense_warps=2"}
-    )
+    tiles = {"1": "max_rows=4,dense_warps=2", "2": "max_edges=4,dense_targets=64"}
+    monkeypatch.setattr(sweep, "tile_settings", lambda start: {"start": start} | tiles)
     return lambda *words: driver.main([*words, "--out", str(run.out), "--work", str(run.work)]), timed
 
 
@@ -238,8 +264,32 @@ def test_report_takes_the_winners(run, pretended, monkeypatch, capsys, is_fresh_
         for setting in shlex.split(line):
             monkeypatch.setenv(*setting.split("=", 1))
     assert main("report") == 0
-    # No dense cell was timed, so the dense tiles stay as they were.
-    assert timed[-1] == ("table", "cuda", WINNER, "max_rows=4")
+    assert timed[-1] == ("table", "cuda", WINNER, "max_rows=4,dense_targets=64")
+
+
+@pytest.mark.parametrize(
+    ("dense_seconds", "expected"),
+    [((1, 0.5), ["dense_warps=2"]), ((1, 0.99), []), ((1, 2), []), ((None, None), [])],
+    ids=["faster", "noise", "slower", "untimed"],
+)
+def test_dense_tiles_are_ranked_by_the_dense_cells_alone(run, dense_seconds, expected):
+    swept = sweep.Sweep(run)
+    swept.tiles = {"start": "", "1": "max_rows=4,dense_warps=2"}
+    for name, sparse, dense in zip(swept.tiles, (1, 0.1), dense_seconds, strict=True):
+        cells = [
+            timed_cell("triton", None, sparse),
+            *[timed_cell("triton", [2, 9, 0.3], dense)] * bool(dense),
+        ]
+        run.stages[f"triton {name}"] = {"result": "passed", "measured": {"cells": cells}}
+    assert swept.best_tiles(is_dense=True) == expected
+    assert swept.best_tiles(is_dense=False) == ["max_rows=4"]
+
+
+@pytest.mark.parametrize("small", [False, True])
+@pytest.mark.parametrize(("backend", "dtypes"), [("triton", ["float32", "bfloat16"]), ("cuda", [])])
+def test_only_triton_is_timed_on_dense_masks(monkeypatch, backend, dtypes, small):
+    monkeypatch.setattr(plan.selection, "select", lambda device, is_dense: backend)
+    assert [case.dtype for case in plan.quick_cases(None, "cpu", small) if case.pairs] == dtypes
 
 
 def test_all_three_commands_leave_seven_files(run, pretended, monkeypatch):

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
+from fastgat.backends import selection
 from fastgat.bench.case import SCORES, Case
 from fastgat.bench.presets import PRESETS, Preset
 
@@ -21,30 +22,42 @@ _NARROW, _WIDE = ((8, 8),), ((8, 32),)
 _SUITE = Preset(workloads=("operator",))
 # Low degree, high degree, and hubs of 60 times the mean degree.
 _QUICK = replace(_SUITE, graphs=("pubmed", "tolokers", "blogcatalog"), scores=SCORES)
+# Triton's dense tiles have options of their own, and halves a register limit of their own.
+_DENSE = replace(PRESETS["dense"], densities=(0.3,))
+_QUICK_TILES = (
+    replace(_DENSE, sizes=_DENSE.sizes[1:2]),
+    replace(_DENSE, sizes=_DENSE.sizes[-1:], dtypes=("bfloat16",)),
+)
 _TABLE = (
     *(replace(_SUITE, scores=(score,)) for score in SCORES),
     replace(_SUITE, workloads=("projected",)),
     replace(_SUITE, dtypes=("bfloat16",), shapes=_WIDE),
     replace(_SUITE, dropouts=(0.6,), shapes=_NARROW),
-    replace(PRESETS["dense"], sizes=PRESETS["dense"].sizes[1:], densities=(0.3,)),
+    replace(_DENSE, sizes=_DENSE.sizes[1:]),
     replace(_SUITE, workloads=("layer",), scores=SCORES, shapes=_NARROW),
-    replace(PRESETS["dense"], sizes=PRESETS["dense"].sizes[-1:], densities=(0.3,), dtypes=("bfloat16",)),
+    replace(_DENSE, sizes=_DENSE.sizes[-1:], dtypes=("bfloat16",)),
     replace(_SUITE, graphs=("ogbn_arxiv", "ogbl_ddi")),
     replace(PRESETS["odd"], graphs=("amazon_photo",)),
 )
 # Small enough for Triton's interpreter, which takes milliseconds for each program.
 _SMALL_GRAPHS = ("synthetic-7x2", "synthetic-5x9")
 _SMALL_SHAPE = (2, 5)
+_SMALL_SIZES = ((2, 9, *_SMALL_SHAPE),)
 
 
 def quick_cases(folder: str | None, device: str, small: bool) -> list[Case]:
+    """Edge lists, and dense masks too if Triton's tiles would take them."""
     preset = replace(_QUICK, graphs=_SMALL_GRAPHS, shapes=(_SMALL_SHAPE,)) if small else _QUICK
     # Only the last graph stays loaded, so each graph's cases go together.
-    return sorted(_cases(preset, folder, device), key=lambda case: str(case.path))
+    cases = sorted(_cases(preset, folder, device), key=lambda case: str(case.path))
+    if selection.select(device, is_dense=True) == "triton":
+        for tiles in _QUICK_TILES:
+            cases += _cases(replace(tiles, sizes=_SMALL_SIZES) if small else tiles, folder, device)
+    return cases
 
 
 def table_cases(folder: str | None, device: str, small: bool) -> list[Case]:
-    tiny = {"graphs": _SMALL_GRAPHS[:1], "shapes": (_SMALL_SHAPE,), "sizes": ((2, 9, *_SMALL_SHAPE),)}
+    tiny = {"graphs": _SMALL_GRAPHS[:1], "shapes": (_SMALL_SHAPE,), "sizes": _SMALL_SIZES}
     presets = [replace(preset, **tiny) if small else preset for preset in _TABLE]  # type: ignore[arg-type]
     # Every graph at one shape comes first, so that a peer that runs out of time has met them all.
     by_shape = [replace(preset, shapes=(shape,)) for preset in presets for shape in preset.shapes]
