@@ -6,6 +6,7 @@ arguments, all raise.
 
 import contextlib
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -64,7 +65,9 @@ def shard_graph(graph: Graph, partition: Tensor | None = None, *, group: Any = N
     shard = make_shard(edge_index[:, kept], is_own.nonzero().flatten(), group=group)
     origin = kept.to(shard.device, torch.int32)
     structure = shard._rows()._replace(origin=origin)
-    return shard._with_edges(Graph(structure, origin.new_empty((graph.num_edges, 0)), graph._looped, False))
+    return replace(
+        shard, _structure=structure, _given=origin.new_empty((graph.num_edges, 0)), _looped=graph._looped
+    )
 
 
 def make_shard(edge_index: Tensor, nodes: Tensor | range, *, group: Any = None) -> Shard:
@@ -99,6 +102,7 @@ def make_shard(edge_index: Tensor, nodes: Tensor | range, *, group: Any = None) 
     with _raising_everywhere(group, device):
         local[0, is_remote] = len(nodes) + order.argsort()[which]
         graph = Graph.from_edge_index(local, (len(nodes) + len(remote), len(nodes)))
+    graph = replace(graph, targets_are_sources=True)
     routes = Routes(sent, send_counts, receive_counts, group)
     return Shard(**vars(graph), nodes=nodes, remote_nodes=remote[order], _routes=routes).to(home)
 

@@ -1,6 +1,7 @@
 """Whatever a layer was given as its graph, as a `Graph` of the right size and with the layer's loops."""
 
 import weakref
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -78,7 +79,7 @@ def _looped(graph: Graph) -> Graph:
         else:
             counts = (graph.num_src, graph.num_dst)
             looped = edge_graph(graph.edge_index, counts, self_loops=True, cached=traced)
-            looped = graph._with_edges(looped) if isinstance(graph, Shard) else looped
+        looped = replace(graph, _structure=looped._structure, _given=looped._given, _looped=True)
         # What is made during the capture of a CUDA graph holds nothing until that is replayed.
         if not (traced or (graph.device.type == "cuda" and torch.cuda.is_current_stream_capturing())):
             cache.finish_queued_work(graph.device)

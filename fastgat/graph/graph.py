@@ -1,7 +1,7 @@
 """The immutable graph that the operators take."""
 
 import operator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from fastgat.graph.build import build
 from fastgat.graph.mask import Mask, pack
 from fastgat.graph.structure import MAX_COUNT, Structure
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -29,6 +29,7 @@ class Graph:
     _given: Tensor  # [edges of the input, 0]; empty on a dense graph
     _looped: bool  # whether loops were replaced, so that replacing them again would change nothing
     is_dense: bool
+    targets_are_sources: bool  # whether target i is source i, as it is not between two kinds of node
 
     @staticmethod
     def from_edge_index(
@@ -39,7 +40,8 @@ class Graph:
         `num_nodes` is one count, or (num_src, num_dst) for a bipartite graph. `self_loops` drops the
         existing loops, then appends min(num_src, num_dst) new ones.
         """
-        return edge_graph(edge_index, num_nodes, self_loops=self_loops, cached=False)
+        graph = edge_graph(edge_index, num_nodes, self_loops=self_loops, cached=False)
+        return replace(graph, targets_are_sources=not isinstance(num_nodes, tuple | list))
 
     @staticmethod
     def from_adjacency(adj: Any, *, self_loops: bool = False) -> "Graph":
@@ -48,7 +50,8 @@ class Graph:
         `adj` is torch.sparse, SciPy, or a dense tensor, whose leading dimensions give each sample a mask.
         """
         check_adjacency(adj, "adj")
-        return matrix_graph(adj, self_loops=self_loops, positive=False, cached=False)
+        graph = matrix_graph(adj, self_loops=self_loops, positive=False, cached=False)
+        return replace(graph, targets_are_sources=True) if graph.num_src == graph.num_dst else graph
 
     @property
     def num_src(self) -> int:
@@ -116,7 +119,8 @@ class Graph:
         given = self._given.to(device)
         if given is self._given:
             return self
-        return Graph(self._structure.to(given.device, non_blocking), given, self._looped, self.is_dense)
+        structure = self._structure.to(given.device, non_blocking)
+        return Graph(structure, given, self._looped, self.is_dense, self.targets_are_sources)
 
     def _rows(self) -> Structure:
         """`edge_index` as compressed rows, however the graph is stored."""
@@ -134,6 +138,7 @@ class Graph:
             "version": FORMAT_VERSION,
             "num_nodes": (self.num_src, self.num_dst),
             "self_loops": self._looped,
+            "targets_are_sources": self.targets_are_sources,
         }
         if isinstance(self._structure, Mask):
             return state | {"bits": self._structure.bits.clone()}
@@ -143,13 +148,23 @@ class Graph:
     def __setstate__(self, state: dict[str, Any]) -> None:
         if state["version"] > FORMAT_VERSION:
             raise ValueError(f"this Graph has format version {state['version']}: it needs a newer fastgat")
+        if state["version"] == 1:
+            state = _from_version_1(state)
         if "bits" in state:
             graph = mask_graph(Mask.from_stored(state["bits"], *_node_counts(state["num_nodes"])))
         else:
             edges = Graph.from_edge_index(state["edge_index"], state["num_nodes"])
             given = edges._given.new_empty((state["num_given_edges"], 0))
-            graph = Graph(edges._rows()._replace(origin=state["edge_ids"]), given, False, False)
-        self.__dict__.update(vars(graph), _looped=state["self_loops"])
+            graph = Graph(edges._rows()._replace(origin=state["edge_ids"]), given, False, False, False)
+        flags = {"_looped": state["self_loops"], "targets_are_sources": state["targets_are_sources"]}
+        self.__dict__.update(vars(graph), **flags)
+
+
+def _from_version_1(state: dict[str, Any]) -> dict[str, Any]:
+    """It did not say whether the targets are sources. They are in all that may be a loader's block."""
+    num_src, num_dst = state["num_nodes"]
+    may_be_block = state.get("edge_ids") is not None and num_src > num_dst
+    return state | {"targets_are_sources": num_src == num_dst or state["self_loops"] or may_be_block}
 
 
 def structure_of(tensors: list[Tensor], has_empty_rows: bool = True) -> Structure | Mask:
@@ -158,7 +173,10 @@ def structure_of(tensors: list[Tensor], has_empty_rows: bool = True) -> Structur
 
 
 def mask_graph(mask: Mask, self_loops: bool = False) -> Graph:
-    return Graph(mask.with_loops() if self_loops else mask, mask.sources.new_empty(0), self_loops, True)
+    structure = mask.with_loops() if self_loops else mask
+    return Graph(
+        structure, mask.sources.new_empty(0), self_loops, True, _is_square(mask.num_src, mask.num_dst)
+    )
 
 
 def edge_graph(
@@ -171,9 +189,10 @@ def edge_graph(
     if type(edge_index).__name__ == "EdgeIndex":  # PyG's subclass
         edge_index = edge_index.as_tensor()  # type: ignore[attr-defined]
     self_loops = bool(self_loops)
-    structure = build(edge_index, *_node_counts(num_nodes), self_loops=self_loops, cached=cached)
+    counts = _node_counts(num_nodes)
+    structure = build(edge_index, *counts, self_loops=self_loops, cached=cached)
     given = edge_index.new_empty((edge_index.shape[1], 0), dtype=torch.int32)
-    return Graph(structure, given, self_loops, False)
+    return Graph(structure, given, self_loops, False, _is_square(*counts))
 
 
 def matrix_graph(adj: Any, *, self_loops: bool, positive: bool, cached: bool) -> Graph:
@@ -185,10 +204,19 @@ def matrix_graph(adj: Any, *, self_loops: bool, positive: bool, cached: bool) ->
         if cached or edge_index.shape[1] == len(kept):  # a layer's per-edge inputs skip stored zeros
             return graph
         origin = torch.cat([kept.nonzero().squeeze(1), edge_index.new_tensor([-1])])[graph.edge_ids].int()
-        return Graph(
-            graph._rows()._replace(origin=origin), origin.new_empty((len(kept), 0)), self_loops, False
+        return replace(
+            graph, _structure=graph._rows()._replace(origin=origin), _given=origin.new_empty((len(kept), 0))
         )
     return mask_graph(Mask.from_bits(pack(adj, positive), num_src), self_loops)
+
+
+def _is_square(num_src: int, num_dst: int) -> bool:
+    """Symbolic sizes count as equal only if that is known: comparing them would tie a program to the answer."""
+    if torch.compiler.is_compiling():
+        from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+        return statically_known_true(num_src == num_dst)
+    return bool(num_src == num_dst)
 
 
 def _is_integer(n: object) -> bool:
@@ -207,7 +235,11 @@ def _node_counts(num_nodes: Any) -> tuple[int, int]:
 
 
 def _flatten(graph: Graph) -> tuple[list[Tensor], list[bool]]:
-    return [graph._given, *graph._structure.tensors()], [graph._looped, graph.is_dense]
+    return [graph._given, *graph._structure.tensors()], [
+        graph._looped,
+        graph.is_dense,
+        graph.targets_are_sources,
+    ]
 
 
 def _flatten_with_keys(graph: Graph) -> tuple[list[tuple[Any, Tensor]], list[bool]]:

@@ -1,6 +1,6 @@
 """One rank's part of a graph, and the exchange that completes its sources. `fastgat.distributed` makes it."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -59,9 +59,6 @@ class Shard(Graph):
         routes = self._routes._replace(sent=self._routes.sent.to(device))
         nodes, remote = self.nodes.to(device), self.remote_nodes.to(device)
         return Shard(**vars(local), nodes=nodes, remote_nodes=remote, _routes=routes)
-
-    def _with_edges(self, local: Graph) -> "Shard":
-        return replace(self, **vars(local))
 
     def __repr__(self) -> str:
         sizes = f"nodes={self.num_dst}, remote_nodes={len(self.remote_nodes)}, num_edges={self.num_edges}"

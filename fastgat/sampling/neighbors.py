@@ -49,7 +49,8 @@ def sample_neighbors(graph: Graph, fanout: int | None, *, replace: bool = False,
     table = table_of(graph, checks.check_weight(weight, graph), incoming=True)
     targets = checks.check_nodes(None, "nodes", graph.num_dst)
     ptr, source, origin = _draw(table, targets, fanout, bool(replace), draw_seed(), "lower fanout")
-    return new_graph(ptr, source, graph.num_src, origin, graph.num_edges).to(graph.device)
+    sample = new_graph(ptr, source, graph.num_src, origin, graph.num_edges, graph.targets_are_sources)
+    return sample.to(graph.device)
 
 
 class BlockSampler(NamedTuple):

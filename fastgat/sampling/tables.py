@@ -56,11 +56,19 @@ def draw_seed() -> int:
     return int(torch.randint(2**62, (), device="cpu"))
 
 
-def new_graph(ptr: Tensor, source: Tensor, num_src: int, origin: Tensor | None, given: int) -> Graph:
+def new_graph(
+    ptr: Tensor,
+    source: Tensor,
+    num_src: int,
+    origin: Tensor | None,
+    given: int,
+    targets_are_sources: bool = True,
+) -> Graph:
     """The host graph whose edge list is `source`, target by target, out of `given` edges."""
     by_dst = Rows(ptr, source, torch.arange(len(source), dtype=torch.int32, device="cpu"))
     by_src, has_empty_rows = _transpose(by_dst, num_src)
-    return Graph(Structure(by_dst, by_src, origin, has_empty_rows), ptr.new_empty((given, 0)), False, False)
+    structure = Structure(by_dst, by_src, origin, has_empty_rows)
+    return Graph(structure, ptr.new_empty((given, 0)), False, False, targets_are_sources)
 
 
 def _equal(a: Tensor, b: Tensor | None) -> bool:

@@ -68,5 +68,5 @@ def _unpack(packed: _Packed, num_edges: int) -> Batch:
     each, blocks = len(parts) // len(has_empty_rows), []
     for layer, flag in enumerate(has_empty_rows):
         structure = Structure.of(parts[layer * each : (layer + 1) * each], flag)
-        blocks.append(Graph(structure, nodes.new_empty((num_edges, 0)), False, False))
+        blocks.append(Graph(structure, nodes.new_empty((num_edges, 0)), False, False, True))
     return Batch(nodes.long(), nodes[: blocks[-1].num_dst].long(), blocks)
