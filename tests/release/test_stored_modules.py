@@ -1,0 +1,68 @@
+"""Whole modules that an earlier release pickled still open, give the same numbers and train."""
+
+import copy
+import io
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import fastgat
+from tests.release.modules import call, output_and_gradients
+
+STORED = Path(__file__).with_name("stored")
+MODULES = torch.load(STORED / "modules-1.pt", weights_only=True)
+INPUTS, SAMPLES = MODULES["inputs"], MODULES["samples"]
+
+
+@pytest.fixture
+def module(name, request):
+    if "dgl" in name:
+        request.getfixturevalue("dgl")
+    if "pyg." in name or " pyg " in name:
+        pytest.importorskip("torch_geometric")
+    return torch.load(io.BytesIO(SAMPLES[name]["pickle"].numpy().tobytes()), weights_only=False)
+
+
+def assert_as_stored(module, name):
+    assert_close(output_and_gradients(module, SAMPLES[name]["inputs"], INPUTS), SAMPLES[name]["expected"])
+
+
+@pytest.mark.parametrize("name", SAMPLES)
+def test_a_stored_module_gives_the_stored_outputs_and_gradients(module, name):
+    assert_as_stored(module, name)
+    assert_as_stored(copy.deepcopy(module), name)
+    assert type(module).__name__ in repr(module)
+
+
+@pytest.mark.parametrize("name", SAMPLES)
+def test_a_stored_module_trains(module, name):
+    def loss():
+        torch.manual_seed(0)  # the same dropout at every step
+        return call(module.train(), SAMPLES[name]["inputs"], INPUTS).square().mean()
+
+    optimizer, before = torch.optim.SGD(module.parameters(), lr=1e-3), loss()
+    before.backward()
+    assert all(parameter.grad.isfinite().all() for parameter in module.parameters())
+    optimizer.step()
+    assert loss() < before
+
+
+def is_fused(module, name):
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        call(module, SAMPLES[name]["inputs"], INPUTS)
+    return any(event.name == "_Fused" for event in profile.events())
+
+
+@pytest.mark.parametrize("name", [name for name in SAMPLES if name.startswith("accelerated")])
+def test_a_stored_accelerated_model_is_still_fused_and_can_be_restored(module, name):
+    assert is_fused(module, name)
+    assert not is_fused(fastgat.restore(module), name)
+    assert_as_stored(module, name)
+
+
+@pytest.mark.parametrize("path", sorted(STORED.iterdir()), ids=lambda path: path.name)
+def test_a_stored_file_names_no_folder(path):
+    assert not re.search(rb"/(home|root|tmp|usr|opt|work|Users)/|site-packages|\w\.py\b", path.read_bytes())
