@@ -1,6 +1,7 @@
 """Every private name of torch that fastgat uses, so that a new release of torch is checked in one place."""
 
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import torch
@@ -19,6 +20,8 @@ _top_saved_tensor_hooks = getattr(torch._C._autograd, "_top_saved_tensors_defaul
 
 # A context in which an operator skips its autograd kernel.
 below_autograd = torch._C._AutoDispatchBelowAutograd
+# The id of the backward pass that this thread is working on, or -1.
+graph_task_id = torch._C._current_graph_task_id
 # What `is_grads_batched` makes of an upstream gradient.
 is_batched_gradient = torch._C._functorch.is_legacy_batchedtensor
 # As `torch.cuda.device`, without its object: each takes an index, ignores -1, and returns the index before.
@@ -91,3 +94,55 @@ def has_hooks(module: torch.nn.Module) -> bool:
         or torch_module._global_backward_hooks
         or torch_module._global_backward_pre_hooks
     )
+
+
+def enclosing_checkpoints() -> Iterator[tuple[Any, bool]]:
+    """Torch's record of each activation checkpoint around the caller, innermost first, and whether it is
+    repeating its forward. Torch keeps no list of them, so they are read from the Python stack.
+    """
+    found: list[tuple[Any, bool]] = []
+    frame: Any = sys._getframe()
+    module = getattr(sys.modules.get("torch.utils.checkpoint"), "__dict__", None)
+    while module and (frame := frame.f_back):
+        if frame.f_globals is module:
+            function, names = frame.f_code.co_name, frame.f_locals
+            if function in ("forward", "backward") and "ctx" in names:  # the reentrant mode
+                found.append((names["ctx"], function == "backward"))
+            elif function == "unpack_hook" and "frame" in names:
+                found.append((names["frame"], True))
+            elif "gen" in names and names["gen"].gi_frame and "new_frame" in names["gen"].gi_frame.f_locals:
+                found.append((names["gen"].gi_frame.f_locals["new_frame"], False))
+    # The checkpoint of `torch.distributed` is entered by a module's hook, and shows in the saving hooks only.
+    hooks = _top_saved_tensor_hooks and _top_saved_tensor_hooks(False)
+    if hooks and getattr(hooks[0], "__qualname__", "").startswith("_checkpoint_hook."):
+        cells = dict(zip(hooks[0].__code__.co_freevars, hooks[0].__closure__, strict=True))
+        if all(record is not cells["frame"].cell_contents for record, _ in found):
+            yield cells["frame"].cell_contents, False
+    yield from found
+
+
+def share_memory(first: Tensor, second: Tensor) -> bool:
+    """Whether both are views of one block of memory. It holds for fake tensors and under `torch.func` too."""
+    return torch._C._is_alias_of(torch.func.debug_unwrap(first), torch.func.debug_unwrap(second))
+
+
+def is_view(tensor: Tensor) -> bool:
+    return tensor._base is not None
+
+
+class Replicable(torch.nn.Module):
+    """A module that can adjust the shallow copies that `DataParallel` makes of it."""
+
+    def _adjust_replica(self, replica: Any, children: dict[str, Any]) -> None:
+        """`children` holds this module's own submodules for now, and their replicas by the first call."""
+        raise NotImplementedError
+
+    def _replicate_for_data_parallel(self) -> Any:
+        replica = super()._replicate_for_data_parallel()
+        self._adjust_replica(replica, replica._modules)
+        return replica
+
+
+def stored_coo(matrix: Tensor) -> tuple[Tensor, Tensor]:
+    """The indices and values of a COO tensor as they are stored, whether it is coalesced or not."""
+    return matrix._indices(), matrix._values()

@@ -4,14 +4,15 @@ import contextlib
 import functools
 import importlib
 import os
-import threading
 import warnings
 from collections.abc import Iterator
 from typing import cast
 
 import torch
+from torch.compiler import is_compiling
 
 from fastgat._torch import constant_when_compiled
+from fastgat.backends import request
 from fastgat.backends.interface import Backend
 
 # In order of preference. Each but the reference is a folder of this package, and an `interface.Backend`.
@@ -23,15 +24,6 @@ SELECTION_RULE = (
     f"{', '.join(NAMES)} that runs on the tensors' device. "
     "For a dense graph on a GPU, triton comes before cuda."
 )
-
-
-class _Request(threading.local):
-    # A thread-local and not a ContextVar, which torch.compile cannot read.
-    def __init__(self) -> None:
-        self.name: str | None = None
-
-
-_request = _Request()
 
 
 @functools.cache
@@ -60,17 +52,18 @@ def default_backend(device: torch.device | str) -> str:
 
 @contextlib.contextmanager
 def use_backend(name: str) -> Iterator[None]:
-    """Run this thread's operators on one backend. Backward runs where its forward did."""
+    """Run this thread's operators on one backend. Backward runs where its forward did.
+
+    So does a forward that activation checkpointing repeats.
+    """
     _check_name(name, "backend name")
-    previous, _request.name = _request.name, name
-    try:
+    with request.block(name):
         yield
-    finally:
-        _request.name = previous
 
 
 def select(device_type: str, is_dense: bool = False) -> str:
-    return resolve(_request.name, device_type, is_dense)
+    requested = (request.state.traced or request.name) if is_compiling() else request.current()
+    return resolve(requested, device_type, is_dense)
 
 
 @constant_when_compiled
