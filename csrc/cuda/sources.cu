@@ -53,7 +53,8 @@ struct Sources : PassBase<typename V::T, Walk::kSources> {
   FASTGAT_DEVICE void add(const Walker& edges, const Edge<T>& edge) {
     const S weight = SavedSoftmax<T>{edge.target[kShift], edge.target[kInverseSum]}(edge.score);
     const S dot = edge.dot * edge.keep;
-    const S d_score = weight * (edges.weighted(edge, dot) - edge.target[kDelta]);
+    // With all of the weight, g and delta differ only in how they were rounded.
+    const S d_score = (weight == 1 ? 0 : weight) * (edges.weighted(edge, dot) - edge.target[kDelta]);
     state.d_value.add(edge.message, edges.weighted(edge, weight * edge.keep));
     Vector<S, State::kSize> d_z;
     FASTGAT_UNROLL

@@ -9,6 +9,10 @@
 //
 // GATv2 has that in each channel, times att. All three sums come from one walk, with no scratch per edge.
 //
+// They are sums of g_ij - pivot_i, where the pivot is the g of the heaviest edge. Where that edge takes most
+// of the weight, delta is then the pivot plus a little, rounded once. Sums of g itself err to one side in
+// such rows, which adds up in the gradient of a source that is the heaviest in thousands of them.
+//
 // In GAT without edge terms they are linear in d_out_i. So forward can save two rows for each target, and
 // this pass is then two dot products for each target, with no walk:
 //
@@ -35,12 +39,21 @@ template <class T, bool kV2>
 struct TargetState {
   using S = Sum<T>;
   static constexpr int kSize = kV2 ? kPackSize<T> : 1;
-  Compensated<S> mass, shares;  // the sums of P and of P g
+  S heaviest, pivot;            // the largest P so far, and its g
+  Compensated<S> mass, shares;  // the sums of P and of P (g - pivot)
   Vector<S, kSize> mass_above, delta_above;
 
   FASTGAT_DEVICE static TargetState empty() { return {}; }
 
-  FASTGAT_DEVICE void merge(const TargetState& other) {
+  FASTGAT_DEVICE void move_pivot(S weight, S g) {
+    shares.add(mass.sum * (pivot - g));
+    delta_above.add(mass_above, pivot - g);
+    heaviest = weight, pivot = g;
+  }
+
+  FASTGAT_DEVICE void merge(TargetState other) {
+    if (other.heaviest > heaviest) move_pivot(other.heaviest, other.pivot);
+    other.move_pivot(heaviest, pivot);
     mass.merge(other.mass);
     shares.merge(other.shares);
     mass_above.add(other.mass_above);
@@ -51,9 +64,9 @@ struct TargetState {
     const Problem& p = job.problem;
     // Forward's sum was rounded at each edge, so P adds up to 1 + eps, and all d_e of the row would be off
     // together. d_att would collect that from every row, so the sum that this walk found is divided out.
-    const S total = mass.sum == 0 ? 1 : mass.sum, delta = shares.sum / total;
+    const S total = mass.sum == 0 ? 1 : mass.sum, past_pivot = shares.sum / total;
     Vector<S, kSize> d_dst = delta_above;
-    d_dst.add(mass_above, -delta);
+    d_dst.add(mass_above, -past_pivot);
     const Activation<S>& slopes = job.constants(S{}).activation;
     d_dst.scale(slopes.above - slopes.below);
     if constexpr (kV2) {
@@ -61,7 +74,7 @@ struct TargetState {
       lane.store(job.grads.in.dst, p.channels, row, d_dst);
     }
     if (!lane.is_leader()) return;
-    const S score = kV2 ? 0 : __ldg(lane.scalar(p.in.dst, row));
+    const S score = kV2 ? 0 : __ldg(lane.scalar(p.in.dst, row)), delta = pivot + past_pivot;
     const Target<S> target{
         {score, __ldg(lane.stat(p.stats, row, 0)), __ldg(lane.stat(p.stats, row, 1)) / total, delta}};
     target.store(lane.target(job, row));
@@ -80,11 +93,20 @@ struct Targets : PassBase<typename V::T, Walk::kTargets> {
   FASTGAT_DEVICE void begin_item(const Walker& edges) { softmax.load(edges.p, edges.lane, edges.span); }
 
   FASTGAT_DEVICE void visit(const Walker& edges, const typename Walker::Batch& batch) {
+    S weights[Walker::kCount], gs[Walker::kCount], heaviest = 0, pivot = 0;
+    FASTGAT_UNROLL
+    for (int k = 0; k < Walker::kCount; ++k) {
+      const auto& edge = batch[k];
+      weights[k] = edge.is_real ? softmax(edge.score) : 0;
+      gs[k] = edges.weighted(edge, edge.dot * edge.keep);
+      if (weights[k] > heaviest) heaviest = weights[k], pivot = gs[k];
+    }
+    if (heaviest > state.heaviest) state.move_pivot(heaviest, pivot);
     S mass = 0, shares = 0;
     FASTGAT_UNROLL
-    for (const auto& edge : batch) {
-      const S weight = edge.is_real ? softmax(edge.score) : 0;
-      const S share = edge.is_real ? weight * edges.weighted(edge, edge.dot * edge.keep) : 0;
+    for (int k = 0; k < Walker::kCount; ++k) {
+      const auto& edge = batch[k];
+      const S weight = weights[k], share = edge.is_real ? weight * (gs[k] - state.pivot) : 0;
       mass += weight, shares += share;
       FASTGAT_UNROLL
       for (int i = 0; i < State::kSize; ++i) {
@@ -109,7 +131,7 @@ __global__ void __launch_bounds__(kBlock) targets_from_sums(const Job job) {
       const bool has_row = lane.worker < layout.workers && row < layout.items;
       auto state = TargetState<T, false>::empty();
       state.mass.sum = 1;
-      S &delta = state.shares.sum, &delta_above = state.delta_above[0];
+      S &delta = state.pivot, &delta_above = state.delta_above[0];
       if (has_row && lane.column < int(p.width)) {
         const Pack<T> d_out = lane.load(job.grads.out, p.width, row, true);
         const auto out = Wide<T>::load(lane.sums(job.problem, row, 0)),

@@ -66,50 +66,6 @@ def test_a_graph_that_came_without_its_plan(target, v2):
     assert_matches_reference(make_problem(dataclasses.replace(graph, _structure=bare), v2=v2))
 
 
-@pytest.fixture
-def walks_over_targets(monkeypatch):
-    """For each backward, whether it had no saved sums."""
-    seen, backward = [], cuda.GENERAL.backward
-
-    def spy(call, *results):
-        seen.append(call.sums is None)
-        backward(call, *results)
-
-    monkeypatch.setattr(cuda.GENERAL, "backward", spy)
-    return seen
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
-@pytest.mark.parametrize(("heads", "width"), [(8, 8), (3, 20), (1, 128)])
-@pytest.mark.parametrize("dropout", [0.0, 0.4])
-def test_saved_sums_replace_the_walk_over_targets(target, walks_over_targets, dtype, heads, width, dropout):
-    graph = both_ways([0, 1, 30, 2 * CHUNK + 3, 17], target.device)[0]
-    problem = make_problem(graph, heads, width, dtype=dtype, dropout=dropout, batch=(2,))
-    assert_matches_reference(problem)
-    assert walks_over_targets == [False]
-
-
-def test_few_edges_for_each_target_save_no_sums(target, walks_over_targets):
-    make_problem(both_ways([7, 7, 8], target.device)[0]).differentiate()
-    assert walks_over_targets == [True]
-
-
-def test_sums_found_again_give_the_same_bits(target, monkeypatch):
-    problem = make_problem(both_ways([0, 30, 2 * CHUNK], target.device)[0], 2, 12, dropout=0.3)
-    expected = problem.differentiate()
-    monkeypatch.setattr(cuda.ADDITIVE, "saves_sums", None)
-    torch.testing.assert_close(problem.differentiate(), expected, atol=0, rtol=0)
-
-
-def test_saved_sums_keep_an_empty_rows_upstream_gradient_out(target):
-    problem = make_problem(both_ways([0, 40], target.device)[0], 2, 8)
-    leaves = [t.requires_grad_() for t in problem.tensors.values()]
-    (out,) = problem()
-    upstream = torch.ones_like(out)
-    upstream[0] = torch.nan
-    assert all(grad.isfinite().all() for grad in torch.autograd.grad(out, leaves, upstream))
-
-
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize(("width", "channels"), [(300, None), (300, 5), (5, 300), (520, 260)])
 @pytest.mark.parametrize("terms", [(), TERMS], ids=["plain", "terms"])

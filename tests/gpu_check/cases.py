@@ -3,9 +3,10 @@
 SPARSE = "tests/contract/test_against_reference.py::test_"
 DENSE = "tests/contract/test_dense_masks.py::test_"
 AGGREGATE = "tests/contract/test_aggregate.py::test_"
+SAVED_SUMS = "tests/contract/test_saved_sums.py::test_saved_sums_replace_the_walk_over_targets"
 
 # Each dtype, shape and set of terms is a new kernel for each pass, and takes Triton seconds to compile.
-# These compile 150 kernels, and on a GPU the stage prints its count. A rehearsal runs the first few.
+# These compile about 150 kernels, and on a GPU the stage prints its count. A rehearsal runs the first few.
 TRITON = [
     SPARSE + "any_heads_and_width[{}-8-8-gat]",
     DENSE + "any_heads_and_width[{}-4-16-gat]",
@@ -30,6 +31,7 @@ TRITON = [
     DENSE + "a_mask_for_each_sample_with_every_option",
     DENSE + "any_density[{}-0.5-(2,)-0.05-gat]",
     DENSE + "large_scores[{}-0.2-1000]",
+    SAVED_SUMS + "[8-8-0.0-torch.float32-{}]",
     AGGREGATE + "dtypes[{}-torch.bfloat16-weighted-mean]",
     AGGREGATE + "long_rows",
 ]
@@ -44,6 +46,7 @@ MEMCHECK = [
     SPARSE + "all_edge_terms_and_returned_attention[{}-torch.float64-gatv2]",
     SPARSE + "any_strides[{}-misaligned-gat]",
     SPARSE + "empty_dimensions[{}-edges-gat]",
+    SAVED_SUMS + "[3-20-0.4-torch.float16-{}]",
     AGGREGATE + "long_rows",
 ]
 # Triton's cache holds their kernels by then.

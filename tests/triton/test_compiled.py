@@ -20,6 +20,7 @@ both_scores = pytest.mark.parametrize("v2", [False, True], ids=["gat", "gatv2"])
 
 EVERYTHING = {"terms": TERMS, "dropout": 0.3, "return_attention": True, "batch": (2,)}
 SPARSE = ["Forward", "Forward merge", "Targets", "Targets merge", "Sources", "Sources merge"]
+SAVING = ["Forward", "Forward merge", "TargetsFromSums", "Sources", "Sources merge"]
 DENSE = ["Forward", "Targets", "Sources"]
 
 
@@ -29,6 +30,11 @@ def plans_as_on_a_gpu(monkeypatch):
 
 
 def with_hubs():
+    """Of a mean degree at which GAT saves no sums."""
+    return hub_graph([300], 150)
+
+
+def saving_sums():
     return hub_graph([300], 9)
 
 
@@ -61,6 +67,21 @@ def test_the_suites_shapes_spill_nothing_and_load_16_bytes(arch, v2, width):
     assert spills(kernels) == {}
     for name in DENSE:
         assert "ld.global.v4.b32" in kernels[name].asm["ptx"], name
+
+
+@both_gpus
+@pytest.mark.parametrize(("width", "dtype"), [(8, torch.float32), (32, torch.float32), (32, torch.bfloat16)])
+def test_saving_sums_spills_nothing_and_loads_16_bytes(arch, width, dtype):
+    kernels = compiled(make_problem(saving_sums(), 8, width, dtype=dtype), arch)
+    assert list(kernels) == SAVING
+    assert spills(kernels) == {}
+    for name in ("Forward", "TargetsFromSums"):
+        assert "ld.global.v4.b32" in kernels[name].asm["ptx"], name
+
+
+def test_saving_sums_takes_three_launches_without_hubs():
+    launches = launches_of(make_problem(random_graph(11, 7, 70), 8, 8))
+    assert [launch.name for launch in launches] == ["Forward", "TargetsFromSums", "Sources"]
 
 
 @both_gpus
@@ -173,8 +194,8 @@ def test_aggregation_compiles_and_spills_nothing(arch, reduce, width, weighted, 
 SIZES = [(1, 1, 1), (16, 32, 256), (17, 1, 4096), (1000, 999, 7), (2, 48, 0)]
 
 
-def assert_compiles_nothing_new(first, others):
-    known = {id(kernel) for kernel in compiled(first, 90).values()}
+def assert_compiles_nothing_new(firsts, others):
+    known = {id(kernel) for first in firsts for kernel in compiled(first, 90).values()}
     for problem in others:
         assert {id(kernel) for kernel in compiled(problem, 90).values()} <= known, problem.graph
 
@@ -187,7 +208,8 @@ def test_a_new_graph_batch_or_slope_does_not_recompile(v2, monkeypatch):
         for sizes in SIZES
         for batch, slope in [((), 0.2), ((1,), 0.0), ((16,), 1.0)]
     )
-    assert_compiles_nothing_new(make_problem(with_hubs(), 8, 8, v2=v2), others)
+    firsts = [make_problem(graph, 8, 8, v2=v2) for graph in (with_hubs(), saving_sums())]
+    assert_compiles_nothing_new(firsts, others)
 
 
 def test_a_new_graph_or_dropout_rate_does_not_recompile_with_edge_terms():
@@ -195,7 +217,7 @@ def test_a_new_graph_or_dropout_rate_does_not_recompile_with_edge_terms():
         make_problem(random_graph(*sizes), 3, 20, dtype=torch.float16, **EVERYTHING | {"dropout": rate})
         for sizes, rate in zip(SIZES[:4], (1e-10, 0.5, 0.9, 1.0), strict=True)
     )
-    assert_compiles_nothing_new(VARIANTS["gat-float16"](), others)
+    assert_compiles_nothing_new([VARIANTS["gat-float16"]()], others)
 
 
 def test_a_new_mask_does_not_recompile():
@@ -204,7 +226,7 @@ def test_a_new_mask_does_not_recompile():
         for src, dst, _ in SIZES
         for lead, batch in [((), ()), ((), (16,)), ((3,), (3,))]
     )
-    assert_compiles_nothing_new(make_problem(mask(2, 40, 50), 4, 16, batch=(2,)), others)
+    assert_compiles_nothing_new([make_problem(mask(2, 40, 50), 4, 16, batch=(2,))], others)
 
 
 @both_scores

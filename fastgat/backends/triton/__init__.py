@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from fastgat.backends.interface import Kernels
+from fastgat.backends.saved_sums import with_saved_sums
 from fastgat.backends.triton.support import missing
 
 __all__ = ["ADDITIVE", "GENERAL", "TILES", "edge_dots", "gather", "missing"]
@@ -27,7 +28,7 @@ def _kernels(module: str, is_tiled: bool) -> Kernels:
 
 
 GENERAL = _kernels("passes", is_tiled=False)
-ADDITIVE = None
+ADDITIVE = with_saved_sums(GENERAL)
 # They take every dense graph: to learn that a mask is sparse would wait for the GPU.
 TILES = _kernels("dense.passes", is_tiled=True)
 gather, edge_dots = _lazy("passes", "gather"), _lazy("passes", "edge_dots")

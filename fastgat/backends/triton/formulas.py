@@ -95,6 +95,12 @@ def softmax_of(e: tl.tensor, shift: tl.tensor, inverse_sum: tl.tensor) -> tl.ten
     return tl.exp(e - shift) * inverse_sum
 
 
+@triton.jit
+def score_gradient(softmax: tl.tensor, g: tl.tensor, delta: tl.tensor) -> tl.tensor:
+    """P (g - delta). On an edge with all of the weight, the two differ only in how they were rounded."""
+    return tl.where(softmax == 1, 0.0, softmax) * (g - delta)
+
+
 # The hash of csrc/common/dropout.h, in uint32.
 GOLDEN = tl.constexpr(0x61C88647)
 

@@ -26,7 +26,14 @@ from fastgat.backends.triton.edges import (
     weighted,
     z_of,
 )
-from fastgat.backends.triton.formulas import inverse_of, raise_max, shift_of, slope_at, softmax_of
+from fastgat.backends.triton.formulas import (
+    inverse_of,
+    raise_max,
+    score_gradient,
+    shift_of,
+    slope_at,
+    softmax_of,
+)
 from fastgat.backends.triton.rows import (
     Tile,
     chunks_at,
@@ -37,6 +44,7 @@ from fastgat.backends.triton.rows import (
     read_heads,
     write,
 )
+from fastgat.backends.triton.saved_sums import save_sums
 
 
 class Forward(NamedTuple):
@@ -44,6 +52,10 @@ class Forward(NamedTuple):
     stats: Any  # or None
     partial_out: Any
     partial_stats: Any  # [chunks, 2, H]: a chunk's maximum and sum
+    # Only to save sums (see saved_sums.py): the chunks' two sums over the edges with z > 0, and `Call.sums`.
+    partial_out_above: Any = None
+    partial_total_above: Any = None
+    sums: Any = None
 
 
 @triton.jit
@@ -54,6 +66,7 @@ def forward(
     largest = tl.full((shape.head_block, shape.rows, 1, 1), float("-inf"), dtype)
     total = tl.full((shape.head_block, shape.rows, 1, 1), 0, dtype)
     out = tl.full((shape.head_block, shape.rows, 1, shape.width_block), 0, dtype)
+    total_above, out_above = total, out
     if not merge:
         rule = rule_of(problem, numbers, tile, shape, dtype)
         dst = score_piece(problem.dst, tile.row, tile.length > 0, tile, tile.piece, shape)
@@ -65,6 +78,11 @@ def forward(
             largest, rescale, weight = raise_max(largest, e, 2)
             mass = weight * read_heads(tensors.partial_stats, 2 * chunk + 1, mask, tile, shape)
             column = columns(tile.piece, shape.width_block, shape)
+            if tensors.sums is not None:
+                mass_above = weight * read_heads(tensors.partial_total_above, chunk, mask, tile, shape)
+                above = weight * read(
+                    tensors.partial_out_above, chunk, mask, tile, column, shape.width, shape
+                )
             value = read(tensors.partial_out, chunk, mask, tile, column, shape.width, shape)
         else:
             edges = edges_at(problem, tile, done, shape, False)
@@ -72,20 +90,30 @@ def forward(
             z = z_of(problem, src, dst, edges.term)
             largest, rescale, mass = raise_max(largest, scores(problem, rule, edges, z, tile, shape), 2)
             weight = weighted(dropped(mass, problem, rule, edges), problem, edges)
+            if tensors.sums is not None:
+                mass_above, above = tl.where(z > 0, mass, 0.0), tl.where(z > 0, weight, 0.0) * value
         total = total * rescale + over_edges(mass)
         out = out * rescale + over_edges(weight * value)
+        if tensors.sums is not None:
+            total_above = total_above * rescale + over_edges(mass_above)
+            out_above = out_above * rescale + over_edges(above)
         done += shape.edges
 
     if tile.is_chunk:
         write(tensors.partial_out, tile.record, out, tile.is_live, tile, shape.width, shape)
         write(tensors.partial_stats, 2 * tile.record, largest, tile.is_live, tile, 1, shape)
         write(tensors.partial_stats, 2 * tile.record + 1, total, tile.is_live, tile, 1, shape)
+        if tensors.sums is not None:
+            write(tensors.partial_out_above, tile.record, out_above, tile.is_live, tile, shape.width, shape)
+            write(tensors.partial_total_above, tile.record, total_above, tile.is_live, tile, 1, shape)
     else:
         inverse_sum = inverse_of(total)
         write(tensors.out, tile.record, out * inverse_sum, tile.is_live, tile, shape.width, shape)
         if tensors.stats is not None:
             write(tensors.stats, 2 * tile.record, shift_of(largest), tile.is_live, tile, 1, shape)
             write(tensors.stats, 2 * tile.record + 1, inverse_sum, tile.is_live, tile, 1, shape)
+        if tensors.sums is not None:
+            save_sums(tensors.sums, out, total, out_above, total_above, tile, shape)
 
 
 class Weights(NamedTuple):
@@ -231,7 +259,7 @@ def sources(
             if tensors.d_attention is not None:
                 dot += d_attention
             dot = dropped(dot, problem, rule, edges)
-            d_e = softmax * (weighted(dot, problem, edges) - delta)
+            d_e = score_gradient(softmax, weighted(dot, problem, edges), delta)
             d_z = d_e * slope_at(z, rule.above, rule.below)
 
             d_value += over_edges(weighted(dropped(softmax, problem, rule, edges), problem, edges) * d_out)

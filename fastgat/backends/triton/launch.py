@@ -13,6 +13,7 @@ from fastgat.backends.triton.aggregation import edge_dots, maxima, sums
 from fastgat.backends.triton.arguments import OPTIONS, Numbers, Problem, Shape
 from fastgat.backends.triton.kernels import Forward, forward, sources, targets, weights
 from fastgat.backends.triton.rows import locate
+from fastgat.backends.triton.saved_sums import targets_from_sums
 from fastgat.graph.structure import Rows
 
 # CUDA's limit on a grid's second and third axes.
@@ -48,6 +49,8 @@ def fastgat_rows(
         weights(problem, numbers, tile, tensors, shape)
     elif name == "Targets":
         targets(problem, numbers, tile, tensors, shape, merge)
+    elif name == "TargetsFromSums":
+        targets_from_sums(problem, numbers, tile, tensors, shape)
     elif name == "Sources":
         sources(problem, numbers, tile, tensors, shape, merge)
     elif name == "Sums":
@@ -77,6 +80,10 @@ class Grid:
         """The pass that the type of `tensors` names, over the chunks and rows."""
         programs = self.programs(rows.num_chunks, rows.ptr.shape[0] - 1)
         self._launch(problem, rows, tensors, programs, 1 if one_part else self.tiling.parts, False)
+
+    def each_row(self, rows: Rows, tensors: Any) -> None:
+        """A pass that walks no edges, so it takes hubs whole and the rows in the order of memory."""
+        self.run(Problem(), Rows(rows.ptr, rows.neighbor, rows.edge), tensors)
 
     def merge(self, rows: Rows, tensors: Any, att: Tensor | None = None) -> None:
         """Finishes the hubs, if there are any. It reads no edge, so all options share one compiled kernel."""

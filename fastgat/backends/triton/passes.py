@@ -10,6 +10,7 @@ from fastgat.backends.triton.aggregation import Dots, Maxima, Sums
 from fastgat.backends.triton.arguments import Numbers, Problem, view
 from fastgat.backends.triton.kernels import Forward, Sources, Targets, Weights
 from fastgat.backends.triton.launch import Grid
+from fastgat.backends.triton.saved_sums import TargetsFromSums
 from fastgat.backends.triton.scratch import add_shares, scratch
 
 
@@ -29,8 +30,10 @@ def _same_elements(a: Tensor, b: Tensor) -> bool:
 def forward(call: Call, out: Tensor) -> None:
     grid, problem = _attention(call)
     rows = call.structure.by_dst
-    partials = scratch(grid.value, rows.num_chunks * grid.width, 2 * rows.num_chunks)
-    tensors = Forward(out, call.stats, *partials)
+    chunks = rows.num_chunks
+    above = () if call.sums is None else (chunks * grid.width, chunks)
+    partials = scratch(grid.value, chunks * grid.width, 2 * chunks, *above)
+    tensors = Forward(out, call.stats, *partials)._replace(sums=call.sums)
     grid.run(problem, rows, tensors)
     grid.merge(rows, tensors, problem.att)
 
@@ -54,9 +57,12 @@ def backward(call: Call, d_out: Tensor, d_attention: Tensor | None, grads: Input
         max(2 * by_dst.num_chunks, by_src.num_chunks) * grid.channels,
     )
 
-    sums = (delta, grads.dst, first, second)
-    grid.run(problem, by_dst, Targets(*sums, *given))
-    grid.merge(by_dst, Targets(*sums), problem.att)
+    if call.sums is None:
+        sums = (delta, grads.dst, first, second)
+        grid.run(problem, by_dst, Targets(*sums, *given))
+        grid.merge(by_dst, Targets(*sums), problem.att)
+    else:
+        grid.each_row(by_dst, TargetsFromSums(delta, grads.dst, call.sums, call.stats, view(d_out, True)))
 
     sums = (grads.value, grads.src, first, second)
     per_edge = (grads.edge_term, grads.edge_bias, grads.edge_weight)

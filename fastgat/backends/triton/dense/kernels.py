@@ -34,7 +34,14 @@ from fastgat.backends.triton.dense.pairs import (
     z_at,
 )
 from fastgat.backends.triton.edges import Rule, dropped, weighted
-from fastgat.backends.triton.formulas import inverse_of, raise_max, shift_of, slope_at, softmax_of
+from fastgat.backends.triton.formulas import (
+    inverse_of,
+    raise_max,
+    score_gradient,
+    shift_of,
+    slope_at,
+    softmax_of,
+)
 
 
 @triton.jit
@@ -152,7 +159,7 @@ def sources(
             dot = dots(problem, tensors.d_out, tensors.d_attention, pairs, place, shape, True)
             dot = dropped(dot, problem, rule, pairs)
             delta = read(tensors.delta, place.sample * numbers.num_dst + dst, pairs.dst_mask, place, shape)
-            d_e = softmax * (weighted(dot, problem, pairs) - delta)
+            d_e = score_gradient(softmax, weighted(dot, problem, pairs), delta)
             d_src, d_att = add_slopes(problem, rule, pairs, d_src, d_e, d_att, d_e, place, shape, True)
             weight = weighted(dropped(softmax, problem, rule, pairs), problem, pairs)
             d_value += gathered(problem, rule, weight, tensors.d_out, other, numbers.num_dst, place, shape)
@@ -204,7 +211,7 @@ def terms(
     dot = dots(problem, tensors.d_out, tensors.d_attention, pairs, place, shape, False)
     dot = dropped(dot, problem, rule, pairs)
     delta = read(tensors.delta, place.sample * numbers.num_dst + pairs.dst, pairs.dst_mask, place, shape)
-    d_e = softmax * (weighted(dot, problem, pairs) - delta)
+    d_e = score_gradient(softmax, weighted(dot, problem, pairs), delta)
     if tensors.d_edge_weight is not None:
         add_to(at(tensors.d_edge_weight, pairs.id, place), softmax * dot, pairs.mask)
     if tensors.d_edge_bias is not None:
