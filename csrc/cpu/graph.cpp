@@ -9,6 +9,8 @@ namespace {
 
 // Below this, waking a second thread costs more than the sort.
 constexpr int64_t kParallelEdges = 4096;
+// Some milliseconds of sorting, after which a thread looks for Ctrl-C.
+constexpr int64_t kEdgesBetweenLooks = 1 << 20;
 
 template <class F>
 auto with_ids(const EdgeList& edges, F f) {
@@ -21,12 +23,15 @@ int64_t added_loops(const EdgeList& edges) {
   return edges.self_loops ? std::min(edges.num_src, edges.num_dst) : 0;
 }
 
-// Calls f(own end, other end, position in the input or -1) on the graph's edges in order.
+// Calls f(own end, other end, position in the input or -1) on the graph's edges in order, unless interrupted.
 template <class Id, class F>
 void for_each_edge(const EdgeList& edges, const Id* own, const Id* other, F f) {
   const bool drop_loops = edges.self_loops;
-  for (int64_t e = 0, count = edges.count; e < count; ++e) {
-    if (!drop_loops || own[e] != other[e]) f(own[e], other[e], e);
+  for (int64_t first = 0; first < edges.count; first += kEdgesBetweenLooks) {
+    if (is_interrupted()) return;
+    for (int64_t e = first, end = std::min(edges.count, first + kEdgesBetweenLooks); e < end; ++e) {
+      if (!drop_loops || own[e] != other[e]) f(own[e], other[e], e);
+    }
   }
   for (int64_t node = 0, count = added_loops(edges); node < count; ++node) f(node, node, -1);
 }

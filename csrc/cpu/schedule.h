@@ -46,7 +46,8 @@ class Schedule {
     const int64_t sample = (task - chunk_tasks) / row_tasks_, piece = (task - chunk_tasks) % row_tasks_;
     const int32_t* ptr = rows_.ptr;
     const int64_t last = first_row(piece + 1);
-    for (int64_t row = first_row(piece), next; row < last; row = next) {
+    for (int64_t row = first_row(piece), next, step = 0; row < last; row = next) {
+      if (is_interrupted_at(step++, 1024)) return;
       next = row + 1;
       if (Chunks<kChunkEdges>{ptr[row], ptr[next]}.is_hub()) continue;
       const int64_t limit = std::min(last, row + kTileRows);

@@ -22,6 +22,7 @@ Found<Value> collect(const Search& search, int threads, Find find) {
     piece.source.clear();
     piece.value.clear();
     for (int64_t i = begin; i < end && total + int64_t(piece.source.size()) <= search.limit; ++i) {
+      if (is_interrupted_at(i, 4)) return;
       const size_t before = piece.source.size();
       find(search.targets[i], own.scratch, piece);
       search.sizes[i] = int32_t(piece.source.size() - before);

@@ -59,6 +59,7 @@ bool transpose(const Table& table, int64_t columns, int32_t* ptr, int32_t* neigh
   for (int64_t column = 0; column < columns; ++column) position += std::exchange(cursor[column], position);
   bool has_empty_rows = false;
   for (int32_t node = 0, slot = 0; node < table.rows; ++node) {
+    if (is_interrupted_at(node, 4096)) throw_if_interrupted();
     const int32_t end = table.ptr[node + 1];
     has_empty_rows |= slot == end;
     for (; slot < end; ++slot) {

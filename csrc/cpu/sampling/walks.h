@@ -1,6 +1,7 @@
 // Random walks.
 #pragma once
 
+#include "cpu/interrupt.h"
 #include "cpu/sampling/node2vec.h"
 
 namespace fastgat::cpu::sampling {
@@ -35,7 +36,7 @@ void run_walks(const Table table, const WalkRule rule, int64_t first, int64_t la
   int active = 0;
   while (active < kLanes && first < last) lanes[active++] = begin_walk();
 
-  while (active) {
+  for (int64_t round = 0; active && !is_interrupted_at(round, 1024); ++round) {
     for (int i = 0; i < active;) {
       Lane& lane = lanes[i];
       const Row row = lane.at.row = table.row(lane.at.node);

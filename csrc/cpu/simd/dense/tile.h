@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "cpu/interrupt.h"
 #include "cpu/kernels.h"
 #include "cpu/simd/memory.h"
 
@@ -131,6 +132,7 @@ class DenseTile {
   template <class F>
   FASTGAT_INLINE void for_each(F f) {
     for (first_row = slab.begin; first_row < slab.end; first_row += kRows) {
+      if (is_interrupted_at(first_row / kRows, 4)) return;
       rows = std::min(kRows, slab.end - first_row);
       list_columns();
       f();
