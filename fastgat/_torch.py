@@ -1,5 +1,6 @@
 """Every private name of torch that fastgat uses, so that a new release of torch is checked in one place."""
 
+import dataclasses
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
@@ -14,6 +15,7 @@ __all__ = ["pytree"]
 
 _Function = TypeVar("_Function")
 _ORDINARY = (Tensor, torch.nn.Parameter)
+_BEFORE_2_8, _BEFORE_2_10 = torch.__version__ < "2.8", torch.__version__ < "2.10"
 _is_compiling = torch.compiler.is_compiling
 _is_functorch_wrapper = torch._C._functorch.is_functorch_wrapped_tensor
 _top_saved_tensor_hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
@@ -55,6 +57,27 @@ def is_traced(*tensors: Tensor | None) -> bool:
 def is_transformed() -> bool:
     """Whether `torch.func` or forward-mode differentiation is active. Both need torch's own operations."""
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def is_known_equal(first: int, second: int) -> bool:
+    """For sizes in compiled code, without a guard. Before 2.8 Dynamo cannot ask that, so it guards."""
+    if _BEFORE_2_8 and torch.compiler.is_dynamo_compiling():
+        return True if first == second else False  # noqa: SIM210 (`bool` would stay symbolic)
+    from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+    return statically_known_true(first == second)
+
+
+def new_dynamic_size() -> int:
+    """In a fake kernel, a size that depends on data. `fullgraph=True` allows one, as it does from 2.10 on."""
+    context = torch.library.get_ctx()
+    shapes = context._shape_env
+    if _BEFORE_2_10 and shapes is not None and not shapes.allow_dynamic_output_shape_ops:
+        from torch._dynamo.symbolic_convert import tls
+
+        if getattr(getattr(tls, "current_tx", None), "one_graph", False):
+            shapes.settings = dataclasses.replace(shapes.settings, allow_dynamic_output_shape_ops=True)
+    return context.new_dynamic_size()
 
 
 def may_have_saved_tensor_hooks() -> bool:

@@ -39,6 +39,7 @@ def balanced_ranges(in_degree: Tensor, parts: int, *, node_cost: int = 4) -> lis
     return [range(begin, end) for begin, end in zip(cuts, [*cuts[1:], len(cost)], strict=True)]
 
 
+@torch.inference_mode(False)
 def shard_graph(graph: Graph, partition: Tensor | None = None, *, group: Any = None) -> Shard:
     """This rank's part of a graph that every rank has. Its `edge_ids` are positions in `graph.edge_index`.
 
@@ -70,6 +71,7 @@ def shard_graph(graph: Graph, partition: Tensor | None = None, *, group: Any = N
     )
 
 
+@torch.inference_mode(False)
 def make_shard(edge_index: Tensor, nodes: Tensor | range, *, group: Any = None) -> Shard:
     """A shard from what this rank alone knows. No rank holds anything of the whole graph's size.
 

@@ -29,6 +29,20 @@ T* at(uintptr_t address) {
   return reinterpret_cast<T*>(address);
 }
 
+// Whether any of `count` little-endian elements of 2, 4 or 8 bytes is negative. Bytes count as unsigned.
+bool has_sign_bit(const char* elements, int64_t size, int64_t count) {
+  if (size == 1) return false;
+  const int64_t bytes = size * count, whole = bytes / 8 * 8;
+  uint64_t all = 0;
+  std::memcpy(&all, elements + whole, bytes - whole);
+  for (int64_t i = 0; i < whole; i += 8) {
+    uint64_t word;
+    std::memcpy(&word, elements + i, 8);
+    all |= word;
+  }
+  return all & (size == 2 ? 0x8000800080008000 : size == 4 ? 0x8000000080000000 : 0x8000000000000000);
+}
+
 void bind_attention(py::module_& m) {
   m.attr("MAX_PLAIN_ROW") = kMaxPlainRow;
   m.def("is_worth_saving_sums", is_worth_saving_sums);
@@ -127,11 +141,14 @@ void bind_graphs(py::module_& m) {
     const EdgeTest test{rule[0].integer() != 0, rule[1].integer(), rule[2].integer()};
     const Kernels& build = kernels();
     py::gil_scoped_release release;
+    std::atomic<bool> has_sign{false};
     parallel_ranges(rows, kGrain / (columns + 1) + 1, threads, [&](int64_t begin, int64_t end) {
       for (int64_t row = begin; row < end; ++row) {
         build.pack_row(data + row * stride, size, columns, test, at<uint32_t>(bits) + row * words);
+        if (has_sign_bit(data + row * stride, size, columns)) has_sign.store(true, std::memory_order_relaxed);
       }
     });
+    return has_sign.load();
   });
   m.def(
       "survey_bits",
@@ -173,6 +190,7 @@ PYBIND11_MODULE(_cpu, m) {
   if (instruction_sets().empty())
     throw py::import_error("it was built for no instruction set of this processor");
   pthread_atfork(nullptr, nullptr, [] { is_forked_child = true; });
+  watch_signals();
   m.def("instruction_sets", instruction_sets);
   m.def("instruction_set", instruction_set);
   m.def("select_instruction_set", select_instruction_set);

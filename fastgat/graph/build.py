@@ -6,22 +6,26 @@ import torch
 from torch import Tensor
 
 from fastgat._runtime import describe
-from fastgat._torch import is_traced, is_transformed
+from fastgat._torch import is_traced, is_transformed, new_dynamic_size
 from fastgat.graph import cache, plan
 from fastgat.graph.structure import MAX_COUNT, Structure, sort_edges
 
 
-def build(tensor: Tensor, num_src: int, num_dst: int, *, self_loops: bool, cached: bool) -> Structure:
-    """The structure of a checked edge list."""
+def build(
+    tensor: Tensor, num_src: int, num_dst: int, *, self_loops: bool, cached: bool, source: Tensor | None
+) -> Structure:
+    """The structure of a checked edge list. If cached, it is kept while `source` or else `tensor` exists."""
     arguments = (num_src, num_dst, self_loops, cached)
     if is_traced(tensor) or is_transformed():
         # Transforms run the reference, which reads no plan.
         planned = tensor.device.type in plan.DEVICES and not is_transformed()
-        return Structure.of(build_graph(tensor.detach(), *arguments, planned))
-    return _build(tensor, *arguments)
+        return Structure.of(build_graph(tensor.detach(), *arguments, planned, source))
+    return _build(tensor, *arguments, source)
 
 
-def _build(tensor: Tensor, num_src: int, num_dst: int, self_loops: bool, cached: bool) -> Structure:
+def _build(
+    tensor: Tensor, num_src: int, num_dst: int, self_loops: bool, cached: bool, source: Tensor | None
+) -> Structure:
     if tensor.is_meta:
         raise ValueError(
             "a graph cannot be built from a meta tensor, which holds no edges: "
@@ -35,7 +39,7 @@ def _build(tensor: Tensor, num_src: int, num_dst: int, self_loops: bool, cached:
         with torch.inference_mode(False):
             return sort_edges(content, num_src, num_dst, self_loops)
 
-    return cache.lookup(tensor, (num_src, num_dst, self_loops), sort) if cached else sort(tensor)
+    return cache.lookup(tensor, (num_src, num_dst, self_loops), sort, source) if cached else sort(tensor)
 
 
 # The operator waits for the device, so compiled code must keep it out of CUDA graphs.
@@ -44,7 +48,13 @@ _TAGS = {"tags": (torch.Tag.cudagraph_unsafe,)} if hasattr(torch.Tag, "cudagraph
 
 @torch.library.custom_op("fastgat::build_graph", mutates_args=(), **_TAGS)  # type: ignore[call-overload]
 def build_graph(
-    tensor: Tensor, num_src: int, num_dst: int, self_loops: bool, cached: bool, planned: bool = False
+    tensor: Tensor,
+    num_src: int,
+    num_dst: int,
+    self_loops: bool,
+    cached: bool,
+    planned: bool = False,
+    source: Tensor | None = None,
 ) -> list[Tensor]:
     # A traced program skips the callers' checks, and may be run on what it was not recorded for.
     if tensor.dim() != 2 or tensor.shape[0] != 2 or tensor.dtype not in (torch.int32, torch.int64):
@@ -53,7 +63,7 @@ def build_graph(
         )
     if max(num_src, num_dst) > MAX_COUNT:
         raise ValueError(f"num_nodes must be between 0 and {MAX_COUNT:,}, got {(num_src, num_dst)}")
-    tensors = _build(tensor, num_src, num_dst, self_loops, cached).tensors()
+    tensors = _build(tensor, num_src, num_dst, self_loops, cached, source).tensors()
     # The number of results was recorded, and the program may since have moved to another device.
     plans = tensors[6:8] if len(tensors) >= 8 else [tensors[0].new_empty((0, 4)) for _ in range(2 * planned)]
     tensors = tensors[:6] + plans * planned + tensors[-1:] * self_loops
@@ -63,12 +73,17 @@ def build_graph(
 
 @build_graph.register_fake
 def _(
-    tensor: Tensor, num_src: int, num_dst: int, self_loops: bool, cached: bool, planned: bool = False
+    tensor: Tensor,
+    num_src: int,
+    num_dst: int,
+    self_loops: bool,
+    cached: bool,
+    planned: bool = False,
+    source: Tensor | None = None,
 ) -> list[Tensor]:
-    unknown = torch.library.get_ctx().new_dynamic_size
-    count = unknown() if self_loops else tensor.shape[1]
+    count = new_dynamic_size() if self_loops else tensor.shape[1]
     shapes: list[Any] = [num_dst + 1, count, count, num_src + 1, count, count]
-    shapes += [(unknown(), 4) for _ in range(2 * planned)] + [count] * self_loops
+    shapes += [(new_dynamic_size(), 4) for _ in range(2 * planned)] + [count] * self_loops
     return [tensor.new_empty(shape, dtype=torch.int32) for shape in shapes]
 
 

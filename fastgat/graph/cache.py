@@ -2,23 +2,32 @@
 
 Nothing cheaper than the content is safe: `_version` misses writes through `.data`, NumPy and compiled
 code, inference tensors have none, and a freed tensor's address is soon another's.
+
+An entry also knows, weakly, the memory that its content was found in, so that it can go when that does.
 """
 
+import atexit
 import os
 import threading
+import weakref
 from collections.abc import Callable, Hashable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from fastgat._runtime import addressable, cpu_module
+from fastgat._torch import stored_coo
 from fastgat.graph.structure import Structure
 
 # Room for the edge types of a heterogeneous model, while a stream of new graphs holds little memory.
 MAX_ENTRIES = 32
-# The newest entry stays whatever its size.
+# The newest entry stays whatever its size, while its tensor exists.
 MAX_BYTES = 512 << 20
+# For tensors that no longer exist. A loop that makes an equal small graph on each step still finds it.
+MAX_ORPHAN_BYTES = 8 << 20
+# Enough for a mask, its bits and those with loops. A longer chain would grow with every derived tensor.
+_MAX_SOURCES = 4
 
 
 class _Entry(NamedTuple):
@@ -26,24 +35,49 @@ class _Entry(NamedTuple):
     content: Tensor
     structure: Structure
     nbytes: int
+    owners: "list[weakref.ref[Any]]"  # edited only under the lock
 
 
 # Newest first. The tuple is replaced and never edited, so readers need no lock.
 _entries: tuple[_Entry, ...] = ()
-_lock = threading.Lock()
+# The collector may free an owner, and so call `_trim`, in a thread that holds the lock.
+_lock = threading.RLock()
 
 
 def clear() -> None:
     global _entries, _lock
-    _entries, _lock = (), threading.Lock()
+    _entries, _lock = (), threading.RLock()
 
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=clear)  # another thread may have held the lock
 
 
-def lookup(content: Tensor, options: Hashable, build: Callable[[Tensor], Structure]) -> Structure:
-    """`build(content)`, or its earlier result for equal content and options."""
+def stands_for(derived: Tensor, source: Any) -> None:
+    """Keep what is built from `derived`, a temporary, for as long as the tensor or matrix `source` exists."""
+    sources = [weakref.ref(owner) for owner in _owners(source)[-_MAX_SOURCES:]]
+    derived.untyped_storage().fastgat_sources = sources  # type: ignore[attr-defined]
+
+
+def _owners(source: Any) -> list[Any]:
+    """Storages and not tensors, since a view or a detached copy may be made anew for each call."""
+    if not isinstance(source, Tensor):
+        return [source]
+    if source.layout == torch.sparse_coo:
+        source = stored_coo(source)[0]
+    elif source.layout != torch.strided:
+        is_by_row = source.layout in (torch.sparse_csr, torch.sparse_bsr)
+        source = source.col_indices() if is_by_row else source.row_indices()
+    storage = source.untyped_storage()
+    earlier = (ref() for ref in getattr(storage, "fastgat_sources", ()))
+    return [*(owner for owner in earlier if owner is not None), storage]
+
+
+def lookup(
+    content: Tensor, options: Hashable, build: Callable[[Tensor], Structure], source: Tensor | None = None
+) -> Structure:
+    """`build(content)`, or its earlier result for equal content and options. It stands for `source`."""
+    owners = _owners(content if source is None else source)
     content = addressable(content).contiguous()
     key = (content.shape, content.dtype, content.device, _stream(content.device), options)
     for entry in _entries:
@@ -52,8 +86,8 @@ def lookup(content: Tensor, options: Hashable, build: Callable[[Tensor], Structu
     else:
         content = content.clone()
         structure = build(content)
-        entry = _Entry(key, content, structure, sum(t.nbytes for t in (content, *structure.tensors())))
-    _move_to_front(entry)
+        entry = _Entry(key, content, structure, sum(t.nbytes for t in (content, *structure.tensors())), [])
+    _move_to_front(entry, owners)
     return entry.structure
 
 
@@ -78,14 +112,30 @@ def _equal(a: Tensor, b: Tensor) -> bool:
     return torch.equal(a, b)
 
 
-def _move_to_front(newest: _Entry) -> None:
+def _move_to_front(newest: _Entry, owners: list[Any]) -> None:
     global _entries
     with _lock:
-        if _entries and _entries[0] is newest:
-            return
-        kept, nbytes = [newest], newest.nbytes
+        known = [id(ref()) for ref in newest.owners]
+        newest.owners.extend([weakref.ref(owner, _trim) for owner in owners if id(owner) not in known])
+        if not _entries or _entries[0] is not newest:
+            _entries = (newest, *(entry for entry in _entries if entry is not newest))
+            _trim()
+
+
+def _trim(_freed: object = None) -> None:
+    global _entries
+    with _lock:
+        kept: list[_Entry] = []
+        nbytes = orphan_bytes = 0
         for entry in _entries:
-            if entry is not newest and len(kept) < MAX_ENTRIES and nbytes + entry.nbytes <= MAX_BYTES:
+            entry.owners[:] = [ref for ref in tuple(entry.owners) if ref() is not None]
+            orphaned = 0 if entry.owners else entry.nbytes
+            fits = not kept or (len(kept) < MAX_ENTRIES and nbytes + entry.nbytes <= MAX_BYTES)
+            if fits and orphan_bytes + orphaned <= MAX_ORPHAN_BYTES:
                 kept.append(entry)
-                nbytes += entry.nbytes
+                nbytes, orphan_bytes = nbytes + entry.nbytes, orphan_bytes + orphaned
         _entries = tuple(kept)
+
+
+# Tensors are still freed while the interpreter takes this module apart.
+atexit.register(clear)

@@ -11,7 +11,7 @@ from fastgat._runtime import describe
 from fastgat._torch import is_traced, is_transformed
 from fastgat.graph import cache
 from fastgat.graph.adjacency import check_adjacency, is_scipy
-from fastgat.graph.graph import Graph, edge_graph, mask_graph, matrix_graph
+from fastgat.graph.graph import Graph, edge_graph, finished, mask_graph, matrix_graph
 from fastgat.graph.mask import Mask
 from fastgat.graph.shard import Shard
 
@@ -30,6 +30,7 @@ def as_graph(
     """Takes a `Graph`, an integer edge_index, a bool or float adjacency, or None for all pairs.
 
     With `positive`, an adjacency's edges are its entries above 0, and otherwise those other than 0.
+    An additive mask is recognised.
     """
     if isinstance(graph, Tensor):
         dtype = graph.dtype
@@ -38,7 +39,9 @@ def as_graph(
             return edge_graph(graph, (num_src, num_dst), self_loops=self_loops, cached=True, name=name)
     elif not (graph is None or isinstance(graph, Graph) or is_scipy(graph)):
         raise TypeError(f"{name} must be a Graph, an edge_index, an adjacency or None, got {describe(graph)}")
-    return adjacency_graph(graph, num_src, num_dst, self_loops=self_loops, positive=positive, name=name)
+    return adjacency_graph(
+        graph, num_src, num_dst, self_loops=self_loops, positive=positive, additive=not positive, name=name
+    )
 
 
 def adjacency_graph(
@@ -48,9 +51,13 @@ def adjacency_graph(
     *,
     self_loops: bool = False,
     positive: bool = False,
+    additive: bool = False,
     name: str = "adj",
 ) -> Graph | None:
-    """As `as_graph`, for layers that take no edge_index: an integer tensor is an adjacency too."""
+    """As `as_graph`, for layers that take no edge_index: an integer tensor is an adjacency too.
+
+    By default it recognises no additive mask, as the originals of the drop-ins do not.
+    """
     if adj is None:
         return None
     if isinstance(adj, Graph):
@@ -67,7 +74,7 @@ def adjacency_graph(
             f"{name} must have shape [{num_dst}, {num_src}] after any leading dimensions, a row for each "
             f"target and a column for each source, got {list(adj.shape)}"
         )
-    return matrix_graph(adj, self_loops=self_loops, positive=positive, cached=True)
+    return matrix_graph(adj, self_loops=self_loops, positive=positive, additive=additive, cached=True)
 
 
 def _looped(graph: Graph) -> Graph:
@@ -78,12 +85,14 @@ def _looped(graph: Graph) -> Graph:
             looped = mask_graph(graph._structure, self_loops=True)
         else:
             counts = (graph.num_src, graph.num_dst)
-            looped = edge_graph(graph.edge_index, counts, self_loops=True, cached=traced)
-        looped = replace(graph, _structure=looped._structure, _given=looped._given, _looped=True)
+            source = graph._structure.by_dst.ptr
+            looped = edge_graph(graph.edge_index, counts, self_loops=True, cached=traced, source=source)
+        edges: dict[str, Any] = {"_structure": looped._structure, "_given": looped._given}
+        looped = replace(graph, **edges, _looped=True, _has_repeats=False, _seal=None)
         # What is made during the capture of a CUDA graph holds nothing until that is replayed.
         if not (traced or (graph.device.type == "cuda" and torch.cuda.is_current_stream_capturing())):
             cache.finish_queued_work(graph.device)
-            _with_loops[graph] = looped
+            _with_loops[graph] = finished(looped, graph.targets_are_sources)
     return looped
 
 

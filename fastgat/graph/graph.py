@@ -8,10 +8,13 @@ import torch
 from torch import Tensor
 
 from fastgat._runtime import describe
-from fastgat._torch import pytree
+from fastgat._torch import is_known_equal, is_traced, is_transformed, pytree
+from fastgat.graph import cache, seal
 from fastgat.graph.adjacency import check_adjacency, sparse_edges
 from fastgat.graph.build import build
-from fastgat.graph.mask import Mask, pack
+from fastgat.graph.edge_order import Lookalike
+from fastgat.graph.mask import Mask
+from fastgat.graph.packing import pack
 from fastgat.graph.structure import MAX_COUNT, Structure
 
 FORMAT_VERSION = 2
@@ -30,6 +33,15 @@ class Graph:
     _looped: bool  # whether loops were replaced, so that replacing them again would change nothing
     is_dense: bool
     targets_are_sources: bool  # whether target i is source i, as it is not between two kinds of node
+    _has_repeats: bool = False  # whether edges are sums of a matrix's entries
+    _lookalike: Lookalike | None = None
+    _seal: Tensor | None = None  # None until a graph is handed to a user
+
+    def __post_init__(self) -> None:
+        """Utilities that map over tensors rebuild a graph, also with leaves that are no tensors."""
+        if isinstance(self._seal, Tensor):
+            tensors = [self._given, *self._structure.tensors()]
+            seal.check(self._seal, [tensor for tensor in tensors if isinstance(tensor, Tensor)])
 
     @staticmethod
     def from_edge_index(
@@ -41,17 +53,18 @@ class Graph:
         existing loops, then appends min(num_src, num_dst) new ones.
         """
         graph = edge_graph(edge_index, num_nodes, self_loops=self_loops, cached=False)
-        return replace(graph, targets_are_sources=not isinstance(num_nodes, tuple | list))
+        return finished(graph, not isinstance(num_nodes, (tuple, list)))
 
     @staticmethod
     def from_adjacency(adj: Any, *, self_loops: bool = False) -> "Graph":
         """A graph in which i attends to j where adj[..., i, j] != 0.
 
         `adj` is torch.sparse, SciPy, or a dense tensor, whose leading dimensions give each sample a mask.
+        In an additive mask, of 0 and -inf or a value like it, i attends to j where the entry is 0.
         """
         check_adjacency(adj, "adj")
-        graph = matrix_graph(adj, self_loops=self_loops, positive=False, cached=False)
-        return replace(graph, targets_are_sources=True) if graph.num_src == graph.num_dst else graph
+        graph = matrix_graph(adj, self_loops=self_loops, positive=False, additive=True, cached=False)
+        return finished(graph, bool(graph.num_src == graph.num_dst))
 
     @property
     def num_src(self) -> int:
@@ -97,14 +110,22 @@ class Graph:
 
         A dense graph lists them row by row, and numbers each sample's nodes after those of the one before.
         """
-        return self._structure.edge_index().long()
+        edge_index = self._structure.edge_index().long()
+        if not (is_traced(edge_index) or is_transformed()):
+            cache.stands_for(edge_index, self._structure.tensors()[0])
+        return edge_index
 
     @property
     def edge_ids(self) -> Tensor:
         """Each edge's position in the input, or -1 for an added loop.
 
-        In an adjacency, that is its position in `adj.flatten()` or, if sparse, among the coalesced entries.
+        In an adjacency, that is its position in `adj.flatten()` or, if sparse, among its values as stored.
         """
+        if self._has_repeats:
+            raise ValueError(
+                "the sparse matrix of this graph repeats entries, so an edge has no single position in it: "
+                "call coalesce(), or sum_duplicates() in SciPy, before making the Graph"
+            )
         if isinstance(self._structure, Mask):
             src, dst = self.edge_index
             positions = dst * self.num_src + src % self.num_src
@@ -114,13 +135,15 @@ class Graph:
 
     def to(self, device: torch.device | str | int, *, non_blocking: bool = False) -> "Graph":
         """This graph on another device."""
-        if not isinstance(device, torch.device | str | int):
+        if not isinstance(device, (torch.device, str, int)):
             raise TypeError(f"device must be a torch.device or its name, got {describe(device)}")
         given = self._given.to(device)
         if given is self._given:
             return self
         structure = self._structure.to(given.device, non_blocking)
-        return Graph(structure, given, self._looped, self.is_dense, self.targets_are_sources)
+        flags = (self._looped, self.is_dense, self.targets_are_sources)
+        moved = Graph(structure, given, *flags, _has_repeats=self._has_repeats, _lookalike=self._lookalike)
+        return finished(moved, self.targets_are_sources)
 
     def _rows(self) -> Structure:
         """`edge_index` as compressed rows, however the graph is stored."""
@@ -143,7 +166,8 @@ class Graph:
         if isinstance(self._structure, Mask):
             return state | {"bits": self._structure.bits.clone()}
         edges = {"edge_index": self.edge_index.int(), "edge_ids": self._structure.origin}
-        return state | edges | {"num_given_edges": self.num_given_edges}
+        entries = {"has_repeats": self._has_repeats, "lookalike": self._lookalike and tuple(self._lookalike)}
+        return state | edges | entries | {"num_given_edges": self.num_given_edges}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if state["version"] > FORMAT_VERSION:
@@ -154,17 +178,39 @@ class Graph:
             graph = mask_graph(Mask.from_stored(state["bits"], *_node_counts(state["num_nodes"])))
         else:
             edges = Graph.from_edge_index(state["edge_index"], state["num_nodes"])
-            given = edges._given.new_empty((state["num_given_edges"], 0))
-            graph = Graph(edges._rows()._replace(origin=state["edge_ids"]), given, False, False, False)
-        flags = {"_looped": state["self_loops"], "targets_are_sources": state["targets_are_sources"]}
-        self.__dict__.update(vars(graph), **flags)
+            graph = _with_origin(edges, state["edge_ids"], state["num_given_edges"])
+            lookalike = state["lookalike"] and Lookalike(*state["lookalike"])
+            graph = replace(graph, _has_repeats=state["has_repeats"], _lookalike=lookalike)
+        self.__dict__.update(vars(finished(graph, state["targets_are_sources"])), _looped=state["self_loops"])
 
 
 def _from_version_1(state: dict[str, Any]) -> dict[str, Any]:
     """It did not say whether the targets are sources. They are in all that may be a loader's block."""
     num_src, num_dst = state["num_nodes"]
     may_be_block = state.get("edge_ids") is not None and num_src > num_dst
-    return state | {"targets_are_sources": num_src == num_dst or state["self_loops"] or may_be_block}
+    targets_are_sources = num_src == num_dst or state["self_loops"] or may_be_block
+    return state | {"targets_are_sources": targets_are_sources, "has_repeats": False, "lookalike": None}
+
+
+def finished(graph: Graph, targets_are_sources: bool) -> Graph:
+    """Completes a graph that nobody else holds yet: it gets its seal, and tensors that backward may save."""
+    if torch.compiler.is_compiling():
+        return replace(graph, targets_are_sources=targets_are_sources)
+    if torch.is_inference_mode_enabled():
+        with torch.inference_mode(False):
+            return finished(graph, targets_are_sources)
+    fields, structure = vars(graph), graph._structure
+    tensors = [graph._given, *structure.tensors()]
+    if any(tensor.is_inference() for tensor in tensors):
+        given, *tensors = (tensor.clone() if tensor.is_inference() else tensor for tensor in tensors)
+        fields.update(_given=given, _structure=structure_of(tensors, structure.has_empty_rows))
+    fields.update(targets_are_sources=targets_are_sources, _seal=seal.new_seal(graph._given))
+    return graph
+
+
+def _with_origin(graph: Graph, origin: Tensor | None, num_given: int) -> Graph:
+    structure = graph._rows()._replace(origin=origin)
+    return replace(graph, _structure=structure, _given=graph._given.new_empty((num_given, 0)))
 
 
 def structure_of(tensors: list[Tensor], has_empty_rows: bool = True) -> Structure | Mask:
@@ -180,7 +226,13 @@ def mask_graph(mask: Mask, self_loops: bool = False) -> Graph:
 
 
 def edge_graph(
-    edge_index: Tensor, num_nodes: Any, *, self_loops: bool, cached: bool, name: str = "edge_index"
+    edge_index: Tensor,
+    num_nodes: Any,
+    *,
+    self_loops: bool,
+    cached: bool,
+    name: str = "edge_index",
+    source: Tensor | None = None,
 ) -> Graph:
     if not isinstance(edge_index, Tensor) or edge_index.dtype not in (torch.int32, torch.int64):
         raise TypeError(f"{name} must be an int32 or int64 tensor [2, E], got {describe(edge_index)}")
@@ -190,44 +242,41 @@ def edge_graph(
         edge_index = edge_index.as_tensor()  # type: ignore[attr-defined]
     self_loops = bool(self_loops)
     counts = _node_counts(num_nodes)
-    structure = build(edge_index, *counts, self_loops=self_loops, cached=cached)
+    structure = build(edge_index, *counts, self_loops=self_loops, cached=cached, source=source)
     given = edge_index.new_empty((edge_index.shape[1], 0), dtype=torch.int32)
     return Graph(structure, given, self_loops, False, _is_square(*counts))
 
 
-def matrix_graph(adj: Any, *, self_loops: bool, positive: bool, cached: bool) -> Graph:
+def matrix_graph(adj: Any, *, self_loops: bool, positive: bool, additive: bool, cached: bool) -> Graph:
     num_src, num_dst = _node_counts((adj.shape[-1], adj.shape[-2]))
     self_loops = bool(self_loops)
-    if not isinstance(adj, Tensor) or adj.layout != torch.strided:
-        edge_index, kept = sparse_edges(adj, positive)
-        graph = edge_graph(edge_index, (num_src, num_dst), self_loops=self_loops, cached=cached)
-        if cached or edge_index.shape[1] == len(kept):  # a layer's per-edge inputs skip stored zeros
-            return graph
-        origin = torch.cat([kept.nonzero().squeeze(1), edge_index.new_tensor([-1])])[graph.edge_ids].int()
-        return replace(
-            graph, _structure=graph._rows()._replace(origin=origin), _given=origin.new_empty((len(kept), 0))
-        )
-    return mask_graph(Mask.from_bits(pack(adj, positive), num_src), self_loops)
+    if isinstance(adj, Tensor) and adj.layout == torch.strided:
+        return mask_graph(Mask.from_bits(pack(adj, positive, additive), num_src), self_loops)
+    edges = sparse_edges(adj, positive, additive, loops_last=self_loops and not cached)
+    graph = edge_graph(edges.edge_index, (num_src, num_dst), self_loops=self_loops, cached=cached)
+    # A layer's per-edge inputs have a row for each edge, so its ids skip stored zeros and repeats.
+    if not cached and edges.has_repeats:
+        graph = replace(_with_origin(graph, None, edges.num_stored), _has_repeats=True)
+    elif not cached and edges.entry is not None:
+        origin = torch.cat([edges.entry, edges.entry.new_tensor([-1])])[graph.edge_ids].int()
+        graph = _with_origin(graph, origin, edges.num_stored)
+    return replace(graph, _lookalike=edges.lookalike)
 
 
 def _is_square(num_src: int, num_dst: int) -> bool:
-    """Symbolic sizes count as equal only if that is known: comparing them would tie a program to the answer."""
-    if torch.compiler.is_compiling():
-        from torch.fx.experimental.symbolic_shapes import statically_known_true
-
-        return statically_known_true(num_src == num_dst)
-    return bool(num_src == num_dst)
+    """Symbolic sizes count as equal only if that is known: a comparison would become a guard."""
+    return is_known_equal(num_src, num_dst) if torch.compiler.is_compiling() else bool(num_src == num_dst)
 
 
 def _is_integer(n: object) -> bool:
-    return not isinstance(n, bool) and (isinstance(n, int | torch.SymInt) or hasattr(n, "__index__"))
+    return not isinstance(n, bool) and (isinstance(n, (int, torch.SymInt)) or hasattr(n, "__index__"))
 
 
 def _node_counts(num_nodes: Any) -> tuple[int, int]:
-    counts = num_nodes if isinstance(num_nodes, tuple | list) else (num_nodes, num_nodes)
+    counts = num_nodes if isinstance(num_nodes, (tuple, list)) else (num_nodes, num_nodes)
     if len(counts) != 2 or not all(_is_integer(n) for n in counts):
         raise TypeError(f"num_nodes must be an integer or a pair (num_src, num_dst), got {num_nodes!r}")
-    num_src, num_dst = (n if isinstance(n, int | torch.SymInt) else operator.index(n) for n in counts)
+    num_src, num_dst = (n if isinstance(n, (int, torch.SymInt)) else operator.index(n) for n in counts)
     # A symbolic size is checked when the operator runs: a bound here would become a guard.
     if not torch.compiler.is_compiling() and not (0 <= num_src <= MAX_COUNT and 0 <= num_dst <= MAX_COUNT):
         raise ValueError(f"num_nodes must be between 0 and {MAX_COUNT:,}, got {num_nodes}")
@@ -235,11 +284,9 @@ def _node_counts(num_nodes: Any) -> tuple[int, int]:
 
 
 def _flatten(graph: Graph) -> tuple[list[Tensor], list[bool]]:
-    return [graph._given, *graph._structure.tensors()], [
-        graph._looped,
-        graph.is_dense,
-        graph.targets_are_sources,
-    ]
+    own_seal = seal.new_seal(graph._given) if graph._seal is None else graph._seal
+    flags = [graph._looped, graph.is_dense, graph.targets_are_sources, graph._has_repeats]
+    return [graph._given, *graph._structure.tensors(), own_seal], flags
 
 
 def _flatten_with_keys(graph: Graph) -> tuple[list[tuple[Any, Tensor]], list[bool]]:
@@ -247,9 +294,9 @@ def _flatten_with_keys(graph: Graph) -> tuple[list[tuple[Any, Tensor]], list[boo
     return [(pytree.SequenceKey(i), tensor) for i, tensor in enumerate(tensors)], flags
 
 
-def _unflatten(leaves: Any, flags: list[bool]) -> Graph:
-    given, *tensors = leaves
-    return Graph(structure_of(tensors), given, *flags)
+def _unflatten(leaves: Any, flags: list[Any]) -> Graph:
+    given, *tensors, own_seal = leaves
+    return Graph(structure_of(tensors), given, *flags, _seal=own_seal)
 
 
 pytree.register_pytree_node(

@@ -1,28 +1,17 @@
 """A dense graph as one bit for each pair of target and source."""
 
 import math
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from fastgat._runtime import addressable, cpu_module, describe
+from fastgat._runtime import addressable, cpu_module
 from fastgat._torch import is_traced, is_transformed
 from fastgat.graph import cache
-from fastgat.graph.adjacency import is_edge
-from fastgat.graph.structure import Structure, check_edge_count, sort_edges
-
-# Floats are tested as integers of their size: (bits that make a value non-zero, bits of +inf).
-_FLOAT_BITS = {
-    torch.float16: (0x7FFF, 0x7C00),
-    torch.bfloat16: (0x7FFF, 0x7F80),
-    torch.float32: (0x7FFFFFFF, 0x7F800000),
-    torch.float64: (0x7FFFFFFFFFFFFFFF, 0x7FF0000000000000),
-}
-_INTEGERS = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
-# Packing by torch operations holds a few bytes for each of this many pairs at a time.
-_PAIRS_AT_ONCE = 1 << 25
+from fastgat.graph.packing import pack
+from fastgat.graph.seal import raise_cast
+from fastgat.graph.structure import Record, Structure, check_edge_count, sort_edges
 
 
 class _Found:
@@ -32,7 +21,8 @@ class _Found:
     structure: Structure | None = None
 
 
-class Mask(NamedTuple):
+@dataclass(eq=False)
+class Mask(Record):
     """Target i attends to source j if bit j % 32 of bits[..., i, j // 32] is set. Spare bits are 0.
 
     Without words, it stands for all pairs. Samples count as one graph in which they do not touch.
@@ -58,7 +48,10 @@ class Mask(NamedTuple):
         if not is_traced(bits) and (bits.is_inference() or torch.is_inference_mode_enabled()):
             # Tensors made in inference mode could not be saved for backward when the graph is used again.
             with torch.inference_mode(False):
-                return Mask.from_bits(bits.clone(), num_src)
+                copy = bits.clone()
+                if not is_transformed():
+                    cache.stands_for(copy, bits)
+                return Mask.from_bits(copy, num_src)
         tensors = [bits, torch.empty((num_src, 0), dtype=torch.int32, device=bits.device)]
         if not _is_readable(bits):
             return Mask.of(tensors)
@@ -83,6 +76,8 @@ class Mask(NamedTuple):
 
     @property
     def num_src(self) -> int:
+        if self.bits.dtype != torch.int32:  # as in `Structure.num_src`
+            raise_cast(f"cast to {self.bits.dtype}")
         return self.sources.shape[0]
 
     @property
@@ -170,6 +165,8 @@ class Mask(NamedTuple):
         if lead == batch:
             return self._replace(bits=self.bits.flatten(0, -3))
         bits = self.bits.expand(*batch, *own).flatten(0, -3).contiguous()
+        if not (is_traced(bits) or is_transformed()):
+            cache.stands_for(bits, self.bits)
         return Mask.of([bits, self.sources], self.has_empty_rows)
 
     def with_loops(self) -> "Mask":
@@ -179,6 +176,8 @@ class Mask(NamedTuple):
         words = self.bits.flatten(-2)
         index, bit = node * self.bits.shape[-1] + (node >> 5), (torch.ones_like(node) << (node & 31)).int()
         words = words.scatter(-1, index.expand(*self.batch_shape, -1), words.index_select(-1, index) | bit)
+        if not (is_traced(words) or is_transformed()):
+            cache.stands_for(words, self.bits)
         mask = Mask.from_bits(words.view(self.bits.shape), self.num_src)
         return mask._replace(has_empty_rows=False) if self.num_src >= self.num_dst else mask
 
@@ -188,50 +187,7 @@ class Mask(NamedTuple):
         return Mask.from_bits(full * (self.bits == 0).all(-1, keepdim=True), self.num_src)
 
     def _found(self) -> _Found:
-        return _Found() if is_traced(self.bits) or is_transformed() or not self.found else self.found
-
-
-def pack(adj: Tensor, positive: bool) -> Tensor:
-    """The bits of an adjacency [..., N_dst, N_src]. Edges are its entries above 0, or those other than 0."""
-    if is_traced(adj) or is_transformed():
-        return torch.ops.fastgat.pack_mask(adj.detach(), adj.shape[-1], positive)
-    return _pack(adj, positive)
-
-
-def _pack(adj: Tensor, positive: bool) -> Tensor:
-    if adj.numel() == 0 or adj.is_meta:
-        return _blank_bits(adj)
-    is_native = adj.is_cpu and cpu_module
-    has_rows = adj.is_contiguous() or (adj.dim() == 2 and adj.stride(1) == 1)
-    if is_native and has_rows and (adj.dtype in _FLOAT_BITS or adj.dtype in _INTEGERS):
-        return _pack_natively(adj, positive)
-    parts = adj.split(max(_PAIRS_AT_ONCE * adj.shape[-2] // adj.numel(), 1), -2)
-    flags = (is_edge(part, positive).contiguous() for part in parts)
-    bits = [_pack_natively(part, False) if is_native else _pack_flags(part) for part in flags]
-    return bits[0] if len(bits) == 1 else torch.cat(bits, -2)
-
-
-def _pack_natively(adj: Tensor, positive: bool) -> Tensor:
-    bits, rows = _blank_bits(adj), addressable(adj).flatten(0, -2)
-    magnitude, largest = _FLOAT_BITS.get(adj.dtype, (-1, 2 ** (8 * adj.element_size() - 1) - 1))
-    cpu_module.pack_bits(
-        (rows.data_ptr(), adj.element_size(), *rows.shape, rows.stride(0)),
-        (positive and adj.dtype.is_signed, magnitude, largest),
-        bits.data_ptr(),
-        torch.get_num_threads(),
-    )
-    return bits
-
-
-def _pack_flags(flags: Tensor) -> Tensor:
-    padded = F.pad(flags, (0, -flags.shape[-1] % 32))
-    # Eight bytes of 0 or 1, times this, have their bits in the top byte.
-    gathered = padded.flatten().view(torch.int64) * 0x0102040810204080
-    return (gathered >> 56).to(torch.int8).view(torch.int32).view(*flags.shape[:-1], -1)
-
-
-def _blank_bits(adj: Tensor) -> Tensor:
-    return adj.new_empty((*adj.shape[:-1], (adj.shape[-1] + 31) // 32), dtype=torch.int32)
+        return _Found() if is_traced(self.bits) or is_transformed() or self.found is None else self.found
 
 
 def _is_readable(bits: Tensor) -> bool:
@@ -242,17 +198,3 @@ def _survey(bits: Tensor) -> tuple[int, bool]:
     """The number of edges, and whether a row has none."""
     bits = addressable(bits).contiguous()
     return cpu_module.survey_bits(bits.data_ptr(), math.prod(bits.shape[:-1]), bits.shape[-1])
-
-
-@torch.library.custom_op("fastgat::pack_mask", mutates_args=())
-def pack_mask(adj: Tensor, num_src: int, positive: bool) -> Tensor:
-    # A traced program skips the callers' checks, and may be run on what it was not recorded for.
-    if adj.dim() < 2 or adj.shape[-1] != num_src:
-        raise ValueError(
-            f"this program was recorded for an adjacency of {num_src} columns, got {describe(adj)}"
-        )
-    return _pack(adj, positive)
-
-
-pack_mask.register_fake(lambda adj, *_: _blank_bits(adj))
-pack_mask.register_vmap(lambda _, dims, adj, *options: (pack_mask(adj.movedim(dims[0], 0), *options), 0))

@@ -21,7 +21,7 @@ class Routes(NamedTuple):
     group: Any
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Shard(Graph):
     """The edges into one rank's nodes, as a bipartite graph: its sources are `nodes`, then `remote_nodes`.
 
@@ -56,8 +56,9 @@ class Shard(Graph):
         local = super().to(device, non_blocking=non_blocking)
         if local is self:
             return self
-        routes = self._routes._replace(sent=self._routes.sent.to(device))
-        nodes, remote = self.nodes.to(device), self.remote_nodes.to(device)
+        with torch.inference_mode(False):
+            routes = self._routes._replace(sent=self._routes.sent.to(device))
+            nodes, remote = self.nodes.to(device), self.remote_nodes.to(device)
         return Shard(**vars(local), nodes=nodes, remote_nodes=remote, _routes=routes)
 
     def __repr__(self) -> str:

@@ -1,6 +1,7 @@
 """Edges sorted by target and by source: the arrays that the kernels walk."""
 
-from typing import NamedTuple, NoReturn
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from fastgat._runtime import addressable, cpu_module
 from fastgat.graph import plan
+from fastgat.graph.seal import raise_cast
 
 # Nodes and edges are numbered in int32, which halves the bytes that a traversal reads.
 MAX_COUNT = 2**31 - 2
@@ -29,7 +31,19 @@ class Rows(NamedTuple):
         return self._replace(plan=plan.make_plan(self.ptr, self.edge.shape[0], num_chunks))
 
 
-class Structure(NamedTuple):
+_Record = TypeVar("_Record", bound="Record")
+
+
+@dataclass(eq=False)
+class Record:
+    """In place of `NamedTuple`, whose properties torch.compile cannot read before torch 2.11. Never edited."""
+
+    def _replace(self: _Record, **changes: Any) -> _Record:
+        return replace(self, **changes)
+
+
+@dataclass(eq=False)
+class Structure(Record):
     by_dst: Rows
     by_src: Rows
     origin: Tensor | None  # [E], each edge's position in the input, if loops were replaced
@@ -37,7 +51,10 @@ class Structure(NamedTuple):
 
     @property
     def num_src(self) -> int:
-        return self.by_src.ptr.shape[0] - 1
+        ptr = self.by_src.ptr
+        if ptr.dtype != torch.int32:  # every call reads this, also one whose tensors were cast in place
+            raise_cast(f"cast to {ptr.dtype}")
+        return ptr.shape[0] - 1
 
     @property
     def num_dst(self) -> int:
@@ -60,8 +77,9 @@ class Structure(NamedTuple):
 
     def tensors(self) -> list[Tensor]:
         """Six for the rows, then both plans if there are any, and last `origin` if there is one."""
-        optional = (self.by_dst.plan, self.by_src.plan, self.origin)
-        return [*self.by_dst[:3], *self.by_src[:3], *(t for t in optional if t is not None)]
+        (*by_dst, dst_plan), (*by_src, src_plan) = self.by_dst, self.by_src
+        optional: Any = [t for t in (dst_plan, src_plan, self.origin) if t is not None]
+        return by_dst + by_src + optional
 
     @staticmethod
     def of(tensors: list[Tensor], has_empty_rows: bool = True) -> "Structure":

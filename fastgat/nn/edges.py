@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fastgat.graph import Graph
+from fastgat.graph.edge_order import COUNT_HINT
 
 
 def check_edge_rows(term: Any, name: str, rows: tuple[int, ...], device: torch.device) -> None:
@@ -21,7 +22,7 @@ def check_edge_rows(term: Any, name: str, rows: tuple[int, ...], device: torch.d
         each = "edge" if len(rows) == 1 else "pair of target and source"
         raise ValueError(
             f"{name} must have a row for each {each}, so shape [..., {', '.join(map(str, rows))}, width], "
-            f"got {list(term.shape)}"
+            f"got {list(term.shape)}{COUNT_HINT if len(rows) == 1 else ''}"
         )
 
 

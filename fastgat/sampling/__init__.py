@@ -1,4 +1,7 @@
-"""Sampled and widened neighbourhoods, random walks and mini-batches. docs/sampling.md describes them."""
+"""Sampled and widened neighbourhoods, random walks and mini-batches. docs/sampling.md describes them.
+
+Results are made outside inference mode, so that backward may save them wherever they were sampled.
+"""
 
 from fastgat.sampling.loader import NeighborLoader
 from fastgat.sampling.neighbors import Batch, sample_neighbors

@@ -10,6 +10,7 @@ from torch import Tensor
 from fastgat._memory import available_host_memory
 from fastgat._runtime import cpu_missing, cpu_module, describe
 from fastgat.graph import Graph
+from fastgat.graph.edge_order import COUNT_HINT, check_edge_order
 from fastgat.graph.structure import MAX_COUNT
 from fastgat.ops.checks import check_number
 
@@ -84,6 +85,13 @@ def check_nodes(nodes: Any, name: str, num_nodes: int) -> Tensor:
     nodes = _host_tensor(nodes, name)
     if nodes.dim() != 1:
         raise ValueError(f"{name} must have one dimension, got shape {list(nodes.shape)}")
+    if nodes.dtype == torch.uint8 and len(nodes):
+        # Torch's indexing reads uint8 as a mask, and NumPy's as ids. A value above 1 rules out a mask.
+        is_binary = bool((nodes <= 1).all())
+        if is_binary and len(nodes) == num_nodes:
+            nodes = nodes.bool()
+        elif is_binary or len(nodes) == num_nodes:
+            raise TypeError(f"{name} is uint8, which may mean a mask or ids: convert it to bool or to int64")
     if nodes.dtype == torch.bool:
         if len(nodes) != num_nodes:
             raise ValueError(f"{name} is a mask of {len(nodes)} entries, but graph has {num_nodes} nodes")
@@ -116,8 +124,9 @@ def check_weight(weight: Any, graph: Graph) -> Tensor | None:
         loops = ", added loops included" if graph._looped else ""
         raise ValueError(
             f"weight must have a value for each edge{loops}, so shape [{graph.num_edges}]{matrix}, "
-            f"got {list(weight.shape)}"
+            f"got {list(weight.shape)}{'' if graph.is_dense else COUNT_HINT}"
         )
+    check_edge_order(graph, weight, "weight", 0)
     return weight
 
 

@@ -22,6 +22,7 @@ class Batch(NamedTuple):
     output_nodes: Tensor
     blocks: list[Graph]  # first layer first
 
+    @torch.inference_mode(False)
     def to(self, device: torch.device | str | int, *, non_blocking: bool = False) -> "Batch":
         """This batch on another device."""
         return Batch(
@@ -31,6 +32,7 @@ class Batch(NamedTuple):
         )
 
 
+@torch.inference_mode(False)
 def sample_neighbors(graph: Graph, fanout: int | None, *, replace: bool = False, weight: Any = None) -> Graph:
     """Keep `fanout` random incoming edges of each target. Nodes keep their numbers.
 
@@ -61,6 +63,7 @@ class BlockSampler(NamedTuple):
     replace: bool
     num_edges: int  # of the parent graph
 
+    @torch.inference_mode(False)
     def sample(self, nodes: Tensor, seed: int) -> Batch:
         """`nodes` are checked int32 ids. Layers are sampled from the last to the first."""
         num_nodes = len(self.table.ptr) - 1

@@ -89,6 +89,7 @@ def _cap(count: Any, name: str) -> int:
     return MAX_COUNT if count is None else checks.check_integer(count, name, 1)
 
 
+@torch.inference_mode(False)
 def _collect(
     graph: Graph, kernel: _Kernel, per_target: int, dtypes: tuple[torch.dtype, torch.dtype], remedy: str
 ) -> tuple[Graph, Tensor]:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fastgat._runtime import cpu_module
 from fastgat.graph import Graph
+from fastgat.graph.graph import finished
 from fastgat.graph.structure import Rows, Structure
 from fastgat.sampling.checks import check_weight_values
 
@@ -67,8 +68,12 @@ def new_graph(
     """The host graph whose edge list is `source`, target by target, out of `given` edges."""
     by_dst = Rows(ptr, source, torch.arange(len(source), dtype=torch.int32, device="cpu"))
     by_src, has_empty_rows = _transpose(by_dst, num_src)
-    structure = Structure(by_dst, by_src, origin, has_empty_rows)
-    return Graph(structure, ptr.new_empty((given, 0)), False, False, targets_are_sources)
+    return sampled_graph(Structure(by_dst, by_src, origin, has_empty_rows), given, targets_are_sources)
+
+
+def sampled_graph(structure: Structure, given: int, targets_are_sources: bool) -> Graph:
+    graph = Graph(structure, structure.by_dst.ptr.new_empty((given, 0)), False, False, targets_are_sources)
+    return finished(graph, targets_are_sources)
 
 
 def _equal(a: Tensor, b: Tensor | None) -> bool:

@@ -12,6 +12,7 @@ from fastgat.sampling import checks
 from fastgat.sampling.tables import Table, draw_seed, table_of
 
 
+@torch.inference_mode(False)
 def random_walks(
     graph: Graph, length: int, starts: Any = None, *, weight: Any = None, p: float = 1.0, q: float = 1.0
 ) -> Tensor:

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from fastgat.graph import Graph
 from fastgat.graph.structure import Structure
 from fastgat.sampling.neighbors import Batch, BlockSampler
+from fastgat.sampling.tables import sampled_graph
 
 Task = tuple[np.ndarray, int]  # int32 node ids, and a seed
 _Packed = tuple[Tensor, list[int], list[bool]]
@@ -61,6 +61,7 @@ def _pack(batch: Any) -> _Packed:
     return torch.cat(parts), [len(part) for part in parts], [s.has_empty_rows for s in structures]
 
 
+@torch.inference_mode(False)
 def _unpack(packed: _Packed, num_edges: int) -> Batch:
     """The parts are copied, since a batch that is kept would otherwise hold a file descriptor open."""
     flat, sizes, has_empty_rows = packed
@@ -68,5 +69,5 @@ def _unpack(packed: _Packed, num_edges: int) -> Batch:
     each, blocks = len(parts) // len(has_empty_rows), []
     for layer, flag in enumerate(has_empty_rows):
         structure = Structure.of(parts[layer * each : (layer + 1) * each], flag)
-        blocks.append(Graph(structure, nodes.new_empty((num_edges, 0)), False, False, True))
+        blocks.append(sampled_graph(structure, num_edges, True))
     return Batch(nodes.long(), nodes[: blocks[-1].num_dst].long(), blocks)

@@ -2,6 +2,7 @@ import gc
 import weakref
 
 import pytest
+import scipy.sparse
 import torch
 
 from fastgat import Graph, gat_attention
@@ -67,6 +68,59 @@ def test_the_cache_is_bounded_in_entries_and_bytes(monkeypatch):
     assert alive_after(1000) == cache.MAX_ENTRIES
     monkeypatch.setattr(cache, "MAX_BYTES", 1000)
     assert alive_after(10) == 1
+
+
+def scipy_matrix():
+    return scipy.sparse.csr_matrix(adjacency().numpy())
+
+
+@pytest.mark.parametrize("self_loops", [False, True])
+@pytest.mark.parametrize(
+    "make",
+    [
+        edge_list,
+        adjacency,
+        scipy_matrix,
+        lambda: adjacency().to_sparse(),
+        lambda: adjacency().to_sparse_csc(),
+    ],
+)
+def test_a_large_graph_is_kept_exactly_as_long_as_its_input(make, self_loops, monkeypatch):
+    monkeypatch.setattr(cache, "MAX_ORPHAN_BYTES", 0)
+    cache.clear()
+
+    def rows(given):
+        view = given.detach() if isinstance(given, torch.Tensor) else given
+        return weakref.ref(as_graph(view, 3, 3, self_loops=self_loops)._rows().by_dst.ptr)
+
+    first, second = make(), make()
+    kept = rows(first)
+    assert rows(second)() is kept() is not None
+    del first
+    assert kept() is not None
+    del second
+    assert kept() is None
+
+
+def test_little_is_kept_for_tensors_that_are_gone():
+    cache.clear()
+    for _ in range(12):
+        as_graph(random_edges(99, 99, 50_000), 99, 99)
+    assert 0 < sum(entry.nbytes for entry in cache._entries) <= 8 << 20
+
+
+@pytest.mark.parametrize("make", [edge_list, lambda: Graph.from_edge_index(edge_list(), 3)])
+def test_compiled_code_finds_a_large_graph_again(make, monkeypatch):
+    monkeypatch.setattr(cache, "MAX_ORPHAN_BYTES", 0)
+    cache.clear()
+    degrees = torch.compile(
+        lambda given: as_graph(given, 3, 3, self_loops=True).in_degree, backend="aot_eager", fullgraph=True
+    )
+    given = make()
+    degrees(given)
+    (entry,) = cache._entries
+    assert degrees(given).tolist() == [3, 1, 1]
+    assert len(cache._entries) == 1 and cache._entries[0] is entry
 
 
 def test_a_graph_gets_its_loops_once_and_is_not_kept_alive():

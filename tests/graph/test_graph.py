@@ -1,13 +1,13 @@
 import copy
 import io
 import pickle
+from pathlib import Path
 
-import numpy as np
 import pytest
-import scipy.sparse
 import torch
+from torch.utils._pytree import tree_map
 
-from fastgat import Graph
+from fastgat import Graph, NeighborLoader, sample_neighbors
 from fastgat.graph import adjacency_graph, structure
 from tests.problems import random_edges
 
@@ -78,30 +78,41 @@ def test_edge_ids_of_a_dense_adjacency_index_its_entries():
     assert Graph.from_adjacency(ADJ, self_loops=True).edge_ids.tolist() == [-1, 1, 3, -1, 8, -1]
 
 
-@pytest.mark.parametrize(
-    "convert",
-    [
-        torch.Tensor.to_sparse_coo,
-        torch.Tensor.to_sparse_csr,
-        torch.Tensor.to_sparse_csc,
-        lambda adj: adj.to_sparse_bsr((1, 2)),
-        lambda adj: scipy.sparse.csc_matrix(adj.numpy()),
-        lambda adj: scipy.sparse.coo_array(adj.numpy()),
-        lambda adj: scipy.sparse.lil_matrix(adj.numpy().astype(np.uint32)),
-    ],
-)
-def test_sparse_adjacencies(convert):
-    graph = Graph.from_adjacency(convert(ADJ))
-    assert (graph.edge_index.tolist(), graph.num_src, graph.num_dst, graph.is_dense) == (EDGES, 4, 3, False)
+def test_which_graphs_have_their_targets_among_their_sources():
+    edges = torch.tensor(EDGES)
+    whole, two_sides = Graph.from_edge_index(edges, 4), Graph.from_edge_index(edges, (4, 4))
+    blocks = [next(iter(NeighborLoader(whole, [2], [0], num_workers=n))).blocks[0] for n in (0, 1)]
+    same = [whole, sample_neighbors(whole, 1), Graph.from_adjacency(ADJ[:, :3]), *blocks]
+    unrelated = [two_sides, sample_neighbors(two_sides, 1), Graph.from_adjacency(ADJ.to_sparse())]
+    for trip in (
+        lambda graph: graph,
+        lambda graph: graph.to("meta"),
+        lambda graph: tree_map(torch.clone, graph),
+        lambda graph: adjacency_graph(graph, graph.num_src, graph.num_dst, self_loops=True),
+        through_torch_save,
+    ):
+        assert [trip(graph).targets_are_sources for graph in same + unrelated] == [True] * 5 + [False] * 3
 
 
-def test_stored_zeros_are_no_edges_and_repeated_entries_add_up():
-    rows, columns, values = [0, 0, 0, 1, 1, 1], [0, 1, 1, 0, 0, 1], [0.0, 1, -1, 1, 1, 5]
-    matrix = scipy.sparse.coo_matrix((values, (rows, columns)))
-    for adj in (matrix, torch.sparse_coo_tensor([rows, columns], values, check_invariants=True)):
-        assert facts(Graph.from_adjacency(adj))[3:] == ([[0, 1], [1, 1]], [2, 3])
-        assert Graph.from_adjacency(adj, self_loops=True).edge_ids.tolist() == [2, -1, -1]
-    assert matrix.nnz == 6
+def test_format_1_kept_no_note_of_the_two_sides():
+    whole = Graph.from_edge_index(torch.tensor(EDGES), 4)
+    sides = [Graph.from_edge_index(torch.tensor(EDGES), (4, 3), self_loops=loops) for loops in (True, False)]
+    found = []
+    for graph in (whole, NeighborLoader(whole, [2]).sample([0]).blocks[0], *sides):
+        old = {"num_nodes", "self_loops", "edge_index", "edge_ids", "num_given_edges"}
+        loaded = Graph.__new__(Graph)
+        loaded.__setstate__({key: graph.__getstate__()[key] for key in old} | {"version": 1})
+        found.append(loaded.targets_are_sources)
+    assert found == [True, True, True, False]
+
+
+def test_graphs_stored_in_format_2_load():
+    stored = Path(__file__).parents[1] / "release/stored/graphs-2.pickle"
+    two_sides, block, looped, dense = graphs = pickle.loads(stored.read_bytes())
+    assert [graph.targets_are_sources for graph in graphs] == [False, True, True, True]
+    assert two_sides.edge_index.tolist() == EDGES
+    assert (block.edge_index.tolist(), block.edge_ids.tolist()) == ([[1, 2], [0, 0]], [0, 1])
+    assert (looped.edge_ids.tolist(), dense.edge_index.tolist()) == ([1, 2, -1, -1], [[0, 1], [0, 1]])
 
 
 def test_a_graph_is_immutable():

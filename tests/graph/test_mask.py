@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from fastgat import Graph, gat_attention
-from fastgat.graph import as_graph, mask
+from fastgat.graph import as_graph, mask, packing
 
 SHAPES = [(5, 33), (64, 64), (3, 40, 31), (2, 1, 7, 70), (0, 4), (4, 0), (0, 3, 3)]
 
@@ -22,7 +22,8 @@ def union_edges(adj):
 def test_a_mask_knows_its_edges(shape, self_loops, is_native, monkeypatch):
     if not is_native:
         monkeypatch.setattr(mask, "cpu_module", None)
-        monkeypatch.setattr(mask, "_PAIRS_AT_ONCE", 300)
+        monkeypatch.setattr(packing, "cpu_module", None)
+        monkeypatch.setattr(packing, "_PAIRS_AT_ONCE", 300)
     adj = torch.randn(shape) * (torch.rand(shape) < 0.1)
     loops = torch.eye(*shape[-2:], dtype=torch.bool).expand(shape) & self_loops
     expected = (adj != 0) | loops

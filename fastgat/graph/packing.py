@@ -1,0 +1,110 @@
+"""From a dense adjacency to the bits of a `Mask`, eagerly or as a registered operator."""
+
+import warnings
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fastgat._runtime import addressable, cpu_module, describe
+from fastgat._torch import is_traced, is_transformed
+from fastgat.graph import cache
+from fastgat.graph.additive import ALL_ZEROS, BLOCKED, DTYPES, HAS_BIASES, surely_blocks
+from fastgat.graph.adjacency import is_edge
+
+# Floats are tested as integers of their size: (bits that make a value non-zero, bits of +inf).
+_FLOAT_BITS = {
+    torch.float16: (0x7FFF, 0x7C00),
+    torch.bfloat16: (0x7FFF, 0x7F80),
+    torch.float32: (0x7FFFFFFF, 0x7F800000),
+    torch.float64: (0x7FFFFFFFFFFFFFFF, 0x7FF0000000000000),
+}
+_INTEGERS = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+# Packing by torch operations holds a few bytes for each of this many pairs at a time.
+_PAIRS_AT_ONCE = 1 << 25
+
+
+def pack(adj: Tensor, positive: bool, additive: bool = False) -> Tensor:
+    """The bits of an adjacency [..., N_dst, N_src]. Edges are its entries above 0, or those other than 0.
+
+    With `additive`, an additive mask is recognised, and its edges are the pairs that it allows.
+    """
+    if is_traced(adj) or is_transformed():
+        return torch.ops.fastgat.pack_mask(adj.detach(), adj.shape[-1], positive, additive)
+    return _pack(adj, positive, additive)
+
+
+def _pack(adj: Tensor, positive: bool, additive: bool) -> Tensor:
+    if adj.numel() == 0 or adj.is_meta:
+        return _blank_bits(adj)
+    has_rows = adj.is_contiguous() or (adj.dim() == 2 and adj.stride(1) == 1)
+    if adj.is_cpu and cpu_module and has_rows and (adj.dtype in _FLOAT_BITS or adj.dtype in _INTEGERS):
+        bits, may_be_negative = _pack_natively(adj, positive)
+    else:
+        bits, may_be_negative = _pack_where(adj, lambda part: is_edge(part, positive)), True
+    if additive and adj.dtype in DTYPES:
+        if adj.is_cpu and adj.is_floating_point() and not bits.count_nonzero():
+            warnings.warn(ALL_ZEROS, stacklevel=2)
+        elif may_be_negative:
+            bits = _allowed_if_additive(adj.detach(), bits)
+    cache.stands_for(bits, adj)
+    return bits
+
+
+def _allowed_if_additive(adj: Tensor, non_zero: Tensor) -> Tensor:
+    """All samples are read alike, so one that blocks nothing allows all. No GPU is waited for."""
+    if adj.is_cpu and adj.amin() > BLOCKED:
+        return non_zero
+    blocked = _pack_where(adj, lambda part: part <= BLOCKED)
+    is_pure, is_sure = (blocked == non_zero).all() & (blocked != 0).any(), surely_blocks(adj)
+    if adj.is_cpu and is_sure and not is_pure:
+        raise ValueError(HAS_BIASES)
+    every_pair = _pack_flags(adj.new_ones((1, adj.shape[-1]), dtype=torch.bool))
+    return torch.where(is_pure | is_sure, blocked ^ every_pair, non_zero)
+
+
+def _pack_where(adj: Tensor, test: Callable[[Tensor], Tensor]) -> Tensor:
+    parts = adj.split(max(_PAIRS_AT_ONCE * adj.shape[-2] // adj.numel(), 1), -2)
+    flags = (test(part).contiguous() for part in parts)
+    is_native = adj.is_cpu and cpu_module
+    bits = [_pack_natively(part, False)[0] if is_native else _pack_flags(part) for part in flags]
+    return bits[0] if len(bits) == 1 else torch.cat(bits, -2)
+
+
+def _pack_natively(adj: Tensor, positive: bool) -> tuple[Tensor, bool]:
+    """The bits, and whether an entry wider than a byte has its sign bit set."""
+    bits, rows = _blank_bits(adj), addressable(adj).flatten(0, -2)
+    magnitude, largest = _FLOAT_BITS.get(adj.dtype, (-1, 2 ** (8 * adj.element_size() - 1) - 1))
+    has_sign = cpu_module.pack_bits(
+        (rows.data_ptr(), adj.element_size(), *rows.shape, rows.stride(0)),
+        (positive and adj.dtype.is_signed, magnitude, largest),
+        bits.data_ptr(),
+        torch.get_num_threads(),
+    )
+    return bits, has_sign
+
+
+def _pack_flags(flags: Tensor) -> Tensor:
+    padded = F.pad(flags, (0, -flags.shape[-1] % 32))
+    # Eight bytes of 0 or 1, times this, have their bits in the top byte.
+    gathered = padded.flatten().view(torch.int64) * 0x0102040810204080
+    return (gathered >> 56).to(torch.int8).view(torch.int32).view(*flags.shape[:-1], -1)
+
+
+def _blank_bits(adj: Tensor) -> Tensor:
+    return adj.new_empty((*adj.shape[:-1], (adj.shape[-1] + 31) // 32), dtype=torch.int32)
+
+
+@torch.library.custom_op("fastgat::pack_mask", mutates_args=())
+def pack_mask(adj: Tensor, num_src: int, positive: bool, additive: bool = False) -> Tensor:
+    # A traced program skips the callers' checks, and may be run on what it was not recorded for.
+    if adj.dim() < 2 or adj.shape[-1] != num_src:
+        raise ValueError(
+            f"this program was recorded for an adjacency of {num_src} columns, got {describe(adj)}"
+        )
+    return _pack(adj, positive, additive)
+
+
+pack_mask.register_fake(lambda adj, *_: _blank_bits(adj))
+pack_mask.register_vmap(lambda _, dims, adj, *options: (pack_mask(adj.movedim(dims[0], 0), *options), 0))
