@@ -1,11 +1,15 @@
 """The public names and their signatures. `python -m tests.release.api` adds new ones to public_api.json."""
 
+import dataclasses
 import importlib
 import inspect
 import json
 from pathlib import Path
 
-from fastgat import cli
+from fastgat import Graph
+from fastgat.data import GraphData
+from fastgat.sampling import Batch
+from tests.release import commands
 
 PINNED = Path(__file__).with_name("public_api.json")
 MODULES = ["", ".nn", ".testing", ".distributed", ".compat.pygat", ".compat.pyg", ".compat.dgl"]
@@ -41,17 +45,33 @@ def describe(suffix):
     return found
 
 
-def flags():
-    """{command: its flags}."""
-    (commands,) = (action for action in cli._build_parser()._actions if action.choices)
-    return {name: sorted(parser._option_string_actions) for name, parser in commands.choices.items()}
+def records():
+    """{type and member: its place or default} for what fastgat returns, whose fields no signature shows."""
+    found = {f"Batch.{name}": [str(place)] for place, name in enumerate(Batch._fields)}
+    found["Batch.to"] = parameters(Batch.to)
+    for field in dataclasses.fields(GraphData):
+        found[f"GraphData.{field.name}"] = (
+            [] if field.default is dataclasses.MISSING else [repr(field.default)]
+        )
+    public = (field.name for field in dataclasses.fields(Graph) if not field.name.startswith("_"))
+    return found | {f"Graph.{name}": [] for name in public}
+
+
+OTHER_SECTIONS = {
+    "commands": commands.flags,
+    "records": records,
+    "defaults": commands.defaults,
+    "json keys": commands.json_keys,
+    "environment": commands.variables,
+}
 
 
 if __name__ == "__main__":
     from fastgat.bench.contenders.dgl import import_dgl
 
     import_dgl()
-    record = {f"fastgat{suffix}": describe(suffix) for suffix in MODULES} | {"commands": flags()}
+    record = {f"fastgat{suffix}": describe(suffix) for suffix in MODULES}
+    record |= {section: find() for section, find in OTHER_SECTIONS.items()}
     sections = (
         f' "{section}": {{\n' + ",\n".join(f'  "{k}": {json.dumps(v)}' for k, v in names.items()) + "\n }"
         for section, names in record.items()

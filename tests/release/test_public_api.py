@@ -10,14 +10,13 @@ import subprocess
 import sys
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
 
 import fastgat
 from fastgat import cli
 from fastgat.cli import fit
-from tests.release import api
+from tests.release import api, commands
 
 PINNED = json.loads(api.PINNED.read_text(encoding="utf-8"))
 STORED = Path(__file__).with_name("stored")
@@ -32,8 +31,9 @@ def test_names_and_signatures_are_the_pinned_ones(suffix, request):
     assert api.describe(suffix) == PINNED[f"fastgat{suffix}"]
 
 
-def test_the_commands_flags_are_the_pinned_ones():
-    assert api.flags() == PINNED["commands"]
+@pytest.mark.parametrize("section", api.OTHER_SECTIONS)
+def test_records_commands_and_variables_are_the_pinned_ones(section):
+    assert api.OTHER_SECTIONS[section]() == PINNED[section]
 
 
 def test_the_import_loads_no_compiler_and_no_optional_package():
@@ -72,10 +72,7 @@ def test_stored_weights_give_the_stored_outputs(name):
 
 
 def train_on_a_ring(folder):
-    node = np.arange(60)
-    x = np.eye(3, dtype=np.float32)[node // 20]
-    masks = {f"{part}_mask": node % 3 == i for i, part in enumerate(("train", "val", "test"))}
-    np.savez(folder / "ring.npz", edge_index=np.stack([node, (node + 1) % 60]), x=x, y=node // 20, **masks)
+    commands.save_ring(folder / "ring.npz")
     options = "--heads 2 --hidden 2 --epochs 4 --checkpoint-every 2 --json --checkpoint"
     return cli.main(["train", str(folder / "ring.npz"), *options.split(), str(folder / "run.pt")])
 
