@@ -1,7 +1,7 @@
 """Multi-head graph attention layers: GAT and GATv2."""
 
 import math
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
@@ -11,6 +11,7 @@ from fastgat.graph import Graph, as_graph
 from fastgat.nn.checks import check_input, check_size
 from fastgat.nn.edges import check_edge_rows, means_on_loops, zeros_on_loops
 from fastgat.nn.projection import project, project_and_score, score_matrix
+from fastgat.nn.sides import targets_are_sources
 from fastgat.ops import feature_dropout, gat_attention, gatv2_attention
 from fastgat.ops.checks import check_number, check_rate
 
@@ -39,14 +40,14 @@ class _AttentionLayer(nn.Module):
         concat: bool = True,
         negative_slope: float = 0.2,
         dropout: float = 0.0,
-        self_loops: bool = True,
+        self_loops: bool | Literal["auto"] = "auto",
         edge_dim: int | None = None,
         bias: bool = True,
         residual: bool = False,
         value_dropout: float = 0.0,
     ) -> None:
         super().__init__()
-        sides = in_features if isinstance(in_features, tuple | list) else (in_features, in_features)
+        sides = in_features if isinstance(in_features, (tuple, list)) else (in_features, in_features)
         if len(sides) != 2:
             raise ValueError(f"in_features must be an integer or a (source, target) pair, got {in_features}")
         in_src, in_dst = (check_size(size, "in_features") for size in sides)
@@ -57,6 +58,8 @@ class _AttentionLayer(nn.Module):
         self.negative_slope = check_number(negative_slope, "negative_slope")
         self.dropout = check_rate(dropout, "dropout")
         self.value_dropout = check_rate(value_dropout, "value_dropout")
+        if isinstance(self_loops, str) and self_loops != "auto":
+            raise ValueError(f"self_loops must be True, False or 'auto', got {self_loops!r}")
         self.self_loops = self_loops
         self.edge_dim = None if edge_dim is None else check_size(edge_dim, "edge_dim")
         self.residual = residual
@@ -105,11 +108,14 @@ class _AttentionLayer(nn.Module):
         """
         x_src, x_dst = self._sides(x)
         num_src, num_dst = x_src.shape[-2], x_dst.shape[-2]
-        given, graph = graph, as_graph(graph, num_src, num_dst, self_loops=self.self_loops)
+        loops = (
+            targets_are_sources(x_src, x_dst, graph) if self.self_loops == "auto" else bool(self.self_loops)
+        )
+        given, graph = graph, as_graph(graph, num_src, num_dst, self_loops=loops)
 
         if edge_attr is not None or edge_bias is not None:
             dense = graph is None or graph.is_dense
-            looped = self.self_loops and not dense and graph is not given
+            looped = loops and not dense and graph is not given
             rows = (num_dst, num_src) if dense else (graph.num_given_edges if looped else graph.num_edges,)
             if edge_attr is not None:
                 if self.weight_edge is None:
@@ -204,7 +210,9 @@ class GraphAttention(_AttentionLayer):
         concat: concatenate the heads; otherwise average them.
         negative_slope: of the LeakyReLU.
         dropout: on the attention weights, in training.
-        self_loops: replace the graph's loops with one on every node.
+        self_loops: replace the graph's loops with one on every node. With a pair `(x_src, x_dst)`, "auto"
+            does so only if the targets are the first sources: `x_dst` is `x_src[..., :n, :]`, or the graph
+            has `targets_are_sources`, as a loader's block has. Otherwise it leaves the edges as they are.
         edge_dim: width of `edge_attr`.
         bias: add a learned bias to the output.
         residual: add the targets' input to the output, through a linear map if the widths differ.

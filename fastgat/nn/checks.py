@@ -10,12 +10,12 @@ _FEATURE_LAYOUTS = (torch.strided, torch.sparse_coo, torch.sparse_csr)
 _AUTOCAST_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
-def check_size(size: Any, name: str) -> int:
-    """Return `size` as an int, if it is a positive integer."""
+def check_size(size: Any, name: str, least: int = 1) -> int:
+    """Return `size` as an int, if it is an integer of at least `least`."""
     if isinstance(size, bool) or not isinstance(size, Integral):
         raise TypeError(f"{name} must be an integer, got {size!r}")
-    if int(size) < 1:
-        raise ValueError(f"{name} must be at least 1, got {size}")
+    if int(size) < least:
+        raise ValueError(f"{name} must be at least {least}, got {size}")
     return int(size)
 
 

@@ -8,14 +8,15 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fastgat._runtime import describe
-from fastgat.graph import as_graph
+from fastgat.graph import Graph, as_graph
 from fastgat.graph.graph import mask_graph
 from fastgat.graph.mask import Mask
 from fastgat.nn.attention import GraphAttention, GraphAttentionV2
 from fastgat.nn.checks import check_input, check_size
 from fastgat.nn.lstm import NeighborLSTM
 from fastgat.nn.projection import project
-from fastgat.ops import aggregate
+from fastgat.nn.submodules import bare_weight
+from fastgat.ops import aggregate, gat_attention
 
 ATTENTIONS = {"attention": GraphAttention, "attention_v2": GraphAttentionV2}
 AGGREGATORS = ("mean", "max", "lstm", *ATTENTIONS)
@@ -75,43 +76,71 @@ class MPNNLayer(nn.Module):
                 nn.init.zeros_(self.message.bias)
 
     def forward(
-        self, x: Tensor | tuple[Tensor, Tensor], graph: Any, *, edge_bias: Tensor | None = None
-    ) -> Tensor:
-        """Return `[..., N_dst, out_features]`. The arguments are those of `GraphAttention`."""
-        if isinstance(x, tuple | list) and len(x) != 2:
+        self,
+        x: Tensor | tuple[Tensor, Tensor],
+        graph: Any,
+        *,
+        edge_bias: Tensor | None = None,
+        return_attention: bool = False,
+    ) -> Any:
+        """Return `[..., N_dst, out_features]`. The arguments are those of `GraphAttention`.
+
+        The attention `[..., E, 1]` of "mean" is 1 / in-degree. "max" and "lstm" have none.
+        """
+        if isinstance(x, (tuple, list)) and len(x) != 2:
             raise ValueError(f"x must be a tensor or a pair (x_src, x_dst), got {len(x)} items")
-        x_src, x_dst = x if isinstance(x, tuple | list) else (x, x)
+        x_src, x_dst = x if isinstance(x, (tuple, list)) else (x, x)
         check_input(x_src, "x" if x_src is x else "x_src", self.weight)
         check_input(x_dst, "x_dst", self.weight)
         if x_src.shape[:-2] != x_dst.shape[:-2]:
             shapes = f"{list(x_src.shape)} and {list(x_dst.shape)}"
             raise ValueError(f"x_src and x_dst must have the same leading dimensions, got {shapes}")
         if self.aggregator in ATTENTIONS:
-            message = self.message(x, graph, edge_bias=edge_bias)
+            asked = {"return_attention": True} if return_attention else {}
+            result = self.message(x, graph, edge_bias=edge_bias, **asked)
+            message, attention = result if return_attention else (result, None)
         elif edge_bias is not None:
             raise ValueError(f"edge_bias is added to attention scores, and {self.aggregator!r} has none")
+        elif return_attention and self.aggregator != "mean":
+            raise ValueError(
+                f"return_attention needs a weight for each edge, and {self.aggregator!r} has none"
+            )
         else:
-            message = self._aggregate(x_src, graph, x_dst.shape[-2])
-        return self.activation(project(x_dst, self.weight) + F.linear(message, self.weight_message))
+            graph = self._graph(graph, x_src, x_dst.shape[-2])
+            message = self._aggregate(x_src, graph)
+            if return_attention:
+                nothing = message.new_zeros(*x_src.shape[:-1], 1, 1)
+                attention = gat_attention(nothing, None, None, graph, return_attention=True)[1]
+        out = self.activation(project(x_dst, self.weight) + F.linear(message, self.weight_message))
+        return (out, attention) if return_attention else out
 
     def extra_repr(self) -> str:
         return f"{self.in_features}, {self.out_features}, aggregator={self.aggregator!r}"
 
-    def _aggregate(self, x: Tensor, graph: Any, num_dst: int) -> Tensor:
-        graph = as_graph(graph, x.shape[-2], num_dst)
+    def _graph(self, graph: Any, x: Tensor, num_dst: int) -> Graph | None:
         if graph is None and (self.aggregator == "lstm" or num_dst != x.shape[-2]):
-            graph = mask_graph(Mask.all_pairs(x.shape[-2], num_dst, x.device))
+            return mask_graph(Mask.all_pairs(x.shape[-2], num_dst, x.device))
+        return as_graph(graph, x.shape[-2], num_dst)
+
+    def _aggregate(self, x: Tensor, graph: Graph | None) -> Tensor:
         if self.aggregator == "lstm":
             return self.message(x, graph)
-        weight, bias = self.message.weight, self.message.bias
+        linear = self.message
+        weight, is_sparse = bare_weight(linear), x.layout != torch.strided
         if self.aggregator == "max":
-            return aggregate(self.activation(project(x, weight, bias)), graph, "max")
-        # The mean commutes with W', so it is taken over the narrower rows.
-        if x.layout == torch.strided and self.in_features < self.out_features:
-            mean = F.linear(aggregate(x, graph), weight)
-        else:
-            mean = aggregate(project(x, weight), graph)
-        return self.activation(mean)
+            if weight is None:
+                messages = linear(x.to_dense() if is_sparse else x)
+            else:
+                messages = project(x, weight, linear.bias)
+            return aggregate(self.activation(messages), graph, "max")
+        # The mean commutes with a bare product, so it is taken over the narrower rows.
+        if (
+            weight is not None
+            and linear.bias is None
+            and (is_sparse or self.in_features >= self.out_features)
+        ):
+            return self.activation(aggregate(project(x, weight), graph))
+        return self.activation(linear(aggregate(x.to_dense() if is_sparse else x, graph)))
 
 
 class HopBias(nn.Module):

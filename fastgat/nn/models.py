@@ -1,15 +1,19 @@
 """Whole models for node classification."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fastgat._runtime import describe
 from fastgat.graph import Graph, as_graph
 from fastgat.nn.attention import GraphAttention, GraphAttentionV2
 from fastgat.nn.checks import check_input, check_size
 from fastgat.nn.message_passing import MPNNLayer
+from fastgat.nn.sides import targets_are_sources
+from fastgat.nn.submodules import is_untouched
 from fastgat.ops import feature_dropout
 from fastgat.ops.checks import check_rate
 
@@ -30,10 +34,25 @@ def _check_blocks(blocks: list[Any] | tuple[Any, ...], layers: int, num_nodes: i
         num_nodes = block.num_dst
 
 
+def _is_stock(layer: nn.Module) -> bool:
+    return type(layer) in (GraphAttention, GraphAttentionV2, MPNNLayer) and is_untouched(layer, type(layer))
+
+
 def _first_rows(x: Tensor, count: int) -> Tensor:
     if x.layout == torch.strided:
         return x[..., :count, :]
+    if count == x.shape[0]:
+        return x
     return x.to_sparse_coo().index_select(0, torch.arange(count, device=x.device))
+
+
+def _block_inputs(layer: nn.Module, x: Tensor, block: Graph) -> tuple[tuple[Tensor, Tensor], Graph]:
+    """Features and a graph from which `layer` can tell that the targets are the first sources."""
+    x_dst = _first_rows(x, block.num_dst)
+    # A marked copy of the block has its loops added anew, so it is made only where the features may not tell.
+    if not (block.targets_are_sources or (_is_stock(layer) and targets_are_sources(x, x_dst, block))):
+        block = replace(block, targets_are_sources=True)
+    return (x, x_dst), block
 
 
 class _Classifier(nn.Module):
@@ -47,7 +66,14 @@ class _Classifier(nn.Module):
         for layer in self.layers:
             layer.reset_parameters()
 
-    def forward(self, x: Tensor, graph: Any, *, edge_bias: Tensor | list[Tensor] | None = None) -> Tensor:
+    def forward(
+        self,
+        x: Tensor,
+        graph: Any,
+        *,
+        edge_bias: Tensor | list[Tensor] | None = None,
+        return_attention: bool = False,
+    ) -> Any:
         """Return the logits `[..., N, classes]`.
 
         Args:
@@ -55,8 +81,12 @@ class _Classifier(nn.Module):
             graph: what the layers take, or a list with a `Graph` for each layer, whose targets are its
                 first sources and the sources of the next. The logits are then those of the last targets.
             edge_bias: `[..., E, 1]` for the attention scores of all layers, or a list with each layer's.
+            return_attention: also return a list with the attention that each layer returns.
         """
-        check_input(x, "x", self.layers[0].weight)
+        if _is_stock(self.layers[0]):
+            check_input(x, "x", self.layers[0].weight)
+        elif not isinstance(x, Tensor) or x.dim() < 2:  # A hook or a wrapper decides what else x must be.
+            raise TypeError(f"x must be a tensor [..., N, features], got {describe(x)}")
         num_nodes, count = x.shape[-2], len(self.layers)
         blocks = isinstance(graph, (list, tuple))
         if blocks:
@@ -69,11 +99,16 @@ class _Classifier(nn.Module):
                 f"edge_bias must hold a tensor for each of the {count} layers, got {len(biases)}"
             )
 
+        attention = []
         for index, layer in enumerate(self.layers):
             x = feature_dropout(self._between(x) if index else x, self.dropout, self.training)
-            inputs = ((x, _first_rows(x, graph[index].num_dst)), graph[index]) if blocks else (x, graph)
-            x = layer(*inputs, edge_bias=biases[index])
-        return x
+            inputs = _block_inputs(layer, x, graph[index]) if blocks else (x, graph)
+            if return_attention:
+                x, weights = layer(*inputs, edge_bias=biases[index], return_attention=True)
+                attention.append(weights)
+            else:
+                x = layer(*inputs, edge_bias=biases[index])
+        return (x, attention) if return_attention else x
 
     def _between(self, x: Tensor) -> Tensor:
         return x
@@ -130,7 +165,7 @@ class GAT(_Classifier):
         return F.elu(x)
 
     def _shared(self, graph: Any, num_nodes: int) -> Any:
-        self_loops = all(layer.self_loops for layer in self.layers)
+        self_loops = all(getattr(layer, "self_loops", False) for layer in self.layers)
         return as_graph(graph, num_nodes, num_nodes, self_loops=True) if self_loops else graph
 
 

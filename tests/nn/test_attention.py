@@ -93,8 +93,9 @@ def test_a_graph_built_with_loops_takes_edge_terms_in_its_own_order(kind):
 @both_layers
 @pytest.mark.parametrize("in_features", [5, (5, 5), (5, 8)], ids=str)
 @pytest.mark.parametrize("num_dst", [4, 13])
-def test_bipartite_pairs_follow_the_formula(kind, in_features, num_dst):
-    layer = randomised(kind(in_features, 4, 3, edge_dim=2, residual=True))
+@pytest.mark.parametrize("loops", [False, True])
+def test_bipartite_pairs_follow_the_formula(kind, in_features, num_dst, loops):
+    layer = randomised(kind(in_features, 4, 3, edge_dim=2, residual=True, self_loops=loops))
     x = leaf(9, 5), leaf(num_dst, 5 if in_features == 5 else in_features[1])
     edges, attr = random_edges(9, num_dst, 29), leaf(29, 2)
     ours = layer(x, edges, edge_attr=attr, return_attention=True)
