@@ -3,6 +3,9 @@
 Constructors, attributes, initial weights and `state_dict` keys are the original's, so checkpoints load
 in both directions. Features may also be sparse or batched. `adj` may be sparse, a mask for each sample,
 a `Graph`, or None for all pairs.
+
+`return_attention=True` also returns the weights after dropout: `[..., N, N, heads]`, or `[..., E, heads]`
+for a sparse `adj`.
 """
 
 from collections.abc import Sequence
@@ -12,18 +15,25 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fastgat._torch import Replicable
+from fastgat.backends.interface import Inputs
+from fastgat.backends.scores import ADDITIVE
+from fastgat.compat import pygat_parts as parts
+from fastgat.compat.pygat_parts import attend_to_all
 from fastgat.graph import Graph, adjacency_graph
 from fastgat.graph.convert import empty_rows_graph
 from fastgat.nn.checks import check_input, check_size
-from fastgat.nn.projection import dropped_for, project_and_score
-from fastgat.nn.submodules import is_untouched
-from fastgat.ops import feature_dropout, gat_attention, two_slope_attention
+from fastgat.nn.projection import dropped_for, project, project_and_score
+from fastgat.nn.submodules import is_untouched, keeps_method
+from fastgat.ops import feature_dropout, gat_attention
+from fastgat.ops.attention_call import prepare, shaped
 from fastgat.ops.checks import check_number, check_rate
-from fastgat.ops.dropout import draw_seed
 
 __all__ = ["GAT", "GraphAttentionLayer", "SpGAT", "SpGraphAttentionLayer"]
 
 _GAIN = 1.414  # pyGAT's rounding of √2: the exact root would draw other initial weights
+
+_Result = tuple[Tensor, Tensor | None]  # an output, and the attention if it was asked for
 
 
 class _Settings(NamedTuple):
@@ -38,16 +48,17 @@ class _Head(nn.Module):
     """One attention head. `_attend` runs any number of them at once."""
 
     _positive_edges: ClassVar[bool]  # edges are adj > 0 rather than adj != 0
+    _squared: Any  # what the original makes of a dense `adj` that is not N×N
     a: nn.Parameter
-    leakyrelu: nn.Module
+    leakyrelu: Any
 
     def __init__(self, in_features: int, out_features: int, alpha: float, concat: bool) -> None:
         super().__init__()
-        self.in_features = check_size(in_features, "in_features")
-        self.out_features = check_size(out_features, "out_features")
-        self.alpha = check_number(alpha, "alpha")
+        self.in_features = parts.width(in_features, "in_features")
+        self.out_features = parts.width(out_features, "out_features")
+        self.alpha = check_number(parts.number(alpha), "alpha")
         self.concat = concat
-        self.W = nn.Parameter(torch.empty(in_features, out_features))
+        self.W = nn.Parameter(torch.empty(self.in_features, self.out_features))
 
     def __repr__(self) -> str:
         return f"{type(self).__name__} ({self.in_features} -> {self.out_features})"
@@ -56,49 +67,56 @@ class _Head(nn.Module):
         """The dropout rate now in force."""
         raise NotImplementedError
 
+    def _has_stock_parts(self) -> bool:
+        """Whether all that pyGAT's `forward` calls is as it came, so that the kernels can stand in for it."""
+        raise NotImplementedError
+
     @staticmethod
-    def _aggregate(value: Tensor, src: Tensor, dst: Tensor, graph: Any, settings: _Settings) -> Tensor:
-        """Sum `value [..., N, H, D]` with the weights that the scores `src` and `dst` give."""
+    def _aggregate(inputs: Inputs, graph: Any, settings: _Settings, wants_attention: bool) -> _Result:
+        """Sum the values `[..., N, H, D]` with the weights that the scores give."""
+        raise NotImplementedError
+
+    def _attend_by_parts(self, value: Tensor, graph: Graph | None, wants_attention: bool) -> _Result:
+        """Sum `value [..., N, D]`, calling this head's methods and submodules as pyGAT calls them."""
         raise NotImplementedError
 
     def _settings(self) -> _Settings:
         # As in pyGAT, the slope in force is the submodule's, and `alpha` only records its first value.
-        leakyrelu = self.leakyrelu
-        if not isinstance(leakyrelu, nn.LeakyReLU):
-            raise TypeError(f"leakyrelu must stay an nn.LeakyReLU, got {type(leakyrelu).__name__}")
-        return _Settings(leakyrelu.negative_slope, self._rate(), self.concat)
+        return _Settings(self.leakyrelu.negative_slope, self._rate(), self.concat)
+
+    def _is_fusable(self) -> bool:
+        return self.W.shape[1] > 0 and is_untouched(self.leakyrelu, nn.LeakyReLU) and self._has_stock_parts()
 
     @classmethod
     def _graph(cls, adj: Any, x: Tensor) -> Graph | None:
-        return adjacency_graph(adj, x.shape[-2], x.shape[-2], positive=cls._positive_edges)
+        count = x.shape[-2]
+        is_matrix = isinstance(adj, Tensor) and adj.layout == torch.strided and adj.dim() <= 2
+        if is_matrix and adj.shape != (count, count):
+            adj = cls._squared(adj, count)
+        return adjacency_graph(adj, count, count, positive=cls._positive_edges)
 
-    def _attend(self, x: Tensor, graph: Graph | None, weight: Tensor, a: Tensor) -> Tensor:
+    def _attend(
+        self, x: Tensor, graph: Graph | None, weight: Tensor, a: Tensor, wants_attention: bool
+    ) -> _Result:
         """Run heads with this one's settings, given their `W` side by side and their `a` stacked."""
         settings = self._settings()
         att = a.reshape(-1, 2, self.W.shape[1]).transpose(0, 1)
         value, score_dst, score_src = project_and_score(x, weight.t().contiguous(), att)
-        out = self._aggregate(value, score_src, score_dst, graph, settings).flatten(-2)
-        return F.elu(out) if settings.elu else out
+        inputs = Inputs(value, score_src, score_dst, None, None, None, None)
+        out, attention = self._aggregate(inputs, graph, settings, wants_attention)
+        return F.elu(out.flatten(-2)) if settings.elu else out.flatten(-2), attention
 
-    def _attend_alone(self, name: str, x: Tensor, adj: Any) -> Tensor:
-        check_input(x, name, self.W.t())
-        return self._attend(x, self._graph(adj, x), self.W, self.a)
-
-
-def attend_to_all(out: Tensor, value: Tensor, graph: Graph, dropout: float) -> Tensor:
-    """Let the empty rows of `graph`, which are zero in `out`, attend equally to all nodes."""
-    if not graph.has_empty_rows:
-        if dropout:
-            draw_seed(out.device)  # as the call below does, where it is not known that no row is empty
-        return out
-    if not dropout:
-        return torch.where((graph.in_degree == 0)[..., None, None], value.mean(-3, keepdim=True), out)
-    # Each such row drops its own sources, at O(N) a row: so only those rows are computed.
-    if graph.is_dense:
-        return out + gat_attention(value, None, None, empty_rows_graph(graph), dropout=dropout)
-    rows = (graph.in_degree == 0).nonzero().squeeze(1)
-    scores = value.new_zeros(*value.shape[:-3], rows.shape[0], value.shape[-2])
-    return out.index_add(-3, rows, gat_attention(value, None, scores, None, dropout=dropout))
+    def _attend_alone(self, name: str, x: Tensor, adj: Any, wants_attention: bool) -> Any:
+        weight = self.W
+        check_input(x, name, weight.t())
+        graph = self._graph(adj, x)
+        if self._is_fusable():
+            out, attention = self._attend(x, graph, weight, self.a, wants_attention)
+        else:
+            parts.check_whole(graph)
+            out, attention = self._attend_by_parts(project(x, weight.t()), graph, wants_attention)
+            out = F.elu(out) if self.concat else out
+        return (out, attention) if wants_attention else out
 
 
 class GraphAttentionLayer(_Head):
@@ -108,32 +126,63 @@ class GraphAttentionLayer(_Head):
     """
 
     _positive_edges = True
+    _squared = staticmethod(parts.broadcast)
 
     def __init__(
         self, in_features: int, out_features: int, dropout: float, alpha: float, concat: bool = True
     ) -> None:
         super().__init__(in_features, out_features, alpha, concat)
-        self.dropout = check_rate(dropout, "dropout")
-        self.a = nn.Parameter(torch.empty(2 * out_features, 1))
+        self.dropout = check_rate(parts.number(dropout), "dropout")
+        self.a = nn.Parameter(torch.empty(2 * self.out_features, 1))
         nn.init.xavier_uniform_(self.W, gain=_GAIN)
         nn.init.xavier_uniform_(self.a, gain=_GAIN)
         self.leakyrelu = nn.LeakyReLU(self.alpha)
 
-    def forward(self, h: Tensor, adj: Any) -> Tensor:
+    def forward(self, h: Tensor, adj: Any, *, return_attention: bool = False) -> Any:
         """Map `h [N, in_features]` to `[N, out_features]`."""
-        return self._attend_alone("h", h, adj)
+        return self._attend_alone("h", h, adj, return_attention)
+
+    def _prepare_attentional_mechanism_input(self, Wh: Tensor) -> Tensor:
+        """The scores `[..., N, N]`. They are built only if this method or `leakyrelu` has been changed."""
+        width = self.out_features
+        return self.leakyrelu(Wh @ self.a[:width] + (Wh @ self.a[width:]).mT)
+
+    def _has_stock_parts(self) -> bool:
+        return keeps_method(self, GraphAttentionLayer, "_prepare_attentional_mechanism_input")
 
     def _rate(self) -> float:
         return self.dropout if self.training else 0.0
 
     @staticmethod
-    def _aggregate(value: Tensor, src: Tensor, dst: Tensor, graph: Any, settings: _Settings) -> Tensor:
-        out = gat_attention(value, src, dst, graph, negative_slope=settings.slope, dropout=settings.dropout)
-        return out if graph is None else attend_to_all(out, value, graph, settings.dropout)
+    def _aggregate(inputs: Inputs, graph: Any, settings: _Settings, wants_attention: bool) -> _Result:
+        value, rate = inputs.value, settings.dropout
+        options = {"negative_slope": settings.slope, "dropout": rate, "return_attention": wants_attention}
+        result: Any = gat_attention(
+            value, inputs.src, inputs.dst, graph, edge_bias=inputs.edge_bias, **options
+        )
+        out, attention = result if wants_attention else (result, None)
+        if graph is None:
+            return out, attention
+        if wants_attention and graph.is_dense and graph.has_empty_rows:
+            rest, equal = gat_attention(value, None, None, empty_rows_graph(graph), **options)
+            return out + rest, attention + equal
+        return attend_to_all(out, value, graph, rate), attention
+
+    def _attend_by_parts(self, value: Tensor, graph: Graph | None, wants_attention: bool) -> _Result:
+        scores = self._prepare_attentional_mechanism_input(value)
+        if scores.dim() > value.dim():  # An earlier pyGAT's method gives the pairs [N, N, 2D] to be scored.
+            scores = self.leakyrelu((scores @ self.a).squeeze(-1))
+        scores = scores.expand(*value.shape[:-1], value.shape[-2]).to(value.dtype)
+        if graph is not None and not graph.is_dense:
+            src, dst = graph.edge_index
+            scores = scores[..., dst, src]
+        inputs = Inputs(value.unsqueeze(-2), None, None, None, None, scores.unsqueeze(-1), None)
+        out, attention = self._aggregate(inputs, graph, _Settings(1.0, self._rate(), False), wants_attention)
+        return out.squeeze(-2), attention
 
 
 class SpecialSpmm(nn.Module):
-    """The product of a COO matrix and `b`, for subclasses that call `self.special_spmm` themselves."""
+    """The product of a COO matrix and `b`."""
 
     def forward(self, indices: Tensor, values: Tensor, shape: Sequence[int], b: Tensor) -> Tensor:
         return b.new_zeros(shape[0], b.shape[1]).index_add(0, indices[0], values[:, None] * b[indices[1]])
@@ -147,72 +196,107 @@ class SpGraphAttentionLayer(_Head):
     """
 
     _positive_edges = False
+    _squared = staticmethod(parts.resized)
 
     def __init__(
         self, in_features: int, out_features: int, dropout: float, alpha: float, concat: bool = True
     ) -> None:
         super().__init__(in_features, out_features, alpha, concat)
-        self.a = nn.Parameter(torch.empty(1, 2 * out_features))
+        self.a = nn.Parameter(torch.empty(1, 2 * self.out_features))
         nn.init.xavier_normal_(self.W, gain=_GAIN)
         nn.init.xavier_normal_(self.a, gain=_GAIN)
-        self.dropout: nn.Module = nn.Dropout(check_rate(dropout, "dropout"))
+        self.dropout: Any = nn.Dropout(check_rate(parts.number(dropout), "dropout"))
         self.leakyrelu = nn.LeakyReLU(self.alpha)
         self.special_spmm = SpecialSpmm()
 
-    def forward(self, input: Tensor, adj: Any) -> Tensor:
+    def forward(self, input: Tensor, adj: Any, *, return_attention: bool = False) -> Any:
         """Map `input [N, in_features]` to `[N, out_features]`."""
-        return self._attend_alone("input", input, adj)
+        return self._attend_alone("input", input, adj, return_attention)
 
     def _rate(self) -> float:
-        dropout = self.dropout
-        if not isinstance(dropout, nn.Dropout):
-            raise TypeError(f"dropout must stay an nn.Dropout, got {type(dropout).__name__}")
-        return dropout.p if dropout.training else 0.0
+        return self.dropout.p if self.dropout.training else 0.0
+
+    def _has_stock_parts(self) -> bool:
+        return is_untouched(self.dropout, nn.Dropout) and is_untouched(self.special_spmm, SpecialSpmm)
 
     @staticmethod
-    def _aggregate(value: Tensor, src: Tensor, dst: Tensor, graph: Any, settings: _Settings) -> Tensor:
-        slopes = (-1.0, -settings.slope)
-        return two_slope_attention(value, src, dst, graph, slopes=slopes, dropout=settings.dropout)
+    def _aggregate(inputs: Inputs, graph: Any, settings: _Settings, wants_attention: bool) -> _Result:
+        slopes = (-1.0, -check_number(settings.slope, "slope"))
+        run, call, batch = prepare(ADDITIVE, inputs, graph, slopes, settings.dropout, wants_attention)
+        result = shaped(run(), call, batch)
+        return result if wants_attention else (result, None)
+
+    def _attend_by_parts(self, value: Tensor, graph: Graph | None, wants_attention: bool) -> _Result:
+        edges, rows = parts.listed_edges(graph, value), value.flatten(0, -2)
+        shape, width = torch.Size([len(rows)] * 2), rows.shape[1]
+        scores = (rows @ self.a[0, :width])[edges[0]] + (rows @ self.a[0, width:])[edges[1]]
+        scores = -self.leakyrelu(scores)
+        if (
+            self._has_stock_parts()
+        ):  # No code of the user's sees the weights, so they are kept from overflowing.
+            top = scores.new_full(shape[:1], -torch.inf).scatter_reduce(0, edges[0], scores.detach(), "amax")
+            scores = scores - top[edges[0]]
+        weights = scores.exp().to(rows.dtype)
+        total = self.special_spmm(edges, weights, shape, rows.new_ones(len(rows), 1))
+        total = total.index_put((edges[0].bincount(minlength=len(rows)) == 0,), total.new_ones(()))
+        weights = self.dropout(weights)
+        out = (self.special_spmm(edges, weights, shape, rows) / total).view(value.shape)
+        if not wants_attention:
+            return out, None
+        return out, parts.as_attention(weights / total[edges[0], 0], edges, graph, value)
 
 
 def _can_fuse(heads: Sequence[Any], kind: type[_Head]) -> bool:
-    if not all(is_untouched(head, kind) for head in heads):
+    if not all(is_untouched(head, kind) and head._is_fusable() for head in heads):
         return False
     traits = [(*head._settings(), head.W.shape) for head in heads]
     return all(other == traits[0] for other in traits[1:])
 
 
-class _Model(nn.Module):
+class _Model(Replicable):
     """Dropout, `nheads` heads side by side, dropout, one output head, ELU and log-softmax."""
 
     _kind: ClassVar[type[GraphAttentionLayer | SpGraphAttentionLayer]]
 
     def __init__(self, nfeat: int, nhid: int, nclass: int, dropout: float, alpha: float, nheads: int) -> None:
         super().__init__()
-        for name, size in (("nfeat", nfeat), ("nhid", nhid), ("nclass", nclass), ("nheads", nheads)):
-            check_size(size, name)
-        self.dropout = check_rate(dropout, "dropout")
+        nfeat, nhid, nclass = map(parts.width, (nfeat, nhid, nclass), ("nfeat", "nhid", "nclass"))
+        nheads = check_size(parts.number(nheads), "nheads")
+        self.dropout = check_rate(parts.number(dropout), "dropout")
         self.attentions = [self._kind(nfeat, nhid, dropout, alpha) for _ in range(nheads)]
         for index, head in enumerate(self.attentions):
             self.add_module(f"attention_{index}", head)
         self.out_att = self._kind(nhid * nheads, nclass, dropout, alpha, concat=False)
 
-    def forward(self, x: Tensor, adj: Any) -> Tensor:
-        """Map `x [N, nfeat]` to log-probabilities `[N, nclass]`."""
+    def forward(self, x: Tensor, adj: Any, *, return_attention: bool = False) -> Any:
+        """Map `x [N, nfeat]` to log-probabilities `[N, nclass]`, and on request each layer's attention."""
         heads, out_att = self.attentions, self.out_att
+        asked = {"return_attention": True} if return_attention else {}
         if _can_fuse(heads, self._kind):
             weight = torch.cat([head.W for head in heads], 1)
             check_input(x, "x", weight.t())
             graph = self._kind._graph(adj, x)
             x = dropped_for(x, weight.t(), check_rate(self.dropout) if self.training else 0.0)
-            x = heads[0]._attend(x, graph, weight, torch.stack([head.a for head in heads]))
+            a = torch.stack([head.a for head in heads])
+            x, attention = heads[0]._attend(x, graph, weight, a, return_attention)
             # A hook or a foreign layer expects the caller's own `adj`.
             adj = graph if is_untouched(out_att, self._kind) else adj
         else:
             x = feature_dropout(x, self.dropout, self.training)
-            x = torch.cat([head(x, adj) for head in heads], -1)
-        x = out_att(feature_dropout(x, self.dropout, self.training), adj)
-        return F.log_softmax(F.elu(x), -1)
+            results = [head(x, adj, **asked) for head in heads]
+            if return_attention:
+                x, attention = (torch.cat(tensors, -1) for tensors in zip(*results, strict=True))
+            else:
+                x = torch.cat(results, -1)
+        result = out_att(feature_dropout(x, self.dropout, self.training), adj, **asked)
+        out = F.log_softmax(F.elu(result[0] if return_attention else result), -1)
+        return (out, [attention, result[1]]) if return_attention else out
+
+    def _adjust_replica(self, replica: Any, children: dict[str, Any]) -> None:
+        if isinstance(
+            self.attentions, list | tuple | parts.ReplicaHeads
+        ):  # A ModuleList is replicated itself.
+            replica.attentions = parts.ReplicaHeads(self.attentions, children)
 
 
 class GAT(_Model):

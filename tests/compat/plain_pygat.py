@@ -14,7 +14,7 @@ class Head(nn.Module):
 
     def forward(self, x, adj):
         value = x @ self.W
-        for_row, for_column = self.a.flatten().chunk(2)
+        for_row, for_column = self.a.view(2, self.W.shape[1])
         scores = F.leaky_relu((value @ for_row)[:, None] + (value @ for_column)[None, :], self.alpha)
         out = F.dropout(self.weights(scores, adj), self.rate, self.training) @ value
         return F.elu(out) if self.concat else out
