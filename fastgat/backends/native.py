@@ -19,7 +19,7 @@ def problem(call: Call) -> tuple[Any, ...]:
     """A `Call` as the modules' struct `Problem`."""
     inputs, graph, options, seed, stats, sums = call
     value = inputs.value
-    rows = None if isinstance(graph, Mask) else graph
+    rows = None if isinstance(graph, Mask) else (graph.by_dst, graph.by_src)
     rule = None if seed is None else (seed.data_ptr(), *dropout_rule(options.dropout))
     channels = inputs.src.shape[-1] if SCORES[options.score].has_channels else 0  # type: ignore[union-attr]
     return DTYPES[value.dtype], value.shape, graph.num_dst, channels, rows, inputs, stats, options, rule, sums

@@ -36,7 +36,7 @@ _Record = TypeVar("_Record", bound="Record")
 
 @dataclass(eq=False)
 class Record:
-    """In place of `NamedTuple`, whose properties torch.compile cannot read before torch 2.11. Never edited."""
+    """In place of `NamedTuple`, whose properties torch.compile cannot read in old releases. Never edited."""
 
     def _replace(self: _Record, **changes: Any) -> _Record:
         return replace(self, **changes)

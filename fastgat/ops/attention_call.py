@@ -4,8 +4,6 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from torch import Tensor
-
 from fastgat.backends import fused, reference, selection
 from fastgat.backends.interface import Call, Inputs, Options
 from fastgat.backends.scores import Score
@@ -74,7 +72,7 @@ def _with_remote_sources(score: Score, inputs: Inputs, shard: Shard) -> Inputs:
     value, src = shard.fetch(inputs.value, -3, name=value_name_of(score, inputs)), inputs.src
     if src is not None:
         src = value if src is inputs.value else shard.fetch(src, -2 - score.has_channels, name=score.src)
-    return inputs._replace(value=value, src=src)
+    return Inputs(value, src, inputs.dst, inputs.att, inputs.edge_term, inputs.edge_bias, inputs.edge_weight)
 
 
 def _flattened(score: Score, inputs: Inputs, is_dense: bool) -> Inputs:
@@ -85,7 +83,7 @@ def _flattened(score: Score, inputs: Inputs, is_dense: bool) -> Inputs:
     def nodes(tensor: Any) -> Any:
         return tensor if tensor is None or len(batch) < 2 else tensor.flatten(0, len(batch) - 1)
 
-    def edges(tensor: Tensor | None, tail: int) -> Tensor | None:
+    def edges(tensor: Any, tail: int) -> Any:
         if tensor is None:
             return None
         if is_dense:

@@ -1,4 +1,4 @@
-"""What scripts around fastgat rely on: the commands' defaults and JSON keys, and the environment variables."""
+"""What scripts rely on: the commands' defaults and JSON keys, and the environment variables."""
 
 import contextlib
 import io

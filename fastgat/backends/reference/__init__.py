@@ -5,6 +5,7 @@ and can be differentiated any number of times.
 """
 
 import contextlib
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -19,19 +20,19 @@ def attention(call: Call) -> tuple[Tensor, Tensor | None]:
     """The output [B, N_dst, H, D] and, if asked for, the weights [B, edge ids, H]. B may be absent."""
     given, structure = call.inputs, call.structure
     dtype = given.value.dtype
-    inputs = Inputs._make(t if t is None else t.to(sum_dtype(dtype)) for t in given)
-    *batch, num_src, heads, _ = inputs.value.shape
-    if inputs.src is None:
-        inputs = inputs._replace(src=inputs.value.new_zeros((*batch, num_src, heads)))
-    if inputs.dst is None:
-        inputs = inputs._replace(dst=inputs.value.new_zeros((*batch, structure.num_dst, heads)))
+    wide: list[Any] = [t if t is None else t.to(sum_dtype(dtype)) for t in given]
+    value, src, dst, *others = wide
+    *batch, num_src, heads, _ = value.shape
+    src = value.new_zeros((*batch, num_src, heads)) if src is None else src
+    dst = value.new_zeros((*batch, structure.num_dst, heads)) if dst is None else dst
+    call = Call(Inputs(value, src, dst, *others), structure, call.options, call.seed)
     is_over_pairs = isinstance(structure, Mask) and not structure.is_known_sparse
-    out, a = (_over_pairs if is_over_pairs else _over_edges)(call._replace(inputs=inputs))
+    out, a = (_over_pairs if is_over_pairs else _over_edges)(call)
     return out.to(dtype), a.to(dtype) if call.options.return_attention else None
 
 
 def _over_edges(call: Call) -> tuple[Tensor, Tensor]:
-    (value, src, dst, att, term, bias, weight), graph, options, seed = call[:4]
+    (value, src, dst, att, term, bias, weight), graph, options, seed, *_ = call
     assert src is not None and dst is not None
     batch, heads, score = value.shape[:-3], value.shape[-2], SCORES[options.score]
     j, i = graph.edge_index().long()
@@ -58,7 +59,7 @@ def _over_edges(call: Call) -> tuple[Tensor, Tensor]:
 
 
 def _over_pairs(call: Call) -> tuple[Tensor, Tensor]:
-    (value, src, dst, att, term, bias, weight), mask, options, seed = call[:4]
+    (value, src, dst, att, term, bias, weight), mask, options, seed, *_ = call
     assert src is not None and dst is not None
     batch, heads, pairs = value.shape[:-3], value.shape[-2], (mask.num_dst, mask.num_src)
     is_edge, score = mask.to_dense().unsqueeze(-1), SCORES[options.score]
