@@ -96,6 +96,20 @@ def softmax_of(e: tl.tensor, shift: tl.tensor, inverse_sum: tl.tensor) -> tl.ten
 
 
 @triton.jit
+def move_pivot(
+    heaviest: tl.tensor, pivot: tl.tensor, weight: tl.tensor, g: tl.tensor, axis: tl.constexpr
+) -> tuple:
+    """The largest weight so far, its g, and the old pivot less that new one.
+
+    Backward sums g - pivot, for the reason that csrc/cuda/targets.cu gives.
+    """
+    top = tl.max(weight, axis, keep_dims=True)
+    top_g = tl.max(tl.where(weight == top, g, float("-inf")), axis, keep_dims=True)
+    moved = tl.where(top > heaviest, top_g, pivot)
+    return tl.maximum(top, heaviest), moved, pivot - moved
+
+
+@triton.jit
 def score_gradient(softmax: tl.tensor, g: tl.tensor, delta: tl.tensor) -> tl.tensor:
     """P (g - delta). On an edge with all of the weight, the two differ only in how they were rounded."""
     return tl.where(softmax == 1, 0.0, softmax) * (g - delta)

@@ -27,7 +27,9 @@ from fastgat.backends.triton.edges import (
     z_of,
 )
 from fastgat.backends.triton.formulas import (
+    divided,
     inverse_of,
+    move_pivot,
     raise_max,
     score_gradient,
     shift_of,
@@ -145,7 +147,7 @@ def weights(problem: Problem, numbers: Numbers, tile: Tile, tensors: Weights, sh
 class Targets(NamedTuple):
     delta: Any
     d_dst: Any
-    partial_delta: Any
+    partial_delta: Any  # [chunks, 4, H]: a chunk's heaviest weight, pivot, mass and shares
     partial_sums: Any  # [chunks, 2, H, C]
     stats: Any = None
     d_out: Any = None
@@ -157,10 +159,14 @@ class Targets(NamedTuple):
 def targets(
     problem: Problem, numbers: Numbers, tile: Tile, tensors: Targets, shape: Shape, merge: tl.constexpr
 ) -> None:
-    """One sweep, before delta is known: d_dst = att (sum P g slope - delta sum P slope)."""
+    """One sweep, before delta is known: d_dst = att (sum P g slope - delta sum P slope).
+
+    `shares` and `with_g` are sums of g - pivot. Forward's P adds up to 1 + eps, so `mass` is divided out.
+    """
     dtype: tl.constexpr = tensors.delta.dtype.element_ty
     rule = rule_of(problem, numbers, tile, shape, dtype)
-    delta = tl.full((shape.head_block, shape.rows, 1, 1), 0, dtype)
+    zeros = tl.full((shape.head_block, shape.rows, 1, 1), 0, dtype)
+    heaviest, pivot, mass, shares = zeros, zeros, zeros, zeros
     with_g = tl.full((shape.head_block, shape.rows, 1, shape.channel_block), 0, dtype)
     without_g = tl.full((shape.head_block, shape.rows, 1, shape.channel_block), 0, dtype)
     if not merge:
@@ -174,13 +180,15 @@ def targets(
         if merge:
             chunk, mask = chunks_at(tile, done, shape)
             column = columns(tile.piece, shape.channel_block, shape)
-            delta += over_edges(read_heads(tensors.partial_delta, chunk, mask, tile, shape))
-            with_g += over_edges(
-                read(tensors.partial_sums, 2 * chunk, mask, tile, column, shape.channels, shape)
-            )
-            without_g += over_edges(
-                read(tensors.partial_sums, 2 * chunk + 1, mask, tile, column, shape.channels, shape)
-            )
+            weight = read_heads(tensors.partial_delta, 4 * chunk, mask, tile, shape)
+            g = read_heads(tensors.partial_delta, 4 * chunk + 1, mask, tile, shape)
+            softmax = read_heads(tensors.partial_delta, 4 * chunk + 2, mask, tile, shape)
+            share = read_heads(tensors.partial_delta, 4 * chunk + 3, mask, tile, shape)
+            heaviest, pivot, moved = move_pivot(heaviest, pivot, weight, g, 2)
+            share += softmax * (g - pivot)
+            sloped_share = read(tensors.partial_sums, 2 * chunk, mask, tile, column, shape.channels, shape)
+            sloped = read(tensors.partial_sums, 2 * chunk + 1, mask, tile, column, shape.channels, shape)
+            sloped_share += sloped * (g - pivot)
         else:
             edges = edges_at(problem, tile, done, shape, False)
             if tensors.d_attention is not None:
@@ -191,20 +199,27 @@ def targets(
             dot = dots(problem, tensors.d_out, edges, value, d_out, tile, shape)
             if tensors.d_attention is not None:
                 dot += d_attention
-            share = softmax * weighted(dropped(dot, problem, rule, edges), problem, edges)
-            slope = slope_at(z, rule.above, rule.below)
-            delta += over_edges(share)
-            with_g += over_edges(share * slope)
-            without_g += over_edges(softmax * slope)
+            g = weighted(dropped(dot, problem, rule, edges), problem, edges)
+            heaviest, pivot, moved = move_pivot(heaviest, pivot, softmax, g, 2)
+            share, slope = softmax * (g - pivot), slope_at(z, rule.above, rule.below)
+            sloped, sloped_share = softmax * slope, share * slope
+        shares += mass * moved + over_edges(share)
+        with_g += without_g * moved + over_edges(sloped_share)
+        mass += over_edges(softmax)
+        without_g += over_edges(sloped)
         done += shape.edges
 
     if tile.is_chunk:
-        write(tensors.partial_delta, tile.record, delta, tile.is_live, tile, 1, shape)
+        write(tensors.partial_delta, 4 * tile.record, heaviest, tile.is_live, tile, 1, shape)
+        write(tensors.partial_delta, 4 * tile.record + 1, pivot, tile.is_live, tile, 1, shape)
+        write(tensors.partial_delta, 4 * tile.record + 2, mass, tile.is_live, tile, 1, shape)
+        write(tensors.partial_delta, 4 * tile.record + 3, shares, tile.is_live, tile, 1, shape)
         write(tensors.partial_sums, 2 * tile.record, with_g, tile.is_live, tile, shape.channels, shape)
         write(tensors.partial_sums, 2 * tile.record + 1, without_g, tile.is_live, tile, shape.channels, shape)
     else:
-        d_dst = tl.where(tile.length > 0, (with_g - delta * without_g) * rule.att, 0.0)
-        write(tensors.delta, tile.record, delta, tile.is_live, tile, 1, shape)
+        past_pivot = divided(shares, mass)
+        d_dst = tl.where(tile.length > 0, (with_g - past_pivot * without_g) * rule.att, 0.0)
+        write(tensors.delta, tile.record, pivot + past_pivot, tile.is_live, tile, 1, shape)
         write(tensors.d_dst, tile.record, d_dst, tile.is_live, tile, shape.channels, shape)
 
 

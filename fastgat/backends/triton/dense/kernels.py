@@ -35,7 +35,9 @@ from fastgat.backends.triton.dense.pairs import (
 )
 from fastgat.backends.triton.edges import Rule, dropped, weighted
 from fastgat.backends.triton.formulas import (
+    divided,
     inverse_of,
+    move_pivot,
     raise_max,
     score_gradient,
     shift_of,
@@ -105,7 +107,8 @@ def targets(
     """One sweep, before delta is known: d_dst = att (sum P g slope - delta sum P slope)."""
     dtype: tl.constexpr = tensors.stats.dtype.element_ty
     rule, dst = rule_of(problem, numbers, place, dtype), nodes(block, shape.targets, 0)
-    delta = tl.full((shape.targets, 1), 0, dtype)
+    zeros = tl.full((shape.targets, 1), 0, dtype)
+    heaviest, pivot, mass, shares = zeros, zeros, zeros, zeros
     with_g = tl.full((shape.targets, shape.channel_block), 0, dtype)
     without_g = tl.full((shape.targets, shape.channel_block), 0, dtype)
     other = block * 0
@@ -116,16 +119,21 @@ def targets(
             softmax = softmax_at(problem, numbers, rule, pairs, tensors.stats, place, shape)
             dot = dots(problem, tensors.d_out, tensors.d_attention, pairs, place, shape, False)
             softmax = laid_out_like(softmax, dot)
-            share = softmax * weighted(dropped(dot, problem, rule, pairs), problem, pairs)
-            delta += over_others(share)
+            g = weighted(dropped(dot, problem, rule, pairs), problem, pairs)
+            heaviest, pivot, moved = move_pivot(heaviest, pivot, softmax, g, 1)
+            share = softmax * (g - pivot)
+            shares += mass * moved + over_others(share)
+            with_g += without_g * moved
+            mass += over_others(softmax)
             with_g, without_g = add_slopes(
                 problem, rule, pairs, with_g, share, without_g, softmax, place, shape, False
             )
         other += 1
 
     target, exists = place.sample * numbers.num_dst + dst, dst < numbers.num_dst
-    write(tensors.delta, target, delta, exists, place, 1, shape)
-    d_dst = times_att(with_g - delta * without_g, problem, place, shape)
+    past_pivot = divided(shares, mass)
+    write(tensors.delta, target, pivot + past_pivot, exists, place, 1, shape)
+    d_dst = times_att(with_g - past_pivot * without_g, problem, place, shape)
     write(tensors.d_dst, target, d_dst, exists, place, shape.channels, shape)
 
 
