@@ -28,6 +28,7 @@ ATTENTION = register(
         backward=fused.backward,
         shapes=fused.shapes,
         fits=fits_attention,
+        exact=tuple(map(Inputs._fields.index, ("src", "dst", "att", "edge_term", "edge_bias"))),
     )
 )
 

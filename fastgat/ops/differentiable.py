@@ -20,9 +20,9 @@ from fastgat._torch import (
     may_have_saved_tensor_hooks,
 )
 from fastgat.backends.interface import Saving
+from fastgat.ops import hooks
 
 Tensors = Sequence[Tensor | None]
-BITS = {torch.float32: torch.int32, torch.float64: torch.int64}
 
 
 @dataclass(eq=False)
@@ -46,6 +46,8 @@ class Operation:
     shapes: Callable[[Any], Sequence[tuple[Sequence[int], torch.dtype] | None]]
     # Whether the tensors fit each other. A recorded program skips the public operator's checks.
     fits: Callable[[Any], bool]
+    # The inputs that backward needs to the last bit: see hooks.py.
+    exact: tuple[int, ...] = ()
     # Whether forward and backward are the registered operators, which any tracer can follow.
     is_recorded: bool = False
 
@@ -75,11 +77,6 @@ def arguments_of(call: Any) -> tuple[Any, ...]:
     return *call.inputs, call.seed, [] if call.structure is None else call.structure.tensors(), *call.options
 
 
-def as_bits(tensor: Tensor) -> Tensor:
-    """Saved-tensor hooks may round floats, and what forward saves for the kernels does not survive that."""
-    return tensor.view(BITS[tensor.dtype]) if tensor.dtype in BITS else tensor
-
-
 def _by_registered_operator(operation: Operation, call: Any) -> Tensors:
     results = getattr(torch.ops.fastgat, operation.name)(*arguments_of(call))
     return (results,) if isinstance(results, Tensor) else results[: operation.num_results]
@@ -93,18 +90,25 @@ class _Fused(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, operation: Operation, call: Any, *inputs: Tensor | None) -> Tensors:
         results, saved = operation.forward(call, Saving.ALL)
-        if may_have_saved_tensor_hooks():
-            saved = [t if t is None else as_bits(t) for t in saved]
-        ctx.save_for_backward(call.seed, *saved, *(inputs if operation.backward else ()))
-        ctx.constants = operation, call.structure, call.options
+        kept, receipt = inputs if operation.backward else (), None
+        # A recorded operator gives its saved tensors as bits, and checks what it gets back.
+        if may_have_saved_tensor_hooks() and not operation.is_recorded:
+            packed, receipt = hooks.pack((call.seed, *saved), kept, operation.exact)
+            ctx.save_for_backward(*packed)
+        else:
+            ctx.save_for_backward(call.seed, *saved, *kept)
+        ctx.constants = operation, call.structure, call.options, receipt
         ctx.set_materialize_grads(False)
         return results
 
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor | None) -> Tensors:
-        operation, structure, options = ctx.constants
+        operation, structure, options, receipt = ctx.constants
         tensors, first_input = ctx.saved_tensors, 1 + operation.num_saved
-        inputs = operation.input_type._make(tensors[first_input:] if operation.backward else upstream)
+        if receipt:
+            hooks.check(tensors, receipt)
+        given = tensors[first_input : first_input + len(receipt.places)] if receipt else tensors[first_input:]
+        inputs = operation.input_type._make(given if operation.backward else upstream)
         call = operation.call_type(inputs, structure, options, tensors[0])
         upstream, needed = upstream[: operation.num_results], ctx.needs_input_grad[2:]
         # No kernel can follow a backward pass that is itself being differentiated, batched or traced.
@@ -120,6 +124,8 @@ class _Fused(torch.autograd.Function):
         elif is_followed or (is_traced(*upstream) and not operation.is_recorded):
             grads = _reference_gradients(operation, call, upstream, needed)
         else:
+            if receipt:
+                call = call._replace(inputs=inputs._make(hooks.exact_inputs(tensors, inputs, receipt)))
             grads = operation.backward(call, tensors[1:first_input], upstream, needed)
         return None, None, *grads
 

@@ -19,7 +19,8 @@ from fastgat._torch import below_autograd, never_compiled
 from fastgat.backends import selection
 from fastgat.backends.interface import Saving
 from fastgat.graph.graph import structure_of
-from fastgat.ops.differentiable import BITS, Operation, Tensors, apply, arguments_of, as_bits, needs_gradients
+from fastgat.ops.differentiable import Operation, Tensors, apply, arguments_of, needs_gradients
+from fastgat.ops.hooks import BITS, as_bits, raise_changed
 
 _LIBRARY = torch.library.Library("fastgat", "FRAGMENT")
 
@@ -101,7 +102,14 @@ class _Operators:
     def backward(self, *arguments: Any) -> list[Tensor]:
         saved, upstream, needed, rest = self._split(arguments)
         call, count = self._runnable(rest), self.operation.num_results
-        saved = _present(saved, self.operation.shapes(call)[count:])
+        shapes, device = self.operation.shapes(call), call.inputs[0].device
+        saved = _present(saved, shapes[count:])
+        for index, (tensor, described) in enumerate(zip((*upstream, *saved), shapes, strict=True)):
+            if tensor is not None and described is not None:
+                shape, dtype = described
+                needs = list(shape), dtype if index < count else BITS.get(dtype, dtype), device
+                if (got := (list(tensor.shape), tensor.dtype, tensor.device)) != needs:
+                    raise_changed(needs, got)
         assert self.operation.backward
         return [
             g.contiguous() for g in self.operation.backward(call, saved, upstream, needed) if g is not None
