@@ -24,6 +24,8 @@ _top_saved_tensor_hooks = getattr(torch._C._autograd, "_top_saved_tensors_defaul
 below_autograd = torch._C._AutoDispatchBelowAutograd
 # The id of the backward pass that this thread is working on, or -1.
 graph_task_id = torch._C._current_graph_task_id
+# An assertion on a bool tensor that compiles, and does not wait for the device.
+assert_on_device = torch._assert_async
 # What `is_grads_batched` makes of an upstream gradient.
 is_batched_gradient = torch._C._functorch.is_legacy_batchedtensor
 # As `torch.cuda.device`, without its object: each takes an index, ignores -1, and returns the index before.
@@ -59,10 +61,20 @@ def is_transformed() -> bool:
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
+def is_exporting() -> bool:
+    """`torch.compiler.is_exporting`, which older releases make true under `torch.compile` as well."""
+    return torch.compiler._is_exporting_flag
+
+
+def is_equal(first: int, second: int) -> bool:
+    """For sizes, with a guard in compiled code. There `bool(...)` stays symbolic or fails."""
+    return True if first == second else False  # noqa: SIM210
+
+
 def is_known_equal(first: int, second: int) -> bool:
     """For sizes in compiled code, without a guard. Before 2.8 Dynamo cannot ask that, so it guards."""
     if _BEFORE_2_8 and torch.compiler.is_dynamo_compiling():
-        return True if first == second else False  # noqa: SIM210 (`bool` would stay symbolic)
+        return is_equal(first, second)
     from torch.fx.experimental.symbolic_shapes import statically_known_true
 
     return statically_known_true(first == second)
@@ -147,10 +159,6 @@ def enclosing_checkpoints() -> Iterator[tuple[Any, bool]]:
 def share_memory(first: Tensor, second: Tensor) -> bool:
     """Whether both are views of one block of memory. It holds for fake tensors and under `torch.func` too."""
     return torch._C._is_alias_of(torch.func.debug_unwrap(first), torch.func.debug_unwrap(second))
-
-
-def is_view(tensor: Tensor) -> bool:
-    return tensor._base is not None
 
 
 class Replicable(torch.nn.Module):

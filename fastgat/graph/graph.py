@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fastgat._runtime import describe
-from fastgat._torch import is_known_equal, is_traced, is_transformed, pytree
+from fastgat._torch import is_equal, is_exporting, is_known_equal, is_traced, is_transformed, pytree
 from fastgat.graph import cache, seal
 from fastgat.graph.adjacency import check_adjacency, sparse_edges
 from fastgat.graph.build import build
@@ -16,6 +16,7 @@ from fastgat.graph.edge_order import Lookalike
 from fastgat.graph.mask import Mask
 from fastgat.graph.packing import pack
 from fastgat.graph.structure import MAX_COUNT, Structure
+from fastgat.graph.traced import pack_mask_of_any_size
 
 FORMAT_VERSION = 2
 
@@ -64,7 +65,7 @@ class Graph:
         """
         check_adjacency(adj, "adj")
         graph = matrix_graph(adj, self_loops=self_loops, positive=False, additive=True, cached=False)
-        return finished(graph, bool(graph.num_src == graph.num_dst))
+        return finished(graph, is_equal(graph.num_src, graph.num_dst))
 
     @property
     def num_src(self) -> int:
@@ -102,7 +103,8 @@ class Graph:
     @property
     def has_empty_rows(self) -> bool:
         """False only if every target is known to have a source. It never waits for a device."""
-        return self._structure.has_empty_rows
+        # An exported program runs on other graphs than its example, and has no guards.
+        return is_exporting() or self._structure.has_empty_rows
 
     @property
     def edge_index(self) -> Tensor:
@@ -251,7 +253,8 @@ def matrix_graph(adj: Any, *, self_loops: bool, positive: bool, additive: bool, 
     num_src, num_dst = _node_counts((adj.shape[-1], adj.shape[-2]))
     self_loops = bool(self_loops)
     if isinstance(adj, Tensor) and adj.layout == torch.strided:
-        return mask_graph(Mask.from_bits(pack(adj, positive, additive), num_src), self_loops)
+        bits = (pack_mask_of_any_size if torch.jit.is_tracing() else pack)(adj.detach(), positive, additive)
+        return mask_graph(Mask.from_bits(bits, num_src), self_loops)
     edges = sparse_edges(adj, positive, additive, loops_last=self_loops and not cached)
     graph = edge_graph(edges.edge_index, (num_src, num_dst), self_loops=self_loops, cached=cached)
     # A layer's per-edge inputs have a row for each edge, so its ids skip stored zeros and repeats.
@@ -276,6 +279,8 @@ def _node_counts(num_nodes: Any) -> tuple[int, int]:
     counts = num_nodes if isinstance(num_nodes, (tuple, list)) else (num_nodes, num_nodes)
     if len(counts) != 2 or not all(_is_integer(n) for n in counts):
         raise TypeError(f"num_nodes must be an integer or a pair (num_src, num_dst), got {num_nodes!r}")
+    if torch.jit.is_tracing() and any(isinstance(n, Tensor) for n in counts):
+        return counts[0], counts[1]  # a trace follows sizes as tensors
     num_src, num_dst = (n if isinstance(n, (int, torch.SymInt)) else operator.index(n) for n in counts)
     # A symbolic size is checked when the operator runs: a bound here would become a guard.
     if not torch.compiler.is_compiling() and not (0 <= num_src <= MAX_COUNT and 0 <= num_dst <= MAX_COUNT):

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 from torch.testing import assert_close
+from torch.utils._pytree import tree_leaves
 
 import fastgat
 from tests.integration.subjects import assert_same_as_eager, every_subject, make_inputs, make_subject
@@ -22,10 +23,17 @@ pytestmark = [
 
 
 def export_for_every_size(subject, form, **options):
-    sizes = torch.export.AdditionalInputs()
-    for nodes in (11, 17):
-        sizes.add(make_inputs(form, nodes))
-    return torch.export.export(subject, make_inputs(form, 11), dynamic_shapes=sizes, **options)
+    inputs, larger = make_inputs(form, 11), make_inputs(form, 17)
+    if hasattr(torch.export, "AdditionalInputs"):
+        sizes = torch.export.AdditionalInputs()
+        sizes.add(inputs)
+        sizes.add(larger)
+    else:  # torch 2.7
+        sizes = torch.export.ShapesCollection()
+        for a, b in zip(tree_leaves(inputs), tree_leaves(larger), strict=True):
+            if a is not None:
+                sizes[a] = {i: torch.export.Dim.DYNAMIC for i in range(a.dim()) if a.shape[i] != b.shape[i]}
+    return torch.export.export(subject, inputs, dynamic_shapes=sizes, **options)
 
 
 def saved_and_loaded(program):
@@ -109,12 +117,11 @@ def test_a_trace_follows_new_edges_and_draws_new_dropout(name, form):
 
 
 @every_subject
-@pytest.mark.parametrize("nodes", [6, 14])
-def test_a_trace_refuses_another_number_of_nodes(name, form, nodes):
-    traced = torch.jit.trace(make_subject(name), make_inputs(form), check_trace=False)
-    x, graph, edge = make_inputs(form, nodes)
-    with pytest.raises(RuntimeError, match="this program was recorded for"):
-        traced(x, graph % 6, edge)
+@pytest.mark.parametrize("nodes", [6, 40])
+def test_a_trace_takes_another_number_of_nodes(name, form, nodes):
+    subject = make_subject(name, 0.0)
+    traced = torch.jit.trace(subject, make_inputs(form), check_trace=False)
+    assert_same_as_eager(traced, subject, make_inputs(form, nodes))
 
 
 def test_a_trace_refuses_another_kind_of_graph():
