@@ -158,7 +158,8 @@ def enclosing_checkpoints() -> Iterator[tuple[Any, bool]]:
 
 def share_memory(first: Tensor, second: Tensor) -> bool:
     """Whether both are views of one block of memory. It holds for fake tensors and under `torch.func` too."""
-    return torch._C._is_alias_of(torch.func.debug_unwrap(first), torch.func.debug_unwrap(second))
+    unwrap = torch.func.debug_unwrap
+    return torch._C._is_alias_of(unwrap(first), unwrap(second))  # type: ignore[attr-defined]
 
 
 class Replicable(torch.nn.Module):

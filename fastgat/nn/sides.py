@@ -5,8 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastgat._torch import is_view, share_memory
+from fastgat._torch import assert_on_device, share_memory
 from fastgat.graph import Graph
+
+_STALE = (
+    "x_dst is the first rows of x_src now but was not when the layer was compiled, or the reverse: "
+    "give the layer self_loops=True or self_loops=False"
+)
 
 
 def targets_are_sources(x_src: Tensor, x_dst: Tensor, graph: Any) -> bool:
@@ -20,8 +25,10 @@ def targets_are_sources(x_src: Tensor, x_dst: Tensor, graph: Any) -> bool:
     if x_src.layout != torch.strided or x_dst.layout != torch.strided or x_src.shape[-1] != x_dst.shape[-1]:
         return False
     if torch.compiler.is_dynamo_compiling():
-        is_view(x_dst)  # Asking makes Dynamo compile again when another tensor takes a view's place.
-        return torch.ops.fastgat.first_rows_flag(x_src, x_dst).shape[0] == 1
+        x_src, x_dst = x_src.detach(), x_dst.detach()
+        answer = torch.ops.fastgat.first_rows_flag(x_src, x_dst).shape[0] == 1
+        assert_on_device(torch.ops.fastgat.first_rows_check(x_src, x_dst, answer), _STALE)
+        return answer
     return _is_first_rows(x_src, x_dst)
 
 
@@ -35,12 +42,22 @@ def _is_first_rows(x_src: Tensor, x_dst: Tensor) -> bool:
     )
 
 
+def _flag(x_src: Tensor, x_dst: Tensor) -> Tensor:
+    return x_src.new_empty(int(_is_first_rows(x_src, x_dst)))
+
+
+def _check(x_src: Tensor, x_dst: Tensor, answer: bool) -> Tensor:
+    found = _is_first_rows(x_src, x_dst)
+    if answer and not found and x_dst.shape[-2] <= x_src.shape[-2]:  # The compiler may have copied the rows.
+        return torch.isclose(x_dst, x_src[..., : x_dst.shape[-2], :], equal_nan=True).all()
+    return x_src.new_full((), found == answer, dtype=torch.bool)
+
+
 # Dynamo cannot trace a question about memory, but it runs an operator on tensors that alias as the real ones
-# do. So the answer is the length of this operator's result, which nothing else uses.
+# do: the answer is the length of the flag. It does not guard that answer, so each compiled call checks it.
 _library = torch.library.Library("fastgat", "FRAGMENT")
 _library.define("first_rows_flag(Tensor x_src, Tensor x_dst) -> Tensor")
-_library.impl(
-    "first_rows_flag",
-    lambda x_src, x_dst: x_src.new_empty(int(_is_first_rows(x_src, x_dst))),
-    "CompositeImplicitAutograd",
-)
+_library.impl("first_rows_flag", _flag, "CompositeImplicitAutograd")
+_library.define("first_rows_check(Tensor x_src, Tensor x_dst, bool answer) -> Tensor")
+_library.impl("first_rows_check", _check, "CompositeExplicitAutograd")
+_library.impl("first_rows_check", lambda x_src, *_: x_src.new_empty((), dtype=torch.bool), "Meta")

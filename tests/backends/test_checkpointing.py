@@ -74,6 +74,18 @@ def test_nested_checkpoints_with_a_block_between_them(modes, outside, inside):
     assert len(within) > 1 and set(within) == {inside or outside}
 
 
+@pytest.mark.skipif(torch.__version__ < "2.8", reason="torch does not show its saving hooks")
+def test_the_checkpoint_of_torch_distributed():
+    from torch.distributed._composable import checkpoint as checkpoint_module
+
+    seen, module = [], torch.nn.Module()
+    module.forward = functools.partial(spy, seen)
+    with use_backend("reference"):
+        out = checkpoint_module(module)(torch.ones(1, requires_grad=True))
+    out.backward()
+    assert seen == ["reference"] * 2
+
+
 def test_a_compiled_layer_in_a_checkpoint():
     layer, x = fastgat.nn.GraphAttention(4, 3, 2), torch.randn(5, 4, requires_grad=True)
     compiled, graph = (

@@ -80,15 +80,20 @@ def test_one_row_repeated_for_both_sides_is_no_sign_of_the_same_nodes():
     assert len(layer((row.expand(5, 4), row.expand(3, 4)), EDGES, return_attention=True)[1]) == EDGES.shape[1]
 
 
-def test_compiled_code_tells_the_first_rows_from_other_nodes():
+@pytest.mark.parametrize("loops", [False, True])
+def test_compiled_code_tells_the_first_rows_from_other_nodes(loops):
+    torch.compiler.reset()
     layer, x = GraphAttention(4, 3), torch.randn(5, 4)
-    compiled = torch.compile(layer, backend="aot_eager", fullgraph=True)
-    for x_dst, loops in [(x[:3], True), (torch.randn(3, 4), False), (x[:3], True), (x[2:], False)]:
-        assert_loops(layer, (x, x_dst), EDGES, loops, compiled)
-    inside = torch.compile(
-        lambda x, graph: layer((x[0], x[0][:3]), graph), backend="aot_eager", fullgraph=True
-    )
-    assert_loops(layer, (x, x[:3]), EDGES, True, inside)
+    compiled, targets = torch.compile(layer, backend="aot_eager", fullgraph=True), [torch.randn(3, 4), x[:3]]
+    assert_loops(layer, (x, targets[loops]), EDGES, loops, compiled)
+    with pytest.raises(RuntimeError, match="give the layer self_loops"):
+        compiled((x, targets[not loops]), EDGES)
+
+
+def test_compiled_code_knows_a_slice_of_its_own():
+    layer, x = GraphAttention(4, 3), torch.randn(5, 4, requires_grad=True)
+    run = torch.compile(lambda x, graph: layer((x[0], x[0][:3]), graph), backend="aot_eager", fullgraph=True)
+    assert_loops(layer, (x, x[:3]), EDGES, True, run)
 
 
 def test_vmap_tells_them_too():
