@@ -9,6 +9,7 @@ from fastgat._runtime import describe
 from fastgat._torch import is_traced, is_transformed, new_dynamic_size
 from fastgat.graph import cache, plan
 from fastgat.graph.structure import MAX_COUNT, Structure, sort_edges
+from fastgat.graph.traced import build_graph_of_any_size
 
 
 def build(
@@ -19,6 +20,9 @@ def build(
     if is_traced(tensor) or is_transformed():
         # Transforms run the reference, which reads no plan.
         planned = tensor.device.type in plan.DEVICES and not is_transformed()
+        if torch.jit.is_tracing():
+            sized = tensor.detach(), tensor.new_empty((num_src, num_dst, 0))
+            return Structure.of(build_graph_of_any_size(*sized, self_loops, cached, planned, source))
         return Structure.of(build_graph(tensor.detach(), *arguments, planned, source))
     return _build(tensor, *arguments, source)
 
