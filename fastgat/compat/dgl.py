@@ -4,6 +4,8 @@ Each is a subclass of the stock layer with no state of its own, so assigning `__
 DGL puts further dimensions after the nodes, `[N, *, F]`, and the operators put them before.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import dgl
@@ -11,8 +13,11 @@ import torch
 from dgl.nn import pytorch as stock
 from torch import Tensor, nn
 
+from fastgat._runtime import describe
 from fastgat._torch import is_traced, is_transformed
+from fastgat.compat.drop_in import DropIn, are_numbers, runs_stock_code
 from fastgat.compat.parts import add_to, heads_of, scores_only, values_and_scores
+from fastgat.compat.weights import for_each_head, weighted_sum, weights_alone
 from fastgat.graph import Graph, as_graph
 from fastgat.nn.edges import check_edge_rows
 from fastgat.nn.submodules import is_untouched
@@ -21,40 +26,42 @@ from fastgat.ops import feature_dropout, gat_attention, gatv2_attention
 __all__ = ["GATConv", "GATv2Conv"]
 
 
-class GATConv(stock.GATConv):
+class GATConv(DropIn, stock.GATConv):
     """`dgl.nn.GATConv`, fused. `graph` may also be a `Graph`."""
+
+    _functions = ("edge_softmax",)
 
     def forward(
         self, graph: Any, feat: Any, edge_weight: Tensor | None = None, get_attention: bool = False
     ) -> Any:
         edges = _fusable_graph(self, graph, feat)
-        if edges is None or not (edge_weight is None or _is_vector(edge_weight)):
+        if edges is None or not (edge_weight is None or _is_for_each_edge(edge_weight, edges)):
             return super().forward(_as_dgl(graph), feat, edge_weight, get_attention)
         h_src, h_dst = _inputs(self, graph, edges, feat)
         fc_src, fc_dst = (self.fc_src, self.fc_dst) if "fc_src" in self._modules else (self.fc, self.fc)
+        shape = (self._num_heads, self._out_feats)
+        att_src, att_dst = for_each_head(self.attn_l, *shape), for_each_head(self.attn_r, *shape)
         if fc_src is fc_dst and not isinstance(feat, tuple):
-            att = torch.cat([self.attn_l, self.attn_r])
-            value, score_src, score_dst = values_and_scores(fc_src, nn.Linear, h_src, att)
+            value, score_src, score_dst = values_and_scores(
+                fc_src, nn.Linear, h_src, torch.cat([att_src, att_dst])
+            )
             score_dst = _targets(score_dst, edges)
         else:
-            value, score_src = values_and_scores(fc_src, nn.Linear, h_src, self.attn_l)
-            score_dst = scores_only(fc_dst, nn.Linear, h_dst, self.attn_r)
+            value, score_src = values_and_scores(fc_src, nn.Linear, h_src, att_src)
+            score_dst = scores_only(fc_dst, nn.Linear, h_dst, att_dst)
         if edge_weight is not None:
-            edge_weight = edge_weight.unsqueeze(-1).to(self.attn_l.dtype)
+            edge_weight = edge_weight.unsqueeze(-1).to(att_src.dtype)
             check_edge_rows(edge_weight, "edge_weight", (edges.num_edges,), value.device)
-        result = gat_attention(
-            _nodes_last(value, 2),
-            _nodes_last(score_src, 1),
-            _nodes_last(score_dst, 1),
-            edges,
-            edge_weight=edge_weight,
-            **_options(self, get_attention),
-        )
-        return _finish(self, result, h_dst, self.bias if self.has_explicit_bias else None)
+        score_src, score_dst = _nodes_last(score_src, 1), _nodes_last(score_dst, 1)
+        operator = partial(gat_attention, score_src=score_src, score_dst=score_dst, edge_weight=edge_weight)
+        out, weights = _attend(self, operator, _nodes_last(value, 2), edges, get_attention)
+        return _finish(self, out, weights, h_dst, self.bias if self.has_explicit_bias else None)
 
 
-class GATv2Conv(stock.GATv2Conv):
+class GATv2Conv(DropIn, stock.GATv2Conv):
     """`dgl.nn.GATv2Conv`, fused. `graph` may also be a `Graph`, and `feat` `[N, *, F]`."""
+
+    _functions = ("edge_softmax",)
 
     def forward(self, graph: Any, feat: Any, get_attention: bool = False) -> Any:
         edges = _fusable_graph(self, graph, feat)
@@ -63,29 +70,30 @@ class GATv2Conv(stock.GATv2Conv):
         h_src, h_dst = _inputs(self, graph, edges, feat)
         shape = (self._num_heads, self._out_feats)
         src = heads_of(self.fc_src, h_src, shape)
-        shared = self.share_weights and not isinstance(feat, tuple)
-        dst = _targets(src, edges) if shared else heads_of(self.fc_dst, h_dst, shape)
-        result = gatv2_attention(
-            _nodes_last(src, 2),
-            _nodes_last(dst, 2),
-            self.attn.view(shape),
-            edges,
-            **_options(self, get_attention),
-        )
-        return _finish(self, result, h_dst, None)
+        if isinstance(feat, tuple) or (not self.share_weights and is_untouched(self.fc_dst, nn.Linear)):
+            dst = heads_of(self.fc_dst, h_dst, shape)
+        else:  # DGL projects all rows of a block, which a hook or a normalisation can tell
+            dst = _targets(src if self.share_weights else heads_of(self.fc_dst, h_src, shape), edges)
+        src, att = _nodes_last(src, 2), for_each_head(self.attn, *shape).squeeze(0)
+        operator = partial(gatv2_attention, src, _nodes_last(dst, 2), att)
+        return _finish(self, *_attend(self, operator, src, edges, get_attention), h_dst, None)
 
 
-def _is_vector(thing: Any) -> bool:
-    return isinstance(thing, Tensor) and thing.dim() == 1
+def _is_for_each_edge(weight: Any, edges: Graph) -> bool:
+    """DGL also broadcasts a single weight, and tiles those of other shapes."""
+    return isinstance(weight, Tensor) and weight.dim() == 1 and (weight.shape[0] != 1 or edges.num_edges == 1)
 
 
 def _fusable_graph(layer: Any, graph: Any, feat: Any) -> Graph | None:
     """The edges of `graph`, or None for a call that the stock layer must run, or refuse in its own words."""
+    _check_kinds(graph, feat)
     sides = feat if isinstance(feat, tuple) else (feat,)
     if not (
         is_untouched(layer.leaky_relu, nn.LeakyReLU)
         and is_untouched(layer.attn_drop, nn.Dropout)
-        and all(isinstance(side, Tensor) and side.dim() >= 2 for side in sides)
+        and are_numbers(layer.leaky_relu.negative_slope, layer.attn_drop.p)
+        and runs_stock_code(layer)
+        and all(isinstance(side, Tensor) and side.is_floating_point() and side.dim() >= 2 for side in sides)
     ):
         return None
     if isinstance(graph, Graph):
@@ -95,6 +103,19 @@ def _fusable_graph(layer: Any, graph: Any, feat: Any) -> Graph | None:
     if edges is None or layer._allow_zero_in_degree or not edges.has_empty_rows:
         return edges
     return edges if edges.in_degree.all() else None
+
+
+def _check_kinds(graph: Any, feat: Any) -> None:
+    """DGL refuses these too, but with errors from deep inside."""
+    if not isinstance(graph, Graph) and not hasattr(graph, "local_scope"):
+        raise TypeError(f"graph must be a DGLGraph or a fastgat.Graph, got {describe(graph)}")
+    if isinstance(graph, dgl.DGLGraph) and len(graph.canonical_etypes) > 1:
+        raise dgl.DGLError(
+            f"graph has {len(graph.canonical_etypes)} relations, but the layer attends over one: "
+            "pass graph[relation], or use dgl.nn.HeteroGraphConv or dgl.to_homogeneous"
+        )
+    if isinstance(feat, (list, dict)) or feat is None:
+        raise TypeError(f"feat must be a tensor or a tuple (sources, targets), got {describe(feat)}")
 
 
 def _convert(graph: Any) -> Graph | None:
@@ -161,17 +182,19 @@ def _nodes_last(tensor: Tensor, tail: int) -> Tensor:
     return tensor if tensor.dim() == tail + 1 else tensor.movedim(0, -1 - tail)
 
 
-def _options(layer: Any, attention: bool) -> dict[str, Any]:
-    drop = layer.attn_drop
-    return {
-        "negative_slope": layer.leaky_relu.negative_slope,
-        "dropout": drop.p if drop.training else 0.0,
-        "return_attention": bool(attention),
-    }
+def _attend(
+    layer: Any, operator: Callable[..., Any], value: Tensor, edges: Graph, attention: bool
+) -> tuple[Tensor, Tensor | None]:
+    """The output of an operator that has its scores and, if asked for, the weights `[E, *, H, 1]`."""
+    slope, drop = layer.leaky_relu.negative_slope, layer.attn_drop
+    operator = partial(operator, graph=edges, negative_slope=slope, dropout=drop.p if drop.training else 0.0)
+    if not attention:
+        return operator(value=value), None
+    weights = weights_alone(operator, value).movedim(-2, 0).unsqueeze(-1).contiguous()
+    return weighted_sum(value, edges, weights.squeeze(-1).movedim(0, -2)), weights
 
 
-def _finish(layer: Any, result: Any, h_dst: Tensor, bias: Tensor | None) -> Any:
-    out, weights = result if isinstance(result, tuple) else (result, None)
+def _finish(layer: Any, out: Tensor, weights: Tensor | None, h_dst: Tensor, bias: Tensor | None) -> Any:
     if out.dim() > 3:
         out = out.movedim(-3, 0).contiguous()
     if layer.res_fc is not None:
@@ -179,4 +202,4 @@ def _finish(layer: Any, result: Any, h_dst: Tensor, bias: Tensor | None) -> Any:
     out = add_to(out, None if bias is None else bias.view(out.shape[-2:]))
     if layer.activation:
         out = layer.activation(out)
-    return out if weights is None else (out, weights.movedim(-2, 0).unsqueeze(-1).contiguous())
+    return out if weights is None else (out, weights)

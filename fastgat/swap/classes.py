@@ -8,18 +8,20 @@ import copyreg
 import functools
 from typing import Any
 
+import torch
 from torch import nn
 
+from fastgat.compat.drop_in import disguised, is_exporting_onnx
 from fastgat.swap.plan import Plan
 from fastgat.swap.reach import ORIGINAL, PLAN, original_class
 
 
 @functools.cache
 def _fused_class(original: Any) -> type:
-    @functools.wraps(original.forward)
+    fused = _fused_result  # `disguised` takes this module's globals away
+
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        plan = getattr(self, PLAN, None)
-        out = None if plan is None else plan.run(self, args, kwargs)
+        out = fused(self, args, kwargs)
         return original.forward(self, *args, **kwargs) if out is None else out
 
     def reduce(self: nn.Module, protocol: int) -> Any:
@@ -29,8 +31,17 @@ def _fused_class(original: Any) -> type:
             return _new, (original, *arguments[1:]), *state
         return make, tuple(original if argument is type(self) else argument for argument in arguments), *state
 
-    namespace = {"forward": forward, "__reduce_ex__": reduce, "__module__": __name__, ORIGINAL: original}
+    method = disguised(forward, original.forward)
+    namespace = {"forward": method, "__reduce_ex__": reduce, "__module__": __name__, ORIGINAL: original}
     return type(original)(original.__name__, (original,), {**namespace, "__doc__": original.__doc__})
+
+
+def _fused_result(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """None where the layer's own code must run. A trace could not record the checks of each call."""
+    plan = getattr(layer, PLAN, None)
+    if plan is None or torch.jit.is_tracing() or is_exporting_onnx():
+        return None
+    return plan.run(layer, args, kwargs)
 
 
 def _new(original: type, *arguments: Any) -> Any:

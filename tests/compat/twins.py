@@ -39,7 +39,7 @@ def kernel_calls(result):
         if (node := stack.pop()) is not None and node not in seen:
             seen.add(node)
             stack += [parent for parent, _ in node.next_functions]
-    return sum("FusedAttention" in node.name() for node in seen)
+    return sum(node.name() == "_FusedBackward" and node.constants[0].name == "attention" for node in seen)
 
 
 def assert_same_call(stock, ours, *args, fused=True, **kwargs):

@@ -1,20 +1,32 @@
 """PyG's `GATConv` and `GATv2Conv` on the fused operators."""
 
+import warnings
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 import torch_geometric.nn as pyg
 from torch import Tensor
 
+from fastgat._torch import constant_when_compiled
+from fastgat.compat.drop_in import are_numbers, runs_stock_code
 from fastgat.compat.parts import add_to, heads_of, scores_only, values_and_scores
 from fastgat.compat.pyg.edges import Edges, attention_result, read_edges
-from fastgat.compat.pyg.stock import DropIn, needs_stock
+from fastgat.compat.pyg.stock import MessagePassingDropIn, needs_stock
+from fastgat.compat.pyg.version import wants_attention
+from fastgat.compat.weights import for_each_head, weighted_sum, weights_alone
 from fastgat.graph import Graph
+from fastgat.nn.submodules import is_untouched
 from fastgat.ops import gat_attention, gatv2_attention
 
+_FUNCTIONS = ("softmax", "add_self_loops", "remove_self_loops")
 
-class GATConv(DropIn, pyg.GATConv):
+
+class GATConv(MessagePassingDropIn, pyg.GATConv):
     """`torch_geometric.nn.GATConv`, fused. `x` may also be `[..., N, F]`, and `edge_index` a `Graph`."""
+
+    _functions = _FUNCTIONS
 
     def forward(
         self,
@@ -24,14 +36,18 @@ class GATConv(DropIn, pyg.GATConv):
         size: tuple[int, int] | None = None,
         return_attention_weights: bool | None = None,
     ) -> Any:
-        edges = _fusable_edges(self, x, edge_index, edge_attr, size, return_attention_weights)
+        if edge_attr is not None and self.lin_edge is None and runs_stock_code(self):
+            _warn_of_unused_edge_attr()
+        attention = wants_attention(return_attention_weights)
+        edges = _fusable_edges(self, x, edge_index, edge_attr, size, attention)
         if edges is None:
             return _run_stock(self, x, edge_index, edge_attr, size, return_attention_weights)
         x_src, x_dst = _sides(x)
         skip = _skip(self, x_dst)
-        lin, att_src, att_dst = self.lin, self.att_src, self.att_dst
+        lin, shape = self.lin, (self.heads, self.out_channels)
+        att_src, att_dst = for_each_head(self.att_src, *shape), for_each_head(self.att_dst, *shape)
         score_dst: Tensor | None = None
-        if lin is not None and x_dst is x_src:
+        if lin is not None and x_dst is x_src and (x is x_src or is_untouched(lin, pyg.Linear)):
             value, score_src, score_dst = values_and_scores(
                 lin, pyg.Linear, x_src, torch.cat([att_src, att_dst])
             )
@@ -41,20 +57,18 @@ class GATConv(DropIn, pyg.GATConv):
             )
             if x_dst is not None:
                 score_dst = scores_only(self.lin_dst if lin is None else lin, pyg.Linear, x_dst, att_dst)
-        attr = edges.attr
-        result = gat_attention(
-            value,
-            score_src,
-            score_dst,
-            edges.graph,
-            edge_score=None if attr is None else scores_only(self.lin_edge, pyg.Linear, attr, self.att_edge),
-            **_options(self, return_attention_weights),
-        )
-        return _finish(self, result, skip, att_src.dtype, edge_index, edges.graph)
+        edge_score: Tensor | None = None
+        if edges.attr is not None:
+            att_edge = for_each_head(self.att_edge, *shape)
+            edge_score = scores_only(self.lin_edge, pyg.Linear, edges.attr, att_edge)
+        operator = partial(gat_attention, score_src=score_src, score_dst=score_dst, edge_score=edge_score)
+        return _attend(self, operator, value, edges, skip, att_src.dtype, attention)
 
 
-class GATv2Conv(DropIn, pyg.GATv2Conv):
+class GATv2Conv(MessagePassingDropIn, pyg.GATv2Conv):
     """`torch_geometric.nn.GATv2Conv`, fused. `x` may also be `[..., N, F]`, and `edge_index` a `Graph`."""
+
+    _functions = _FUNCTIONS
 
     def forward(
         self,
@@ -66,69 +80,81 @@ class GATv2Conv(DropIn, pyg.GATv2Conv):
         x_src, x_dst = _sides(x)
         if x_dst is None and isinstance(x_src, Tensor):
             raise ValueError("x must hold the targets' features too: GATv2Conv cannot take (x_src, None)")
-        if edge_attr is not None and self.lin_edge is None:
+        # A user's own `edge_update` may have a use for it.
+        if edge_attr is not None and self.lin_edge is None and runs_stock_code(self):
             raise ValueError("edge_attr was given, but the layer was built without edge_dim")
-        edges = _fusable_edges(self, x, edge_index, edge_attr, None, return_attention_weights)
+        attention = wants_attention(return_attention_weights)
+        edges = _fusable_edges(self, x, edge_index, edge_attr, None, attention)
         if edges is None:
             return _run_stock(self, x, edge_index, edge_attr, return_attention_weights)
         skip = _skip(self, x_dst)
-        shape, att = (self.heads, self.out_channels), self.att
+        shape = (self.heads, self.out_channels)
+        att = for_each_head(self.att, *shape).squeeze(0)
         src = heads_of(self.lin_l, x_src, shape)
         dst = src if self.share_weights and isinstance(x, Tensor) else heads_of(self.lin_r, x_dst, shape)
-        result = gatv2_attention(
-            src,
-            dst,
-            att.view(shape),
-            edges.graph,
-            edge_feat=None if edges.attr is None else heads_of(self.lin_edge, edges.attr, shape),
-            **_options(self, return_attention_weights),
-        )
-        return _finish(self, result, skip, att.dtype, edge_index, edges.graph)
+        edge_feat = None if edges.attr is None else heads_of(self.lin_edge, edges.attr, shape)
+        operator = partial(gatv2_attention, src, dst, att, edge_feat=edge_feat)
+        return _attend(self, operator, src, edges, skip, att.dtype, attention)
+
+
+@constant_when_compiled
+def _warn_of_unused_edge_attr() -> bool:
+    """Dynamo cannot follow a warning. It calls this while compiling, and wants a result."""
+    warnings.warn("edge_attr is ignored: this GATConv was built without edge_dim", stacklevel=2)
+    return True
 
 
 def _sides(x: Any) -> tuple[Any, Any]:
     return (x[0], x[1]) if isinstance(x, (tuple, list)) and len(x) == 2 else (x, x)
 
 
-def _fusable_edges(layer: Any, x: Any, given: Any, attr: Any, size: Any, attention: Any) -> Edges | None:
+def _fusable_edges(layer: Any, x: Any, given: Any, attr: Any, size: Any, attention: bool) -> Edges | None:
     x_src, x_dst = _sides(x)
     if needs_stock(layer) or not isinstance(x_src, Tensor) or not isinstance(x_dst, (Tensor, type(None))):
+        return None
+    if not x_src.is_floating_point() or not are_numbers(layer.negative_slope, layer.dropout):
         return None
     if x_src.dim() < 2 or (x_dst is not None and x_dst.dim() != x_src.dim()):
         shapes = [list(side.shape) for side in ((x,) if x is x_src else x) if side is not None]
         raise ValueError(
             f"x must have shape [..., N, in_channels], or be a pair of such tensors, got {shapes}"
         )
-    return read_edges(layer, given, attr, x_src, x_dst, size, bool(attention))
+    return read_edges(layer, given, attr, x_src, x_dst, size, attention)
 
 
 def _skip(layer: Any, x_dst: Tensor | None) -> Tensor | None:
     """The residual term. It comes first, so that lazy weights are drawn in the stock layer's order."""
-    res = layer.res
+    res = getattr(layer, "res", None)  # PyG 2.5 has none
     return None if res is None or x_dst is None else res(x_dst)
 
 
-def _options(layer: Any, attention: bool | None) -> dict[str, Any]:
-    dropout = layer.dropout if layer.training else 0.0
-    return {"negative_slope": layer.negative_slope, "dropout": dropout, "return_attention": bool(attention)}
-
-
-def _finish(
-    layer: Any, result: Any, skip: Tensor | None, dtype: torch.dtype, given: Any, graph: Graph
+def _attend(
+    layer: Any,
+    operator: Callable[..., Any],
+    value: Tensor,
+    edges: Edges,
+    skip: Tensor | None,
+    dtype: torch.dtype,
+    attention: bool,
 ) -> Any:
-    """Join the heads and add the rest. Under autocast, PyG's results have the parameters' `dtype`."""
-    out, weights = result if isinstance(result, tuple) else (result, None)
-    out, bias = out if out.dtype == dtype else out.to(dtype), layer.bias
+    """The layer's result from an operator that has its scores. Under autocast, PyG's has this `dtype`."""
+    dropout = layer.dropout if layer.training else 0.0
+    operator = partial(operator, graph=edges.graph, negative_slope=layer.negative_slope, dropout=dropout)
+    if not attention:
+        return _finish(layer, operator(value=value).to(dtype), skip)
+    pair, weights = attention_result(edges, weights_alone(operator, value).to(dtype), layer.add_self_loops)
+    return _finish(layer, weighted_sum(value, edges.graph, weights).to(dtype), skip), pair
+
+
+def _finish(layer: Any, out: Tensor, skip: Tensor | None) -> Tensor:
+    """Join the heads and add the rest."""
+    bias = layer.bias
     if layer.concat or layer.heads == 1:
         # Before flattening, as autograd copies the gradient of a view that is edited in place.
         out = add_to(out, None if bias is None else bias.view(out.shape[-2:])).flatten(-2)
     else:
         out = add_to(out.mean(-2), bias)
-    if skip is not None:
-        out = out + skip
-    if weights is None:
-        return out
-    return out, attention_result(given, graph, weights.to(dtype), layer.add_self_loops)
+    return out if skip is None else out + skip
 
 
 def _run_stock(layer: Any, x: Any, given: Any, attr: Any, *rest: Any) -> Any:

@@ -8,24 +8,29 @@ import torch_geometric.nn as pyg
 from torch import Tensor
 
 from fastgat._runtime import describe
+from fastgat.compat.drop_in import DropIn, are_numbers, is_exporting_onnx, is_stock_method
 from fastgat.compat.parts import values_and_scores
-from fastgat.compat.pyg.stock import is_exporting_onnx
+from fastgat.compat.weights import for_each_head
 from fastgat.graph import Graph, adjacency_graph
 from fastgat.ops import gat_attention
 
 
-def _renamed(method: Any, name: str) -> Any:
-    return FunctionType(method.__code__, method.__globals__, name, method.__defaults__)
-
-
-class DenseGATConv(pyg.DenseGATConv):
+class DenseGATConv(DropIn, pyg.DenseGATConv):
     """`torch_geometric.nn.DenseGATConv` without its `[B, N, N, H]` tensors. `adj` may also be a `Graph`.
 
     A row of `adj` with no edge gives the bias, where the stock layer gives NaN.
     """
 
-    # TorchScript has no `super()`, and tells methods apart by their `__name__`.
-    _stock_forward = _renamed(pyg.DenseGATConv.forward, "_stock_forward")
+    def __prepare_scriptable__(self) -> "DenseGATConv":
+        method = self._hidden.forward
+        if not is_stock_method(method, type(self), "forward"):
+            raise RuntimeError(
+                "torch.jit.script cannot compile fastgat's DenseGATConv while PyG's is patched"
+            )
+        # TorchScript has no `super()`, and tells methods apart by their `__name__`.
+        renamed = FunctionType(method.__code__, method.__globals__, "_stock_forward", method.__defaults__)
+        DenseGATConv._stock_forward = renamed
+        return self
 
     def forward(self, x: Tensor, adj: Tensor, mask: Tensor | None = None, add_loop: bool = True) -> Tensor:
         if torch.jit.is_scripting():
@@ -34,8 +39,8 @@ class DenseGATConv(pyg.DenseGATConv):
             return self._fused_forward(x, adj, mask, add_loop)
 
     def _fused_forward(self, x: Tensor, adj: Any, mask: Tensor | None, add_loop: bool) -> Tensor:
-        if not isinstance(x, Tensor) or x.is_meta or is_exporting_onnx():
-            return self._stock_forward(x, adj, mask, add_loop)
+        if _needs_stock(self, x, adj, add_loop):
+            return super().forward(x, adj, mask, add_loop)
         if x.dim() not in (2, 3):
             raise ValueError(
                 f"x must have shape [B, N, in_channels] or [N, in_channels], got {list(x.shape)}"
@@ -53,7 +58,8 @@ class DenseGATConv(pyg.DenseGATConv):
         if graph.batch_shape not in ((), (1,), x.shape[:1]):
             raise ValueError(f"adj has batch shape {list(graph.batch_shape)}, but x has {x.shape[0]} samples")
 
-        att = torch.cat([self.att_src, self.att_dst]).squeeze(1)
+        shape = (self.heads, self.out_channels)
+        att = torch.cat([for_each_head(self.att_src, *shape), for_each_head(self.att_dst, *shape)])
         value, score_src, score_dst = values_and_scores(self.lin, pyg.Linear, x, att)
         dropout = self.dropout if self.training else 0.0
         out = gat_attention(
@@ -63,3 +69,15 @@ class DenseGATConv(pyg.DenseGATConv):
         if self.bias is not None:
             out = out + self.bias
         return out if mask is None else out * mask.reshape(-1, count, 1).to(value.dtype)
+
+
+def _needs_stock(layer: Any, x: Any, adj: Any, add_loop: bool) -> bool:
+    if not isinstance(x, Tensor) or x.is_meta or not are_numbers(layer.negative_slope, layer.dropout):
+        return True
+    if not isinstance(adj, Tensor) or adj.layout != torch.strided or x.dim() not in (2, 3):
+        return False
+    # A trace could not record the choice between one mask for all samples and one for each.
+    if is_exporting_onnx() or (adj.dim() == 3 and torch.jit.is_tracing()):
+        return True
+    # The stock layer broadcasts a single row or column.
+    return not add_loop and x.shape[-2] != 1 and any(size == 1 for size in adj.shape[-2:])

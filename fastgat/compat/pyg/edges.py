@@ -5,16 +5,19 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch_geometric import EdgeIndex
+from torch_geometric.nn import Linear
 from torch_geometric.utils import scatter
 
 from fastgat._torch import is_traced
 from fastgat.graph import Graph, as_graph
 from fastgat.nn.edges import check_edge_rows
+from fastgat.nn.submodules import is_untouched
 
 _SPARSE = (torch.sparse_coo, torch.sparse_csr)
 
 
 class Edges(NamedTuple):
+    given: Any  # as the caller gave them
     graph: Graph  # with the layer's loops
     attr: Tensor | None  # [..., graph.num_edges, edge_dim]
 
@@ -56,7 +59,7 @@ def read_edges(
         )
     if attr is not None and layer.lin_edge is None:
         attr = None
-    if isinstance(attr, Tensor) and attr.dim() > x_src.dim():
+    if isinstance(attr, Tensor) and _is_for_stock(layer, attr, index, x_src):
         return None
 
     graph = as_graph(index, num_src, num_dst, self_loops=loops, name="edge_index")
@@ -66,7 +69,19 @@ def read_edges(
         check_edge_rows(attr, "edge_attr", (index.shape[1],), x_src.device)
         if loops:
             attr = _with_loops(attr, index, graph, layer.fill_value)
-    return Edges(graph, attr)
+    return Edges(given, graph, attr)
+
+
+def _is_for_stock(layer: Any, attr: Tensor, index: Tensor, x_src: Tensor) -> bool:
+    """Whether `attr` is no plain row of floats for each edge, yet the stock layer may make sense of it."""
+    if attr.dim() > x_src.dim() or attr.layout != torch.strided:
+        return True
+    if not attr.is_floating_point():
+        return not is_untouched(layer.lin_edge, Linear)  # an embedding of edge types, for one
+    if layer.add_self_loops or attr.dim() not in (1, 2) or index.dim() != 2:
+        return False
+    # It broadcasts a single row, and reads none if there is no edge.
+    return attr.shape[0] != index.shape[1] and (attr.shape[0] == 1 or index.shape[1] == 0)
 
 
 def _with_loops(attr: Tensor, index: Tensor, graph: Graph, fill_value: Any) -> Tensor:
@@ -93,24 +108,34 @@ def _with_loops(attr: Tensor, index: Tensor, graph: Graph, fill_value: Any) -> T
     return rows.index_select(-2, torch.where(is_new, is_new.cumsum(0) + (given - 1), ids))
 
 
-def attention_result(given: Any, graph: Graph, weights: Tensor, loops: bool) -> tuple[Tensor, Tensor]:
-    """The pair that PyG returns beside the output: the edges in the form given, and their weights."""
-    if isinstance(given, Graph):
-        return graph.edge_index, weights
-    if given.layout == torch.strided:
-        if loops and isinstance(given, EdgeIndex):
-            sizes = (graph.num_src, graph.num_dst)
-            return EdgeIndex(graph.edge_index, sparse_size=sizes, is_undirected=given.is_undirected), weights
-        return graph.edge_index if loops else given, weights
+def attention_result(edges: Edges, weights: Tensor, loops: bool) -> tuple[tuple[Tensor, Tensor], Tensor]:
+    """The pair that PyG returns beside the output: the edges in the form given, and their weights.
+
+    With it come the weights in the order of the graph, computed from those in the pair.
+    """
+    given, graph = edges.given, edges.graph
+    if isinstance(given, Graph) or given.layout == torch.strided:
+        return (_listed(given, graph, loops), weights), weights
     index = graph.edge_index.flip(0)
-    if loops:  # a sparse matrix holds them in their rows, not at the end
-        order = (index[0] * graph.num_src + index[1]).argsort()
-        index, weights = index[:, order], weights.index_select(-2, order)
+    if not loops:
+        return (_matrix(given, graph, index, weights), weights), weights
+    order = (index[0] * graph.num_src + index[1]).argsort()  # a matrix holds loops in their rows, not last
+    weights = weights.index_select(-2, order)
+    pair = _matrix(given, graph, index[:, order], weights), weights
+    return pair, weights.index_select(-2, order.argsort())
+
+
+def _listed(given: Any, graph: Graph, loops: bool) -> Tensor:
+    if loops and isinstance(given, EdgeIndex):
+        sizes = (graph.num_src, graph.num_dst)
+        return EdgeIndex(graph.edge_index, sparse_size=sizes, is_undirected=given.is_undirected)
+    return graph.edge_index if loops or isinstance(given, Graph) else given
+
+
+def _matrix(given: Tensor, graph: Graph, index: Tensor, weights: Tensor) -> Tensor:
     values = weights.movedim(-2, 0)
     shape = (graph.num_dst, graph.num_src, *values.shape[1:])
     if given.layout == torch.sparse_coo:
-        adj = torch.sparse_coo_tensor(index, values, shape, is_coalesced=True, check_invariants=False)
-    else:
-        ptr = torch.nn.functional.pad(graph.in_degree.cumsum(0), (1, 0))
-        adj = torch.sparse_csr_tensor(ptr, index[1], values, shape, check_invariants=False)
-    return adj, weights
+        return torch.sparse_coo_tensor(index, values, shape, is_coalesced=True, check_invariants=False)
+    ptr = torch.nn.functional.pad(graph.in_degree.cumsum(0), (1, 0))
+    return torch.sparse_csr_tensor(ptr, index[1], values, shape, check_invariants=False)

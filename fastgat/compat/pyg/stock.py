@@ -1,77 +1,100 @@
-"""Living beside PyG's machinery: its code templates, its hooks, TorchScript and ONNX export."""
+"""Living beside PyG's `MessagePassing`: its code templates, its hooks and TorchScript."""
 
+import contextlib
+import functools
 import inspect
-from typing import Any, ClassVar, NoReturn
+import warnings
+from collections.abc import Iterator
+from typing import Any
 
-import torch
 from torch_geometric.nn import MessagePassing
 from torch_geometric.nn.aggr import SumAggregation
 
-from fastgat._torch import is_traced
-from fastgat.nn.submodules import is_untouched
-
-# The steps of message passing that the kernels stand in for.
-_STEPS = ("edge_updater", "edge_update", "message", "aggregate", "update")
+from fastgat.compat.drop_in import DropIn, is_exporting_onnx, runs_stock_code
+from fastgat.compat.pyg.version import VERSION
+from fastgat.nn.submodules import is_untouched, keeps_method
 
 
-def is_exporting_onnx() -> bool:
-    return is_traced() and torch.onnx.is_in_onnx_export()
+class MessagePassingDropIn(DropIn):
+    """The first base of a drop-in for a subclass of `MessagePassing`."""
 
-
-class DropIn:
-    """The first base of a drop-in, whose second is the stock layer."""
-
-    _drop_in: ClassVar[type]
-    _stock: ClassVar[Any]
-    _overrides_steps: ClassVar[bool]
-    inspector: Any
+    _steps = (
+        *("edge_updater", "edge_update", "propagate", "message", "message_and_aggregate", "aggregate"),
+        *("update", "_collect", "_lift", "_index_select"),
+    )
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        if DropIn in cls.__bases__:
-            cls._drop_in, cls._stock = cls, cls.__bases__[1]
-        own = [base for base in cls.__mro__ if base not in cls._stock.__mro__]
-        cls._overrides_steps = any(name in vars(base) for base in own for name in (*_STEPS, "propagate"))
-
-    def _set_jittable_templates(self, raise_on_error: bool = False) -> None:
-        """Have PyG generate `propagate` and `edge_updater`.
-
-        It generates them per class, from source that it caches by class name. For a namesake of its own
-        class it reads the wrong source, and for any subclass it mistakes the parent's generated `propagate`
-        for the general one that explainers need.
-        """
-        cls: Any = type(self)
-        stock = cls._stock
-        if cls is cls._drop_in:
-            self.inspector._cls = stock
-            twin = stock.__new__(stock)
-            vars(twin).update(vars(self))
-            twin._set_jittable_templates(raise_on_error)  # on the stock class, from which they are inherited
+        if cls is not cls._drop_in:
             return
-        self.inspector._source_dict[stock.__name__] = inspect.getsource(stock)
-        stock._set_jittable_templates(self, raise_on_error)
-        if cls._orig_propagate is getattr(stock, "_jinja_propagate", None):
-            cls._orig_propagate = MessagePassing.propagate
 
-    def __prepare_scriptable__(self) -> NoReturn:
-        raise RuntimeError(
-            f"torch.jit.script cannot compile fastgat's {self._stock.__name__}: "
-            "use torch.compile or torch.export"
+        @functools.wraps(cls._stock.__init__, assigned=("__name__", "__doc__"))
+        def initialise(self: Any, *args: Any, **options: Any) -> None:
+            build = super(cls, self).__init__
+            with _generating_code(self):
+                build(*args, **options)
+
+        cls.__init__ = initialise  # type: ignore[method-assign]
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        restore = super().__setstate__  # type: ignore[misc]
+        with _generating_code(self):
+            restore(state)
+
+    @property
+    def inspector(self) -> Any:
+        return self.__dict__["inspector"]
+
+    @inspector.setter
+    def inspector(self, inspector: Any) -> None:
+        # PyG caches source by class name. For a user's subclass it would read ours in place of its own.
+        if self._stock.__name__ not in inspector._source_dict:
+            with contextlib.suppress(OSError):  # without source, PyG generates no code
+                inspector._source_dict[self._stock.__name__] = inspect.getsource(self._stock)
+        self.__dict__["inspector"] = inspector
+
+    def __prepare_scriptable__(self) -> Any:
+        """The stock layer on the same state. TorchScript finds its overloads through the exact class."""
+        name = self._stock.__name__
+        if VERSION >= (2, 8) or type(self) is not self._drop_in:
+            cause = "nor PyG's own since 2.8" if VERSION >= (2, 8) else "in a subclass"
+            raise RuntimeError(
+                f"torch.jit.script cannot compile fastgat's {name}, {cause}: "
+                "use torch.compile, torch.export or torch.jit.trace"
+            )
+        warnings.warn(
+            f"torch.jit.script compiles PyG's own {name}, and leaves it in the model that it was given: "
+            "call fastgat.accelerate to fuse that model again",
+            stacklevel=2,
         )
+        twin = self._stock.__new__(self._stock)
+        twin.__dict__ = self.__dict__
+        return twin
 
 
-def _is_pygs_own(propagate: Any, cls: Any) -> bool:
-    """Explainers and `decomposed_layers` leave one of PyG's two versions behind on the instance."""
-    function = getattr(propagate, "__func__", None)
-    return function is cls.propagate or function is MessagePassing.propagate
+@contextlib.contextmanager
+def _generating_code(layer: Any) -> Iterator[None]:
+    """PyG generates `propagate` and `edge_updater` for a layer's class when it builds or unpickles it.
+
+    A drop-in passes for the stock layer meanwhile, so that it inherits them, and any later patch of them.
+    """
+    kind = type(layer)
+    layer.__class__ = kind._stock if kind is kind._drop_in else kind
+    try:
+        yield
+    finally:
+        layer.__class__ = kind
+    # For a subclass, PyG mistakes the parent's generated `propagate` for the general one of explainers.
+    general = vars(kind).get("_orig_propagate")
+    if general is not None and general is getattr(kind._stock, "_jinja_propagate", None):
+        kind._orig_propagate = MessagePassing.propagate
 
 
 def needs_stock(layer: Any) -> bool:
     """Whether anything watches or changes the messages of `layer`, which the kernels never form."""
-    state = layer.__dict__
+    aggregation = layer.aggr_module
     return bool(
-        layer._overrides_steps
-        or layer._explain
+        layer._explain
         or layer.flow != "source_to_target"
         or layer._propagate_forward_pre_hooks
         or layer._propagate_forward_hooks
@@ -81,8 +104,8 @@ def needs_stock(layer: Any) -> bool:
         or layer._aggregate_forward_hooks
         or layer._edge_update_forward_pre_hooks
         or layer._edge_update_forward_hooks
-        or not is_untouched(layer.aggr_module, SumAggregation)
-        or any(name in state for name in _STEPS)
-        or ("propagate" in state and not _is_pygs_own(layer.propagate, type(layer)))
+        or not is_untouched(aggregation, SumAggregation)
+        or not keeps_method(aggregation, SumAggregation, "reduce")
+        or not runs_stock_code(layer)
         or is_exporting_onnx()
     )

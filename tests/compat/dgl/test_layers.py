@@ -1,6 +1,7 @@
 """`GATConv` and `GATv2Conv` against DGL's."""
 
 import copy
+import functools
 import importlib
 import pickle
 
@@ -110,7 +111,7 @@ def test_hetero_graph_conv(dgl, make):
     models = [dgl.nn.HeteroGraphConv({"a": a, "b": b}) for a, b in zip(make(), make(), strict=True)]
     feat = {"u": leaf(9, 5), "v": leaf(7, 5)}
     assert_same_call(*models, graph, feat)
-    with pytest.raises(dgl.DGLError, match="type name must be specified"):
+    with pytest.raises(dgl.DGLError, match="graph has 2 relations"):
         make()[1](graph, feat["u"])
 
 
@@ -134,6 +135,61 @@ def test_a_target_without_sources_raises_unless_allowed(dgl, make):
     assert_same_call(*layers, graph, leaf(10, 5))
 
 
+def test_inputs_of_another_kind_are_refused_in_plain_words(dgl, make):
+    layer, graph = make()[1], dgl.graph(edges(), num_nodes=9)
+    with pytest.raises(TypeError, match="graph must be a DGLGraph"):
+        layer(torch.stack(edges()), leaf(9, 5))
+    with pytest.raises(TypeError, match="feat must be a tensor or a tuple"):
+        layer(graph, [leaf(9, 5)] * 2)
+
+
+@pytest.mark.parametrize("nodes", [0, 4])
+@pytest.mark.parametrize("attention", FLAG)
+def test_no_edges_or_no_nodes(dgl, make, nodes, attention):
+    graph, feat = dgl.graph(([], []), num_nodes=nodes), leaf(nodes, 5)
+    theirs, mine = make(allow_zero_in_degree=True)
+    assert_close(
+        mine(graph, feat, get_attention=attention), theirs(graph, feat, get_attention=attention), **EXACT
+    )
+
+
+def test_float64_as_the_default_dtype(dgl, make, float64_default):
+    for attention in FLAG:
+        assert_same_call(*make(), dgl.graph(edges(), num_nodes=9), leaf(9, 5), get_attention=attention)
+
+
+def test_the_returned_attention_is_on_the_path_to_the_output(dgl, make, name):
+    graph, feat, upstream, found = dgl.graph(edges(), num_nodes=9), leaf(9, 5), leaf(9, 3, 4), []
+    options = {"edge_weight": leaf(30)} if name == "GATConv" else {}
+    for layer in make():
+        out, weights = layer(graph, feat, get_attention=True, **options)
+        weights.register_hook(torch.tanh)
+        found.append(torch.autograd.grad(out, [weights, feat, *layer.parameters()], upstream))
+    assert kernel_calls(out) == 1
+    assert_close(found[1], found[0], **EXACT)
+
+
+@pytest.mark.parametrize("target", ["forward", "edge_softmax", "LeakyReLU", "Dropout", "Linear"])
+def test_patches_run(dgl, make, monkeypatch, target):
+    layers = make()
+    owner, key = {
+        "forward": (type(layers[0]), "forward"),
+        "edge_softmax": (importlib.import_module(type(layers[0]).__module__), "edge_softmax"),
+    }.get(target) or (getattr(nn, target), "forward")
+    original = getattr(owner, key)
+    monkeypatch.setattr(owner, key, functools.wraps(original)(lambda *args: original(*args).tanh()))
+    assert_same_call(*layers, dgl.graph(edges(), num_nodes=9), leaf(9, 5), fused=target == "Linear")
+
+
+def test_a_projection_sees_the_rows_of_a_block_that_dgl_gives_it(dgl, make):
+    layers = make()
+    for layer in layers:
+        for key, child in layer.named_children():
+            if "fc" in key:
+                child.register_forward_hook(lambda module, args, out: out - out.mean(0))
+    assert_same_call(*layers, dgl.create_block(edges(9, 7), 9, 7), leaf(9, 5))
+
+
 def test_features_must_fit_the_graph(dgl, make):
     with pytest.raises(dgl.DGLError, match="feat has 10 rows"):
         make()[1](dgl.graph(edges(), num_nodes=9), leaf(10, 5))
@@ -143,6 +199,7 @@ def test_features_must_fit_the_graph(dgl, make):
 def test_edge_weights_of_other_shapes_are_the_stock_layers_to_read(dgl, make):
     graph, layers = dgl.graph(edges(), num_nodes=9), make()
     assert_same_call(*layers, graph, leaf(9, 5), leaf(1, 30), fused=False)
+    assert_close(*(layer(graph, torch.ones(9, 5).double(), torch.ones(1).double()) for layer in layers))
     with pytest.raises(ValueError, match="edge_weight must have a row for each edge"):
         layers[1](graph, leaf(9, 5), leaf(29))
 

@@ -9,6 +9,9 @@ from tests.compat.twins import twins
 
 stock = pytest.importorskip("torch_geometric.nn")
 ours = importlib.import_module("fastgat.compat.pyg")
+VERSION = importlib.import_module("fastgat.compat.pyg.version").VERSION
+# Options for a residual connection, in the versions that have one.
+RESIDUAL = {"residual": True} if VERSION >= (2, 6) else {}
 
 both_layers = pytest.mark.parametrize("name", ["GATConv", "GATv2Conv"])
 

@@ -59,6 +59,38 @@ def test_a_row_without_edges_gives_the_bias_where_the_stock_layer_gives_nan():
     assert torch.autograd.grad(result.sum(), x)[0].isfinite().all()
 
 
+@pytest.mark.parametrize("heads", [1, 3])
+def test_the_parameters_of_a_sparse_layer_fit(heads):
+    sparse, dense = make("GATConv", 5, 4, heads)[0], ours.DenseGATConv(5, 4, heads)
+    for name in ("lin", "att_src", "att_dst", "bias"):
+        setattr(dense, name, getattr(sparse, name))
+    x, adj = leaf(9, 5), adjacency()
+    assert_close(dense(x, adj)[0], sparse(x, adj.nonzero().t().flip(0)), **EXACT)
+
+
+@pytest.mark.parametrize(("batch", "nodes"), [(0, 4), (2, 0), (1, 1)])
+def test_empty_and_tiny_inputs(batch, nodes):
+    assert_same_call(*make("DenseGATConv", 5, 4, 3), leaf(batch, nodes, 5), torch.ones(batch, nodes, nodes))
+
+
+def test_a_mask_of_sources_is_broadcast():
+    adj = (torch.arange(9) % 2).expand(2, 1, 9)
+    assert_same_call(*make("DenseGATConv", 5, 4, 3), leaf(2, 9, 5), adj, add_loop=False, fused=False)
+
+
+def test_large_negative_weights_are_edges():
+    assert_same_call(*make("DenseGATConv", 5, 4, 3), leaf(9, 5), -1e9 * (adjacency() != 0))
+
+
+@pytest.mark.parametrize(("recorded", "batch"), [((), ()), ((1,), (3,)), ((2,), (1,))])
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+def test_a_trace_takes_other_sizes(recorded, batch):
+    theirs, mine = make("DenseGATConv", 5, 4, 3)
+    traced = torch.jit.trace(mine, (leaf(*recorded, 9, 5), adjacency(*recorded)))
+    x, adj = leaf(*batch, 40, 5), torch.rand(*batch, 40, 40).round()
+    assert_same_results(theirs, mine, theirs(x, adj), traced(x, adj), x)
+
+
 def test_dropout_applies_in_training():
     layer = ours.DenseGATConv(5, 4, dropout=1.0)
     assert not layer(torch.randn(9, 5), adjacency()).any()

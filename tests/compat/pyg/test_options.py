@@ -5,7 +5,7 @@ import torch
 from torch.testing import assert_close
 
 from fastgat import Graph
-from tests.compat.pyg.helpers import both_layers, make, ours, stock
+from tests.compat.pyg.helpers import RESIDUAL, both_layers, make, ours, stock
 from tests.compat.twins import arguments, assert_same_call, assert_same_results, kernel_calls, product
 from tests.nn.helpers import EXACT, LargestFloat, leaf, random_edges
 
@@ -32,12 +32,13 @@ def test_signatures_and_repr_are_the_stock_layers(name):
 def test_every_combination_of_options(name, loops, sides):
     in_channels = {"one, two weights": (5, 5), "pair, two widths": (5, 2)}.get(sides, 5)
     shared = {"share_weights": FLAG} if name == "GATv2Conv" and sides != "pair, two widths" else {}
+    shared |= dict.fromkeys(RESIDUAL, FLAG)
     x = leaf(9, 5) if sides.startswith("one") else (leaf(9, 5), leaf(7, 2 if "widths" in sides else 5))
     index = edges(9, 9 if sides.startswith("one") else 7)
-    for options in product(concat=FLAG, bias=FLAG, residual=FLAG, edge_dim=(None, 2), **shared):
+    for options in product(concat=FLAG, bias=FLAG, edge_dim=(None, 2), **shared):
         layers = make(name, in_channels, 4, 3, negative_slope=0.3, add_self_loops=loops, **options)
         attr = leaf(31, 2) if options["edge_dim"] else None
-        for attention in (None, True):
+        for attention in (None, False, True):
             assert_same_call(*layers, x, index, attr, return_attention_weights=attention)
 
 
@@ -73,15 +74,19 @@ def test_more_targets_than_sources(name):
     )
 
 
-def test_gat_ignores_edge_features_without_edge_dim():
-    assert_same_call(*make("GATConv", 5, 4, 3), leaf(9, 5), edges(), leaf(31, 2))
+@pytest.mark.parametrize("aggr", ["add", "max"])
+def test_gat_warns_that_it_ignores_edge_features_without_edge_dim(aggr):
+    with pytest.warns(UserWarning, match="edge_attr is ignored: .* without edge_dim"):
+        assert_same_call(
+            *make("GATConv", 5, 4, 3, aggr=aggr), leaf(9, 5), edges(), leaf(31, 2), fused=aggr == "add"
+        )
 
 
 @with_and_without_loops
 @pytest.mark.parametrize("in_channels", [5, (5, 2)])
 @pytest.mark.parametrize("size", [None, (9, 7), (9, 12)])
 def test_targets_without_features(loops, in_channels, size):
-    layers = make("GATConv", in_channels, 4, 3, add_self_loops=loops, residual=True)
+    layers = make("GATConv", in_channels, 4, 3, add_self_loops=loops, **RESIDUAL)
     assert_same_call(*layers, (leaf(9, 5), None), edges(9, size[1] if size else 9), size=size)
 
 
@@ -99,7 +104,7 @@ def test_lazy_weights_are_drawn_as_the_stock_layer_draws_them(name, in_channels)
     inputs, layers, results = (x, edges(), leaf(31, 2)), [], []
     for module in (stock, ours):
         torch.manual_seed(1)
-        layers.append(getattr(module, name)(in_channels, 4, 3, edge_dim=-1, residual=True).double())
+        layers.append(getattr(module, name)(in_channels, 4, 3, edge_dim=-1, **RESIDUAL).double())
         results.append(layers[-1](*inputs))
     assert kernel_calls(results[1]) == 1
     assert_same_results(*layers, *results, inputs)
@@ -144,7 +149,9 @@ def test_sparse_adj_t_whose_stored_zeros_are_edges(name, loops, layout, features
         adj = torch.sparse_csr_tensor(rows, index[1].contiguous(), values, shape, check_invariants=True)
     layers = make(name, 5, 4, 3, add_self_loops=loops, edge_dim=2 if features else None)
     # With vectors as entries, the stock layer cannot put the weights into a matrix.
-    assert_same_call(*layers, (leaf(9, 5), leaf(7, 5)), adj, return_attention_weights=not features)
+    assert_same_call(
+        *layers, (leaf(9, 5), leaf(7, 5)), adj, return_attention_weights=None if features else True
+    )
 
 
 @both_layers
@@ -152,7 +159,7 @@ def test_sparse_adj_t_whose_stored_zeros_are_edges(name, loops, layout, features
 @pytest.mark.parametrize("fused", [True, False])
 @pytest.mark.parametrize("attr_batch", [(), (1,), (2,)])
 def test_a_batch_on_one_graph_equals_its_samples(name, loops, fused, attr_batch):
-    options = {"add_self_loops": loops, "edge_dim": 2, "residual": True, "aggr": "add" if fused else "max"}
+    options = {"add_self_loops": loops, "edge_dim": 2, "aggr": "add" if fused else "max", **RESIDUAL}
     theirs, mine = make(name, 5, 4, 3, **options)
     x, index, attr = leaf(2, 9, 5), edges(), leaf(*attr_batch, 31, 2)
     samples = [theirs(x[b], index, attr.expand(2, 31, 2)[b], return_attention_weights=True) for b in (0, 1)]
@@ -180,6 +187,62 @@ def test_a_graph_stands_for_its_edge_index(name, loops, aggr, dense):
 
 
 @both_layers
+@with_and_without_loops
+@pytest.mark.parametrize("sparse", [False, True])
+def test_the_returned_attention_is_on_the_path_to_the_output(name, loops, sparse):
+    x, index, upstream, found = leaf(9, 5), edges(), torch.randn(9, 12).double(), []
+    if sparse:
+        index = torch.zeros(9, 9).index_put_(tuple(index.flip(0)), torch.tensor(1.0)).to_sparse()
+    for layer in make(name, 5, 4, 3, add_self_loops=loops):
+        out, (_, weights) = layer(x, index, return_attention_weights=True)
+        weights.register_hook(torch.tanh)
+        found.append(torch.autograd.grad(out, [weights, x, *layer.parameters()], upstream))
+    assert kernel_calls(out) == 1
+    assert_close(found[1], found[0], **EXACT)
+
+
+def test_the_returned_attention_is_the_dropped_one_that_the_output_used():
+    layer, x = make("GATConv", 5, 4, 3, dropout=0.5, bias=False)[1], leaf(9, 5)
+    out, ((src, dst), weights) = layer(x, edges(), return_attention_weights=True)
+    messages = weights.unsqueeze(-1) * layer.lin(x).view(9, 3, 4)[src]
+    assert 0.3 < (weights == 0).double().mean() < 0.7
+    assert_close(out, torch.zeros_like(out).index_add(0, dst, messages.flatten(1)), **EXACT)
+
+
+@both_layers
+@with_and_without_loops
+@pytest.mark.parametrize("sizes", [(0, 0), (1, 1), (4, 4), (0, 4), (4, 0)])
+@pytest.mark.parametrize("attention", [None, True])
+def test_no_edges_or_no_nodes(name, loops, sizes, attention):
+    layers = make(name, 5, 4, 3, add_self_loops=loops, edge_dim=2)
+    x, index = (leaf(sizes[0], 5), leaf(sizes[1], 5)), torch.zeros(2, 0).long()
+    assert_same_call(*layers, x, index, leaf(0, 2), return_attention_weights=attention)
+
+
+@both_layers
+def test_odd_inputs_that_the_stock_layer_takes(name):
+    layers, x = make(name, 5, 4, 3, edge_dim=2, add_self_loops=False), leaf(9, 5)
+    assert_same_call(*layers, x, edges(), leaf(1, 2), fused=False)
+    assert_same_call(*layers, x, edges(), leaf(31, 1, 2), fused=False)
+    for layer in layers:
+        layer.negative_slope = torch.tensor(0.25)
+    assert_same_call(*layers, x, edges(), fused=False)
+    types, key = torch.nn.Embedding(4, 12).double(), "att" if name == "GATv2Conv" else "att_src"
+    for layer in layers:
+        layer.negative_slope, layer.lin_edge = 0.2, types
+        setattr(layer, key, torch.nn.Parameter(getattr(layer, key)[0, 0].detach()))
+    assert_same_call(*layers, x, edges(), torch.randint(4, (31,)), fused=False)
+    assert_same_call(*layers, x, edges())
+
+
+@both_layers
+def test_float64_as_the_default_dtype(name, float64_default):
+    layers = make(name, 5, 4, 3, edge_dim=2)
+    for attention in (None, True):
+        assert_same_call(*layers, leaf(9, 5), edges(), leaf(31, 2), return_attention_weights=attention)
+
+
+@both_layers
 def test_sparse_features(name):
     x = (torch.randn(9, 5) * (torch.rand(9, 5) < 0.5)).double().to_sparse_csr()
     assert_same_call(*make(name, 5, 4, 3), x, edges())
@@ -188,7 +251,7 @@ def test_sparse_features(name):
 @both_layers
 @pytest.mark.parametrize("bias", [True, False])
 def test_autocast_gives_the_stock_dtypes(name, bias):
-    layers = [layer.float() for layer in make(name, 5, 4, 3, edge_dim=2, bias=bias, residual=True)]
+    layers = [layer.float() for layer in make(name, 5, 4, 3, edge_dim=2, bias=bias, **RESIDUAL)]
     inputs = 0.3 * torch.randn(9, 5), edges(), 0.3 * torch.randn(31, 2)
     with torch.autocast("cpu", torch.bfloat16):
         expected, result = (layer(*inputs, return_attention_weights=True) for layer in layers)
@@ -198,10 +261,12 @@ def test_autocast_gives_the_stock_dtypes(name, bias):
 
 
 @pytest.mark.parametrize(("name", "edge_dim"), [("GATConv", None), ("GATConv", 2), ("GATv2Conv", None)])
-def test_no_tensor_has_a_message_for_each_edge(name, edge_dim):
+@pytest.mark.parametrize("attention", [None, True])
+def test_no_tensor_has_a_message_for_each_edge(name, edge_dim, attention):
     layer, attr = getattr(ours, name)(5, 16, 4, edge_dim=edge_dim), edge_dim and torch.randn(2000, edge_dim)
     with LargestFloat() as largest:
-        layer(torch.randn(50, 5), random_edges(50, 50, 2000), attr).sum().backward()
+        out = layer(torch.randn(50, 5), random_edges(50, 50, 2000), attr, return_attention_weights=attention)
+        (out[0] if attention else out).sum().backward()
     assert 50 * 64 <= largest.numel <= 2050 * 4
 
 

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
-from tests.compat.pyg.helpers import both_layers, make, ours, stock, swapped
+from tests.compat.pyg.helpers import VERSION, both_layers, make, ours, stock, swapped
 from tests.compat.twins import assert_same_call, assert_same_results, kernel_calls
 from tests.nn.helpers import EXACT, leaf, random_edges, randomised
 
@@ -208,6 +208,7 @@ def test_copies_stay_fused_and_can_be_swapped_back(name, clone):
     assert b"fastgat" not in pickle.dumps(mine)
 
 
+@pytest.mark.skipif(VERSION < (2, 6), reason="PyG 2.5 generates no code when it unpickles a layer")
 def test_the_stock_code_works_where_no_stock_layer_was_ever_built():
     # PyG generates code when it first builds or unpickles a class, so only a new process shows this.
     script = """
@@ -259,10 +260,38 @@ def test_compiled_layers_call_the_fused_operator_and_return_attention(name):
     assert "fastgat.attention" in graphs[0].code
 
 
+class Typed(nn.Module):
+    def __init__(self, layer):
+        super().__init__()
+        self.layer = layer
+
+    def forward(self, x: torch.Tensor, edge_index: torch.Tensor) -> torch.Tensor:
+        return self.layer(x, edge_index)
+
+
 @both_layers
-def test_torchscript_is_refused_clearly(name):
-    with pytest.raises(RuntimeError, match=f"cannot compile fastgat's {name}: use torch.compile"):
-        torch.jit.script(nn.Sequential(make(name, 5, 4, 3)[1]))
+def test_torchscript_works_where_it_does_for_the_stock_layer(name):
+    theirs, mine = map(Typed, make(name, 5, 4, 3))
+    if VERSION >= (2, 8):
+        with pytest.raises(RuntimeError, match="Could not cast"):
+            torch.jit.script(theirs)
+        with pytest.raises(RuntimeError, match=f"cannot compile fastgat's {name}, .*use torch.compile"):
+            torch.jit.script(mine)
+    else:
+        with pytest.warns(UserWarning, match=f"compiles PyG's own {name}"):
+            scripted = torch.jit.script(mine)
+        assert_same_call(theirs, scripted, *inputs(), fused=False)
+
+
+@both_layers
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+def test_a_trace_is_fused_and_takes_other_sizes(name):
+    theirs, mine = make(name, 5, 4, 3, edge_dim=2)
+    traced = torch.jit.trace(mine, (*inputs(), leaf(28, 2)))
+    assert "fastgat::attention" in str(traced.inlined_graph)
+    for nodes in (1, 6, 40):
+        call = (*inputs(nodes), leaf(3 * nodes + 1, 2))
+        assert_same_results(theirs, mine, theirs(*call), traced(*call), call)
 
 
 @both_layers

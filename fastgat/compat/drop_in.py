@@ -1,0 +1,119 @@
+"""The base of every subclass that stands in for a library's layer, and what keeps its users' code running."""
+
+import functools
+import sys
+from collections.abc import Callable
+from numbers import Real
+from types import FunctionType
+from typing import Any, ClassVar
+
+import torch
+
+from fastgat._torch import constant_when_compiled, is_traced
+
+
+class DropIn:
+    """The first base of a drop-in, whose second is the stock layer.
+
+    While the stock class's `forward` is patched, the patch gets each call as it was made.
+    """
+
+    # What the kernels stand in for: methods of the stock layer, and functions that its module imports.
+    _steps: ClassVar[tuple[str, ...]] = ()
+    _functions: ClassVar[tuple[str, ...]] = ()
+
+    _drop_in: ClassVar[Any]
+    _stock: ClassVar[Any]
+    _stock_module: ClassVar[Any]
+    # The class whose `forward` the drop-in hides: the stock one, unless a subclass has put another between.
+    _hidden: ClassVar[Any]
+    _last_stock_code: ClassVar[tuple[Any, ...] | None] = None
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if not issubclass(cls, torch.nn.Module):
+            return
+        if not hasattr(cls, "_stock"):
+            cls._drop_in, cls._stock = cls, cls.__bases__[1]
+            cls._stock_module = sys.modules[cls._stock.__module__]
+            cls.forward = _yielding_to_patches(cls.forward)  # type: ignore[method-assign]
+        behind = cls.__mro__[cls.__mro__.index(cls._drop_in) + 1 :]
+        cls._hidden = next(base for base in behind if "forward" in vars(base))
+
+
+def _yielding_to_patches(fused: Any) -> Any:
+    is_stock = is_stock_method  # `disguised` takes this module's globals away
+
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        kind = type(self)
+        hidden = kind._hidden.forward
+        return (fused if is_stock(hidden, kind, "forward") else hidden)(self, *args, **kwargs)
+
+    return disguised(forward, fused)
+
+
+def disguised(wrapper: Any, method: Any) -> Callable[..., Any]:
+    """`wrapper`, which may use no global, with the signature, source and globals of `method`.
+
+    TorchScript then compiles `method` in its place. The code is a copy, as Dynamo limits the number of
+    compilations for each code object.
+    """
+    names = getattr(method, "__globals__", wrapper.__globals__)
+    copy = FunctionType(wrapper.__code__.replace(), names, closure=wrapper.__closure__)
+    return functools.update_wrapper(copy, method)
+
+
+def is_exporting_onnx() -> bool:
+    return is_traced() and torch.onnx.is_in_onnx_export()
+
+
+def are_numbers(*settings: Any) -> bool:
+    """Torch takes a tensor for a slope or a rate as well, and the operators do not."""
+    return all(isinstance(setting, (float, int, Real)) for setting in settings)
+
+
+def runs_stock_code(layer: Any) -> bool:
+    """Whether no subclass, patch or assignment to `layer` has replaced what the kernels stand in for."""
+    kind, state = type(layer), layer.__dict__
+    for name in kind._steps:
+        # PyG itself binds its methods to a layer, for explainers and `decomposed_layers`.
+        if name in state and not is_stock_method(getattr(state[name], "__func__", None), kind, name):
+            return False
+    methods = [getattr(kind, name) for name in kind._steps]
+    return _is_stock_code(kind, *methods, *[getattr(kind._stock_module, name) for name in kind._functions])
+
+
+@constant_when_compiled
+def is_stock_method(function: Any, kind: Any, name: str) -> bool:
+    """Whether `function` is the method `name` of `kind`'s stock layer, or PyG's generated form of it."""
+    home = _home(function, name)
+    for base in kind._stock.__mro__:
+        if home == base.__module__:
+            return True
+    return any(home == f"{base.__module__}_{base.__name__}_{name}" for base in kind.__mro__)
+
+
+@constant_when_compiled
+def _is_stock_code(kind: Any, *code: Any) -> bool:
+    """`code` holds the current `_steps`, then `_functions`. As arguments, they get Dynamo's guards."""
+    if code == kind._last_stock_code:
+        return True
+    library, count = kind._stock.__module__.partition(".")[0], len(kind._steps)
+    for name, method in zip(kind._steps, code[:count], strict=True):
+        if not is_stock_method(method, kind, name):
+            return False
+    for name, function in zip(kind._functions, code[count:], strict=True):
+        if _home(function, name).partition(".")[0] != library:
+            return False
+    kind._last_stock_code = code
+    return True
+
+
+def _home(function: Any, name: str) -> str:
+    """The module in which `function` was written, if that was under `name`.
+
+    A patch may be older than our import, so there is nothing to compare it with. `functools.wraps` copies
+    a function's names, but neither its code nor its globals.
+    """
+    is_named = type(function) is FunctionType and function.__code__.co_name == name
+    return function.__globals__.get("__name__", "") if is_named else ""
