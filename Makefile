@@ -3,17 +3,20 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+OLDEST ?= $(VENV)/oldest
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 TESTING := env PATH="$(abspath $(BIN)):$$PATH" OMP_NUM_THREADS=1
+OLDEST_PIP := $(OLDEST)/bin/uv pip install --quiet --no-cache --python $(OLDEST)/bin/python
+OLDEST_PYTEST := env PATH="$(abspath $(OLDEST)/bin):$$PATH" OMP_NUM_THREADS=1 pytest --quiet
 # Ninja would try to join the job server of `make --jobs`, which it cannot reach.
 unexport MAKEFLAGS
 NATIVE := $(shell find csrc -type f)
 CXX_FILES := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cuh' -o -name '*.cu')
 
-.PHONY: help build demo test lint format sanitize emulate-cuda emulate-triton bench benchmark gpu-check clean
+.PHONY: help build demo test test-oldest test-oldest-quick lint format sanitize emulate-cuda emulate-triton bench benchmark gpu-check clean
 
 help: ## List the targets
-	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 16
+	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 20
 
 $(VENV)/.run: requirements/run.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
@@ -21,11 +24,22 @@ $(VENV)/.run: requirements/run.txt
 	@touch $@
 
 # A CUDA build of torch brings the Triton that fits it.
-$(VENV)/.dev: requirements/dev.txt $(VENV)/.run
+$(VENV)/.dev: requirements/dev.txt requirements/test.txt $(VENV)/.run
 	$(PIP) -r $<
 ifeq ($(shell uname -sm),Linux x86_64)
 	$(PIP) --no-deps dgl==2.1.0
 	$(BIN)/python -c 'import triton' 2>/dev/null || $(PIP) triton==3.6.0
+endif
+	@touch $@
+
+# The same Python as in .venv, so it loads the same compiled modules. On x86 this torch is a CUDA build
+# of 5 GB, which uv unpacks several times faster than pip.
+$(OLDEST)/.installed: requirements/oldest.txt requirements/test.txt | $(VENV)/.run
+	$(BIN)/python -m venv --clear $(OLDEST)
+	$(OLDEST)/bin/python -m pip install --quiet --disable-pip-version-check uv==0.13.15
+	$(OLDEST_PIP) -r $<
+ifeq ($(shell uname -sm),Linux x86_64)
+	$(OLDEST_PIP) --no-deps dgl==2.1.0
 endif
 	@touch $@
 
@@ -42,6 +56,12 @@ demo: build ## Check the kernels, train a GAT and benchmark it
 
 test: $(VENV)/.dev build ## Run the tests; ARGS goes to pytest
 	$(TESTING) pytest --quiet --numprocesses auto --dist worksteal $(ARGS)
+
+test-oldest: $(OLDEST)/.installed build ## Test PyTorch's features and the drop-ins on the oldest torch and PyG
+	$(OLDEST_PYTEST) --numprocesses auto --dist worksteal tests/integration tests/compat tests/swap $(ARGS)
+
+test-oldest-quick: $(OLDEST)/.installed build ## The part of test-oldest that CI runs
+	$(OLDEST_PYTEST) @tests/integration/oldest_quick.txt $(ARGS)
 
 lint: $(VENV)/.dev ## Check formatting, lint and types
 	$(BIN)/ruff check .

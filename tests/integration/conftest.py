@@ -10,7 +10,8 @@ def fresh_compiler():
     """A compiler that remembers nothing, and for which a second compilation is an error."""
     torch.compiler.reset()
     # Inductor would otherwise try out each instruction set, and compile its vector headers.
-    scalar = torch._inductor.config.patch({"cpp.vec_isa_ok": False})
+    # Its pool of compiling processes would import torch once more.
+    scalar = torch._inductor.config.patch({"cpp.vec_isa_ok": False, "compile_threads": 1})
     with torch._dynamo.config.patch(error_on_recompile=True), scalar:
         yield
 
