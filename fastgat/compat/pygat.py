@@ -156,7 +156,11 @@ class GraphAttentionLayer(_Head):
     @staticmethod
     def _aggregate(inputs: Inputs, graph: Any, settings: _Settings, wants_attention: bool) -> _Result:
         value, rate = inputs.value, settings.dropout
-        options: Any = dict(negative_slope=settings.slope, dropout=rate, return_attention=wants_attention)
+        options: Any = {
+            "negative_slope": settings.slope,
+            "dropout": rate,
+            "return_attention": wants_attention,
+        }
         result: Any = gat_attention(
             value, inputs.src, inputs.dst, graph, edge_bias=inputs.edge_bias, **options
         )
