@@ -108,8 +108,8 @@ def _scipy_entries(adj: Any) -> tuple[Tensor, Tensor, Tensor]:
     # A diagonal's padding becomes zeros in row -1, which keeps it from counting as repeated entries.
     is_inside = (row >= 0) & (row < adj.shape[0]) & (column < adj.shape[1])
     arrays = ((row, -1), (column, 0), (adj.data, adj.dtype.type(0)))
-    row, column, values = (torch.as_tensor(np.where(is_inside, a, fill).ravel()) for a, fill in arrays)
-    return row, column, values
+    rows, columns, values = (torch.as_tensor(np.where(is_inside, a, fill).ravel()) for a, fill in arrays)
+    return rows, columns, values if adj.dtype.kind != "u" else values.double()
 
 
 def _summed_entries(adj: Any) -> tuple[Tensor, Tensor, Tensor]:

@@ -82,7 +82,7 @@ def _looped(graph: Graph) -> Graph:
     looped = None if traced else _with_loops.get(graph)
     if looped is None:
         if isinstance(graph._structure, Mask):
-            looped = mask_graph(graph._structure, self_loops=True)
+            looped = mask_graph(graph._structure.with_loops(), has_loops=True)
         else:
             counts = (graph.num_src, graph.num_dst)
             source = graph._structure.by_dst.ptr

@@ -202,10 +202,11 @@ def finished(graph: Graph, targets_are_sources: bool) -> Graph:
         with torch.inference_mode(False):
             return finished(graph, targets_are_sources)
     fields, structure = vars(graph), graph._structure
-    tensors = [graph._given, *structure.tensors()]
-    if any(tensor.is_inference() for tensor in tensors):
-        given, *tensors = (tensor.clone() if tensor.is_inference() else tensor for tensor in tensors)
-        fields.update(_given=given, _structure=structure_of(tensors, structure.has_empty_rows))
+    if graph._given.is_inference():
+        fields["_given"] = graph._given.clone()
+    if any(tensor.is_inference() for tensor in structure.tensors()):
+        tensors = [tensor.clone() if tensor.is_inference() else tensor for tensor in structure.tensors()]
+        fields["_structure"] = structure_of(tensors, structure.has_empty_rows)
     fields.update(targets_are_sources=targets_are_sources, _seal=seal.new_seal(graph._given))
     return graph
 
@@ -220,11 +221,8 @@ def structure_of(tensors: list[Tensor], has_empty_rows: bool = True) -> Structur
     return Mask.of(tensors, has_empty_rows) if len(tensors) == 2 else Structure.of(tensors, has_empty_rows)
 
 
-def mask_graph(mask: Mask, self_loops: bool = False) -> Graph:
-    structure = mask.with_loops() if self_loops else mask
-    return Graph(
-        structure, mask.sources.new_empty(0), self_loops, True, _is_square(mask.num_src, mask.num_dst)
-    )
+def mask_graph(mask: Mask, has_loops: bool = False) -> Graph:
+    return Graph(mask, mask.sources.new_empty(0), has_loops, True, _is_square(mask.num_src, mask.num_dst))
 
 
 def edge_graph(
@@ -253,8 +251,9 @@ def matrix_graph(adj: Any, *, self_loops: bool, positive: bool, additive: bool, 
     num_src, num_dst = _node_counts((adj.shape[-1], adj.shape[-2]))
     self_loops = bool(self_loops)
     if isinstance(adj, Tensor) and adj.layout == torch.strided:
-        bits = (pack_mask_of_any_size if torch.jit.is_tracing() else pack)(adj.detach(), positive, additive)
-        return mask_graph(Mask.from_bits(bits, num_src), self_loops)
+        packed = pack_mask_of_any_size if torch.jit.is_tracing() else pack
+        mask = Mask.from_bits(packed(adj.detach(), positive, additive, self_loops), num_src)
+        return mask_graph(mask.knowing_its_loops() if self_loops else mask, self_loops)
     edges = sparse_edges(adj, positive, additive, loops_last=self_loops and not cached)
     graph = edge_graph(edges.edge_index, (num_src, num_dst), self_loops=self_loops, cached=cached)
     # A layer's per-edge inputs have a row for each edge, so its ids skip stored zeros and repeats.
@@ -299,9 +298,10 @@ def _flatten_with_keys(graph: Graph) -> tuple[list[tuple[Any, Tensor]], list[boo
     return [(pytree.SequenceKey(i), tensor) for i, tensor in enumerate(tensors)], flags
 
 
-def _unflatten(leaves: Any, flags: list[Any]) -> Graph:
+def _unflatten(leaves: Any, flags: list[bool]) -> Graph:
     given, *tensors, own_seal = leaves
-    return Graph(structure_of(tensors), given, *flags, _seal=own_seal)
+    looped, is_dense, targets_are_sources, repeats = flags
+    return Graph(structure_of(tensors), given, looped, is_dense, targets_are_sources, repeats, _seal=own_seal)
 
 
 pytree.register_pytree_node(

@@ -9,7 +9,7 @@ from torch import Tensor
 from fastgat._runtime import addressable, cpu_module
 from fastgat._torch import is_traced, is_transformed
 from fastgat.graph import cache
-from fastgat.graph.packing import pack
+from fastgat.graph.packing import pack, with_diagonal
 from fastgat.graph.seal import raise_cast
 from fastgat.graph.structure import Record, Structure, check_edge_count, sort_edges
 
@@ -172,14 +172,14 @@ class Mask(Record):
     def with_loops(self) -> "Mask":
         if self.is_all_pairs:
             return self
-        node = torch.arange(min(self.num_src, self.num_dst), device=self.bits.device)
-        words = self.bits.flatten(-2)
-        index, bit = node * self.bits.shape[-1] + (node >> 5), (torch.ones_like(node) << (node & 31)).int()
-        words = words.scatter(-1, index.expand(*self.batch_shape, -1), words.index_select(-1, index) | bit)
-        if not (is_traced(words) or is_transformed()):
-            cache.stands_for(words, self.bits)
-        mask = Mask.from_bits(words.view(self.bits.shape), self.num_src)
-        return mask._replace(has_empty_rows=False) if self.num_src >= self.num_dst else mask
+        bits = with_diagonal(self.bits, self.num_src)
+        if not (is_traced(bits) or is_transformed()):
+            cache.stands_for(bits, self.bits)
+        return Mask.from_bits(bits, self.num_src).knowing_its_loops()
+
+    def knowing_its_loops(self) -> "Mask":
+        """For a mask whose diagonal is set: no row is empty, unless targets outnumber sources."""
+        return self._replace(has_empty_rows=False) if self.num_src >= self.num_dst else self
 
     def empty_rows_filled(self) -> "Mask":
         """The mask in which this one's empty rows attend to all sources, and its other rows to none."""

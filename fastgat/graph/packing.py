@@ -25,17 +25,26 @@ _INTEGERS = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torc
 _PAIRS_AT_ONCE = 1 << 25
 
 
-def pack(adj: Tensor, positive: bool, additive: bool = False) -> Tensor:
+def pack(adj: Tensor, positive: bool, additive: bool = False, loops: bool = False) -> Tensor:
     """The bits of an adjacency [..., N_dst, N_src]. Edges are its entries above 0, or those other than 0.
 
-    With `additive`, an additive mask is recognised, and its edges are the pairs that it allows.
+    With `additive`, an additive mask is recognised, and its edges are the pairs that it allows. With `loops`,
+    the diagonal is set here, since the cache could not follow compiled code's later steps back to `adj`.
     """
     if is_traced(adj) or is_transformed():
-        return torch.ops.fastgat.pack_mask(adj.detach(), adj.shape[-1], positive, additive)
-    return _pack(adj, positive, additive)
+        return torch.ops.fastgat.pack_mask(adj.detach(), adj.shape[-1], positive, additive, loops)
+    return _pack(adj, positive, additive, loops)
 
 
-def _pack(adj: Tensor, positive: bool, additive: bool) -> Tensor:
+def with_diagonal(bits: Tensor, num_src: int) -> Tensor:
+    node = torch.arange(min(num_src, bits.shape[-2]), device=bits.device)
+    words = bits.flatten(-2)
+    index, bit = node * bits.shape[-1] + (node >> 5), (torch.ones_like(node) << (node & 31)).int()
+    words = words.scatter(-1, index.expand(*bits.shape[:-2], -1), words.index_select(-1, index) | bit)
+    return words.view(bits.shape)
+
+
+def _pack(adj: Tensor, positive: bool, additive: bool, loops: bool) -> Tensor:
     if adj.numel() == 0 or adj.is_meta:
         return _blank_bits(adj)
     has_rows = adj.is_contiguous() or (adj.dim() == 2 and adj.stride(1) == 1)
@@ -48,6 +57,8 @@ def _pack(adj: Tensor, positive: bool, additive: bool) -> Tensor:
             warnings.warn(ALL_ZEROS, stacklevel=2)
         elif may_be_negative:
             bits = _allowed_if_additive(adj.detach(), bits)
+    if loops:
+        bits = with_diagonal(bits, adj.shape[-1])
     cache.stands_for(bits, adj)
     return bits
 
@@ -97,13 +108,15 @@ def _blank_bits(adj: Tensor) -> Tensor:
 
 
 @torch.library.custom_op("fastgat::pack_mask", mutates_args=())
-def pack_mask(adj: Tensor, num_src: int, positive: bool, additive: bool = False) -> Tensor:
+def pack_mask(
+    adj: Tensor, num_src: int, positive: bool, additive: bool = False, loops: bool = False
+) -> Tensor:
     # A traced program skips the callers' checks, and may be run on what it was not recorded for.
     if adj.dim() < 2 or adj.shape[-1] != num_src:
         raise ValueError(
             f"this program was recorded for an adjacency of {num_src} columns, got {describe(adj)}"
         )
-    return _pack(adj, positive, additive)
+    return _pack(adj, positive, additive, loops)
 
 
 pack_mask.register_fake(lambda adj, *_: _blank_bits(adj))

@@ -7,6 +7,7 @@ import torch
 
 from fastgat import Graph, gat_attention
 from fastgat.graph import as_graph, cache
+from fastgat.graph.mask import Mask
 from tests.problems import random_edges
 
 
@@ -121,6 +122,20 @@ def test_compiled_code_finds_a_large_graph_again(make, monkeypatch):
     (entry,) = cache._entries
     assert degrees(given).tolist() == [3, 1, 1]
     assert len(cache._entries) == 1 and cache._entries[0] is entry
+
+
+def test_compiled_code_finds_a_large_masks_edges_again(monkeypatch):
+    monkeypatch.setattr(cache, "MAX_ORPHAN_BYTES", 0)
+    cache.clear()
+    bits = torch.compile(
+        lambda adj: as_graph(adj, 3, 3, self_loops=True)._structure.bits, backend="aot_eager", fullgraph=True
+    )
+    adj = adjacency()
+    assert Mask.from_bits(bits(adj), 3).structure().num_edges == 5
+    assert len(cache._entries) == 1
+    del adj
+    gc.collect()
+    assert not cache._entries
 
 
 def test_a_graph_gets_its_loops_once_and_is_not_kept_alive():
