@@ -54,7 +54,7 @@ struct Sources : PassBase<typename V::T, Walk::kSources> {
     const S weight = SavedSoftmax<T>{edge.target[kShift], edge.target[kInverseSum]}(edge.score);
     const S dot = edge.dot * edge.keep;
     // With all of the weight, g and delta differ only in how they were rounded.
-    const S d_score = (weight == 1 ? 0 : weight) * (edges.weighted(edge, dot) - edge.target[kDelta]);
+    const S d_score = weight * (edges.weighted(edge, dot) - edge.target[kDelta]) * S(weight != 1);
     state.d_value.add(edge.message, edges.weighted(edge, weight * edge.keep));
     Vector<S, State::kSize> d_z;
     FASTGAT_UNROLL

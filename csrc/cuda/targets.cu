@@ -9,9 +9,9 @@
 //
 // GATv2 has that in each channel, times att. All three sums come from one walk, with no scratch per edge.
 //
-// They are sums of g_ij - pivot_i, where the pivot is the g of the heaviest edge. Where that edge takes most
-// of the weight, delta is then the pivot plus a little, rounded once. Sums of g itself err to one side in
-// such rows, which adds up in the gradient of a source that is the heaviest in thousands of them.
+// They are sums of g_ij - pivot_i, where the pivot is the delta of the edges so far. So they stay small, and
+// delta is the pivot plus a little, rounded once. Sums of g itself err to one side in a row where one edge
+// has most of the weight, which adds up in the gradient of a source that dominates thousands of rows.
 //
 // In GAT without edge terms they are linear in d_out_i. So forward can save two rows for each target, and
 // this pass is then two dot products for each target, with no walk:
@@ -39,21 +39,27 @@ template <class T, bool kV2>
 struct TargetState {
   using S = Sum<T>;
   static constexpr int kSize = kV2 ? kPackSize<T> : 1;
-  S heaviest, pivot;            // the largest P so far, and its g
+  S pivot;
   Compensated<S> mass, shares;  // the sums of P and of P (g - pivot)
   Vector<S, kSize> mass_above, delta_above;
 
   FASTGAT_DEVICE static TargetState empty() { return {}; }
 
-  FASTGAT_DEVICE void move_pivot(S weight, S g) {
-    shares.add(mass.sum * (pivot - g));
-    delta_above.add(mass_above, pivot - g);
-    heaviest = weight, pivot = g;
+  FASTGAT_DEVICE void move_pivot(S to) {
+    shares.add(mass.sum * (pivot - to));
+    delta_above.add(mass_above, pivot - to);
+    pivot = to;
+  }
+
+  // Before edges with these sums of P and of P g are added.
+  FASTGAT_DEVICE void centre(S more_mass, S more_shares) {
+    const S total = mass.sum + more_mass;
+    move_pivot(fma(mass.sum, pivot, more_shares) / (total == 0 ? 1 : total));
   }
 
   FASTGAT_DEVICE void merge(TargetState other) {
-    if (other.heaviest > heaviest) move_pivot(other.heaviest, other.pivot);
-    other.move_pivot(heaviest, pivot);
+    centre(other.mass.sum, other.mass.sum * other.pivot);
+    other.move_pivot(pivot);
     mass.merge(other.mass);
     shares.merge(other.shares);
     mass_above.add(other.mass_above);
@@ -93,28 +99,28 @@ struct Targets : PassBase<typename V::T, Walk::kTargets> {
   FASTGAT_DEVICE void begin_item(const Walker& edges) { softmax.load(edges.p, edges.lane, edges.span); }
 
   FASTGAT_DEVICE void visit(const Walker& edges, const typename Walker::Batch& batch) {
-    S weights[Walker::kCount], gs[Walker::kCount], heaviest = 0, pivot = 0;
+    // A thread that idles along adds nothing, so that its bits do not depend on the rest of its warp.
+    if (!batch[0].is_real) return;
+    S weights[Walker::kCount], gs[Walker::kCount], mass = 0, uncentred = 0, shares = 0;
     FASTGAT_UNROLL
     for (int k = 0; k < Walker::kCount; ++k) {
       const auto& edge = batch[k];
       weights[k] = edge.is_real ? softmax(edge.score) : 0;
-      gs[k] = edges.weighted(edge, edge.dot * edge.keep);
-      if (weights[k] > heaviest) heaviest = weights[k], pivot = gs[k];
+      gs[k] = edge.is_real ? edges.weighted(edge, edge.dot * edge.keep) : 0;
+      mass += weights[k], uncentred = fma(weights[k], gs[k], uncentred);
     }
-    if (heaviest > state.heaviest) state.move_pivot(heaviest, pivot);
-    S mass = 0, shares = 0;
+    state.centre(mass, uncentred);
     FASTGAT_UNROLL
     for (int k = 0; k < Walker::kCount; ++k) {
       const auto& edge = batch[k];
-      const S weight = weights[k], share = edge.is_real ? weight * (gs[k] - state.pivot) : 0;
-      mass += weight, shares += share;
+      const S weight = weights[k], share = weight * (gs[k] - state.pivot);
+      shares += share;
       FASTGAT_UNROLL
       for (int i = 0; i < State::kSize; ++i) {
         if (edges.z(edge, i) > 0) state.mass_above[i] += weight, state.delta_above[i] += share;
       }
     }
-    // A thread that idles along adds nothing, so that its bits do not depend on the rest of its warp.
-    if (batch[0].is_real) state.mass.add(mass), state.shares.add(shares);
+    state.mass.add(mass), state.shares.add(shares);
   }
 };
 

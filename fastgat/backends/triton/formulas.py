@@ -97,16 +97,15 @@ def softmax_of(e: tl.tensor, shift: tl.tensor, inverse_sum: tl.tensor) -> tl.ten
 
 @triton.jit
 def move_pivot(
-    heaviest: tl.tensor, pivot: tl.tensor, weight: tl.tensor, g: tl.tensor, axis: tl.constexpr
+    pivot: tl.tensor, mass: tl.tensor, weight: tl.tensor, g: tl.tensor, axis: tl.constexpr
 ) -> tuple:
-    """The largest weight so far, its g, and the old pivot less that new one.
+    """The mass with these weights, the weighted mean of all g so far, and the old mean less that new one.
 
     Backward sums g - pivot, for the reason that csrc/cuda/targets.cu gives.
     """
-    top = tl.max(weight, axis, keep_dims=True)
-    top_g = tl.max(tl.where(weight == top, g, float("-inf")), axis, keep_dims=True)
-    moved = tl.where(top > heaviest, top_g, pivot)
-    return tl.maximum(top, heaviest), moved, pivot - moved
+    total = mass + tl.sum(weight, axis, keep_dims=True)
+    mean = divided(mass * pivot + tl.sum(weight * g, axis, keep_dims=True), total)
+    return total, mean, pivot - mean
 
 
 @triton.jit

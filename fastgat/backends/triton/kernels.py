@@ -147,7 +147,7 @@ def weights(problem: Problem, numbers: Numbers, tile: Tile, tensors: Weights, sh
 class Targets(NamedTuple):
     delta: Any
     d_dst: Any
-    partial_delta: Any  # [chunks, 4, H]: a chunk's heaviest weight, pivot, mass and shares
+    partial_delta: Any  # [chunks, 3, H]: a chunk's pivot, mass and shares
     partial_sums: Any  # [chunks, 2, H, C]
     stats: Any = None
     d_out: Any = None
@@ -166,7 +166,7 @@ def targets(
     dtype: tl.constexpr = tensors.delta.dtype.element_ty
     rule = rule_of(problem, numbers, tile, shape, dtype)
     zeros = tl.full((shape.head_block, shape.rows, 1, 1), 0, dtype)
-    heaviest, pivot, mass, shares = zeros, zeros, zeros, zeros
+    pivot, mass, shares = zeros, zeros, zeros
     with_g = tl.full((shape.head_block, shape.rows, 1, shape.channel_block), 0, dtype)
     without_g = tl.full((shape.head_block, shape.rows, 1, shape.channel_block), 0, dtype)
     if not merge:
@@ -180,11 +180,10 @@ def targets(
         if merge:
             chunk, mask = chunks_at(tile, done, shape)
             column = columns(tile.piece, shape.channel_block, shape)
-            weight = read_heads(tensors.partial_delta, 4 * chunk, mask, tile, shape)
-            g = read_heads(tensors.partial_delta, 4 * chunk + 1, mask, tile, shape)
-            softmax = read_heads(tensors.partial_delta, 4 * chunk + 2, mask, tile, shape)
-            share = read_heads(tensors.partial_delta, 4 * chunk + 3, mask, tile, shape)
-            heaviest, pivot, moved = move_pivot(heaviest, pivot, weight, g, 2)
+            g = read_heads(tensors.partial_delta, 3 * chunk, mask, tile, shape)
+            softmax = read_heads(tensors.partial_delta, 3 * chunk + 1, mask, tile, shape)
+            share = read_heads(tensors.partial_delta, 3 * chunk + 2, mask, tile, shape)
+            total, pivot, moved = move_pivot(pivot, mass, softmax, g, 2)
             share += softmax * (g - pivot)
             sloped_share = read(tensors.partial_sums, 2 * chunk, mask, tile, column, shape.channels, shape)
             sloped = read(tensors.partial_sums, 2 * chunk + 1, mask, tile, column, shape.channels, shape)
@@ -200,20 +199,19 @@ def targets(
             if tensors.d_attention is not None:
                 dot += d_attention
             g = weighted(dropped(dot, problem, rule, edges), problem, edges)
-            heaviest, pivot, moved = move_pivot(heaviest, pivot, softmax, g, 2)
+            total, pivot, moved = move_pivot(pivot, mass, softmax, g, 2)
             share, slope = softmax * (g - pivot), slope_at(z, rule.above, rule.below)
             sloped, sloped_share = softmax * slope, share * slope
         shares += mass * moved + over_edges(share)
         with_g += without_g * moved + over_edges(sloped_share)
-        mass += over_edges(softmax)
+        mass = total
         without_g += over_edges(sloped)
         done += shape.edges
 
     if tile.is_chunk:
-        write(tensors.partial_delta, 4 * tile.record, heaviest, tile.is_live, tile, 1, shape)
-        write(tensors.partial_delta, 4 * tile.record + 1, pivot, tile.is_live, tile, 1, shape)
-        write(tensors.partial_delta, 4 * tile.record + 2, mass, tile.is_live, tile, 1, shape)
-        write(tensors.partial_delta, 4 * tile.record + 3, shares, tile.is_live, tile, 1, shape)
+        write(tensors.partial_delta, 3 * tile.record, pivot, tile.is_live, tile, 1, shape)
+        write(tensors.partial_delta, 3 * tile.record + 1, mass, tile.is_live, tile, 1, shape)
+        write(tensors.partial_delta, 3 * tile.record + 2, shares, tile.is_live, tile, 1, shape)
         write(tensors.partial_sums, 2 * tile.record, with_g, tile.is_live, tile, shape.channels, shape)
         write(tensors.partial_sums, 2 * tile.record + 1, without_g, tile.is_live, tile, shape.channels, shape)
     else:

@@ -53,7 +53,7 @@ def backward(call: Call, d_out: Tensor, d_attention: Tensor | None, grads: Input
         grid.value,
         grid.numbers.num_dst,
         programs * grid.channels,
-        max(4 * by_dst.num_chunks, by_src.num_chunks * grid.width),
+        max(3 * by_dst.num_chunks, by_src.num_chunks * grid.width),
         max(2 * by_dst.num_chunks, by_src.num_chunks) * grid.channels,
     )
 

@@ -108,7 +108,7 @@ def targets(
     dtype: tl.constexpr = tensors.stats.dtype.element_ty
     rule, dst = rule_of(problem, numbers, place, dtype), nodes(block, shape.targets, 0)
     zeros = tl.full((shape.targets, 1), 0, dtype)
-    heaviest, pivot, mass, shares = zeros, zeros, zeros, zeros
+    pivot, mass, shares = zeros, zeros, zeros
     with_g = tl.full((shape.targets, shape.channel_block), 0, dtype)
     without_g = tl.full((shape.targets, shape.channel_block), 0, dtype)
     other = block * 0
@@ -120,11 +120,11 @@ def targets(
             dot = dots(problem, tensors.d_out, tensors.d_attention, pairs, place, shape, False)
             softmax = laid_out_like(softmax, dot)
             g = weighted(dropped(dot, problem, rule, pairs), problem, pairs)
-            heaviest, pivot, moved = move_pivot(heaviest, pivot, softmax, g, 1)
+            total, pivot, moved = move_pivot(pivot, mass, softmax, g, 1)
             share = softmax * (g - pivot)
             shares += mass * moved + over_others(share)
             with_g += without_g * moved
-            mass += over_others(softmax)
+            mass = total
             with_g, without_g = add_slopes(
                 problem, rule, pairs, with_g, share, without_g, softmax, place, shape, False
             )
