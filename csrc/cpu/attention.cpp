@@ -4,6 +4,7 @@
 #include <cstring>
 #include <utility>
 
+#include "cpu/doubts.h"
 #include "cpu/isa.h"
 #include "cpu/schedule.h"
 
@@ -91,6 +92,35 @@ class Runner {
     if (pass.merge) schedule.for_each_hub(threads_, [&](const Hub& hub) { pass.merge(job, hub); });
   }
 
+  // The plain kernels' pass over sources, which tells where it rounded too much.
+  DoubtfulRows run_with_doubts(const Pass& pass, const Schedule& schedule) {
+    Doubts doubts(job, threads_);
+    job.doubts = doubts.view();
+    for_each_tile(schedule, [&](const Tile& tile, Scratch scratch, int thread) {
+      scratch.peaks = doubts.peaks(thread);
+      pass.tile(job, tile, scratch);
+    });
+    schedule.for_each_hub(threads_, [&](const Hub& hub) { pass.merge(job, hub); });
+    schedule.for_each_hub(1, [&](const Hub& hub) { doubts.note_hub(hub); });
+    job.doubts = {};
+    return doubts.doubtful_rows();
+  }
+
+  // Only on the rows that `flags` [batch, rows] marks.
+  void run_on(const std::vector<uint8_t>& flags, const Pass& pass, const Schedule& schedule) const {
+    const auto is_marked = [&, rows = flags.size() / job.problem.batch](int64_t sample, int64_t row) {
+      return flags[sample * rows + row];
+    };
+    for_each_tile(schedule, [&](const Tile& tile, const Scratch& scratch, int) {
+      for (int64_t r = 0; r < tile.rows; ++r) {
+        if (is_marked(tile.sample, tile.first_row + r)) pass.tile(job, tile.only_row(r), scratch);
+      }
+    });
+    schedule.for_each_hub(threads_, [&](const Hub& hub) {
+      if (is_marked(hub.sample, hub.row)) pass.merge(job, hub);
+    });
+  }
+
  private:
   const Kernels& build_;
 
@@ -102,9 +132,20 @@ class Runner {
  private:
   Job make_job(const Problem& p, const Gradients& grads) const {
     const int64_t pitch = round_up(p.heads, build_.vector_bytes / sum_bytes);
-    const int64_t features = 3 * pitch + p.heads * p.width;
+    const int64_t features = 5 * pitch + p.heads * p.width;
     const int64_t size = round_up(features + p.heads * (p.is_v2() ? p.channels : p.width), kMaxLanes);
-    return {p, grads, {}, pitch, {{0, pitch, 2 * pitch}, 3 * pitch, features, size}, nullptr};
+    return {
+        p,      grads, {}, pitch, {{0, pitch, 2 * pitch, 3 * pitch, 4 * pitch}, 5 * pitch, features, size},
+        nullptr};
+  }
+
+  template <class F>
+  void for_each_tile(const Schedule& schedule, F f) const {
+    parallel_for(schedule.num_tasks(), threads_, [&](int64_t task, int thread) {
+      const Scratch scratch = scratch_of(thread);
+      schedule.for_each_tile(task, [&](const Tile& tile) { f(tile, scratch, thread); });
+      if (job.streams) finish_streaming();
+    });
   }
 
   Scratch scratch_of(int thread) const {
@@ -147,14 +188,14 @@ void backward(const Problem& problem, const Gradients& grads, const View& sums, 
   const Method method = choose_method(problem, grads);
   Runner runner(problem, grads, method, threads);
   runner.job.sums = sums;
-  const Buffer targets((problem.batch * problem.by_dst.count * 4 * runner.job.pitch + kMaxLanes) *
+  const Buffer targets((problem.batch * problem.by_dst.count * kTargetFields * runner.job.pitch + kMaxLanes) *
                        runner.sum_bytes);
   runner.job.targets = targets.data();
 
   const Schedule by_dst = runner.schedule(problem.by_dst);
   // Its chunks leave their shares of d_value for the merge of the last pass.
   const Schedule by_src = runner.schedule(problem.by_src);
-  const int64_t att_size = problem.heads * problem.channels, shares = by_dst.num_tasks() + by_src.num_tasks();
+  const int64_t att_size = problem.heads * problem.channels, shares = by_dst.num_tasks();
   const Buffer d_att(shares * att_size * runner.sum_bytes);
   const bool keeps_dots = method == Method::kKeptDots;
   const int64_t dots_size = problem.num_edges * problem.heads;
@@ -167,8 +208,13 @@ void backward(const Problem& problem, const Gradients& grads, const View& sums, 
   const bool has_edge_pass = problem.is_v2() || grads.in.edge_term || grads.in.edge_bias;
   runner.run(runner.passes.deltas, by_dst, has_edge_pass);
   if (has_edge_pass) runner.run(runner.passes.edges, by_dst, false, d_att.data());
-  runner.run(runner.passes.sources, by_src, false,
-             d_att.data() + by_dst.num_tasks() * att_size * runner.sum_bytes);
+  if (method == Method::kPlain) {
+    const DoubtfulRows doubtful = runner.run_with_doubts(runner.passes.sources, by_src);
+    if (doubtful.sources.empty()) return;
+    runner.run_on(doubtful.their_targets, runner.passes.exact_deltas, by_dst);
+    return runner.run_on(doubtful.sources, runner.passes.exact_sources, by_src);
+  }
+  runner.run(runner.passes.sources, by_src);
 
   if (!problem.is_v2()) return;
   with_dtype(problem.dtype, [&](auto stored) {

@@ -38,6 +38,11 @@ struct Tile {
 
   FASTGAT_INLINE int64_t begin(int64_t r) const { return ptr[r] - ptr[0]; }
   FASTGAT_INLINE int64_t end(int64_t r) const { return begin(r + 1); }
+  FASTGAT_INLINE Tile only_row(int64_t r) const {
+    const int64_t skipped = begin(r);
+    return {sample,         first_row + r,        1,      ptr + r, neighbor + skipped,
+            edge + skipped, edges_left - skipped, partial};
+  }
   // `neighbor`, moved on by `distance` edges or as far as the graph goes.
   FASTGAT_INLINE const int32_t* upcoming(int64_t distance) const {
     const int64_t room = edges_left - begin(rows);
@@ -60,7 +65,7 @@ struct Hub {
 
 // Where each part lies in a chunk's partial results, counted in sums.
 struct PartialLayout {
-  int64_t heads[3];  // a padded row of heads each
+  int64_t heads[5];  // a padded row of heads each
   int64_t value;     // H * D
   int64_t features;  // H * C, or for the plain kernels another H * D
   int64_t size;
@@ -73,7 +78,11 @@ struct Scratch {
   void* per_row[kRowArrays];
   void* sums[2];  // a row of features each, with heads padded to whole vectors; for simd/plain, a tile's rows
   void* d_att;    // the running task's share of the gradient, H * C
+  float* peaks;   // this thread's part of `Doubts`, [batch, 2, pitch]
 };
+
+// The numbers that backward records for each target and head.
+constexpr int64_t kTargetFields = 5;
 
 // Everything that the tiles of one call share.
 struct Job {
@@ -82,10 +91,11 @@ struct Job {
   View result;      // the output or the attention weights
   int64_t pitch;    // heads, rounded up to whole vectors
   PartialLayout partial;
-  void* targets;  // backward's record of each target, [batch, num_dst, 4, pitch]
+  void* targets;  // backward's record of each target, [batch, num_dst, kTargetFields, pitch]
   View dots;      // <d_out, value> of each edge and head, if backward keeps them
   View sums;      // [batch, num_dst, 2, H * D], if the plain kernels' forward saves them for backward
   bool streams;   // whether rows of features are written past the caches
+  View doubts;    // [batch, num_src, H], in the plain kernels' backward: see cpu/doubts.h
 };
 
 using TileKernel = void (*)(const Job&, const Tile&, const Scratch&);
@@ -98,6 +108,7 @@ struct Pass {
 
 struct AttentionKernels {
   Pass forward, dots, deltas, edges, sources;
+  Pass exact_deltas, exact_sources;  // the plain kernels' second try at the scores' gradients
 };
 
 // Which kernels take a call: those of simd/forward.h and backward.h, perhaps with its pass `dots`, or

@@ -200,3 +200,16 @@ def test_a_few_targets_do_not_pay_for_a_sort(num_src, num_dst, sorted_):
     call = Call(inputs, mask, Options(1.0, 0.2, 0.0, True, False, "additive", "cpu"), None)
     assert sorting.KERNELS.applies(call)
     assert sorting.is_faster(call, True) == sorted_
+
+
+@pytest.mark.parametrize("mean", [1000, -1000])
+def test_a_mean_that_all_values_share_does_not_cancel(all_pairs, mean):
+    problem = all_pairs()
+    problem.tensors["value"] = (
+        problem.tensors["value"] * 64
+    ).round() / 64  # so that adding the mean is exact
+    centred = problem.differentiate()
+    problem.tensors["value"] += mean
+    shifted = problem.differentiate()
+    for name in ("d_score_src", "d_score_dst"):
+        assert_close(shifted[name], centred[name])

@@ -9,11 +9,13 @@
 
 namespace fastgat::cpu::FASTGAT_ISA {
 
-// All that a source needs of a target, in two cache lines.
+// All that a source needs of a target. Where the g of a row are alike, or one edge has most of the weight,
+// g - delta is as small as delta's rounding. So `rest` holds what that rounding lost.
 template <class V>
 struct Target {
-  V score, shift, inverse_sum, delta;
+  V score, shift, inverse_sum, delta, rest;
 };
+static_assert(sizeof(Target<float>) == kTargetFields * sizeof(float));
 
 // The records of one sample and vector of heads, one for each target.
 template <class S, class N>
@@ -22,15 +24,17 @@ FASTGAT_INLINE Target<N>* targets_of(const Job& job, int64_t sample, int64_t fir
   return static_cast<Target<N>*>(job.targets) + block * job.problem.by_dst.count;
 }
 
-// Sums over a target's edges, with P not yet divided by the row's sum. They give delta and GAT's
-// d_score_dst = sum_j slope P g - delta sum_j slope P, so one visit of the edges is enough.
+// Sums over some of a target's edges, with g measured from a `centre` near its mean.
 template <class V>
 struct TargetSums {
-  V g, sloped_g, sloped;
+  V centre;
+  V mass, sloped_mass;  // of P, and of slope P
+  V g, sloped_g;        // of the same times g - centre
 
-  FASTGAT_INLINE V delta(V inverse_sum) const { return g * inverse_sum; }
-  FASTGAT_INLINE V d_score(V inverse_sum) const {
-    return (sloped_g - delta(inverse_sum) * sloped) * inverse_sum;
+  FASTGAT_INLINE void add(const TargetSums& other) {
+    const V gap = other.centre - centre;
+    mass += other.mass, sloped_mass += other.sloped_mass;
+    g += fma(other.mass, gap, other.g), sloped_g += fma(other.sloped_mass, gap, other.sloped_g);
   }
 };
 
@@ -42,14 +46,14 @@ struct FindDeltas : Operation<false, true>, TargetScores<S> {
   using Base::heads;
   struct Row {
     V own, shift, inverse_sum;
-    TargetSums<V> sums;
+    V mass, g;  // the sums of P and of P g
   };
   struct Edges {};
 
   Target<N>* const targets;
-  N *const g, *const slopes;  // with `swept`, which takes P, what `edges_tile` needs of each edge
+  N *const g, *const slopes;  // with `swept`, which takes P, what is kept of each edge
   const typename Base::Column d_attention, d_weight, d_dst;
-  const PartialLayout partial;
+  const int64_t partial, pitch;  // of a chunk's `TargetSums`
 
   FASTGAT_INLINE FindDeltas(const Job& job, const Heads<S>& heads, const Scratch& scratch)
       : Base(job, heads, scratch),
@@ -59,11 +63,11 @@ struct FindDeltas : Operation<false, true>, TargetScores<S> {
         d_attention(heads.column(job.grads.attention)),
         d_weight(heads.column(job.grads.in.edge_weight)),
         d_dst(heads.scores(job.grads.in.dst)),
-        partial(job.partial) {}
+        partial(job.partial.heads[0]),
+        pitch(job.pitch) {}
 
   FASTGAT_INLINE Row start(int64_t r) const {
-    return {
-        this->own(r), this->of_row(this->shifts, r), this->of_row(this->inverse_sums, r), {V{}, V{}, V{}}};
+    return {this->own(r), this->of_row(this->shifts, r), this->of_row(this->inverse_sums, r), V{}, V{}};
   }
   FASTGAT_INLINE void prefetch(int64_t source) const { this->prefetch_score(source); }
   template <class P>
@@ -73,31 +77,40 @@ struct FindDeltas : Operation<false, true>, TargetScores<S> {
   template <class P>
   FASTGAT_INLINE void take(Row& row, Edges, P pack, V dot) const {
     const auto [value, slope] = this->score(row.own, pack);
-    const V weight = exp(value - row.shift), sloped = weight * slope;
-    dot = heads.dropped(d_attention ? dot + heads.get_edges(d_attention, pack) : dot, pack);
-    const V softmax = weight * row.inverse_sum;
-    if (d_weight) heads.set_edges(d_weight, pack, softmax * dot);
-    dot = heads.weighted(dot, pack);
+    const V softmax = exp(value - row.shift) * row.inverse_sum, kept = heads.dropped(splat<V>(1), pack);
+    if (d_attention) dot += heads.get_edges(d_attention, pack);
+    if (d_weight) heads.set_edges(d_weight, pack, softmax * (dot * kept));
+    dot *= heads.weighted(kept, pack);  // to the same bits as in `PassBack`
     pack.set(this->swept, softmax), pack.set(g, dot), pack.set(slopes, slope);
-    pack.advance(row.sums.g, fma(weight, dot, row.sums.g));
-    pack.advance(row.sums.sloped_g, fma(sloped, dot, row.sums.sloped_g));
-    pack.advance(row.sums.sloped, row.sums.sloped + sloped);
+    pack.advance(row.mass, row.mass + softmax);
+    pack.advance(row.g, fma(softmax, dot, row.g));
   }
   FASTGAT_INLINE N end(const Row& row, int64_t r) const {
-    const TargetSums<N> sums{narrowed(row.sums.g), narrowed(row.sums.sloped_g), narrowed(row.sums.sloped)};
+    const N mass = narrowed(row.mass);
+    const N centre = heads.tile.partial ? ratio(narrowed(row.g), mass) : narrowed(row.g);
+    V sloped_mass{}, rest{}, sloped_rest{};
+    heads.for_packs(r, [&](auto pack) FASTGAT_LAMBDA {
+      const V softmax = pack.get(this->swept), gap = pack.get(g) - for_each_edge(centre);
+      pack.advance(rest, fma(softmax, gap, rest));
+      if (!d_dst) return;
+      const V sloped = softmax * pack.get(slopes);
+      pack.advance(sloped_mass, sloped_mass + sloped),
+          pack.advance(sloped_rest, fma(sloped, gap, sloped_rest));
+    });
+    const TargetSums<N> sums{centre, mass, narrowed(sloped_mass), narrowed(rest), narrowed(sloped_rest)};
     if (heads.tile.partial) {
-      heads.partial(partial.heads[0]) = sums.g;
-      heads.partial(partial.heads[1]) = sums.sloped_g;
-      heads.partial(partial.heads[2]) = sums.sloped;
+      const N fields[] = {sums.centre, sums.mass, sums.sloped_mass, sums.g, sums.sloped_g};
+      unroll<5>([&](auto i) FASTGAT_LAMBDA { heads.partial(partial + i * pitch) = fields[i]; });
     } else {
       record(row, sums, r);
     }
     return N{};
   }
+  // Also writes GAT's d_score_dst = sum_j slope P (g - delta).
   FASTGAT_INLINE void record(const Row& row, const TargetSums<N>& sums, int64_t r) const {
-    const N inverse_sum = part<0>(row.inverse_sum);
-    targets[r] = {part<0>(row.own), part<0>(row.shift), inverse_sum, sums.delta(inverse_sum)};
-    if (d_dst) heads.set(d_dst, heads.tile.first_row + r, sums.d_score(inverse_sum));
+    const N rest = ratio(sums.g, sums.mass);
+    targets[r] = {part<0>(row.own), part<0>(row.shift), part<0>(row.inverse_sum), sums.centre, rest};
+    if (d_dst) heads.set(d_dst, heads.tile.first_row + r, sums.sloped_g - rest * sums.sloped_mass);
   }
 };
 
@@ -124,9 +137,9 @@ void edges_tile(const Job& job, const Tile& tile, const Scratch& scratch) {
     const auto op = find_deltas<T>(job, heads, scratch);
     const auto d_bias = heads.column(job.grads.in.edge_bias), d_term = heads.scores(job.grads.in.edge_term);
     for (int64_t r = 0; r < tile.rows; ++r) {
-      const Wide<S> delta = for_each_edge(op.targets[r].delta);
+      const Wide<S> delta = for_each_edge(op.targets[r].delta), rest = for_each_edge(op.targets[r].rest);
       heads.for_packs(r, [&](auto pack) FASTGAT_LAMBDA {
-        const Wide<S> d_score = pack.get(op.swept) * (pack.get(op.g) - delta);
+        const Wide<S> d_score = pack.get(op.swept) * (pack.get(op.g) - delta - rest);
         pack.set(op.swept, d_score);
         if (d_bias) heads.set_edges(d_bias, pack, d_score);
         if (d_term) heads.set_edges(d_term, pack, d_score * pack.get(op.slopes));
@@ -141,12 +154,13 @@ template <class S>
 struct PassBack : Operation<true, true> {
   using N = Narrow<S>;
   using V = Wide<S>;
+  using Record = Target<N>;
   static constexpr bool kIsRare = false;
   struct Row {
     V own, d_own;
   };
   struct Edges {
-    V weight, slope, offset;  // offset = P delta
+    V weight, softmax, factor, slope;  // weight = P k, and factor = k
   };
 
   const Heads<S> heads;
@@ -168,23 +182,27 @@ struct PassBack : Operation<true, true> {
     return {heads.is_v2 ? V{} : for_each_edge(heads.get(src, heads.tile.first_row + r)), V{}};
   }
   FASTGAT_INLINE void prefetch(int64_t target) const {
-    __builtin_prefetch(&targets[target].score), __builtin_prefetch(&targets[target].delta);
+    const Target<N>& record = targets[target];
+    __builtin_prefetch(&record.score), __builtin_prefetch(&record.inverse_sum),
+        __builtin_prefetch(&record.rest);
+  }
+  template <class P>
+  FASTGAT_INLINE V target(N Record::* field, P pack) const {
+    return pack.map([&](int64_t e) FASTGAT_LAMBDA { return targets[heads.tile.neighbor[e]].*field; });
   }
   template <class P>
   FASTGAT_INLINE Edges begin(Row& row, P pack) const {
-    using Record = Target<N>;
-    const auto target = [&](N Record::* field) FASTGAT_LAMBDA {
-      return pack.map([&](int64_t e) FASTGAT_LAMBDA { return targets[heads.tile.neighbor[e]].*field; });
-    };
     const auto [value, slope] =
-        heads.score(heads.is_v2 ? pack.get(swept) : target(&Record::score) + row.own, pack);
-    const V softmax = exp(value - target(&Record::shift)) * target(&Record::inverse_sum);
-    return {heads.scaled(softmax, pack), slope, softmax * target(&Record::delta)};
+        heads.score(heads.is_v2 ? pack.get(swept) : target(&Record::score, pack) + row.own, pack);
+    const V softmax = exp(value - target(&Record::shift, pack)) * target(&Record::inverse_sum, pack);
+    const V factor = heads.scaled(splat<V>(1), pack);
+    return {softmax * factor, softmax, factor, slope};
   }
   template <class P>
   FASTGAT_INLINE void take(Row& row, const Edges& edges, P pack, V dot) const {
     if (d_attention) dot += heads.get_edges(d_attention, pack);
-    const V d_score = edges.weight * dot - edges.offset;
+    const V d_score =
+        edges.softmax * (dot * edges.factor - target(&Record::delta, pack) - target(&Record::rest, pack));
     pack.advance(row.d_own, fma(d_score, edges.slope, row.d_own));
     pack.set(swept, d_score);
   }
@@ -272,13 +290,17 @@ void dots_tile(const Job& job, const Tile& tile, const Scratch& scratch) {
 template <class S>
 void deltas_merge(const Job& job, const Hub& hub) {
   for_heads<S>(job, Tile{hub.sample, hub.row}, false, [&](const auto& heads) {
-    Narrow<S> sums[3];
-    for (int part = 0; part < 3; ++part) {
-      add_chunks<S>(hub, job.partial.heads[part] + heads.first, kLanes<Narrow<S>>,
-                    reinterpret_cast<S*>(sums + part));
-    }
+    using N = Narrow<S>;
+    const auto chunk = [&](int64_t c) {
+      const S* at = static_cast<const S*>(hub.partials) + c * hub.stride + heads.first;
+      const auto field = [&](int i) { return load<N>(at + job.partial.heads[i]); };
+      return TargetSums<N>{field(0), field(1), field(2), field(3), field(4)};
+    };
+    TargetSums<N> sums{};
+    for (int64_t c = 0; c < hub.chunks; ++c) sums.centre += chunk(c).mass * chunk(c).centre;
+    for (int64_t c = 0; c < hub.chunks; ++c) sums.add(chunk(c));
     const FindDeltas<S> op(job, heads, Scratch{});
-    op.record(op.start(0), {sums[0], sums[1], sums[2]}, 0);
+    op.record(op.start(0), sums, 0);
   });
 }
 

@@ -125,8 +125,8 @@ void forward_merge(const Job& job, const Hub& hub) {
       stats[p.stats.head_stride] = softmax.inverse_sum();
     }
     T* out = job.result.row<T>(hub.sample, hub.row) + head * p.width;
-    merge_chunks(hub, job.partial.value + head * p.width, p.width, out, softmax.inverse_sum(),
-                 [&](const S* partial) { return partial[job.partial.heads[0] + head]; });
+    merge_chunks<S>(hub, job.partial.value + head * p.width, p.width, out,
+                    [&](const S* partial) { return partial[job.partial.heads[0] + head]; });
   }
 }
 

@@ -7,15 +7,15 @@
 
 namespace fastgat::cpu::FASTGAT_ISA {
 
-// to[0:count] = scale * the sum over a hub's chunks of factor(chunk) * partial[offset:offset + count].
+// to[0:count] = the sum over a hub's chunks of factor(chunk) * partial[offset:offset + count].
 template <class S, class T, class Factor>
-void merge_chunks(const Hub& hub, int64_t offset, int64_t count, T* to, S scale, Factor factor) {
+void merge_chunks(const Hub& hub, int64_t offset, int64_t count, T* to, Factor factor) {
   const auto sum = [&](int64_t column, auto get) FASTGAT_LAMBDA {
     const S* partial = static_cast<const S*>(hub.partials);
     auto total = -decltype(get(partial)){};  // so that a single chunk keeps its bits, even those of -0
     for (int64_t c = 0; c < hub.chunks; ++c, partial += hub.stride)
       total += get(partial + offset + column) * factor(partial);
-    return total * scale;
+    return total;
   };
   int64_t column = 0;
   for (; column + kLanes<Wide<S>> <= count; column += kLanes<Wide<S>>) {
@@ -31,11 +31,12 @@ void merge_chunks(const Hub& hub, int64_t offset, int64_t count, T* to, S scale,
 
 template <class S, class T>
 void add_chunks(const Hub& hub, int64_t offset, int64_t count, T* to) {
-  merge_chunks(hub, offset, count, to, S(1), [](const S*) { return S(1); });
+  merge_chunks<S>(hub, offset, count, to, [](const S*) { return S(1); });
 }
 
 // One head's softmax, from each chunk's shift in heads[0] and sum in heads[1]. A chunk without a finite score
-// has the shift -inf. Each shift is replaced by the factor that the chunk's sums need.
+// has the shift -inf. Each shift is replaced by the factor that the chunk's sums need. That includes the
+// division by the softmax's sum, as large values would overflow if they were added first.
 template <class S>
 Softmax<S> merge_softmax(const Job& job, const Hub& hub, int64_t head) {
   S* partials = static_cast<S*>(hub.partials);
@@ -47,6 +48,7 @@ Softmax<S> merge_softmax(const Job& job, const Hub& hub, int64_t head) {
     partial[max] = std::exp(partial[max] - softmax.shift());  // now the chunk's factor
     softmax.sum += partial[max] * partial[sum];
   }
+  for (int64_t c = 0; c < hub.chunks; ++c) partials[c * hub.stride + max] *= softmax.inverse_sum();
   return softmax;
 }
 

@@ -27,12 +27,11 @@ struct Operands {
 //   step(Edges, edge, place, ...)   for each vector of them: adds to the row's sum, tile's total or dot
 //   take(Row&, Edges, pack, dots)   after them
 //   scales end(Row&, r)             after the row's edges, with a lane for each head
-//   whole(sum, scale)               with totals: completes a row's sum, which adds own * sum to them
 //   finish(place, sum, scale)       what to store for a vector of the row's sums
 template <bool kWithSums, bool kWithDots>
 struct Operation {
   static constexpr bool kSums = kWithSums, kDots = kWithDots, kReadsOwn = kWithDots;
-  static constexpr bool kTotals = false, kEdgeTotals = false;  // whether rows add to totals, and edges too
+  static constexpr bool kTotals = false;  // whether edges add to the tile's totals
 
   FASTGAT_INLINE void prefetch(int64_t) const {}
   template <class Edges, class V>
@@ -103,7 +102,7 @@ __attribute__((noinline)) void sweep_shape(const Op& shared_op, const Operands& 
           unroll<kCount>([&](auto u) FASTGAT_LAMBDA { weight[u] = weights[u / kInPack](u % kInPack, head); });
         shape.for_vectors(head, [&](Place at, auto is_tail) FASTGAT_LAMBDA {
           const V mine = Op::kReadsOwn ? load<V>(own + at.column) : V{};
-          V sum = Op::kSums ? sums[at.index] : V{}, total = Op::kEdgeTotals ? totals[at.index] : V{};
+          V sum = Op::kSums ? sums[at.index] : V{}, total = Op::kTotals ? totals[at.index] : V{};
           unroll<kCount>([&](auto u) FASTGAT_LAMBDA {
             // Where the place is a constant, only the first vector of a cache line asks for it.
             const int64_t in_line = at.column * sizeof(T) % 64;
@@ -114,7 +113,7 @@ __attribute__((noinline)) void sweep_shape(const Op& shared_op, const Operands& 
             if constexpr (Op::kDots && is_tail) dot[u] = shape.fresh_lanes(before, dot[u]);
           });
           if constexpr (Op::kSums) sums[at.index] = sum;
-          if constexpr (Op::kEdgeTotals) totals[at.index] = total;
+          if constexpr (Op::kTotals) totals[at.index] = total;
         });
         if constexpr (Op::kDots) unroll<kCount>([&](auto u) FASTGAT_LAMBDA { dots[u].set(head, dot[u]); });
       });
@@ -129,14 +128,6 @@ __attribute__((noinline)) void sweep_shape(const Op& shared_op, const Operands& 
     for_groups<S, Shape::kGroup>(tile, r, visit);
     typename Shape::Factors scales;
     scales = for_each_edge(op.end(row, r));
-    if constexpr (Op::kTotals) {
-      if (tile.begin(r) < tile.end(r)) {  // a node without edges may hold NaN
-        for_places([&](Place at, auto) FASTGAT_LAMBDA {
-          sums[at.index] = op.whole(sums[at.index], scales(0, at.head));
-          totals[at.index] = fma(load<V>(own + at.column), sums[at.index], totals[at.index]);
-        });
-      }
-    }
     if constexpr (Op::kSums) {
       const auto write = [&](auto* to) FASTGAT_LAMBDA {
         for_places([&](Place at, auto) FASTGAT_LAMBDA {

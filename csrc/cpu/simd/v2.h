@@ -81,15 +81,16 @@ struct V2Score : V2Operation<T, kEdgeFeat, false> {
 };
 
 // With a score's gradient as the weight, and s the sum of weight * LeakyReLU'(z) over a row's edges, the
-// gradient of the row's own features is att * s. That of att is the sum of own * s over the rows of both
-// passes, and of edge_feat's part in one. Without edge_feat, the loop only adds the weights where z > 0.
-template <class T, bool kEdgeFeat, bool kTargets = false>
+// gradient of the row's own features is att * s. That of att is the sum of weight * LeakyReLU(z), which the
+// pass over targets takes edge by edge: the parts of z may be large and cancel. Where z itself is not needed,
+// the loop only adds the weights at which z > 0.
+template <class T, bool kEdgeFeat, bool kTargets>
 struct V2Gradient : V2Operation<T, kEdgeFeat, true> {
   using Base = V2Operation<T, kEdgeFeat, true>;
   using Base::Base;
   using typename Base::Edges;
   using Weights = Wide<Sum<T>>;
-  static constexpr bool kTotals = true, kEdgeTotals = kEdgeFeat && kTargets;
+  static constexpr bool kTotals = kTargets, kNeedsZ = kEdgeFeat || kTargets;
 
   FASTGAT_INLINE Weights start(int64_t) const { return Weights{}; }
   template <class P>
@@ -101,12 +102,12 @@ struct V2Gradient : V2Operation<T, kEdgeFeat, true> {
   template <class V>
   FASTGAT_INLINE void step(const Edges& edges, int i, Place at, V own, V other, V weight, V& sum, V& total,
                            V&) const {
-    if constexpr (kEdgeFeat) {
-      const V sloped = this->sloped(weight, this->z(edges, i, at, own, other));
+    if constexpr (kNeedsZ) {
+      const V z = this->z(edges, i, at, own, other), sloped = this->sloped(weight, z);
       sum += sloped;
-      if constexpr (kTargets) {
-        total = fma(sloped, load<V>(edges.feat[i] + at.column), total);
-        if (edges.d_feat[i]) store(edges.d_feat[i] + at.column, finish(at, sloped, V{}));
+      if constexpr (kTargets) total = fma(sloped, z, total);
+      if constexpr (kTargets && kEdgeFeat) {
+        if (edges.d_feat[i]) store(edges.d_feat[i] + at.column, sloped * load<V>(this->att + at.column));
       }
     } else {
       sum = add_where_greater(other, -own, sum, weight);
@@ -114,11 +115,8 @@ struct V2Gradient : V2Operation<T, kEdgeFeat, true> {
   }
   FASTGAT_INLINE Narrow<Sum<T>> end(Weights all, int64_t) const { return narrowed(all) * this->slope; }
   template <class V>
-  FASTGAT_INLINE V whole(V sum, V all_below) const {
-    return kEdgeFeat ? sum : fma(splat<V>(1 - this->slope), sum, all_below);
-  }
-  template <class V>
-  FASTGAT_INLINE V finish(Place at, V sum, V) const {
+  FASTGAT_INLINE V finish(Place at, V sum, V all_below) const {
+    if constexpr (!kNeedsZ) sum = fma(splat<V>(1 - this->slope), sum, all_below);
     return sum * load<V>(this->att + at.column);
   }
 };
@@ -147,7 +145,7 @@ FASTGAT_INLINE void find_v2_gradients(const Job& job, const Heads<Sum<T>>& heads
                    job.partial.features,
                    job.streams};
   if (p.in.edge_term) return sweep<T>(V2Gradient<T, true, kTargets>(job, heads, d_scores), x, scratch);
-  sweep<T>(V2Gradient<T, false>(job, heads, d_scores), x, scratch);
+  sweep<T>(V2Gradient<T, false, kTargets>(job, heads, d_scores), x, scratch);
 }
 
 }  // namespace fastgat::cpu::FASTGAT_ISA

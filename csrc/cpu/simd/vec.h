@@ -107,6 +107,17 @@ FASTGAT_INLINE V smaller(V a, V b) {
   return a < b ? a : b;
 }
 
+template <class V>
+FASTGAT_INLINE V magnitude(V x) {
+  return larger(-x, x);
+}
+
+// a / b, or 0 where b is 0.
+template <class V>
+FASTGAT_INLINE V ratio(V a, V b) {
+  return b == 0 ? V{} : a / b;
+}
+
 // Whether a comparison holds in any lane.
 template <class Mask>
 FASTGAT_INLINE bool any(Mask mask) {

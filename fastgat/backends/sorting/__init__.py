@@ -96,7 +96,7 @@ def _backward(call: Call, d_out: Tensor, d_attention: Tensor | None, grads: Inpu
         values, upstreams = _rows(value, 1, scratch, "values"), _rows(upstream, 0, scratch, "upstreams")
         features = values[:, :-1, :-1]
         top = features.take_along_dim(sides.src_order[:, -1:, None], 1)
-        features.sub_(top.where(sides.top_dominates()[:, None, None], 0))
+        features.sub_(top.where(sides.top_dominates()[:, None, None], _shared_part(features, top)))
 
         # For each target and side: the softmax's mass p, and that side's part q of delta = <d_out, out>.
         parts = SplitSums(values, sides.u, sides.src_order, scratch).each(sides.dst_cuts, sides.c)
@@ -150,6 +150,15 @@ class _Sides:
         order = torch.empty_like(merged).scatter_(-1, places, merged)
         self.src_cuts, self.dst_cuts = cuts[:, :num_src], cuts[:, num_src:]
         self.src_order, self.dst_order = order[:, :num_src], order[:, num_src:] - num_src
+
+
+def _shared_part(features: Tensor, top: Tensor) -> Tensor:
+    """As much of `top` [G, 1, D] as can be subtracted from all `features` without making any of them larger.
+
+    A large mean that the values share changes no gradient of a score, but would cancel in their sums.
+    """
+    low, high = features.amin(1, keepdim=True), features.amax(1, keepdim=True)
+    return top.clamp(2 * high.clamp(max=0), 2 * low.clamp(min=0))
 
 
 def _stable_order(keys: Tensor) -> Tensor:

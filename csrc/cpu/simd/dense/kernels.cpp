@@ -107,17 +107,24 @@ class DensePass {
       resume_tile();
       rows_.read(p_.dtype, d.out, slab_, tile_.first_row, tile_.rows);
       transpose(rows_, tile_.rows, d_out_);
-      L delta{};
+      L mass{}, delta{};
       tile_.for_blocks([&](Block block) {
-        const L share = pass_values(block, sums.value);
-        both_halves([&](auto h) FASTGAT_LAMBDA { delta.half[h] += share.half[h]; });
+        const L share = scores_.exponentials(block, shift_, inverse_sum_, nullptr, softmax_ + block.first);
+        both_halves([&](auto h) FASTGAT_LAMBDA { mass.half[h] += share.half[h]; });
+        pass_values(block, sums.value);
+        add_mean(block, delta, [](V g, int) FASTGAT_LAMBDA { return g; });
       });
-      std::fill_n(d_dst_, scores_.channels, L{});
+      L rest{};  // what delta's rounding lost, as in `Target` of simd/backward.h
       tile_.for_blocks([&, delta](Block block) {
+        add_mean(block, rest, [&](V g, int h) FASTGAT_LAMBDA { return g - delta.half[h]; });
+      });
+      both_halves([&](auto h) FASTGAT_LAMBDA { rest.half[h] = ratio(rest.half[h], mass.half[h]); });
+      std::fill_n(d_dst_, scores_.channels, L{});
+      tile_.for_blocks([&, delta, rest](Block block) {
         const L *softmax = softmax_ + block.first, *g = g_ + block.first;
         L* d_scores = weights_;
         each(block, [&](int64_t k, int h) FASTGAT_LAMBDA {
-          d_scores[k].half[h] = softmax[k].half[h] * (g[k].half[h] - delta.half[h]);
+          d_scores[k].half[h] = softmax[k].half[h] * (g[k].half[h] - delta.half[h] - rest.half[h]);
         });
         if (d.in.edge_bias) tile_.add_to_pairs(d.in.edge_bias, 0, block, d_scores);
         scores_.add_gradients(block, d_scores, d_dst_, sums.src, sums.pitch);
@@ -173,12 +180,11 @@ class DensePass {
     each(block, [&](int64_t k, int h) FASTGAT_LAMBDA { x[k].half[h] *= staged_[k].half[h]; });
   }
 
-  // Leaves a block's P and g, adds to the gradients of value and edge_weight, and returns its part of delta.
-  L pass_values(Block block, const Matrix<S>& d_value) {
+  // From a block's P, finds its g and adds to the gradients of value and edge_weight.
+  void pass_values(Block block, const Matrix<S>& d_value) {
     const Gradients& d = job_.grads;
     const uint32_t* column = tile_.column + block.first;
     L *softmax = softmax_ + block.first, *g = g_ + block.first, *weights = weights_, *staged = staged_;
-    scores_.exponentials(block, shift_, inverse_sum_, nullptr, softmax);
     dot_pairs(column, block.count, d_out_, value_, g);
     if (d.attention) {
       tile_.read_pairs(d.attention, 0, block, staged);
@@ -201,14 +207,20 @@ class DensePass {
       used = weights;
     }
     scatter_targets(column, block.count, tile_.rows, used, rows_, d_value);
+  }
+
+  // total += the sum over a block of P * f(g, half)
+  template <class F>
+  FASTGAT_INLINE void add_mean(Block block, L& total, F f) const {
+    const L *softmax = softmax_ + block.first, *g = g_ + block.first;
     V sums[2][2] = {};
     for (int64_t k = 0; k < block.count; k += 2) {
       unroll<4>([&](auto i) FASTGAT_LAMBDA {
         sums[i / 2][i % 2] =
-            fma(softmax[k + i / 2].half[i % 2], g[k + i / 2].half[i % 2], sums[i / 2][i % 2]);
+            fma(softmax[k + i / 2].half[i % 2], f(g[k + i / 2].half[i % 2], i % 2), sums[i / 2][i % 2]);
       });
     }
-    return {sums[0][0] + sums[1][0], sums[0][1] + sums[1][1]};
+    both_halves([&](auto h) FASTGAT_LAMBDA { total.half[h] += sums[0][h] + sums[1][h]; });
   }
 
   const DenseJob& job_;

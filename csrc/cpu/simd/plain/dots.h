@@ -19,8 +19,8 @@ FASTGAT_INLINE N fixed_dots(const T* a, B b) {
   return part<0>(Shape::Dots::sum(&dots, 1));
 }
 
-template <int kPitch, class T>
-FASTGAT_INLINE N head_dots(const T* a, const float* b, int64_t heads, int64_t width) {
+template <int kPitch, class T, class U>
+FASTGAT_INLINE N head_dots(const T* a, const U* b, int64_t heads, int64_t width) {
   if constexpr (kIsDirect<kPitch>) {
     const auto of_b = [&](Place at) FASTGAT_LAMBDA { return load<V>(b + at.column); };
     if (heads == kPitch && width == 8) return fixed_dots<Eights<float>>(a, of_b);

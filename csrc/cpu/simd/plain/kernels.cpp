@@ -2,11 +2,13 @@
 // backward.h move out of the loop over edges. With P the softmax and k dropout's factor:
 //
 //   delta_i       = <d_out_i, Σ_j P_ij k_ij value_j>
-//   d_score_dst_i = <d_out_i, Σ_j (slope_ij - Σ_j' P_ij' slope_ij') P_ij k_ij value_j>
+//   d_score_dst_i = (slope_above - slope_below) <d_out_i, Σ_j (a_ij - Σ_l P_il a_il) P_ij k_ij value_j>
 //   d_score_src_j = <value_j, Σ_i slope_ij P_ij k_ij d_out_i> - Σ_i slope_ij P_ij delta_i
 //
+// Here a is 1 above the activation's bend and 0 below. Where the last line cancels, exact.h takes over.
 // Forward can find the first two sums on its way. If it saves them, backward goes over the edges once.
 #include "cpu/simd/merge.h"
+#include "cpu/simd/plain/exact.h"
 #include "cpu/simd/plain/merged.h"
 #include "cpu/simd/plain/sums.h"
 
@@ -66,16 +68,17 @@ void attend_hub(const Job& job, const Hub& hub, const View& out, const Found& fo
     const Softmax<float> softmax = merge_softmax<float>(job, hub, head);
     const float inverse_sum = softmax.inverse_sum();
     const int64_t column = head * width;
-    const auto merge = [&](int64_t offset, int64_t count, auto* to, float scale) {
-      merge_chunks(hub, offset, count, to, scale,
-                   [&](const float* partial) { return partial[job.partial.heads[0] + head]; });
+    const auto merge = [&](int64_t offset, int64_t count, auto* to) {
+      merge_chunks<float>(hub, offset, count, to,
+                          [&](const float* partial) { return partial[job.partial.heads[0] + head]; });
     };
-    if (out) merge(job.partial.value + column, width, out.row<T>(hub.sample, hub.row) + column, inverse_sum);
+    if (out) merge(job.partial.value + column, width, out.row<T>(hub.sample, hub.row) + column);
     if (found.raw) {
-      float centre, *raw = found.raw.data + column, *centred = found.centred.data + column;
-      merge(job.partial.heads[2] + head, 1, &centre, inverse_sum);
-      merge(job.partial.value + column, width, raw, 1);
-      merge(job.partial.features + column, width, centred, 1);
+      float all, above, *raw = found.raw.data + column, *centred = found.centred.data + column;
+      merge(job.partial.heads[1] + head, 1, &all), merge(job.partial.heads[2] + head, 1, &above);
+      merge(job.partial.value + column, width, raw);
+      merge(job.partial.features + column, width, centred);
+      const float centre = ratio(above, all);
       for (int64_t d = 0; d < width; ++d) centred[d] -= centre * raw[d];
     }
     if (found.shift) found.shift.data[head] = softmax.shift(), found.inverse_sum.data[head] = inverse_sum;
@@ -90,13 +93,14 @@ void record(const Job& job, const Heads<float, kPitch>& given, const Found found
   const int64_t width = job.problem.width;
   const auto d_out = rows_of<const T>(job.grads.out, tile.sample, tile.first_row, heads.first * width);
   const auto dst = heads.scores(job.problem.in.dst), d_dst = heads.scores(job.grads.in.dst);
+  const float bend = job.problem.slope_above - job.problem.slope_below;
   float* records = records_of(job, tile.sample, heads.first) + tile.first_row * kFields * kPitch;
   for (int64_t r = 0; r < tile.rows; ++r) {
     d_out.prefetch_after(r, heads.count * width);
     const N inverse_sum = heads.get({found.inverse_sum.data, found.inverse_sum.stride}, r);
     const auto dots = [&](Strided<float> sums) FASTGAT_LAMBDA {
       sums.prefetch_after(r, heads.count * width);
-      const N all = head_dots<kPitch>(d_out[r], sums[r], heads.count, width) * inverse_sum;
+      const N all = head_dots<kPitch>(d_out[r], sums[r], heads.count, width);
       return inverse_sum == 0 ? N{} : all;  // a node without edges may hold NaN
     };
     const auto put = [&](Field field, N v)
@@ -105,7 +109,7 @@ void record(const Job& job, const Heads<float, kPitch>& given, const Found found
     put(kShift, heads.get({found.shift.data, found.shift.stride}, r));
     put(kInverseSum, inverse_sum);
     put(kDelta, dots(found.raw));
-    heads.set(d_dst, tile.first_row + r, dots(found.centred));
+    heads.set(d_dst, tile.first_row + r, dots(found.centred) * bend);
   }
 }
 
@@ -142,13 +146,29 @@ void deltas_merge(const Job& job, const Hub& hub) {
   });
 }
 
+// Raises the thread's `Doubts::peaks` by a tile of whole rows.
+template <int kPitch>
+FASTGAT_INLINE void note_peaks(const Job& job, const Heads<float, kPitch>& heads, const Scratch& scratch) {
+  const Tile& tile = heads.tile;
+  if (tile.partial) return;
+  const auto d_src = heads.scores(job.grads.in.src), doubts = heads.scores(job.doubts);
+  float* peaks = scratch.peaks + tile.sample * 2 * job.pitch + heads.first;
+  N largest = load<N>(peaks), doubt = load<N>(peaks + job.pitch);
+  for (int64_t row = tile.first_row; row < tile.first_row + tile.rows; ++row) {
+    const N size = magnitude(heads.get(d_src, row));
+    largest = larger(size < INFINITY ? size : N{}, largest), doubt = larger(heads.get(doubts, row), doubt);
+  }
+  store(peaks, largest), store(peaks + job.pitch, doubt);
+}
+
 template <class T, int kPitch>
 void sources_tile(const Job& job, const Tile& tile, const Scratch& scratch) {
   const Runs runs(tile);
   N* offsets = static_cast<N*>(scratch.per_row[0]);
   for_heads<float, kPitch>(job, tile, true, [&](const auto& heads) FASTGAT_LAMBDA {
     if constexpr (kMayMerge<T, kPitch>) {
-      if (are_eights(job, heads)) return sources_merged(job, heads, scratch, runs);
+      if (are_eights(job, heads))
+        return sources_merged(job, heads, scratch, runs), note_peaks(job, heads, scratch);
     }
     Summing<T> x = summing<T>(job, heads, job.grads.out, scratch);
     const int64_t column = heads.first * x.width, columns = x.heads * x.width;
@@ -165,25 +185,40 @@ void sources_tile(const Job& job, const Tile& tile, const Scratch& scratch) {
     weigh_sources(job, heads, scratch, runs, offsets);
     sum_features(x);
 
-    const auto d_src = heads.scores(job.grads.in.src);
+    const auto d_src = heads.scores(job.grads.in.src), doubts = heads.scores(job.doubts);
     for (int64_t r = 0, run = 0; r < tile.rows; ++r) {
       const int64_t first = run;
-      N d_score{};
+      SourceScore score{};
       do {
-        d_score += head_dots<kPitch>(value[r], x.sloped[run], x.heads, x.width) - offsets[run];
+        score.add_run(head_dots<kPitch>(value[r], x.sloped[run], x.heads, x.width), offsets[run]);
       } while (runs.ptr[++run] < tile.end(r));
       const auto add_runs = [&](auto* to) {
         add_chunks<float>({0, 0, run - first, x.raw[first], columns}, 0, columns, to);
       };
       if (tile.partial) {
-        heads.partial(job.partial.heads[0]) = d_score;
+        heads.partial(job.partial.heads[0]) = score.gradient;
+        heads.partial(job.partial.heads[1]) = score.doubt;
         add_runs(Found::in_partial(job, tile.partial, heads.first).raw.data);
       } else {
-        heads.set(d_src, tile.first_row + r, tile.begin(r) < tile.end(r) ? d_score : N{});
+        heads.set(d_src, tile.first_row + r, tile.begin(r) < tile.end(r) ? score.gradient : N{});
+        heads.set(doubts, tile.first_row + r, score.doubt);
         if (x.raw) add_runs(d_value[r]);
       }
     }
+    note_peaks(job, heads, scratch);
   });
+}
+
+template <class T>
+void sources_merge(const Job& job, const Hub& hub) {
+  gradients_merge<T, true>(job, hub);
+  const float* chunks = static_cast<const float*>(hub.partials) + job.partial.heads[1];
+  float* doubts = job.doubts.row<float>(hub.sample, hub.row);
+  for (int64_t head = 0; head < job.problem.heads; ++head) {
+    doubts[head] = 0;
+    for (int64_t c = 0; c < hub.chunks; ++c)
+      doubts[head] = std::max(doubts[head], chunks[c * hub.stride + head]);
+  }
 }
 
 // With the least pitch that holds the heads.
@@ -195,7 +230,9 @@ AttentionKernels passes(int64_t heads) {
   AttentionKernels k{};
   k.forward = {forward_tile<T, kPitch>, forward_merge<T>};
   k.deltas = {deltas_tile<T, kPitch>, deltas_merge<T, kPitch>};
-  k.sources = {sources_tile<T, kPitch>, gradients_merge<T, true>};
+  k.sources = {sources_tile<T, kPitch>, sources_merge<T>};
+  k.exact_deltas = {exact_deltas_tile<T>, FASTGAT_ISA::deltas_merge<float>};
+  k.exact_sources = {exact_sources_tile<T>, exact_sources_merge};
   return k;
 }
 

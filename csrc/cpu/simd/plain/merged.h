@@ -97,11 +97,12 @@ struct MergedTargets : MergedSums<kSloped> {
     const RowFactors factors = found.note(this->heads, r, row);
     typename Base::Shape::Factors scale, centre;
     scale = for_each_edge(factors.scale), centre = for_each_edge(factors.centre);
-    if (result) write(result, r, [&](Place at) FASTGAT_LAMBDA { return sums[at.index] * scale(0, at.head); });
+    const auto mean = [&](Place at) FASTGAT_LAMBDA { return sums[at.index] * scale(0, at.head); };
+    if (result) write(result, r, mean);
     if constexpr (kSloped) {
-      write(found.raw, r, [&](Place at) FASTGAT_LAMBDA { return sums[at.index]; });
+      write(found.raw, r, mean);
       write(found.centred, r, [&](Place at) FASTGAT_LAMBDA {
-        return sloped_sums[at.index] - sums[at.index] * centre(0, at.head);
+        return (sloped_sums[at.index] - sums[at.index] * centre(0, at.head)) * scale(0, at.head);
       });
     }
   }
@@ -110,23 +111,25 @@ struct MergedTargets : MergedSums<kSloped> {
 struct MergedSources : MergedSums<true> {
   const Runs& runs;
   const Strided<const float> value;
-  const Strided<float> d_value, d_src;
-  N d_score;
+  const Strided<float> d_value, d_src, doubts;
+  SourceScore score;
 
   FASTGAT_INLINE void start(int64_t run) {
     const int64_t r = runs.row[run];
     clear(sloped_sums);
     if (runs.ptr[run] > heads.tile.begin(r)) return;
     prefetch(value[r + 2]), prepare(d_value, r + 1);
-    clear(sums), d_score = N{};
+    clear(sums), score = SourceScore{};
   }
   FASTGAT_INLINE void finish(int64_t run, N offset) {
     const int64_t r = runs.row[run];
-    d_score +=
-        fixed_dots<Shape>(value[r], [&](Place at) FASTGAT_LAMBDA { return sloped_sums[at.index]; }) - offset;
+    score.add_run(fixed_dots<Shape>(value[r], [&](Place at) FASTGAT_LAMBDA { return sloped_sums[at.index]; }),
+                  offset);
     if (runs.ptr[run + 1] < heads.tile.end(r)) return;
     write(d_value, r, [&](Place at) FASTGAT_LAMBDA { return sums[at.index]; });
-    store(d_src[r], heads.tile.begin(r) < heads.tile.end(r) ? d_score : N{});  // such a node may hold NaN
+    store(d_src[r],
+          heads.tile.begin(r) < heads.tile.end(r) ? score.gradient : N{});  // such a node may hold NaN
+    store(doubts[r], score.doubt);
   }
 };
 
@@ -152,7 +155,8 @@ __attribute__((noinline)) inline void sources_merged(const Job& job, const Heads
                      runs,
                      rows_of<const float>(job.problem.in.value, tile.sample, tile.first_row, column),
                      gradient(job.grads.in.value, job.partial.value, column),
-                     gradient(job.grads.in.src, job.partial.heads[0], heads.first)};
+                     gradient(job.grads.in.src, job.partial.heads[0], heads.first),
+                     gradient(job.doubts, job.partial.heads[1], heads.first)};
   Weigher<kLanes<N>>(job, heads, scratch).backward(runs, sink);
 }
 

@@ -32,16 +32,17 @@ FASTGAT_INLINE Strided<T> rows_of(const View& view, int64_t sample, int64_t row,
 
 // Of a target's weights.
 struct RowSums {
-  N shift;  // -inf without a finite score
-  N sum, sloped_sum;
+  N shift;            // -inf without a finite score
+  N sum, sloped_sum;  // the second of those with z > 0
 };
 
-// What a target's sums of features need: result = scale * sum, and centred = sloped_sum - centre * sum.
+// What a target's sums of features need: result = scale * sum, and centred = scale * (sloped_sum - centre *
+// sum).
 struct RowFactors {
   N scale, centre;
 };
 
-// What the pass over targets leaves for backward. The sums are not yet divided by the softmax's.
+// What the pass over targets leaves for backward. Only a chunk's sums lack the division by the softmax's.
 struct Found {
   Strided<float> shift, inverse_sum;
   Strided<float> raw, centred;  // the sums in delta and in d_score_dst
@@ -80,7 +81,17 @@ struct Found {
       heads.set({shift.data, shift.stride}, r, softmax.shift());
       heads.set({inverse_sum.data, inverse_sum.stride}, r, scale);
     }
-    return {scale, row.sloped_sum * scale};
+    // A row on one side of the activation's bend gets exactly 0 or 1, so that its centred sums are 0.
+    return {scale, row.sloped_sum == row.sum ? splat<N>(1) : row.sloped_sum * scale};
+  }
+};
+
+// A source's score gradient, gathered from its runs, and its doubt as cpu/doubts.h has it.
+struct SourceScore {
+  N gradient, doubt;
+
+  FASTGAT_INLINE void add_run(N dot, N offset) {
+    gradient += dot - offset, doubt = larger(magnitude(offset), doubt);
   }
 };
 

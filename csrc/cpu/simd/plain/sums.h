@@ -8,7 +8,7 @@ namespace fastgat::cpu::FASTGAT_ISA::plain {
 
 // With the sums under the two kinds of `Weights`, a row gets each of these that is present:
 //
-//   result = scale * sum        raw = sum        sloped = sloped_sum - centre * sum
+//   result = scale * sum        raw = the same in float32        sloped = scale * (sloped_sum - centre * sum)
 template <class T>
 struct Summing {
   Tile tile;
@@ -115,17 +115,19 @@ __attribute__((noinline)) void sum_block(const Summing<T>& shared, int64_t colum
       auto* row = rows[r] + column;
       unroll<B::kVectors>([&](auto v) FASTGAT_LAMBDA { block.set(row, v, f(v), rows.streams); });
     };
-    const auto times = [&](const N* factors, int v) FASTGAT_LAMBDA {
-      return sums[v] * block.factor(reinterpret_cast<const float*>(factors + r), v);
+    const auto of_row = [&](const N* factors, int v) FASTGAT_LAMBDA {
+      return block.factor(reinterpret_cast<const float*>(factors + r), v);
     };
-    if (x.result)
-      write(x.result, [&](int v) FASTGAT_LAMBDA { return x.scale ? times(x.scale, v) : sums[v]; });
-    if (x.raw) write(x.raw, [&](int v) FASTGAT_LAMBDA { return sums[v]; });
-    if constexpr (kSloped) {
-      write(x.sloped, [&](int v) FASTGAT_LAMBDA {
-        return x.centre ? sloped_sums[v] - times(x.centre, v) : sloped_sums[v];
+    if (x.scale) {
+      unroll<B::kVectors>([&](auto v) FASTGAT_LAMBDA {
+        const W scale = of_row(x.scale, v);
+        if constexpr (kSloped) sloped_sums[v] = (sloped_sums[v] - sums[v] * of_row(x.centre, v)) * scale;
+        sums[v] *= scale;
       });
     }
+    if (x.result) write(x.result, [&](int v) FASTGAT_LAMBDA { return sums[v]; });
+    if (x.raw) write(x.raw, [&](int v) FASTGAT_LAMBDA { return sums[v]; });
+    if constexpr (kSloped) write(x.sloped, [&](int v) FASTGAT_LAMBDA { return sloped_sums[v]; });
   }
 }
 

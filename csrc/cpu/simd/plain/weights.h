@@ -5,7 +5,8 @@
 
 namespace fastgat::cpu::FASTGAT_ISA::plain {
 
-// For each of a tile's edges, with dropout's factor: its weight, and that times the activation's slope.
+// For each of a tile's edges, with dropout's factor: its weight, and that times the activation's slope. The
+// pass over targets takes the slopes as 1 above the bend and 0 below, and `record` makes up for it.
 struct Weights {
   float *plain, *sloped;
 
@@ -67,8 +68,9 @@ class Weigher {
       };
       const auto take = [&](auto step, const auto& target, V weight) FASTGAT_LAMBDA {
         const V z = own + target[kScore], softmax = weight * target[kInverseSum];
-        // The score of a target's only source has no gradient, where the sums would leave their rounding.
-        const V sloped = softmax == 1 ? V{} : softmax * heads_.activation.slope(z);
+        // The score of a source with all of a target's attention has no gradient, where the sums would leave
+        // their rounding.
+        const V sloped = softmax >= kWhole ? V{} : softmax * heads_.activation.slope(z);
         offset = step.own_lanes(fma(sloped, target[kDelta], offset), offset);
         sink.add(step, softmax, sloped);
       };
@@ -81,6 +83,9 @@ class Weigher {
  private:
   // Wider limits spare more rows a second pass, but let less extreme values overflow or flush to zero.
   static constexpr float kLeastSum = 0x1p-16f, kLargestSum = 0x1p22f, kLargestScore = 64;
+
+  // A number times its rounded inverse is 1 or this.
+  static constexpr float kWhole = 1 - 0x1p-24f;
 
   // A shift of 0 needs no pass to find it. A head whose sum this leaves too large or too small is weighed
   // again, with its largest score as the shift.
@@ -98,7 +103,7 @@ class Weigher {
         const auto take = [&](auto step, const auto& source, V weight) FASTGAT_LAMBDA {
           const V z = own + source[0];
           weight = step.own_lanes(weight, V{});
-          const V sloped = weight * heads_.activation.slope(z);
+          const V sloped = z > 0 ? weight : V{};
           sum += weight, sloped_sum += sloped;
           sink.add(step, weight, sloped);
         };

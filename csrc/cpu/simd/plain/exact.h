@@ -1,0 +1,48 @@
+// The scores' gradients with a dot product for each edge, for the rows that cpu/doubts.h picks. These are
+// the operations of backward.h, driven without a sweep, which would need heads of at least a vector.
+#pragma once
+
+#include "cpu/simd/backward.h"
+#include "cpu/simd/plain/dots.h"
+
+namespace fastgat::cpu::FASTGAT_ISA::plain {
+
+// Runs `op` on a tile of one row, with the dot products of its features in `own` and its neighbours' in
+// `other`.
+template <class T, class Op>
+FASTGAT_INLINE void take_dots(const Op op, const View& own, const View& other, int64_t width) {
+  const Tile& tile = op.heads.tile;
+  const int64_t column = op.heads.first * width;
+  const T* mine = own.row<T>(tile.sample, tile.first_row) + column;
+  const auto dots = [&](int64_t e) FASTGAT_LAMBDA {
+    const T* theirs = other.row<T>(tile.sample, tile.neighbor[e]) + column;
+    return head_dots<kLanes<N>>(mine, theirs, op.heads.count, width);
+  };
+  auto row = op.start(0);
+  op.heads.for_packs(
+      0, [&](auto pack) FASTGAT_LAMBDA { op.take(row, op.begin(row, pack), pack, pack.map(dots)); });
+  op.end(row, 0);
+}
+
+template <class T>
+void exact_deltas_tile(const Job& job, const Tile& tile, const Scratch& scratch) {
+  for_heads<float>(job, tile, false, [&](const auto& heads) FASTGAT_LAMBDA {
+    take_dots<T>(FindDeltas<float>(job, heads, scratch), job.grads.out, job.problem.in.value,
+                 job.problem.width);
+  });
+}
+
+template <class T>
+void exact_sources_tile(const Job& job, const Tile& tile, const Scratch& scratch) {
+  for_heads<float>(job, tile, true, [&](const auto& heads) FASTGAT_LAMBDA {
+    take_dots<T>(PassBack<float>(job, heads, scratch), job.problem.in.value, job.grads.out,
+                 job.problem.width);
+  });
+}
+
+inline void exact_sources_merge(const Job& job, const Hub& hub) {
+  add_chunks<float>(hub, job.partial.heads[0], job.problem.heads,
+                    job.grads.in.src.row<float>(hub.sample, hub.row));
+}
+
+}  // namespace fastgat::cpu::FASTGAT_ISA::plain
