@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fastgat.graph import Graph, as_graph
+from fastgat.graph.edge_order import check_edge_order
 from fastgat.nn.checks import check_input, check_size
 from fastgat.nn.edges import check_edge_rows, means_on_loops, zeros_on_loops
 from fastgat.nn.projection import project, project_and_score, score_matrix
@@ -121,11 +122,13 @@ class _AttentionLayer(nn.Module):
                 if self.weight_edge is None:
                     raise ValueError("edge_attr was given, but the layer was built without edge_dim")
                 check_edge_rows(edge_attr, "edge_attr", rows, x_src.device)
+                check_edge_order(graph, edge_attr, "edge_attr", -2)
                 check_input(edge_attr, "edge_attr", self.weight_edge)
                 edge_attr = self._narrow_edges(edge_attr, self.weight_edge)
                 edge_attr = means_on_loops(edge_attr, graph) if looped else edge_attr
             if edge_bias is not None:
                 check_edge_rows(edge_bias, "edge_bias", rows, x_src.device)
+                check_edge_order(graph, edge_bias, "edge_bias", -2)
                 edge_bias = zeros_on_loops(edge_bias, graph) if looped else edge_bias
 
         result = self._attend(

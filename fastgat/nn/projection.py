@@ -9,8 +9,8 @@ from torch import Tensor
 
 from fastgat._torch import is_traced, is_transformed
 from fastgat.backends import selection
-from fastgat.graph import Graph
-from fastgat.graph.graph import edge_graph
+from fastgat.graph import Graph, cache
+from fastgat.graph.graph import edge_graph, matrix_graph
 from fastgat.ops import aggregate, feature_dropout
 from fastgat.ops.dropout import draw_seed, drop_at
 
@@ -57,10 +57,11 @@ def _listed(x: Tensor, weight: Tensor) -> tuple[Graph, Tensor] | None:
     if not _suits_kernels(x, weight):
         return None
     # Dropout changes the values from step to step, but not their places, which the cache knows.
-    x = x.to_sparse_coo().coalesce()
-    values = x.values()
+    entries = x.to_sparse_coo().coalesce()
+    edge_index, values = entries.indices().flip(0), entries.values()
+    cache.stands_for(edge_index, x)
     cached = len(values) <= _MAX_CACHED_ENTRIES
-    return edge_graph(x.indices().flip(0), x.shape[::-1], self_loops=False, cached=cached, name="x"), values
+    return edge_graph(edge_index, x.shape[::-1], self_loops=False, cached=cached, name="x"), values
 
 
 def _suits_kernels(x: Tensor, weight: Tensor) -> bool:
@@ -80,7 +81,7 @@ def _few_entries(x: Tensor, weight: Tensor) -> Tensor | None:
     sample = x[:: max(len(x) // _SAMPLED_ROWS, 1)]
     if sample.count_nonzero() > 2 * _MAX_DENSITY * sample.numel():
         return None
-    mask = Graph.from_adjacency(x)._structure
+    mask = matrix_graph(x, self_loops=False, positive=False, additive=False, cached=False)._structure
     return mask.edge_index() if mask.num_edges <= _MAX_DENSITY * x.numel() else None
 
 

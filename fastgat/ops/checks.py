@@ -12,6 +12,7 @@ from fastgat._runtime import describe
 from fastgat.backends.interface import AggregateCall, Call, Inputs, sum_dtype
 from fastgat.backends.scores import SCORES, Score
 from fastgat.graph import Graph
+from fastgat.graph.edge_order import COUNT_HINT, check_edge_order
 from fastgat.graph.mask import Mask
 
 _FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
@@ -93,6 +94,7 @@ def check_inputs(score: Score, inputs: Inputs, graph: Graph | None) -> tuple[Inp
         for tensor, name, tail in per_edge:
             if tensor is not None:
                 _check_edge_shape(tensor, name, batch, edges, heads, tail)
+                check_edge_order(graph, tensor, name, -2 - len(tail))
     return Inputs(value, src, dst, att, term, bias, weight), num_dst, batch
 
 
@@ -144,8 +146,9 @@ def check_aggregate(value: Tensor, graph: Graph | None, weight: Any) -> tuple[Te
             leading = f", alone or after the leading dimensions {batch} (each may be 1)" if batch else ""
             raise ValueError(
                 f"edge_weight must have shape [{'E' if len(edges) == 1 else 'N_dst, N_src'}] = "
-                f"{list(edges)}{leading}, got {list(weight.shape)}"
+                f"{list(edges)}{leading}, got {list(weight.shape)}{COUNT_HINT * (len(edges) == 1)}"
             )
+        check_edge_order(graph, weight, "edge_weight", -1)
     return weight, num_dst
 
 
@@ -225,5 +228,5 @@ def _check_edge_shape(
         leading = f", alone or after the leading dimensions {batch} (each may be 1)" if batch else ""
         raise ValueError(
             f"{name} must have shape [{axes}] = {[*edges, heads, *tail]} (H may be 1){leading}, "
-            f"got {list(shape)}"
+            f"got {list(shape)}{COUNT_HINT * (len(edges) == 1)}"
         )

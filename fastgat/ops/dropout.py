@@ -6,10 +6,11 @@ import torch
 from torch import Tensor
 
 from fastgat._runtime import cpu_module
-from fastgat._torch import never_compiled
+from fastgat._torch import is_traced, is_transformed, never_compiled
 from fastgat.backends import cpu, reference, selection
 from fastgat.backends.interface import Saving, sum_dtype
 from fastgat.backends.native import DTYPES
+from fastgat.graph import cache
 from fastgat.ops.checks import check_rate
 from fastgat.ops.differentiable import Operation, bind
 from fastgat.ops.registry import register
@@ -60,9 +61,11 @@ def _drop_stored(x: Tensor, p: float) -> Tensor:
         return torch.sparse_csr_tensor(
             x.crow_indices(), x.col_indices(), values, x.shape, check_invariants=False
         )
-    x = x.to_sparse_coo().coalesce()
-    values = feature_dropout(x.values(), p)
-    return torch.sparse_coo_tensor(x.indices(), values, x.shape, is_coalesced=True, check_invariants=False)
+    entries = x.to_sparse_coo().coalesce()
+    indices, values = entries.indices(), feature_dropout(entries.values(), p)
+    if entries is not x and not (is_traced(x) or is_transformed()):
+        cache.stands_for(indices, x)
+    return torch.sparse_coo_tensor(indices, values, x.shape, is_coalesced=True, check_invariants=False)
 
 
 def drop_at(values: Tensor, positions: Tensor, seed: Tensor, p: float) -> Tensor:

@@ -6,7 +6,7 @@ import scipy.sparse
 import torch
 from torch.testing import assert_close
 
-from fastgat import Graph, aggregate, nn, sample_neighbors
+from fastgat import Graph, aggregate, gat_attention, nn, sample_neighbors
 
 MATRIX = torch.tensor([[1.0, 2, 0, 3], [4, 5, 6, 0], [0, 7, 8, 9], [10, 0, 11, 12]])
 FULL = torch.arange(1.0, 17).view(4, 4)
@@ -104,3 +104,16 @@ def test_values_of_the_right_count_in_the_wrong_order_are_refused():
         assert sample_neighbors(graph, 1, weight=MATRIX[dst, src]).num_edges == 4
     ones = Graph.from_adjacency(torch.ones(4, 4).to_sparse_csr(), self_loops=True)
     assert sample_neighbors(ones, 1, weight=torch.ones(16)).num_edges == 4
+
+
+@pytest.mark.parametrize(("form", "cause"), [("csr", "not in the order of"), ("bsr", "stored zeros")])
+def test_operators_and_layers_refuse_values_that_do_not_follow_the_loops(form, cause):
+    adj, x = FORMS[form](MATRIX), torch.randn(4, 3)
+    graph, values = Graph.from_adjacency(adj, self_loops=True), own_values(adj)[:, None]
+    for call in (
+        lambda: aggregate(x, graph, edge_weight=values[:, 0]),
+        lambda: gat_attention(x[:, None], None, None, graph, edge_bias=values),
+        lambda: nn.GraphAttention(3, 2, edge_dim=1)(x, graph, edge_attr=values),
+    ):
+        with pytest.raises(ValueError, match=cause):
+            call()

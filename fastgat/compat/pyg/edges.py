@@ -8,8 +8,9 @@ from torch_geometric import EdgeIndex
 from torch_geometric.nn import Linear
 from torch_geometric.utils import scatter
 
-from fastgat._torch import is_traced
-from fastgat.graph import Graph, as_graph
+from fastgat._torch import is_traced, is_transformed
+from fastgat.compat.pyg.version import VERSION
+from fastgat.graph import Graph, as_graph, cache
 from fastgat.nn.edges import check_edge_rows
 from fastgat.nn.submodules import is_untouched
 
@@ -38,6 +39,8 @@ def read_edges(
         # Every stored entry is an edge, zero or not, and entries that are vectors are its features.
         entries = given.to_sparse_coo().coalesce()
         declared, index = (given.shape[1], given.shape[0]), entries.indices().flip(0)
+        if not (is_traced(index) or is_transformed()):
+            cache.stands_for(index, given)
         if attr is None and given.dense_dim():
             attr = entries.values()
     elif given.layout != torch.strided or given.dtype not in (torch.int64, torch.int32):
@@ -45,6 +48,9 @@ def read_edges(
     elif isinstance(given, EdgeIndex):
         declared, index = given.sparse_size(), given.as_tensor()
         if x_dst is None and (loops or declared[1] is None):
+            return None
+        # PyG 2.5 does not count the targets by it, and gives it other sizes when it adds loops.
+        if VERSION < (2, 6) and (x_dst is None or (loops and attention)):
             return None
 
     num_dst = x_dst.shape[-2] if x_dst is not None else num_src if declared[1] is None else declared[1]
