@@ -107,10 +107,10 @@ def test_the_bits_do_not_depend_on_what_is_saved(target, monkeypatch, heads, wid
 )
 def test_sums_are_saved_up_to_32_mib_unless_wide_heads_have_few_edges(target, targets, edges, width, sums):
     problem = make_problem(random_graph(50, targets, edges, target.device), 8, width)
-    leaves, sizes = {name: t.clone().requires_grad_() for name, t in problem.tensors.items()}, []
-    with torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.numel()) or t, lambda t: t):
+    leaves, kept = {name: t.clone().requires_grad_() for name, t in problem.tensors.items()}, {}
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.setdefault(t.data_ptr(), t), lambda t: t):
         problem(**leaves)
-    saved = sum(sizes) - sum(t.numel() for t in leaves.values())
+    saved = sum(t.numel() for t in kept.values()) - sum(t.numel() for t in leaves.values())
     # The GPU's kernels have their own rule for when sums pay.
     expected = [16 + sums] if target.backend == "cpu" else [16, 16 + 2 * 8 * width]
     assert saved / targets in expected
