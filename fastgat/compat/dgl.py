@@ -17,7 +17,7 @@ from fastgat._runtime import describe
 from fastgat._torch import is_traced, is_transformed
 from fastgat.compat.drop_in import DropIn, are_numbers, runs_stock_code
 from fastgat.compat.parts import add_to, heads_of, scores_only, values_and_scores
-from fastgat.compat.weights import for_each_head, weighted_sum, weights_alone
+from fastgat.compat.weights import for_each_head, output_and_weights, through_weights
 from fastgat.graph import Graph, as_graph
 from fastgat.nn.edges import check_edge_rows
 from fastgat.nn.submodules import is_untouched
@@ -40,7 +40,7 @@ class GATConv(DropIn, stock.GATConv):
         h_src, h_dst = _inputs(self, graph, edges, feat)
         fc_src, fc_dst = (self.fc_src, self.fc_dst) if "fc_src" in self._modules else (self.fc, self.fc)
         shape = (self._num_heads, self._out_feats)
-        att_src, att_dst = for_each_head(self.attn_l, *shape), for_each_head(self.attn_r, *shape)
+        att_src, att_dst = for_each_head(self.attn_l, shape, h_src), for_each_head(self.attn_r, shape, h_src)
         if fc_src is fc_dst and not isinstance(feat, tuple):
             value, score_src, score_dst = values_and_scores(
                 fc_src, nn.Linear, h_src, torch.cat([att_src, att_dst])
@@ -74,7 +74,7 @@ class GATv2Conv(DropIn, stock.GATv2Conv):
             dst = heads_of(self.fc_dst, h_dst, shape)
         else:  # DGL projects all rows of a block, which a hook or a normalisation can tell
             dst = _targets(src if self.share_weights else heads_of(self.fc_dst, h_src, shape), edges)
-        src, att = _nodes_last(src, 2), for_each_head(self.attn, *shape).squeeze(0)
+        src, att = _nodes_last(src, 2), for_each_head(self.attn, shape, h_src).squeeze(0)
         operator = partial(gatv2_attention, src, _nodes_last(dst, 2), att)
         return _finish(self, *_attend(self, operator, src, edges, get_attention), h_dst, None)
 
@@ -190,8 +190,9 @@ def _attend(
     operator = partial(operator, graph=edges, negative_slope=slope, dropout=drop.p if drop.training else 0.0)
     if not attention:
         return operator(value=value), None
-    weights = weights_alone(operator, value).movedim(-2, 0).unsqueeze(-1).contiguous()
-    return weighted_sum(value, edges, weights.squeeze(-1).movedim(0, -2)), weights
+    out, weights = output_and_weights(operator, value)
+    weights = weights.movedim(-2, 0).unsqueeze(-1).contiguous()
+    return through_weights(out, weights.squeeze(-1).movedim(0, -2), value, edges), weights
 
 
 def _finish(layer: Any, out: Tensor, weights: Tensor | None, h_dst: Tensor, bias: Tensor | None) -> Any:

@@ -7,23 +7,36 @@ it, and a hook on it changes the gradients before it. Neither step makes a tenso
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from fastgat._torch import is_traced, is_transformed
 from fastgat.graph import Graph
 from fastgat.ops import aggregate
 
 
-def weights_alone(attention: Callable[..., Any], value: Tensor) -> Tensor:
-    """The weights `[..., E, H]` of `attention`, an operator that has all of its arguments but `value`."""
-    return attention(value=value.detach()[..., :0], return_attention=True)[1]
+def output_and_weights(attention: Callable[..., Any], value: Tensor) -> tuple[Tensor, Tensor]:
+    """The first step, by an operator that lacks only its `value`. The output has no gradient."""
+    out, weights = attention(value=value.detach(), return_attention=True)
+    return out.detach(), weights
 
 
-def weighted_sum(value: Tensor, graph: Graph, weights: Tensor) -> Tensor:
-    """Sum `value [..., N_src, H, D]` with `weights [..., E, H]` to `[..., N_dst, H, D]`."""
+def through_weights(out: Tensor, weights: Tensor, value: Tensor, graph: Graph) -> Tensor:
+    """`out [..., N_dst, H, D]` again, now as the sum of `value` with `weights [..., E, H]`."""
     by_head = aggregate(value.transpose(-2, -3), graph, "sum", edge_weight=weights.transpose(-1, -2))
-    return by_head.transpose(-2, -3).contiguous()
+    total = by_head.transpose(-2, -3).contiguous()
+    if not (is_traced(total, out) or is_transformed()):
+        # The two round differently, and asking for the weights should not change the output.
+        total.detach().copy_(out)
+    return total
 
 
-def for_each_head(att: Tensor, heads: int, width: int) -> Tensor:
-    """An attention vector as `[1, H, D]`. The stock layers broadcast it, so users assign other shapes."""
-    return att if att.shape == (1, heads, width) else att.expand(1, 1, heads, width).squeeze(0)
+def for_each_head(att: Tensor, shape: tuple[int, int], x: Tensor) -> Tensor:
+    """An attention vector as `[1, H, D]`, for the features `x`.
+
+    The stock layers broadcast and promote it. So users assign other shapes, and DGL makes it float32
+    whatever the default dtype.
+    """
+    if att.dtype != x.dtype:
+        att = att.to(torch.promote_types(att.dtype, x.dtype))
+    return att if att.shape == (1, *shape) else att.expand(1, 1, *shape).squeeze(0)

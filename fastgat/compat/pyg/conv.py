@@ -15,7 +15,7 @@ from fastgat.compat.parts import add_to, heads_of, scores_only, values_and_score
 from fastgat.compat.pyg.edges import Edges, attention_result, read_edges
 from fastgat.compat.pyg.stock import MessagePassingDropIn, needs_stock
 from fastgat.compat.pyg.version import wants_attention
-from fastgat.compat.weights import for_each_head, weighted_sum, weights_alone
+from fastgat.compat.weights import for_each_head, output_and_weights, through_weights
 from fastgat.graph import Graph
 from fastgat.nn.submodules import is_untouched
 from fastgat.ops import gat_attention, gatv2_attention
@@ -45,7 +45,10 @@ class GATConv(MessagePassingDropIn, pyg.GATConv):
         x_src, x_dst = _sides(x)
         skip = _skip(self, x_dst)
         lin, shape = self.lin, (self.heads, self.out_channels)
-        att_src, att_dst = for_each_head(self.att_src, *shape), for_each_head(self.att_dst, *shape)
+        att_src, att_dst = (
+            for_each_head(self.att_src, shape, x_src),
+            for_each_head(self.att_dst, shape, x_src),
+        )
         score_dst: Tensor | None = None
         if lin is not None and x_dst is x_src and (x is x_src or is_untouched(lin, pyg.Linear)):
             value, score_src, score_dst = values_and_scores(
@@ -59,7 +62,7 @@ class GATConv(MessagePassingDropIn, pyg.GATConv):
                 score_dst = scores_only(self.lin_dst if lin is None else lin, pyg.Linear, x_dst, att_dst)
         edge_score: Tensor | None = None
         if edges.attr is not None:
-            att_edge = for_each_head(self.att_edge, *shape)
+            att_edge = for_each_head(self.att_edge, shape, x_src)
             edge_score = scores_only(self.lin_edge, pyg.Linear, edges.attr, att_edge)
         operator = partial(gat_attention, score_src=score_src, score_dst=score_dst, edge_score=edge_score)
         return _attend(self, operator, value, edges, skip, att_src.dtype, attention)
@@ -89,7 +92,7 @@ class GATv2Conv(MessagePassingDropIn, pyg.GATv2Conv):
             return _run_stock(self, x, edge_index, edge_attr, return_attention_weights)
         skip = _skip(self, x_dst)
         shape = (self.heads, self.out_channels)
-        att = for_each_head(self.att, *shape).squeeze(0)
+        att = for_each_head(self.att, shape, x_src).squeeze(0)
         src = heads_of(self.lin_l, x_src, shape)
         dst = src if self.share_weights and isinstance(x, Tensor) else heads_of(self.lin_r, x_dst, shape)
         edge_feat = None if edges.attr is None else heads_of(self.lin_edge, edges.attr, shape)
@@ -142,8 +145,9 @@ def _attend(
     operator = partial(operator, graph=edges.graph, negative_slope=layer.negative_slope, dropout=dropout)
     if not attention:
         return _finish(layer, operator(value=value).to(dtype), skip)
-    pair, weights = attention_result(edges, weights_alone(operator, value).to(dtype), layer.add_self_loops)
-    return _finish(layer, weighted_sum(value, edges.graph, weights).to(dtype), skip), pair
+    out, weights = output_and_weights(operator, value)
+    pair, weights = attention_result(edges, weights.to(dtype), layer.add_self_loops)
+    return _finish(layer, through_weights(out, weights, value, edges.graph).to(dtype), skip), pair
 
 
 def _finish(layer: Any, out: Tensor, skip: Tensor | None) -> Tensor:

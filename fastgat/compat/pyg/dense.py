@@ -59,7 +59,7 @@ class DenseGATConv(DropIn, pyg.DenseGATConv):
             raise ValueError(f"adj has batch shape {list(graph.batch_shape)}, but x has {x.shape[0]} samples")
 
         shape = (self.heads, self.out_channels)
-        att = torch.cat([for_each_head(self.att_src, *shape), for_each_head(self.att_dst, *shape)])
+        att = torch.cat([for_each_head(self.att_src, shape, x), for_each_head(self.att_dst, shape, x)])
         value, score_src, score_dst = values_and_scores(self.lin, pyg.Linear, x, att)
         dropout = self.dropout if self.training else 0.0
         out = gat_attention(

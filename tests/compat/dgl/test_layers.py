@@ -153,9 +153,15 @@ def test_no_edges_or_no_nodes(dgl, make, nodes, attention):
     )
 
 
-def test_float64_as_the_default_dtype(dgl, make, float64_default):
-    for attention in FLAG:
-        assert_same_call(*make(), dgl.graph(edges(), num_nodes=9), leaf(9, 5), get_attention=attention)
+def test_float64_as_the_default_dtype(dgl, ours, name, float64_default):
+    theirs, mine = (getattr(module, name)(5, 4, 3, residual=True) for module in (dgl.nn, ours))
+    mine.load_state_dict(theirs.state_dict())
+    assert {p.dtype for p in mine.parameters()} == {torch.float32, torch.float64}
+    graph, feat = dgl.graph(edges(), num_nodes=9), leaf(9, 5)
+    for call in product(get_attention=FLAG, **({"edge_weight": [leaf(30)]} if name == "GATConv" else {})):
+        result = mine(graph, feat, **call)
+        assert kernel_calls(result) == 1
+        assert_close(result, theirs(graph, feat, **call), **EXACT)
 
 
 def test_the_returned_attention_is_on_the_path_to_the_output(dgl, make, name):

@@ -5,7 +5,7 @@ import torch
 from torch.testing import assert_close
 
 from fastgat import Graph
-from tests.compat.pyg.helpers import RESIDUAL, both_layers, make, ours, stock
+from tests.compat.pyg.helpers import RESIDUAL, VERSION, both_layers, make, ours, stock
 from tests.compat.twins import arguments, assert_same_call, assert_same_results, kernel_calls, product
 from tests.nn.helpers import EXACT, LargestFloat, leaf, random_edges
 
@@ -121,7 +121,7 @@ def test_edge_index_class(name, loops, order):
     expected, result = (
         layer(x, index, torch.ones(31, 2).double(), return_attention_weights=True) for layer in layers
     )
-    assert kernel_calls(result) == 1
+    assert kernel_calls(result) == (VERSION >= (2, 6) or not loops)
     assert type(result[1][0]) is EdgeIndex and result[1][0].sparse_size() == expected[1][0].sparse_size()
     assert_close(result, expected, **EXACT)
     assert_same_call(*layers, x, index, leaf(31, 2))
@@ -131,7 +131,7 @@ def test_edge_index_class(name, loops, order):
 def test_edge_index_class_counts_the_targets(loops):
     index = EdgeIndex(edges(9, 7), sparse_size=(9, 7))
     layers = make("GATConv", 5, 4, 3, add_self_loops=loops)
-    assert_same_call(*layers, (leaf(9, 5), None), index, fused=not loops)
+    assert_same_call(*layers, (leaf(9, 5), None), index, fused=VERSION >= (2, 6) and not loops)
 
 
 @both_layers
@@ -199,6 +199,12 @@ def test_the_returned_attention_is_on_the_path_to_the_output(name, loops, sparse
         found.append(torch.autograd.grad(out, [weights, x, *layer.parameters()], upstream))
     assert kernel_calls(out) == 1
     assert_close(found[1], found[0], **EXACT)
+
+
+@both_layers
+def test_asking_for_the_attention_leaves_the_output_as_it_is(name):
+    layer, x, index = getattr(ours, name)(8, 32, 2), torch.randn(9, 8), edges()
+    assert_close(layer(x, index, return_attention_weights=True)[0], layer(x, index), rtol=1e-5, atol=1e-8)
 
 
 def test_the_returned_attention_is_the_dropped_one_that_the_output_used():

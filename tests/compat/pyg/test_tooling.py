@@ -73,6 +73,8 @@ class Two(nn.Module):
 
 @both_layers
 def test_to_hetero_with_lazy_layers(name):
+    if VERSION < (2, 7) and not hasattr(torch.fx._symbolic_trace, "Union"):
+        pytest.skip("this PyG's to_hetero needs an older torch")
     x, edges = hetero_inputs()
     built, results = [], []
     for module in (stock, ours):
@@ -165,6 +167,7 @@ class Differences(ours.GATConv):
         return alpha.unsqueeze(-1) * (x_j - x_i)
 
 
+@pytest.mark.skipif(pyg.__version__ == "2.5.0", reason="it cannot build subclasses of its own layers")
 def test_subclasses_are_fused_unless_they_change_the_messages():
     theirs, (x, edges) = make("GATConv", 5, 4, 3)[0], inputs()
     renamed, differences = Renamed(5, 4, 3).double(), Differences(5, 4, 3).double()
@@ -303,6 +306,8 @@ def test_torch_export_takes_other_edges(name):
 
 @pytest.mark.parametrize("name", ours.__all__)
 def test_onnx_export_uses_standard_operators(name):
+    if VERSION < (2, 6) and name != "DenseGATConv":
+        pytest.skip("PyG 2.5's own layers cannot be exported")
     evaluator = pytest.importorskip("onnx.reference").ReferenceEvaluator
     theirs, mine = (layer.float().eval() for layer in make(name, 5, 4, 3))
     graph = torch.rand(1, 9, 9).round() if name == "DenseGATConv" else random_edges(9, 9, 30)
