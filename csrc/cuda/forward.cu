@@ -96,6 +96,7 @@ struct Forward : PassBase<typename V::T, Walk::kForward> {
   using S = Sum<typename V::T>;
   using Walker = Edges<V, Walk::kForward>;
   using State = StateOf<typename V::T>;
+  static constexpr int kMaxRegisters = registers_or(V::kPlain && V::kV2 && sizeof(typename V::T) == 4, 96);
   State state;
 
   FASTGAT_DEVICE void visit(const Walker& edges, const typename Walker::Batch& batch) {

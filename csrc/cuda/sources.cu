@@ -40,6 +40,7 @@ struct Sources : PassBase<typename V::T, Walk::kSources> {
   using S = Sum<T>;
   using Walker = Edges<V, Walk::kSources>;
   using State = SourceState<T, V::kV2>;
+  static constexpr int kMaxRegisters = registers_or(V::kPlain && !V::kV2 && sizeof(T) == 2, 128);
   State state;
   Wide<T> d_att;  // over all the items of this thread
 

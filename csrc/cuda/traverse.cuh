@@ -15,6 +15,12 @@
 
 namespace fastgat::cuda {
 
+// Left to choose, ptxas spills a few bytes of some variants to reach a round number of registers. They name a
+// limit that they fit in, with up to four edges in flight.
+constexpr int registers_or(bool would_spill, int enough) {
+  return kRegisters == 0 && kInFlight <= 4 && would_spill ? enough : kRegisters;
+}
+
 // What a pass does unless it says otherwise.
 template <class Stored, Walk kWhich>
 struct PassBase {
