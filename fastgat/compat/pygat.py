@@ -19,6 +19,7 @@ from fastgat._torch import Replicable
 from fastgat.backends.interface import Inputs
 from fastgat.backends.scores import ADDITIVE
 from fastgat.compat import pygat_parts as parts
+from fastgat.compat.drop_in import is_exporting_onnx
 from fastgat.compat.pygat_parts import attend_to_all
 from fastgat.graph import Graph, adjacency_graph
 from fastgat.graph.convert import empty_rows_graph
@@ -140,12 +141,20 @@ class GraphAttentionLayer(_Head):
 
     def forward(self, h: Tensor, adj: Any, *, return_attention: bool = False) -> Any:
         """Map `h [N, in_features]` to `[N, out_features]`."""
-        return self._attend_alone("h", h, adj, return_attention)
+        if not is_exporting_onnx():
+            return self._attend_alone("h", h, adj, return_attention)
+        # ONNX has none of our operators, so it gets the N×N form.
+        value = h @ self.W
+        scores = self._prepare_attentional_mechanism_input(value)
+        scores = scores.masked_fill(adj <= 0, torch.finfo(scores.dtype).min)
+        attention = F.dropout(scores.softmax(-1), self.dropout, self.training)
+        out = F.elu(attention @ value) if self.concat else attention @ value
+        return (out, attention.unsqueeze(-1)) if return_attention else out
 
     def _prepare_attentional_mechanism_input(self, Wh: Tensor) -> Tensor:
         """The scores `[..., N, N]`. They are built only if this method or `leakyrelu` has been changed."""
         width = self.out_features
-        return self.leakyrelu(Wh @ self.a[:width] + (Wh @ self.a[width:]).mT)
+        return self.leakyrelu(Wh @ self.a[:width] + (Wh @ self.a[width:]).transpose(-1, -2))
 
     def _has_stock_parts(self) -> bool:
         return keeps_method(self, GraphAttentionLayer, "_prepare_attentional_mechanism_input")
@@ -235,9 +244,8 @@ class SpGraphAttentionLayer(_Head):
         shape, width = torch.Size([len(rows)] * 2), rows.shape[1]
         scores = (rows @ self.a[0, :width])[edges[0]] + (rows @ self.a[0, width:])[edges[1]]
         scores = -self.leakyrelu(scores)
-        if (
-            self._has_stock_parts()
-        ):  # No code of the user's sees the weights, so they are kept from overflowing.
+        # Where no code of the user's sees the weights, they are kept from overflowing.
+        if self._has_stock_parts():
             top = scores.new_full(shape[:1], -torch.inf).scatter_reduce(0, edges[0], scores.detach(), "amax")
             scores = scores - top[edges[0]]
         weights = scores.exp().to(rows.dtype)
@@ -251,7 +259,7 @@ class SpGraphAttentionLayer(_Head):
 
 
 def _can_fuse(heads: Sequence[Any], kind: type[_Head]) -> bool:
-    if not all(is_untouched(head, kind) and head._is_fusable() for head in heads):
+    if is_exporting_onnx() or not all(is_untouched(head, kind) and head._is_fusable() for head in heads):
         return False
     traits = [(*head._settings(), head.W.shape) for head in heads]
     return all(other == traits[0] for other in traits[1:])
@@ -297,9 +305,8 @@ class _Model(Replicable):
         return (out, [attention, result[1]]) if return_attention else out
 
     def _adjust_replica(self, replica: Any, children: dict[str, Any]) -> None:
-        if isinstance(
-            self.attentions, list | tuple | parts.ReplicaHeads
-        ):  # A ModuleList is replicated itself.
+        # A ModuleList is replicated itself.
+        if isinstance(self.attentions, list | tuple | parts.ReplicaHeads):
             replica.attentions = parts.ReplicaHeads(self.attentions, children)
 
 

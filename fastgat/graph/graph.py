@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fastgat._runtime import describe
-from fastgat._torch import is_equal, is_exporting, is_known_equal, is_traced, is_transformed, pytree
+from fastgat._torch import is_exporting, is_known_equal, is_traced, is_transformed, pytree
 from fastgat.graph import cache, seal
 from fastgat.graph.adjacency import check_adjacency, sparse_edges
 from fastgat.graph.build import build
@@ -16,7 +16,6 @@ from fastgat.graph.edge_order import Lookalike
 from fastgat.graph.mask import Mask
 from fastgat.graph.packing import pack
 from fastgat.graph.structure import MAX_COUNT, Structure
-from fastgat.graph.traced import pack_mask_of_any_size
 
 FORMAT_VERSION = 2
 
@@ -65,7 +64,7 @@ class Graph:
         """
         check_adjacency(adj, "adj")
         graph = matrix_graph(adj, self_loops=self_loops, positive=False, additive=True, cached=False)
-        return finished(graph, is_equal(graph.num_src, graph.num_dst))
+        return finished(graph, False)  # a matrix may be square by chance
 
     @property
     def num_src(self) -> int:
@@ -251,8 +250,7 @@ def matrix_graph(adj: Any, *, self_loops: bool, positive: bool, additive: bool, 
     num_src, num_dst = _node_counts((adj.shape[-1], adj.shape[-2]))
     self_loops = bool(self_loops)
     if isinstance(adj, Tensor) and adj.layout == torch.strided:
-        packed = pack_mask_of_any_size if torch.jit.is_tracing() else pack
-        mask = Mask.from_bits(packed(adj.detach(), positive, additive, self_loops), num_src)
+        mask = Mask.from_bits(pack(adj.detach(), positive, additive, self_loops), num_src)
         return mask_graph(mask.knowing_its_loops() if self_loops else mask, self_loops)
     edges = sparse_edges(adj, positive, additive, loops_last=self_loops and not cached)
     graph = edge_graph(edges.edge_index, (num_src, num_dst), self_loops=self_loops, cached=cached)

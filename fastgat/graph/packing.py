@@ -31,6 +31,8 @@ def pack(adj: Tensor, positive: bool, additive: bool = False, loops: bool = Fals
     With `additive`, an additive mask is recognised, and its edges are the pairs that it allows. With `loops`,
     the diagonal is set here, since the cache could not follow compiled code's later steps back to `adj`.
     """
+    if torch.jit.is_tracing():  # it would record `pack_mask`'s number of columns as a constant
+        return pack_mask_of_any_size(adj.detach(), positive, additive, loops)
     if is_traced(adj) or is_transformed():
         return torch.ops.fastgat.pack_mask(adj.detach(), adj.shape[-1], positive, additive, loops)
     return _pack(adj, positive, additive, loops)
@@ -116,6 +118,13 @@ def pack_mask(
         raise ValueError(
             f"this program was recorded for an adjacency of {num_src} columns, got {describe(adj)}"
         )
+    return _pack(adj, positive, additive, loops)
+
+
+@torch.library.custom_op("fastgat::pack_mask_of_any_size", mutates_args=())
+def pack_mask_of_any_size(adj: Tensor, positive: bool, additive: bool, loops: bool) -> Tensor:
+    if adj.dim() < 2:
+        raise ValueError(f"this program was recorded for an adjacency, got shape {list(adj.shape)}")
     return _pack(adj, positive, additive, loops)
 
 

@@ -18,9 +18,7 @@ def targets_are_sources(x_src: Tensor, x_dst: Tensor, graph: Any) -> bool:
     """Whether the graph says so, or `x_dst` is the very memory of the first rows of `x_src`."""
     if x_dst is x_src:
         return True
-    # A mask may be square by chance.
-    is_square_mask = isinstance(graph, Graph) and graph.is_dense and graph.num_src == graph.num_dst
-    if isinstance(graph, Graph) and graph.targets_are_sources and not is_square_mask:
+    if isinstance(graph, Graph) and graph.targets_are_sources:
         return True
     if x_src.layout != torch.strided or x_dst.layout != torch.strided or x_src.shape[-1] != x_dst.shape[-1]:
         return False

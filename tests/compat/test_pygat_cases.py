@@ -120,3 +120,13 @@ def test_a_large_ring_needs_no_square_float_tensor(kind):
     with LargestFloat() as largest:
         model(x, adj).sum().backward()
     assert len(nodes) * 64 <= largest.numel < adj.numel() / 20
+
+
+def test_the_dense_model_exports_to_onnx(tmp_path):
+    reference = pytest.importorskip("onnx.reference")
+    model, x, adj = pygat.GAT(4, 3, 2, 0.5, 0.2, 2).eval(), torch.randn(6, 4), torch.rand(6, 6).round()
+    adj[0] = 0
+    path = str(tmp_path / "model.onnx")
+    torch.onnx.export(model, (x, adj.t()), path, input_names=["x", "adj"], dynamo=False)
+    (out,) = reference.ReferenceEvaluator(path).run(None, {"x": x.numpy(), "adj": adj.numpy()})
+    torch.testing.assert_close(torch.from_numpy(out), model(x, adj))

@@ -82,8 +82,8 @@ def test_which_graphs_have_their_targets_among_their_sources():
     edges = torch.tensor(EDGES)
     whole, two_sides = Graph.from_edge_index(edges, 4), Graph.from_edge_index(edges, (4, 4))
     blocks = [next(iter(NeighborLoader(whole, [2], [0], num_workers=n))).blocks[0] for n in (0, 1)]
-    same = [whole, sample_neighbors(whole, 1), Graph.from_adjacency(ADJ[:, :3]), *blocks]
-    unrelated = [two_sides, sample_neighbors(two_sides, 1), Graph.from_adjacency(ADJ.to_sparse())]
+    same = [whole, sample_neighbors(whole, 1), *blocks]
+    unrelated = [two_sides, sample_neighbors(two_sides, 1), Graph.from_adjacency(ADJ[:, :3].to_sparse())]
     for trip in (
         lambda graph: graph,
         lambda graph: graph.to("meta"),
@@ -91,7 +91,7 @@ def test_which_graphs_have_their_targets_among_their_sources():
         lambda graph: adjacency_graph(graph, graph.num_src, graph.num_dst, self_loops=True),
         through_torch_save,
     ):
-        assert [trip(graph).targets_are_sources for graph in same + unrelated] == [True] * 5 + [False] * 3
+        assert [trip(graph).targets_are_sources for graph in same + unrelated] == [True] * 4 + [False] * 3
 
 
 def test_format_1_kept_no_note_of_the_two_sides():

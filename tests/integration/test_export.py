@@ -119,7 +119,7 @@ def test_a_trace_follows_new_edges_and_draws_new_dropout(name, form):
 @every_subject
 @pytest.mark.parametrize("nodes", [6, 40])
 def test_a_trace_takes_another_number_of_nodes(name, form, nodes):
-    subject = make_subject(name, 0.0)
+    subject = make_subject(name)
     traced = torch.jit.trace(subject, make_inputs(form), check_trace=False)
     assert_same_as_eager(traced, subject, make_inputs(form, nodes))
 

@@ -29,6 +29,7 @@ def forms(num_src, num_dst):
         adj,
         adj.to_sparse(),
         Graph.from_adjacency(adj),
+        Graph.from_adjacency(adj.to_sparse()),
     )
 
 
