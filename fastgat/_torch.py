@@ -61,9 +61,16 @@ def is_transformed() -> bool:
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
+def _dynamo_translator() -> Any:
+    """What is tracing this thread's Python code, or None."""
+    state = getattr(sys.modules.get("torch._dynamo.symbolic_convert"), "tls", None)
+    return getattr(state, "current_tx", None)
+
+
+@constant_when_compiled
 def is_exporting() -> bool:
-    """`torch.compiler.is_exporting`, which older releases make true under `torch.compile` as well."""
-    return torch.compiler._is_exporting_flag
+    """Traced, `torch.compiler.is_exporting` is true under `torch.compile` too in older releases."""
+    return torch.compiler.is_exporting() or bool(getattr(_dynamo_translator(), "export", False))
 
 
 def is_equal(first: int, second: int) -> bool:
@@ -84,11 +91,8 @@ def new_dynamic_size() -> int:
     """In a fake kernel, a size that depends on data. `fullgraph=True` allows one, as it does from 2.10 on."""
     context = torch.library.get_ctx()
     shapes = context._shape_env
-    if _BEFORE_2_10 and shapes is not None and not shapes.allow_dynamic_output_shape_ops:
-        from torch._dynamo.symbolic_convert import tls
-
-        if getattr(getattr(tls, "current_tx", None), "one_graph", False):
-            shapes.settings = dataclasses.replace(shapes.settings, allow_dynamic_output_shape_ops=True)
+    if _BEFORE_2_10 and shapes is not None and getattr(_dynamo_translator(), "one_graph", False):
+        shapes.settings = dataclasses.replace(shapes.settings, allow_dynamic_output_shape_ops=True)
     return context.new_dynamic_size()
 
 
