@@ -139,7 +139,7 @@ class GraphAttentionLayer(_Head):
         nn.init.xavier_uniform_(self.a, gain=_GAIN)
         self.leakyrelu = nn.LeakyReLU(self.alpha)
 
-    def forward(self, h: Tensor, adj: Any, *, return_attention: bool = False) -> Any:
+    def forward(self, h: Tensor, adj: Any, return_attention: bool = False) -> Any:
         """Map `h [N, in_features]` to `[N, out_features]`."""
         if not is_exporting_onnx():
             return self._attend_alone("h", h, adj, return_attention)
@@ -222,7 +222,7 @@ class SpGraphAttentionLayer(_Head):
         self.leakyrelu = nn.LeakyReLU(self.alpha)
         self.special_spmm = SpecialSpmm()
 
-    def forward(self, input: Tensor, adj: Any, *, return_attention: bool = False) -> Any:
+    def forward(self, input: Tensor, adj: Any, return_attention: bool = False) -> Any:
         """Map `input [N, in_features]` to `[N, out_features]`."""
         return self._attend_alone("input", input, adj, return_attention)
 
@@ -280,7 +280,7 @@ class _Model(Replicable):
             self.add_module(f"attention_{index}", head)
         self.out_att = self._kind(nhid * nheads, nclass, dropout, alpha, concat=False)
 
-    def forward(self, x: Tensor, adj: Any, *, return_attention: bool = False) -> Any:
+    def forward(self, x: Tensor, adj: Any, return_attention: bool = False) -> Any:
         """Map `x [N, nfeat]` to log-probabilities `[N, nclass]`, and on request each layer's attention."""
         heads, out_att = self.attentions, self.out_att
         asked = {"return_attention": True} if return_attention else {}
