@@ -52,21 +52,21 @@ def test_the_module_is_instrumented_and_tensors_have_guards():
 
 @emulated
 def test_a_failed_launch_raises(target, monkeypatch):
-    monkeypatch.setattr(cuda, "current_stream", lambda device: 0)
+    monkeypatch.setattr(cuda.launch, "current_cuda_stream", lambda device: 0)
     with pytest.raises(RuntimeError, match="could not launch a CUDA kernel: invalid resource handle"):
         make_problem(random_graph())()
 
 
 @emulated
 def test_running_out_of_scratch_raises_torchs_error(target, monkeypatch):
-    allocate = cuda.fused.allocate
+    allocate = cuda.launch.fused.allocate
 
     def results_only(like, shape, *rest):
         if len(shape) == 1:
             raise torch.OutOfMemoryError
         return allocate(like, shape, *rest)
 
-    monkeypatch.setattr(cuda.fused, "allocate", results_only)
+    monkeypatch.setattr(cuda.launch.fused, "allocate", results_only)
     with pytest.raises(torch.OutOfMemoryError):
         make_problem(hub_graph([200], 5))()
 
