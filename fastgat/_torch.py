@@ -87,7 +87,7 @@ def is_known_equal(first: int, second: int) -> bool:
     return statically_known_true(first == second)
 
 
-def new_dynamic_size() -> int:
+def new_dynamic_size() -> torch.SymInt:
     """In a fake kernel, a size that depends on data. `fullgraph=True` allows one, as it does from 2.10 on."""
     context = torch.library.get_ctx()
     shapes = context._shape_env

@@ -53,7 +53,7 @@ def exact_inputs(tensors: Sequence[Any], inputs: Sequence[Any], receipt: Receipt
     """Inputs that were one tensor are so again, which lets a kernel read it once."""
     pairs = list(zip(receipt.places, inputs, strict=True))
     exact = {place: tensors[place].view(t.dtype) for place, t in pairs if place is not None}
-    return [exact.get(place, t) for place, t in pairs]
+    return [t if place is None else exact[place] for place, t in pairs]
 
 
 def raise_changed(saved: object, returned: object) -> None:
