@@ -126,7 +126,7 @@ class Mask(Record):
         if self.is_all_pairs:
             return bits.new_ones((), dtype=torch.bool).expand(*bits.shape[:-1], self.num_src)
         column = torch.arange(self.num_src, dtype=torch.int32, device=bits.device)
-        return (bits.index_select(-1, column >> 5) >> (column & 31)) & 1 != 0
+        return (bits.index_select(-1, column.long() >> 5) >> (column & 31)) & 1 != 0
 
     def edge_index(self) -> Tensor:
         """The edges [2, E], row by row, with each sample's nodes numbered after the one before."""
