@@ -3,12 +3,15 @@
 from dataclasses import dataclass, field, replace
 from unittest import mock
 
+import pytest
 import torch
 
 import fastgat
 from fastgat import Graph
 from fastgat.ops.dropout import draw_seed
 
+SCORES = ("gat", "gatv2")
+every_score = pytest.mark.parametrize("score", SCORES)
 DTYPES = [torch.float32, torch.float64, torch.float16, torch.bfloat16]
 TERMS = ("edge_term", "edge_bias", "edge_weight")
 # A few roundings, relative to a tensor's largest entry. Sums in float64 are only reordered.
@@ -63,7 +66,7 @@ class Problem:
 
 
 def make_problem(
-    graph, heads=3, width=5, *, v2=False, channels=None, terms=(), batch=(), dtype=torch.float32, **options
+    graph, heads=3, width=5, *, score="gat", channels=None, terms=(), batch=(), dtype=torch.float32, **options
 ):
     """With `channels`, GATv2 has a `value` of its own."""
 
@@ -72,7 +75,7 @@ def make_problem(
 
     src, dst = (*batch, graph.num_src, heads), (*batch, graph.num_dst, heads)
     edges = (*batch, *((graph.num_dst, graph.num_src) if graph.is_dense else (graph.num_edges,)), heads)
-    if v2:
+    if score == "gatv2":
         size = width if channels is None else channels
         att = normal(heads, size) / max(size, 1) ** 0.5
         tensors = {"x_src": normal(*src, size), "x_dst": normal(*dst, size), "att": att}

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastgat._runtime import addressable, cpu_module, is_addressable
+from fastgat._runtime import addressable, is_addressable
+from fastgat.backends import memory
 from fastgat.backends.interface import Call, Inputs, Kernels, Saving, sum_dtype
 from fastgat.backends.router import route
 from fastgat.backends.scores import SCORES
 
-_HUGE_PAGE = 2 << 20
 _PER_EDGE = Inputs._fields.index("edge_term")  # the first of the inputs that have a row for each edge
 
 Tensors = tuple[Tensor | None, ...]
@@ -25,10 +25,10 @@ def forward(call: Call, saving: Saving) -> tuple[Tensors, Tensors]:
     value, num_dst = inputs.value, structure.num_dst
     *batch, _, heads, width = value.shape
     dtype = value.dtype
-    out = allocate(value, (*batch, num_dst, heads, width), dtype)
+    out = memory.allocate(value, (*batch, num_dst, heads, width), dtype)
     stats = sums = attention = None
     if saving or options.return_attention:
-        stats = allocate(value, (*batch, num_dst, 2, heads), sum_dtype(dtype))
+        stats = memory.allocate(value, (*batch, num_dst, 2, heads), sum_dtype(dtype))
     call = Call(inputs, structure, options, seed, stats)
     if (
         saving is Saving.ALL
@@ -36,13 +36,15 @@ def forward(call: Call, saving: Saving) -> tuple[Tensors, Tensors]:
         and not options.return_attention
         and kernels.saves_sums(call)
     ):
-        sums = allocate(value, (*batch, num_dst, 2, heads * width), torch.float32)
+        sums = memory.allocate(value, (*batch, num_dst, 2, heads * width), torch.float32)
         call = Call(inputs, structure, options, seed, stats, sums)
     has_work = out.numel() > 0
     if has_work:
         kernels.forward(call, out)
     if options.return_attention:
-        attention = allocate(value, (*batch, call.num_edge_ids(), heads), sum_dtype(dtype), options.is_dense)
+        attention = memory.allocate(
+            value, (*batch, call.num_edge_ids(), heads), sum_dtype(dtype), options.is_dense
+        )
         if has_work:
             kernels.weights(call, attention)
         attention = attention.to(dtype)
@@ -59,7 +61,9 @@ def backward(call: Call, saved: Sequence[Any], upstream: Sequence[Any], needed: 
     wide = sum_dtype(value.dtype)
     has_work = stats.numel() > 0
 
-    grads: Any = [t if t is None else allocate(t, t.shape, t.dtype, not has_work) for t in inputs[:_PER_EDGE]]
+    grads: Any = [
+        t if t is None else memory.allocate(t, t.shape, t.dtype, not has_work) for t in inputs[:_PER_EDGE]
+    ]
     views = grads + [None] * (len(inputs) - _PER_EDGE)
     grads = views.copy()
     for i in () if inputs.is_plain() else range(_PER_EDGE, len(inputs)):
@@ -68,10 +72,10 @@ def backward(call: Call, saved: Sequence[Any], upstream: Sequence[Any], needed: 
             continue
         if is_tiled:
             shape = (*original.shape[:-1], tensor.shape[-1]) if _has_width(call, i) else original.shape
-            grads[i] = allocate(tensor, shape, wide, zeroed=True)
+            grads[i] = memory.allocate(tensor, shape, wide, zeroed=True)
             views[i] = grads[i].expand_as(tensor)
         else:
-            grads[i] = views[i] = allocate(
+            grads[i] = views[i] = memory.allocate(
                 tensor, tensor.shape, tensor.dtype, options.is_dense or not has_work
             )
 
@@ -100,38 +104,6 @@ def shapes(call: Call) -> list[tuple[tuple[int, ...], torch.dtype] | None]:
     return [((*batch, num_dst, heads, width), value.dtype), attention, stats, None]
 
 
-def allocate(like: Tensor, shape: Sequence[int], dtype: torch.dtype, zeroed: bool = False) -> Tensor:
-    """Every result is made here, so that tests can fill it with NaN first."""
-    # Sizes given one by one are parsed faster than a sequence.
-    tensor = like.new_empty(*shape) if dtype is like.dtype else like.new_empty(*shape, dtype=dtype)
-    if tensor.nbytes > _HUGE_PAGE and tensor.is_cpu and cpu_module:
-        cpu_module.prefer_huge_pages(tensor.data_ptr(), tensor.nbytes)
-    return tensor.zero_() if zeroed else tensor
-
-
-def ordered_sum(tensor: Tensor, dim: int) -> Tensor:
-    """A sum that keeps `dim` and, unlike torch's, adds in the same order at any thread count."""
-    if tensor.shape[dim] == 0:
-        return tensor.sum(dim, keepdim=True)
-    while (size := tensor.shape[dim]) > 1:
-        half = size // 2
-        folded = tensor.narrow(dim, 0, half).to(sum_dtype(tensor.dtype)) + tensor.narrow(dim, half, half)
-        if size % 2:
-            folded.narrow(dim, 0, 1).add_(tensor.narrow(dim, size - 1, 1))
-        tensor = folded
-    return tensor
-
-
-def aligned(tensor: Tensor, alignment: int, row_axes: int) -> Tensor:
-    """The tensor, or a copy if some row starts off the alignment. The axes before `row_axes` pick a row."""
-    if alignment == 1:
-        return tensor
-    offsets, size = tensor.data_ptr(), tensor.itemsize
-    for stride in tensor.stride()[:row_axes]:
-        offsets |= stride * size
-    return tensor.clone(memory_format=torch.contiguous_format) if offsets % alignment else tensor
-
-
 def _lay_out(kernels: Kernels, call: Call) -> Inputs:
     """The inputs as `Call` describes them. Those that already are so stay the same objects."""
     given = call.inputs
@@ -144,7 +116,9 @@ def _lay_out(kernels: Kernels, call: Call) -> Inputs:
         src = _zeros(value, value.shape[-3]) if src is None else _numbers(src, dtype)
         dst = _zeros(value, call.structure.num_dst) if dst is None else _numbers(dst, dtype)
     if att is not None:
-        att = addressable(_pad(att if att.dtype is dtype else att.to(dtype), src.shape[-1])).contiguous()
+        att = addressable(
+            memory.pad(att if att.dtype is dtype else att.to(dtype), src.shape[-1])
+        ).contiguous()
         att = att.clone() if att.data_ptr() % kernels.alignment else att
     if not given.is_plain():
         shape = (*value.shape[:-3], call.num_edge_ids(), value.shape[-2])
@@ -168,8 +142,10 @@ def _features(kernels: Kernels, tensor: Tensor) -> Tensor:
     width = kernels.padded_width(given, tensor.dtype)
     if width == given and tensor.is_contiguous() and is_addressable(tensor, alignment):
         return tensor
-    tensor = addressable(_pad(tensor, width))
-    return aligned(tensor if tensor.stride()[-2:] == (width, 1) else tensor.contiguous(), alignment, -2)
+    tensor = addressable(memory.pad(tensor, width))
+    return memory.aligned(
+        tensor if tensor.stride()[-2:] == (width, 1) else tensor.contiguous(), alignment, -2
+    )
 
 
 def _numbers(tensor: Tensor, dtype: torch.dtype) -> Tensor:
@@ -188,11 +164,6 @@ def _zeros(value: Tensor, nodes: int) -> Tensor:
     return value.new_zeros((), dtype=sum_dtype(value.dtype)).expand(*value.shape[:-3], nodes, value.shape[-2])
 
 
-def _pad(tensor: Tensor, width: int) -> Tensor:
-    missing = width - tensor.shape[-1]
-    return torch.nn.functional.pad(tensor, (0, missing)) if missing else tensor
-
-
 def _unpad(tensor: Tensor, like: Tensor) -> Tensor:
     width = like.shape[-1]
     return tensor if tensor.shape[-1] == width else torch.narrow_copy(tensor, -1, 0, width)
@@ -203,6 +174,6 @@ def _fold(grad: Tensor, given: Tensor) -> Tensor:
     if grad.shape != given.shape:
         for dim, size in enumerate((1,) * (grad.dim() - given.dim()) + given.shape):
             if size == 1:
-                grad = ordered_sum(grad, dim)
+                grad = memory.ordered_sum(grad, dim)
         grad = grad.reshape(given.shape)
     return grad if grad.dtype == given.dtype else grad.to(given.dtype)

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fastgat._runtime import addressable
-from fastgat.backends import fused, selection
+from fastgat.backends import memory, selection
 from fastgat.backends.interface import AggregateCall, Backend, Gather, Saving, sum_dtype
 from fastgat.graph.mask import Mask
 from fastgat.graph.structure import Structure
@@ -21,7 +21,7 @@ def forward(call: AggregateCall, saving: Saving) -> tuple[tuple[Tensor], tuple[T
     shape = (*value.shape[:-2], structure.num_dst, value.shape[-1])
     rows = _rows(structure)
     features = _features(kernels, value, structure)
-    out = fused.allocate(value, (*features.shape[:-2], rows.num_dst, features.shape[-1]), value.dtype)
+    out = memory.allocate(value, (*features.shape[:-2], rows.num_dst, features.shape[-1]), value.dtype)
     winner = torch.empty_like(out, dtype=torch.int32) if saving and reduce == "max" else None
     if out.numel():
         messages = Gather(rows.by_dst, reduce, features, _weight(weight, features, structure), None, None)
@@ -40,25 +40,28 @@ def backward(
     *batch, _, width = features.shape
     scale = rows.by_dst.ptr.diff().clamp_(min=1).to(dtype).reciprocal_() if reduce == "mean" else None
     if winner is not None:
-        winner = addressable(_padded(_joined(winner, structure), width, -1)).contiguous()
-        winner = fused.aligned(winner, kernels.GENERAL.alignment, 0)
+        winner = _joined(winner, structure)
+        if width > winner.shape[-1]:
+            winner = F.pad(winner, (0, width - winner.shape[-1]), value=-1)
+        winner = addressable(winner).contiguous()
+        winner = memory.aligned(winner, kernels.GENERAL.alignment, 0)
     messages = Gather(rows.by_src, "sum", features, None, scale, winner)
     d_value = d_weight = None
     if needed[0]:
-        d_value = fused.allocate(d_out, (*batch, rows.num_src, width), d_out.dtype)
+        d_value = memory.allocate(d_out, (*batch, rows.num_src, width), d_out.dtype)
         if d_value.numel():
             kernels.gather(messages._replace(weight=_weight(weight, features, structure)), d_value, None)
         d_value = _restored(d_value, (*d_out.shape[:-2], structure.num_src, d_out.shape[-1]))
     if needed[1]:
         assert weight is not None
-        dots = fused.allocate(d_out, (*batch, rows.num_edges), dtype)
+        dots = memory.allocate(d_out, (*batch, rows.num_edges), dtype)
         if dots.numel():
             kernels.edge_dots(messages, _features(kernels, value, structure), dots)
         if isinstance(structure, Mask):
             pairs = dots.new_zeros((*d_out.shape[:-2], weight.shape[-1]))
             dots = _by_pair(pairs, structure).index_copy_(-1, _pair_ids(structure), dots).view(pairs.shape)
         if dots.dim() > weight.dim():
-            dots = fused.ordered_sum(dots, 0).squeeze(0)
+            dots = memory.ordered_sum(dots, 0).squeeze(0)
         d_weight = dots.to(weight.dtype)
     return d_value, d_weight
 
@@ -80,10 +83,7 @@ def _joined(tensor: Tensor, structure: Structure | Mask) -> Tensor:
 
 
 def _features(kernels: Backend, tensor: Tensor, structure: Structure | Mask) -> Tensor:
-    width = kernels.GENERAL.padded_width(tensor.shape[-1], tensor.dtype)
-    tensor = addressable(_padded(_joined(tensor, structure), width, 0))
-    tensor = tensor if tensor.stride(-1) == 1 else tensor.clone(memory_format=torch.contiguous_format)
-    return fused.aligned(tensor, kernels.GENERAL.alignment, -1)
+    return memory.feature_rows(kernels.GENERAL, _joined(tensor, structure))
 
 
 def _weight(weight: Tensor | None, features: Tensor, structure: Structure | Mask) -> Tensor | None:
@@ -101,10 +101,6 @@ def _by_pair(weight: Tensor, mask: Mask) -> Tensor:
 def _pair_ids(mask: Mask) -> Tensor:
     src, dst = mask.structure().edge_index().long()
     return dst * mask.num_src + src % max(mask.num_src, 1)
-
-
-def _padded(tensor: Tensor, width: int, fill: int) -> Tensor:
-    return tensor if tensor.shape[-1] == width else F.pad(tensor, (0, width - tensor.shape[-1]), value=fill)
 
 
 def _restored(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:

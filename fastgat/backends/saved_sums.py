@@ -9,7 +9,7 @@ import math
 import torch
 from torch import Tensor
 
-from fastgat.backends import fused
+from fastgat.backends import memory
 from fastgat.backends.interface import Call, Inputs, Kernels
 
 # Writing and reading saved sums moves 16 bytes for each element of the output. They pay where the walk that
@@ -37,8 +37,8 @@ def with_saved_sums(general: Kernels, max_head_bytes: float = math.inf) -> Kerne
         if call.sums is None:
             # A compiled forward saves none. Finding them again gives its gradients an eager call's bits.
             *nodes, heads, width = d_out.shape
-            call = call._replace(sums=fused.allocate(d_out, (*nodes, 2, heads * width), torch.float32))
-            general.forward(call._replace(stats=None), fused.allocate(d_out, d_out.shape, d_out.dtype))
+            call = call._replace(sums=memory.allocate(d_out, (*nodes, 2, heads * width), torch.float32))
+            general.forward(call._replace(stats=None), memory.allocate(d_out, d_out.shape, d_out.dtype))
         general.backward(call, d_out, d_attention, grads)
 
     return dataclasses.replace(general, backward=backward, applies=sums_pay, saves_sums=lambda call: True)

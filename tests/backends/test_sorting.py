@@ -6,7 +6,7 @@ from torch.testing import assert_close
 
 import fastgat
 from fastgat import Graph
-from fastgat.backends import fused, sorting
+from fastgat.backends import memory, sorting
 from fastgat.backends.interface import Call, Inputs, Options
 from fastgat.backends.sorting import scan
 from fastgat.graph.mask import Mask
@@ -18,14 +18,14 @@ DEVICES = ["cpu", *["cuda"] * torch.cuda.is_available()]
 @pytest.fixture
 def sorts(monkeypatch):
     """Lists the sorts that are made. Fresh results are full of NaN."""
-    made, sides, allocate = [], sorting._Sides, fused.allocate
+    made, sides, allocate = [], sorting._Sides, memory.allocate
     monkeypatch.setattr(sorting, "_Sides", lambda *given: made.append(1) or sides(*given))
 
     def poisoned(like, shape, dtype, zeroed=False):
         tensor = allocate(like, shape, dtype, zeroed)
         return tensor if zeroed else tensor.fill_(torch.nan)
 
-    monkeypatch.setattr(fused, "allocate", poisoned)
+    monkeypatch.setattr(memory, "allocate", poisoned)
     return made
 
 
@@ -181,7 +181,7 @@ def test_a_full_mask_on_the_cpu_is_sorted_and_one_with_a_hole_is_not(monkeypatch
         {"dropout": 0.3},
         {"negative_slope": 1.5},
         {"return_attention": True},
-        {"v2": True},
+        {"score": "gatv2"},
         *({"terms": (term,)} for term in ("edge_term", "edge_bias", "edge_weight")),
     ],
     ids=str,

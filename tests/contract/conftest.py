@@ -14,7 +14,7 @@ import pytest
 import torch
 
 import fastgat
-from fastgat.backends import cpu, fused
+from fastgat.backends import cpu, memory
 from fastgat.graph import cache, plan
 from tests.cuda import emulate
 
@@ -65,12 +65,12 @@ def target(request, monkeypatch):
     if target.is_emulated:
         plan_as_on_a_gpu(target, request, monkeypatch)
 
-    allocate = fused.allocate
+    allocate = memory.allocate
 
     def poisoned(like, shape, dtype, zeroed=False):
         tensor = allocate(like, shape, dtype, zeroed)
         return tensor if zeroed else tensor.fill_(torch.nan)
 
-    monkeypatch.setattr(fused, "allocate", poisoned)
+    monkeypatch.setattr(memory, "allocate", poisoned)
     with fastgat.use_backend(backend), cpu.use_instruction_set(isa) if isa else contextlib.nullcontext():
         yield target

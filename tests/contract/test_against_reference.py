@@ -11,43 +11,43 @@ from tests.problems import (
     TERMS,
     Problem,
     assert_matches_reference,
+    every_score,
     hub_graph,
     make_problem,
     random_graph,
 )
 
-both_scores = pytest.mark.parametrize("v2", [False, True], ids=["gat", "gatv2"])
 all_dtypes = pytest.mark.parametrize("dtype", DTYPES, ids=str)
 SHAPES = [(8, 8), (8, 32), (1, 7), (3, 20), (6, 121), (4, 256), (1, 1), (16, 16), (11, 3), (2, 32)]
 
 
-@both_scores
+@every_score
 @pytest.mark.parametrize(("heads", "width"), SHAPES)
-def test_any_heads_and_width(target, v2, heads, width):
-    assert_matches_reference(make_problem(random_graph(device=target.device), heads, width, v2=v2))
+def test_any_heads_and_width(target, score, heads, width):
+    assert_matches_reference(make_problem(random_graph(device=target.device), heads, width, score=score))
 
 
-@both_scores
+@every_score
 @all_dtypes
 @pytest.mark.parametrize(("heads", "width"), [(8, 8), (2, 32), (3, 20)])
-def test_every_dtype_with_dropout(target, v2, dtype, heads, width):
+def test_every_dtype_with_dropout(target, score, dtype, heads, width):
     graph = random_graph(device=target.device)
-    assert_matches_reference(make_problem(graph, heads, width, v2=v2, dtype=dtype, dropout=0.6))
+    assert_matches_reference(make_problem(graph, heads, width, score=score, dtype=dtype, dropout=0.6))
 
 
-@both_scores
+@every_score
 @all_dtypes
-def test_all_edge_terms_and_returned_attention(target, v2, dtype):
+def test_all_edge_terms_and_returned_attention(target, score, dtype):
     graph = random_graph(device=target.device)
     options = {"terms": TERMS, "dropout": 0.3, "return_attention": True}
-    assert_matches_reference(make_problem(graph, 3, 10, v2=v2, channels=19, dtype=dtype, **options))
+    assert_matches_reference(make_problem(graph, 3, 10, score=score, channels=19, dtype=dtype, **options))
 
 
-@both_scores
+@every_score
 @pytest.mark.parametrize("term", [*TERMS, "return_attention"])
-def test_each_edge_term_alone(target, v2, term):
+def test_each_edge_term_alone(target, score, term):
     options = {"return_attention": True} if term == "return_attention" else {"terms": [term]}
-    assert_matches_reference(make_problem(random_graph(device=target.device), 8, 8, v2=v2, **options))
+    assert_matches_reference(make_problem(random_graph(device=target.device), 8, 8, score=score, **options))
 
 
 @pytest.mark.parametrize("absent", [["score_src"], ["score_dst"], ["score_src", "score_dst"]], ids="+".join)
@@ -57,10 +57,10 @@ def test_scores_may_be_none(target, absent):
     assert_matches_reference(problem)
 
 
-@both_scores
+@every_score
 @pytest.mark.parametrize("slope", [0.0, -0.5, 1.0, 2.5])
-def test_any_slope_also_at_zero(target, v2, slope):
-    problem = make_problem(random_graph(device=target.device), v2=v2, negative_slope=slope)
+def test_any_slope_also_at_zero(target, score, slope):
+    problem = make_problem(random_graph(device=target.device), score=score, negative_slope=slope)
     problem.tensors = {name: tensor.round() for name, tensor in problem.tensors.items()}  # many z are 0
     assert_matches_reference(problem)
 
@@ -73,13 +73,13 @@ def test_scores_in_the_thousands(target, heads):
     assert_matches_reference(problem)
 
 
-@both_scores
+@every_score
 @pytest.mark.parametrize("variant", ["plain", "everything", "half"])
-def test_hubs_of_targets_and_sources(target, v2, variant):
+def test_hubs_of_targets_and_sources(target, score, variant):
     graph = hub_graph([1100] if target.is_slow else [2040, 2100, 5000], 9, target.device)
     everything = {"terms": TERMS, "dropout": 0.3, "return_attention": True, "batch": (2,), "heads": 3}
     options = {"plain": {"heads": 8, "width": 8}, "everything": everything, "half": {"dtype": torch.float16}}
-    assert_matches_reference(make_problem(graph, v2=v2, **options[variant]))
+    assert_matches_reference(make_problem(graph, score=score, **options[variant]))
 
 
 @pytest.mark.native
@@ -99,34 +99,36 @@ def test_a_hub_whose_first_chunks_are_masked(target):
     assert_matches_reference(problem)
 
 
-@both_scores
+@every_score
 @pytest.mark.parametrize("batch", [(1,), (3,), (2, 1, 2)], ids=str)
-def test_leading_dimensions(target, v2, batch):
+def test_leading_dimensions(target, score, batch):
     graph = random_graph(5, 4, 13, target.device)
-    assert_matches_reference(make_problem(graph, v2=v2, batch=batch, dropout=0.5, return_attention=True))
+    assert_matches_reference(
+        make_problem(graph, score=score, batch=batch, dropout=0.5, return_attention=True)
+    )
 
 
-@both_scores
-def test_edge_terms_shared_by_samples_or_heads(target, v2):
-    problem = make_problem(random_graph(5, 4, 13, target.device), v2=v2, batch=(2, 3), terms=TERMS)
-    tensors, term = problem.tensors, "edge_feat" if v2 else "edge_score"
+@every_score
+def test_edge_terms_shared_by_samples_or_heads(target, score):
+    problem = make_problem(random_graph(5, 4, 13, target.device), score=score, batch=(2, 3), terms=TERMS)
+    tensors, term = problem.tensors, "edge_feat" if score == "gatv2" else "edge_score"
     tensors[term] = tensors[term][0, 0, :, :1]
     tensors["edge_bias"] = tensors["edge_bias"][:, :1]
     tensors["edge_weight"] = tensors["edge_weight"][:1, :1, :, :1]
     assert_matches_reference(problem)
 
 
-@both_scores
-def test_dense_graphs_take_dense_edge_terms(target, v2):
+@every_score
+def test_dense_graphs_take_dense_edge_terms(target, score):
     graph = Graph.from_adjacency((torch.rand(6, 9) < 0.4).to(target.device), self_loops=True)
     options = {"terms": TERMS, "dropout": 0.4, "return_attention": True, "batch": (2,)}
-    assert_matches_reference(make_problem(graph, v2=v2, **options))
+    assert_matches_reference(make_problem(graph, score=score, **options))
 
 
-@both_scores
-def test_no_graph_means_all_pairs(target, v2):
+@every_score
+def test_no_graph_means_all_pairs(target, score):
     complete = Graph.from_adjacency(torch.ones(4, 6, device=target.device))
-    problem = make_problem(complete, v2=v2, dropout=0.4)
+    problem = make_problem(complete, score=score, dropout=0.4)
     all_pairs = Problem(None, problem.tensors, problem.options)
     assert_matches_reference(all_pairs)
     torch.testing.assert_close(all_pairs.differentiate(), problem.differentiate())
@@ -159,17 +161,19 @@ def negated_view(t):
 LAYOUTS = [transposed, with_gaps, wide_rows, misaligned, expanded, negated_view]
 
 
-@both_scores
+@every_score
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_any_strides(target, v2, layout):
-    problem = make_problem(random_graph(device=target.device), 8, 8, v2=v2, terms=["edge_bias"] * v2)
+def test_any_strides(target, score, layout):
+    problem = make_problem(
+        random_graph(device=target.device), 8, 8, score=score, terms=["edge_bias"] * (score != "gat")
+    )
     problem.tensors = {name: layout(tensor) for name, tensor in problem.tensors.items()}
     assert_matches_reference(problem)
 
 
-@both_scores
+@every_score
 @pytest.mark.parametrize("empty", ["edges", "sources", "targets", "heads", "width", "channels", "batch"])
-def test_empty_dimensions(target, v2, empty):
+def test_empty_dimensions(target, score, empty):
     size = {
         "edges": 9,
         "sources": 4,
@@ -184,7 +188,7 @@ def test_empty_dimensions(target, v2, empty):
     graph = Graph.from_edge_index(edges.to(target.device), (size["sources"], size["targets"]))
     options = {"channels": size["channels"], "batch": (size["batch"],), "terms": TERMS, "dropout": 0.2}
     assert_matches_reference(
-        make_problem(graph, size["heads"], size["width"], v2=v2, return_attention=True, **options)
+        make_problem(graph, size["heads"], size["width"], score=score, return_attention=True, **options)
     )
 
 
@@ -200,7 +204,7 @@ def test_random_problems(target, seed):
         graph,
         rng.choice([1, 2, 3, 4, 8, 9, 16]),
         rng.choice([1, 4, 8, 9, 16, 24, 32, 33, 64]),
-        v2=rng.random() < 0.5,
+        score="gatv2" if rng.random() < 0.5 else "gat",
         channels=rng.choice([None, 2, 8, 17]),
         terms=[term for term in TERMS if rng.random() < 0.3],
         batch=rng.choice([(), (), (2,), (1, 2)]),
@@ -215,11 +219,11 @@ def test_random_problems(target, seed):
 
 
 @pytest.mark.native
-@both_scores
+@every_score
 @pytest.mark.parametrize("dropout", [0.0, 0.6])
-def test_a_graph_of_many_tasks(target, v2, dropout):
+def test_a_graph_of_many_tasks(target, score, dropout):
     graph = random_graph(3000, 2500, 40_000, target.device)
-    assert_matches_reference(make_problem(graph, 8, 8, v2=v2, dropout=dropout))
+    assert_matches_reference(make_problem(graph, 8, 8, score=score, dropout=dropout))
 
 
 @pytest.mark.native

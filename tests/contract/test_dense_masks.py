@@ -13,10 +13,10 @@ from tests.problems import (
     Problem,
     assert_matches_reference,
     assert_same_bits_at_any_thread_count,
+    every_score,
     make_problem,
 )
 
-both_scores = pytest.mark.parametrize("v2", [False, True], ids=["gat", "gatv2"])
 EVERYTHING = {"terms": TERMS, "dropout": 0.3, "return_attention": True}
 
 
@@ -32,37 +32,37 @@ def sizes(target):
     return (19, 37) if target.is_slow else (75, 203)
 
 
-@both_scores
+@every_score
 @pytest.mark.parametrize(("heads", "width"), [(4, 16), (8, 8), (1, 7), (3, 20), (2, 121), (2, 1)])
-def test_any_heads_and_width(target, v2, heads, width):
+def test_any_heads_and_width(target, score, heads, width):
     assert_matches_reference(
-        make_problem(random_mask(*sizes(target), device=target.device), heads, width, v2=v2)
+        make_problem(random_mask(*sizes(target), device=target.device), heads, width, score=score)
     )
 
 
-@both_scores
+@every_score
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-def test_a_mask_for_each_sample_with_every_option(target, v2, dtype):
+def test_a_mask_for_each_sample_with_every_option(target, score, dtype):
     graph = random_mask(2, *sizes(target), device=target.device)
     assert_matches_reference(
-        make_problem(graph, 2, 5, v2=v2, channels=3, batch=(2,), dtype=dtype, **EVERYTHING)
+        make_problem(graph, 2, 5, score=score, channels=3, batch=(2,), dtype=dtype, **EVERYTHING)
     )
 
 
-@both_scores
+@every_score
 @pytest.mark.parametrize("lead", [(), (1, 1), (2, 1), (1, 3), (2, 3)], ids=str)
-def test_masks_shared_along_some_leading_dimensions(target, v2, lead):
+def test_masks_shared_along_some_leading_dimensions(target, score, lead):
     graph = random_mask(*lead, 9, 6, device=target.device)
     assert_matches_reference(
-        make_problem(graph, 2, 3, v2=v2, batch=(2, 3), dropout=0.4, return_attention=True)
+        make_problem(graph, 2, 3, score=score, batch=(2, 3), dropout=0.4, return_attention=True)
     )
 
 
-@both_scores
+@every_score
 @pytest.mark.parametrize("shared", ["samples", "heads", "both"])
-def test_edge_terms_shared_by_samples_or_heads(target, v2, shared):
+def test_edge_terms_shared_by_samples_or_heads(target, score, shared):
     graph = random_mask(2, *sizes(target), device=target.device)
-    problem = make_problem(graph, 3, 4, v2=v2, batch=(2,), terms=TERMS)
+    problem = make_problem(graph, 3, 4, score=score, batch=(2,), terms=TERMS)
     for name, tensor in problem.tensors.items():
         if name.startswith("edge"):
             tensor = tensor if shared == "samples" else tensor[:, :, :, :1]
@@ -70,10 +70,10 @@ def test_edge_terms_shared_by_samples_or_heads(target, v2, shared):
     assert_matches_reference(problem)
 
 
-@both_scores
-def test_a_batch_equals_its_samples_as_edge_lists(target, v2):
+@every_score
+def test_a_batch_equals_its_samples_as_edge_lists(target, score):
     adj = (torch.rand(2, 9, 12) < 0.5).to(target.device)
-    problem = make_problem(Graph.from_adjacency(adj), 2, 3, v2=v2, batch=(2,), terms=TERMS)
+    problem = make_problem(Graph.from_adjacency(adj), 2, 3, score=score, batch=(2,), terms=TERMS)
     (out,) = problem()
     for sample, mask in enumerate(adj):
         own = {name: t if name == "att" else t[sample] for name, t in problem.tensors.items()}
@@ -83,10 +83,10 @@ def test_a_batch_equals_its_samples_as_edge_lists(target, v2):
         torch.testing.assert_close(out[sample], expected)
 
 
-@both_scores
-def test_edge_terms_may_hold_anything_off_the_edges(target, v2):
+@every_score
+def test_edge_terms_may_hold_anything_off_the_edges(target, score):
     adj = (torch.rand(9, 12) < 0.5).to(target.device)
-    problem = make_problem(Graph.from_adjacency(adj), 2, 3, v2=v2, **EVERYTHING)
+    problem = make_problem(Graph.from_adjacency(adj), 2, 3, score=score, **EVERYTHING)
     clean = problem.differentiate()
     for name, tensor in problem.tensors.items():
         if name.startswith("edge"):
@@ -94,10 +94,10 @@ def test_edge_terms_may_hold_anything_off_the_edges(target, v2):
     torch.testing.assert_close(problem.differentiate(), clean, atol=0, rtol=0)
 
 
-@both_scores
-def test_an_additive_mask_on_all_pairs_equals_the_mask(target, v2):
+@every_score
+def test_an_additive_mask_on_all_pairs_equals_the_mask(target, score):
     graph = random_mask(*sizes(target), device=target.device)
-    masked = make_problem(graph, 2, 3, v2=v2, dropout=0.4)
+    masked = make_problem(graph, 2, 3, score=score, dropout=0.4)
     bias = torch.full((graph.num_dst, graph.num_src, 1), -torch.inf, device=target.device)
     bias[graph.edge_index[1], graph.edge_index[0]] = 0
     additive = Problem(None, masked.tensors | {"edge_bias": bias}, masked.options)
@@ -116,36 +116,36 @@ def test_large_scores(target, scale, slope):
     assert_matches_reference(problem)
 
 
-@both_scores
+@every_score
 @pytest.mark.parametrize("slope", [0.0, -0.5, 1.0, 2.5])
-def test_any_slope_also_at_zero(target, v2, slope):
-    problem = make_problem(random_mask(9, 12, device=target.device), 2, 3, v2=v2, negative_slope=slope)
+def test_any_slope_also_at_zero(target, score, slope):
+    problem = make_problem(random_mask(9, 12, device=target.device), 2, 3, score=score, negative_slope=slope)
     problem.tensors = {name: tensor.round() for name, tensor in problem.tensors.items()}  # many z are 0
     assert_matches_reference(problem)
 
 
-@both_scores
+@every_score
 @pytest.mark.parametrize("shape", [(0, 5, 4), (2, 0, 4), (2, 5, 0)], ids=str)
-def test_empty_dimensions(target, v2, shape):
+def test_empty_dimensions(target, score, shape):
     graph = random_mask(*shape, device=target.device)
-    assert_matches_reference(make_problem(graph, v2=v2, batch=shape[:1], **EVERYTHING))
+    assert_matches_reference(make_problem(graph, score=score, batch=shape[:1], **EVERYTHING))
 
 
 @pytest.mark.native
-@both_scores
+@every_score
 @pytest.mark.parametrize("density", [0.003, 0.05, 1.0])
 @pytest.mark.parametrize("lead", [(), (2,)], ids=str)
 @pytest.mark.parametrize("dropout", [0.0, 0.5])
-def test_any_density(target, v2, density, lead, dropout):
+def test_any_density(target, score, density, lead, dropout):
     graph = random_mask(*lead, 300, 530, density=density, device=target.device)
-    assert_matches_reference(make_problem(graph, 2, 4, v2=v2, batch=(2,), dropout=dropout))
+    assert_matches_reference(make_problem(graph, 2, 4, score=score, batch=(2,), dropout=dropout))
 
 
 @pytest.mark.native
-@both_scores
-def test_same_bits_at_any_thread_count(target, v2):
+@every_score
+def test_same_bits_at_any_thread_count(target, score):
     graph = random_mask(3, 210, 150, device=target.device)
-    problem = make_problem(graph, 2, 8, v2=v2, batch=(3,), **EVERYTHING)
+    problem = make_problem(graph, 2, 8, score=score, batch=(3,), **EVERYTHING)
     problem.tensors["edge_bias"] = problem.tensors["edge_bias"][0, :, :, :1]
     assert_same_bits_at_any_thread_count(problem)
 
@@ -162,7 +162,7 @@ def test_random_problems(target, seed):
         random_mask(*shape, density=rng.choice([0.02, 0.3, 1.0]), device=target.device),
         rng.choice([1, 2, 3]),
         rng.choice([1, 4, 8, 9, 16, 33]),
-        v2=rng.random() < 0.5,
+        score="gatv2" if rng.random() < 0.5 else "gat",
         channels=rng.choice([None, 2, 9]),
         terms=[term for term in TERMS if rng.random() < 0.3],
         batch=batch,

@@ -5,9 +5,14 @@ import torch
 
 import fastgat
 from fastgat import Graph
-from tests.problems import TERMS, assert_same_bits_at_any_thread_count, hub_graph, make_problem, random_graph
-
-both_scores = pytest.mark.parametrize("v2", [False, True], ids=["gat", "gatv2"])
+from tests.problems import (
+    TERMS,
+    assert_same_bits_at_any_thread_count,
+    every_score,
+    hub_graph,
+    make_problem,
+    random_graph,
+)
 
 
 def as_function(problem):
@@ -18,44 +23,44 @@ def as_function(problem):
     return function, [tensor.requires_grad_() for tensor in problem.tensors.values()]
 
 
-@both_scores
+@every_score
 @pytest.mark.parametrize("dropout", [0.0, 0.4])
 @pytest.mark.parametrize("terms", [(), TERMS], ids=["plain", "terms"])
-def test_gradcheck(target, v2, dropout, terms):
+def test_gradcheck(target, score, dropout, terms):
     options = {"dtype": torch.float64, "dropout": dropout, "terms": terms, "return_attention": bool(terms)}
-    problem = make_problem(random_graph(4, 3, 7, target.device), 2, 3, v2=v2, channels=2, **options)
+    problem = make_problem(random_graph(4, 3, 7, target.device), 2, 3, score=score, channels=2, **options)
     assert torch.autograd.gradcheck(*as_function(problem), fast_mode=target.is_slow)
 
 
-@both_scores
-def test_gradgradcheck(target, v2):
+@every_score
+def test_gradgradcheck(target, score):
     options = {"dtype": torch.float64, "dropout": 0.4, "terms": TERMS, "return_attention": True}
-    problem = make_problem(random_graph(4, 3, 6, target.device), 2, 2, v2=v2, channels=2, **options)
+    problem = make_problem(random_graph(4, 3, 6, target.device), 2, 2, score=score, channels=2, **options)
     # The reference, which gives second derivatives, adds with atomics on a GPU.
     assert torch.autograd.gradgradcheck(*as_function(problem), fast_mode=True, nondet_tol=1e-12)
 
 
 @pytest.mark.native
-@both_scores
+@every_score
 @pytest.mark.parametrize("terms", [(), TERMS], ids=["plain", "terms"])
-def test_same_bits_at_any_thread_count(target, v2, terms):
+def test_same_bits_at_any_thread_count(target, score, terms):
     graph = hub_graph([3000, 9000], 1500, target.device)
-    problem = make_problem(graph, 8, 8, v2=v2, terms=terms, batch=(3,), dropout=0.5)
+    problem = make_problem(graph, 8, 8, score=score, terms=terms, batch=(3,), dropout=0.5)
     if terms:
         problem.tensors["edge_bias"] = problem.tensors["edge_bias"][0, :, :1]
     assert_same_bits_at_any_thread_count(problem)
 
 
-@both_scores
+@every_score
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf])
 @pytest.mark.parametrize(("heads", "width"), [(8, 8), (3, 9), (1, 7)])
-def test_a_bad_node_reaches_only_its_neighbours(target, v2, poison, heads, width):
-    problem = make_problem(random_graph(9, 9, 20, target.device), heads, width, v2=v2)
+def test_a_bad_node_reaches_only_its_neighbours(target, score, poison, heads, width):
+    problem = make_problem(random_graph(9, 9, 20, target.device), heads, width, score=score)
     (clean,) = problem()
     src, dst = problem.graph.edge_index
     head = heads // 2
     reached = torch.isin(torch.arange(9, device=target.device), dst[src == src[0]])
-    for name in ("x_src",) if v2 else ("value", "score_src"):
+    for name in ("x_src",) if score == "gatv2" else ("value", "score_src"):
         tensor = problem.tensors[name].clone()
         tensor[src[0], head] = tensor[0] = poison  # node 0 has no edge
         (out,) = problem(**{name: tensor})
@@ -64,27 +69,29 @@ def test_a_bad_node_reaches_only_its_neighbours(target, v2, poison, heads, width
         assert torch.equal(out, clean)
 
 
-@both_scores
-def test_a_fully_masked_row_gives_zeros_and_zero_gradients(target, v2):
-    problem = make_problem(random_graph(device=target.device), v2=v2, terms=TERMS, return_attention=True)
+@every_score
+def test_a_fully_masked_row_gives_zeros_and_zero_gradients(target, score):
+    problem = make_problem(
+        random_graph(device=target.device), score=score, terms=TERMS, return_attention=True
+    )
     problem.tensors["edge_bias"].fill_(-torch.inf)
     for name, result in problem.differentiate().items():
         assert (result == 0).all(), name
 
 
-@both_scores
-def test_the_output_may_be_edited_in_place(target, v2):
-    function, leaves = as_function(make_problem(random_graph(device=target.device), v2=v2))
+@every_score
+def test_the_output_may_be_edited_in_place(target, score):
+    function, leaves = as_function(make_problem(random_graph(device=target.device), score=score))
     elu = torch.nn.functional.elu
     grads = [torch.autograd.grad(elu(function(*leaves)[0], inplace=flag).sum(), leaves) for flag in (0, 1)]
     torch.testing.assert_close(*grads)
 
 
-@both_scores
-def test_what_is_saved_does_not_grow_with_the_edges(target, v2):
+@every_score
+def test_what_is_saved_does_not_grow_with_the_edges(target, score):
     def saved_bytes(edges):
         graph, sizes = random_graph(count=edges, device=target.device), []
-        function, leaves = as_function(make_problem(graph, v2=v2, dropout=0.5))
+        function, leaves = as_function(make_problem(graph, score=score, dropout=0.5))
         with torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.nbytes) or t, lambda t: t):
             function(*leaves)
         return sum(sizes)
@@ -119,10 +126,10 @@ def test_dropout_is_independent_across_samples_edges_and_heads(target, rate):
     assert torch.cat([dropped, shifted]).corrcoef().fill_diagonal_(0).abs().max() < noise
 
 
-@both_scores
+@every_score
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf])
-def test_a_node_without_edges_reaches_no_result(target, v2, poison):
-    problem = make_problem(random_graph(device=target.device), 8, 8, v2=v2)
+def test_a_node_without_edges_reaches_no_result(target, score, poison):
+    problem = make_problem(random_graph(device=target.device), 8, 8, score=score)
     clean = problem.differentiate()
     for name, tensor in problem.tensors.items():
         if name != "att":

@@ -6,6 +6,7 @@ from fastgat._runtime import cpu_module
 from tests.problems import (
     assert_matches_reference,
     assert_same_bits_at_any_thread_count,
+    every_score,
     hub_graph,
     make_problem,
 )
@@ -20,13 +21,13 @@ def streaming_on_any_processor():
     cpu_module.allow_streaming(previous)
 
 
-@pytest.mark.parametrize("v2", [False, True], ids=["gat", "gatv2"])
+@every_score
 @pytest.mark.parametrize(
     ("heads", "width", "hub"), [(8, 8, 2100), (10, 8, 2100), (3, 48, 2100), (8, 32, 2100), (8, 32, 7000)]
 )
-def test_streamed_results_are_those_of_ordinary_stores(target, v2, heads, width, hub):
+def test_streamed_results_are_those_of_ordinary_stores(target, score, heads, width, hub):
     graph = hub_graph([100, hub], 2**19 // (heads * width) + 1, target.device)
-    problem = make_problem(graph, heads, width, v2=v2)
+    problem = make_problem(graph, heads, width, score=score)
     if target.backend == "cpu":
         assert_same_bits_at_any_thread_count(problem)
     assert_matches_reference(problem)

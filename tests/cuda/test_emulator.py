@@ -10,7 +10,7 @@ import torch
 
 from fastgat.backends import cuda
 from tests.cuda import emulate
-from tests.problems import hub_graph, make_problem, random_graph
+from tests.problems import every_score, hub_graph, make_problem, random_graph
 
 pytestmark = pytest.mark.skipif(not emulate.BUILD, reason="runs under tests/cuda/emulate.py")
 sanitized = pytest.mark.skipif(emulate.IS_FULL_SIZE, reason="needs the sanitizers")
@@ -59,22 +59,22 @@ def test_a_failed_launch_raises(target, monkeypatch):
 
 @emulated
 def test_running_out_of_scratch_raises_torchs_error(target, monkeypatch):
-    allocate = cuda.launch.fused.allocate
+    allocate = cuda.launch.memory.allocate
 
     def results_only(like, shape, *rest):
         if len(shape) == 1:
             raise torch.OutOfMemoryError
         return allocate(like, shape, *rest)
 
-    monkeypatch.setattr(cuda.launch.fused, "allocate", results_only)
+    monkeypatch.setattr(cuda.launch.memory, "allocate", results_only)
     with pytest.raises(torch.OutOfMemoryError):
         make_problem(hub_graph([200], 5))()
 
 
 @emulated
-@pytest.mark.parametrize("v2", [False, True], ids=["gat", "gatv2"])
-def test_the_order_of_threads_changes_no_bit(target, monkeypatch, v2):
-    problem = make_problem(hub_graph([300], 300), 2, 8, v2=v2, batch=(3,), dropout=0.3)
+@every_score
+def test_the_order_of_threads_changes_no_bit(target, monkeypatch, score):
+    problem = make_problem(hub_graph([300], 300), 2, 8, score=score, batch=(3,), dropout=0.3)
     results = []
     for order in ("forward", "reverse"):
         monkeypatch.setenv("FASTGAT_EMULATOR_ORDER", order)

@@ -12,13 +12,20 @@ from fastgat.graph.structure import Structure
 from tests.contract.test_aggregate import every_reduction
 from tests.contract.test_aggregate import make as make_aggregation
 from tests.cuda import emulate
-from tests.problems import DTYPES, TERMS, assert_matches_reference, hub_graph, make_problem, random_graph
+from tests.problems import (
+    DTYPES,
+    TERMS,
+    assert_matches_reference,
+    every_score,
+    hub_graph,
+    make_problem,
+    random_graph,
+)
 
 pytestmark = [
     pytest.mark.skipif(not emulate.BUILD and bool(cuda.missing("cuda")), reason="needs a GPU or emulation"),
     pytest.mark.parametrize("target", ["cuda"], indirect=True),
 ]
-both_scores = pytest.mark.parametrize("v2", [False, True], ids=["gat", "gatv2"])
 CHUNK = plan.chunk_length()
 
 
@@ -29,41 +36,41 @@ def both_ways(degrees, device, others=20):
     return Graph.from_edge_index(edges, sizes), Graph.from_edge_index(edges.flip(0), sizes[::-1])
 
 
-@both_scores
+@every_score
 @pytest.mark.parametrize("offset", [0, 1, CHUNK - 1])
-def test_rows_around_the_size_of_a_hub(target, v2, offset):
+def test_rows_around_the_size_of_a_hub(target, score, offset):
     degrees = [offset, 2 * CHUNK, 0, 2 * CHUNK - 1, 2 * CHUNK + 1, 3 * CHUNK - 1, 3 * CHUNK, 0]
     for graph in both_ways(degrees, target.device):
-        assert_matches_reference(make_problem(graph, 2, 8, v2=v2, dropout=0.3, return_attention=True))
+        assert_matches_reference(make_problem(graph, 2, 8, score=score, dropout=0.3, return_attention=True))
 
 
-@both_scores
-def test_a_graph_that_is_one_smallest_hub(target, v2):
+@every_score
+def test_a_graph_that_is_one_smallest_hub(target, score):
     for graph in both_ways([2 * CHUNK], target.device):
-        assert_matches_reference(make_problem(graph, v2=v2))
+        assert_matches_reference(make_problem(graph, score=score))
 
 
-@both_scores
-def test_hubs_whose_chunks_grow_with_them(target, v2):
+@every_score
+def test_hubs_whose_chunks_grow_with_them(target, score):
     degrees = [3, 64 * 256, 64 * 257, 64 * 515 + 5]
     for graph in both_ways(degrees, target.device, others=2000):
-        assert_matches_reference(make_problem(graph, 1, 4, v2=v2, batch=(3,)))
+        assert_matches_reference(make_problem(graph, 1, 4, score=score, batch=(3,)))
 
 
-@both_scores
+@every_score
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("terms", [(), TERMS], ids=["plain", "terms"])
-def test_hubs_in_every_variant(target, v2, dtype, terms):
+def test_hubs_in_every_variant(target, score, dtype, terms):
     graph = hub_graph([200], 7, target.device)
-    assert_matches_reference(make_problem(graph, 3, 12, v2=v2, dtype=dtype, terms=terms, dropout=0.2))
+    assert_matches_reference(make_problem(graph, 3, 12, score=score, dtype=dtype, terms=terms, dropout=0.2))
 
 
-@both_scores
-def test_a_graph_that_came_without_its_plan(target, v2):
+@every_score
+def test_a_graph_that_came_without_its_plan(target, score):
     """As when its tensors are moved one by one."""
     graph = hub_graph([300], 9, target.device)
     bare = Structure.of(graph._structure.tensors()[:6])
-    assert_matches_reference(make_problem(dataclasses.replace(graph, _structure=bare), v2=v2))
+    assert_matches_reference(make_problem(dataclasses.replace(graph, _structure=bare), score=score))
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -72,32 +79,32 @@ def test_a_graph_that_came_without_its_plan(target, v2):
 def test_heads_wider_than_a_warp(target, dtype, width, channels, terms):
     graph = random_graph(4, 3, 9, target.device)
     options = {"dtype": dtype, "terms": terms, "return_attention": bool(terms), "dropout": 0.2}
-    assert_matches_reference(make_problem(graph, 2, width, v2=True, channels=channels, **options))
+    assert_matches_reference(make_problem(graph, 2, width, score="gatv2", channels=channels, **options))
     assert_matches_reference(make_problem(graph, 2, width, **options))
 
 
-@both_scores
-def test_wide_hubs(target, v2):
+@every_score
+def test_wide_hubs(target, score):
     graph = hub_graph([130], 4, target.device)
-    assert_matches_reference(make_problem(graph, 1, 140, v2=v2, terms=TERMS, return_attention=True))
+    assert_matches_reference(make_problem(graph, 1, 140, score=score, terms=TERMS, return_attention=True))
 
 
-@both_scores
-def test_more_rows_and_samples_than_an_emulated_grid_holds(target, v2):
+@every_score
+def test_more_rows_and_samples_than_an_emulated_grid_holds(target, score):
     graph = random_graph(900, 800, 1500, target.device)
-    assert_matches_reference(make_problem(graph, 1, 8, v2=v2, batch=(3,), return_attention=True))
+    assert_matches_reference(make_problem(graph, 1, 8, score=score, batch=(3,), return_attention=True))
 
 
 @pytest.mark.parametrize(("heads", "width"), [(8, 8), (2, 32), (1, 300)])
-@pytest.mark.parametrize("v2", [False, True])
+@every_score
 @pytest.mark.parametrize("return_attention", [False, True])
-def test_every_pass_sees_the_same_scores(target, v2, heads, width, return_attention):
+def test_every_pass_sees_the_same_scores(target, score, heads, width, return_attention):
     """Rows have one edge, and scores are so large that their last bit changes a weight by percents."""
     graph = Graph.from_edge_index(torch.arange(20, device=target.device).expand(2, -1), 20)
-    problem = make_problem(graph, heads, width, v2=v2, return_attention=return_attention)
-    for name in ("att",) if v2 else ("score_src", "score_dst"):
+    problem = make_problem(graph, heads, width, score=score, return_attention=return_attention)
+    for name in ("att",) if score == "gatv2" else ("score_src", "score_dst"):
         problem.tensors[name] *= 1e6
-    value = problem.tensors["x_src" if v2 else "value"].requires_grad_()
+    value = problem.tensors["x_src" if score == "gatv2" else "value"].requires_grad_()
     out, *attention = problem()
     upstream = torch.randn_like(out)
     assert torch.equal(out, value)
@@ -105,10 +112,10 @@ def test_every_pass_sees_the_same_scores(target, v2, heads, width, return_attent
     assert torch.equal(torch.autograd.grad(out, value, upstream)[0], upstream)
 
 
-@both_scores
+@every_score
 @pytest.mark.parametrize("terms", [(), TERMS], ids=["plain", "terms"])
-def test_idle_threads_keep_node_0_out_of_all_gradients(target, v2, terms):
-    problem = make_problem(random_graph(device=target.device), 3, 12, v2=v2, terms=terms)
+def test_idle_threads_keep_node_0_out_of_all_gradients(target, score, terms):
+    problem = make_problem(random_graph(device=target.device), 3, 12, score=score, terms=terms)
     nodes = {name: t for name, t in problem.tensors.items() if name != "att" and not name.startswith("edge")}
 
     def gradients(poison):
@@ -123,12 +130,12 @@ def test_idle_threads_keep_node_0_out_of_all_gradients(target, v2, terms):
     torch.testing.assert_close(gradients(torch.nan), gradients(1.0), atol=0, rtol=0)
 
 
-@both_scores
-def test_rows_and_upstream_gradients_that_start_inside_a_pack(target, v2):
+@every_score
+def test_rows_and_upstream_gradients_that_start_inside_a_pack(target, score):
     def uneven(t):
         return torch.nn.functional.pad(t.flatten(-2), (0, 1))[..., :-1].unflatten(-1, t.shape[-2:])
 
-    problem = make_problem(random_graph(device=target.device), 2, 8, v2=v2, terms=TERMS, batch=(2,))
+    problem = make_problem(random_graph(device=target.device), 2, 8, score=score, terms=TERMS, batch=(2,))
     leaves = [t.requires_grad_() for t in problem.tensors.values()]
     (out,) = problem()
     (other,) = problem(**{name: uneven(t) for name, t in problem.tensors.items()})

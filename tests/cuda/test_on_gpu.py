@@ -11,10 +11,17 @@ from fastgat import Graph
 from fastgat.graph import cache, plan
 from tests.contract.test_aggregate import every_reduction
 from tests.contract.test_aggregate import make as make_aggregation
-from tests.problems import TERMS, Problem, assert_matches_reference, hub_graph, make_problem, random_edges
+from tests.problems import (
+    TERMS,
+    Problem,
+    assert_matches_reference,
+    every_score,
+    hub_graph,
+    make_problem,
+    random_edges,
+)
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-both_scores = pytest.mark.parametrize("v2", [False, True], ids=["gat", "gatv2"])
 plain_and_general = pytest.mark.parametrize(
     "options", [{}, {"terms": TERMS, "return_attention": True, "batch": (2,)}], ids=["plain", "everything"]
 )
@@ -57,12 +64,14 @@ def keep_stream_busy():
     torch.cuda._sleep(500_000_000)  # clock cycles
 
 
-@both_scores
+@every_score
 @plain_and_general
 @pytest.mark.parametrize("width", [8, 7])
-def test_a_prepared_graph_never_syncs(backend, v2, options, width):
-    step(problem_on("cuda", width, v2=v2, dropout=0.5, **options))  # compiles and loads the kernels
-    problem = problem_on("cuda", width, v2=v2, dropout=0.5, **options)  # a graph's first call counts too
+def test_a_prepared_graph_never_syncs(backend, score, options, width):
+    step(problem_on("cuda", width, score=score, dropout=0.5, **options))  # compiles and loads the kernels
+    problem = problem_on(
+        "cuda", width, score=score, dropout=0.5, **options
+    )  # a graph's first call counts too
     with syncs_are("error"):
         step(problem)
 
@@ -79,10 +88,10 @@ def captured(problem):
     return graph, results
 
 
-@both_scores
+@every_score
 @plain_and_general
-def test_a_captured_step_follows_its_inputs(backend, v2, options):
-    problem = problem_on("cuda", v2=v2, **options)
+def test_a_captured_step_follows_its_inputs(backend, score, options):
+    problem = problem_on("cuda", score=score, **options)
     graph, results = captured(problem)
     for _ in range(2):
         for tensor in problem.tensors.values():
@@ -103,9 +112,9 @@ def test_aggregation_never_syncs_and_can_be_captured(backend, reduce):
     assert_same_bits(results, expected)
 
 
-@both_scores
-def test_each_replay_drops_other_edges(backend, v2):
-    problem = problem_on("cuda", v2=v2, dropout=0.5, return_attention=True)
+@every_score
+def test_each_replay_drops_other_edges(backend, score):
+    problem = problem_on("cuda", score=score, dropout=0.5, return_attention=True)
     graph, results = captured(problem)
     masks = []
     for _ in range(2):
@@ -119,10 +128,10 @@ def test_each_replay_drops_other_edges(backend, v2):
     assert 0.45 < (masks[0] != masks[1]).float().mean() < 0.55
 
 
-@both_scores
+@every_score
 @plain_and_general
-def test_work_goes_to_the_current_stream(backend, v2, options):
-    problem = problem_on("cuda", v2=v2, **options)
+def test_work_goes_to_the_current_stream(backend, score, options):
+    problem = problem_on("cuda", score=score, **options)
     expected = step(problem)
     late = Problem(
         problem.graph, {name: t * torch.nan for name, t in problem.tensors.items()}, problem.options
@@ -166,37 +175,37 @@ def test_a_new_thread_may_call(backend):
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
-@both_scores
-def test_work_goes_to_the_tensors_device(backend, v2):
+@every_score
+def test_work_goes_to_the_tensors_device(backend, score):
     with torch.cuda.device(0):
-        assert_matches_reference(problem_on("cuda:1", v2=v2, dropout=0.5, return_attention=True))
+        assert_matches_reference(problem_on("cuda:1", score=score, dropout=0.5, return_attention=True))
         assert torch.cuda.current_device() == 0
 
 
-@both_scores
+@every_score
 @plain_and_general
-def test_every_run_gives_the_same_bits(backend, v2, options):
-    problem = make_problem(hub_graph([3000, 40_000], 20_000, "cuda"), 8, 32, v2=v2, **options)
+def test_every_run_gives_the_same_bits(backend, score, options):
+    problem = make_problem(hub_graph([3000, 40_000], 20_000, "cuda"), 8, 32, score=score, **options)
     expected = step(problem)
     for _ in range(3):
         assert_same_bits(step(problem), expected)
 
 
-@both_scores
-def test_more_samples_than_a_grid_has_rows(backend, v2):
+@every_score
+def test_more_samples_than_a_grid_has_rows(backend, score):
     graph = Graph.from_edge_index(random_edges(3, 3, 4).cuda(), 3)
-    assert_matches_reference(make_problem(graph, 1, 4, v2=v2, batch=(70_000,), dtype=torch.float64))
+    assert_matches_reference(make_problem(graph, 1, 4, score=score, batch=(70_000,), dtype=torch.float64))
 
 
-@both_scores
-def test_more_than_two_to_the_31_elements(backend, v2):
+@every_score
+def test_more_than_two_to_the_31_elements(backend, score):
     """A small problem among the last nodes of a huge one gives the same results."""
     nodes, last, heads, width = 2**23 + 9, 9, 8, 32
     torch.cuda.empty_cache()
     if torch.cuda.mem_get_info()[0] < 48 << 30:
         pytest.skip("needs 48 GiB of free GPU memory")
     edges = random_edges(last, last, 30).cuda()
-    small = make_problem(Graph.from_edge_index(edges, last), heads, width, v2=v2, dtype=torch.bfloat16)
+    small = make_problem(Graph.from_edge_index(edges, last), heads, width, score=score, dtype=torch.bfloat16)
 
     def enlarged(name, tensor):
         if name == "att":

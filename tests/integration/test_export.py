@@ -133,7 +133,7 @@ def test_a_trace_refuses_another_kind_of_graph():
 
 @pytest.mark.parametrize("name", ["x_src", "x_dst", "att", "value", "edge_feat", "edge_bias", "edge_weight"])
 def test_a_trace_refuses_a_tensor_that_the_kernel_would_overrun(name):
-    problem = make_problem(random_graph(), v2=True, channels=2, terms=TERMS)
+    problem = make_problem(random_graph(), score="gatv2", channels=2, terms=TERMS)
     names, tensors = zip(*problem.tensors.items(), strict=True)
     traced = torch.jit.trace(lambda *given: problem(**dict(zip(names, given, strict=True))), tensors)
     with pytest.raises(RuntimeError, match="recorded for other inputs"):

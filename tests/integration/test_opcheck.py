@@ -35,7 +35,7 @@ def recorded(case):
         problem.tensors["edge_bias"] = problem.tensors["edge_bias"][0, :, :1]
     else:
         graph = Graph.from_adjacency(torch.rand(6, 9) < 0.4)
-        problem = make_problem(graph, v2=True, channels=7, dtype=torch.bfloat16, **everything)
+        problem = make_problem(graph, score="gatv2", channels=7, dtype=torch.bfloat16, **everything)
     with Calls() as calls:
         problem.differentiate()
     return calls.arguments

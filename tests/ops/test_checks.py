@@ -56,12 +56,12 @@ BOTH = [
 
 
 @pytest.mark.parametrize(
-    ("v2", "name", "bad", "error", "message"),
-    [(False, *case) for case in GAT + BOTH] + [(True, *case) for case in GATV2 + BOTH],
+    ("score", "name", "bad", "error", "message"),
+    [("gat", *case) for case in GAT + BOTH] + [("gatv2", *case) for case in GATV2 + BOTH],
 )
-def test_a_bad_argument_is_named(v2, name, bad, error, message):
+def test_a_bad_argument_is_named(score, name, bad, error, message):
     with pytest.raises(error, match=message):
-        make_problem(random_graph(), v2=v2, batch=(2,))(**{name: bad})
+        make_problem(random_graph(), score=score, batch=(2,))(**{name: bad})
 
 
 def test_a_bad_graph_is_named():

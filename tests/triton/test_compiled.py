@@ -6,17 +6,16 @@ import pytest
 import torch
 
 from fastgat import Graph
-from fastgat.backends import fused
+from fastgat.backends import memory
 from fastgat.backends.triton import tuning
 from fastgat.backends.triton.support import is_interpreted
 from fastgat.graph import plan
 from tests.contract.test_aggregate import make
-from tests.problems import TERMS, Problem, hub_graph, make_problem, random_graph
+from tests.problems import TERMS, Problem, every_score, hub_graph, make_problem, random_graph
 from tests.triton.offline import compile_launch, launches_of, resources
 
 pytestmark = pytest.mark.skipif(is_interpreted(), reason="the interpreter compiles nothing")
 both_gpus = pytest.mark.parametrize("arch", [80, 90], ids="sm_{}".format)
-both_scores = pytest.mark.parametrize("v2", [False, True], ids=["gat", "gatv2"])
 
 EVERYTHING = {"terms": TERMS, "dropout": 0.3, "return_attention": True, "batch": (2,)}
 SPARSE = ["Forward", "Forward merge", "Targets", "Targets merge", "Sources", "Sources merge"]
@@ -59,10 +58,10 @@ def spills(kernels):
 
 
 @both_gpus
-@both_scores
+@every_score
 @pytest.mark.parametrize("width", [8, 32])
-def test_the_suites_shapes_spill_nothing_and_load_16_bytes(arch, v2, width):
-    kernels = compiled(make_problem(with_hubs(), 8, width, v2=v2), arch)
+def test_the_suites_shapes_spill_nothing_and_load_16_bytes(arch, score, width):
+    kernels = compiled(make_problem(with_hubs(), 8, width, score=score), arch)
     assert list(kernels) == SPARSE
     assert spills(kernels) == {}
     for name in DENSE:
@@ -85,9 +84,9 @@ def test_saving_sums_takes_three_launches_without_hubs():
 
 
 @both_gpus
-@pytest.mark.parametrize(("width", "v2"), [(16, False), (64, True)])
-def test_tiles_spill_nothing_and_keep_float32(arch, width, v2):
-    kernels = compiled(make_problem(mask(2, 40, 50), 4, width, v2=v2, batch=(2,)), arch)
+@pytest.mark.parametrize(("width", "score"), [(16, "gat"), (64, "gatv2")])
+def test_tiles_spill_nothing_and_keep_float32(arch, width, score):
+    kernels = compiled(make_problem(mask(2, 40, 50), 4, width, score=score, batch=(2,)), arch)
     assert list(kernels) == DENSE
     assert spills(kernels) == {}
     assert not any(".tf32" in kernel.asm["ptx"] for kernel in kernels.values())
@@ -141,14 +140,14 @@ def test_every_setting_of_the_sweep_compiles_within_its_registers(setting, monke
 @pytest.mark.parametrize(("degrees", "min_edges"), [([], 8192), ([], 0), ([300], 8192)])
 def test_only_hubs_cost_launches_and_scratch(degrees, min_edges, monkeypatch):
     monkeypatch.setattr(plan, "MIN_EDGES", min_edges)
-    graph, sizes, allocate = hub_graph(degrees, 400), [], fused.allocate
+    graph, sizes, allocate = hub_graph(degrees, 400), [], memory.allocate
 
     def recording(like, shape, *args, **options):
         if len(shape) == 1:  # results have an axis for the heads
             sizes.extend(shape)
         return allocate(like, shape, *args, **options)
 
-    monkeypatch.setattr(fused, "allocate", recording)
+    monkeypatch.setattr(memory, "allocate", recording)
     launches = launches_of(make_problem(graph, 8, 32))
     assert [launch.name for launch in launches] == (SPARSE if degrees else DENSE)
     chunks = graph._structure.by_dst.num_chunks
@@ -159,14 +158,14 @@ def test_only_hubs_cost_launches_and_scratch(degrees, min_edges, monkeypatch):
 VARIANTS = {
     "gat-float16": lambda: make_problem(with_hubs(), 3, 20, dtype=torch.float16, **EVERYTHING),
     "gatv2-float64": lambda: make_problem(
-        with_hubs(), 3, 2, v2=True, channels=3, dtype=torch.float64, **EVERYTHING
+        with_hubs(), 3, 2, score="gatv2", channels=3, dtype=torch.float64, **EVERYTHING
     ),
     "gatv2-bfloat16-pieces": lambda: make_problem(
-        random_graph(), 1, 1032, v2=True, dtype=torch.bfloat16, terms=["edge_term"]
+        random_graph(), 1, 1032, score="gatv2", dtype=torch.bfloat16, terms=["edge_term"]
     ),
     "tiles-gat-float64": lambda: make_problem(mask(9, 5), 1, 7, dtype=torch.float64, **EVERYTHING),
     "tiles-gatv2-bfloat16-pieces": lambda: make_problem(
-        mask(2, 9, 5), 3, 7, v2=True, channels=70, dtype=torch.bfloat16, **EVERYTHING
+        mask(2, 9, 5), 3, 7, score="gatv2", channels=70, dtype=torch.bfloat16, **EVERYTHING
     ),
 }
 
@@ -200,15 +199,15 @@ def assert_compiles_nothing_new(firsts, others):
         assert {id(kernel) for kernel in compiled(problem, 90).values()} <= known, problem.graph
 
 
-@both_scores
-def test_a_new_graph_batch_or_slope_does_not_recompile(v2, monkeypatch):
+@every_score
+def test_a_new_graph_batch_or_slope_does_not_recompile(score, monkeypatch):
     monkeypatch.setattr(plan, "MIN_EDGES", 256)  # so that some have a plan, and some have none
     others = (
-        make_problem(random_graph(*sizes), 8, 8, v2=v2, batch=batch, negative_slope=slope)
+        make_problem(random_graph(*sizes), 8, 8, score=score, batch=batch, negative_slope=slope)
         for sizes in SIZES
         for batch, slope in [((), 0.2), ((1,), 0.0), ((16,), 1.0)]
     )
-    firsts = [make_problem(graph, 8, 8, v2=v2) for graph in (with_hubs(), saving_sums())]
+    firsts = [make_problem(graph, 8, 8, score=score) for graph in (with_hubs(), saving_sums())]
     assert_compiles_nothing_new(firsts, others)
 
 
@@ -229,9 +228,9 @@ def test_a_new_mask_does_not_recompile():
     assert_compiles_nothing_new([make_problem(mask(2, 40, 50), 4, 16, batch=(2,))], others)
 
 
-@both_scores
+@every_score
 @pytest.mark.parametrize("graph", [with_hubs, lambda: mask(2, 40, 50)], ids=["sparse", "dense"])
-def test_the_host_reads_no_tensor(graph, v2):
+def test_the_host_reads_no_tensor(graph, score):
     """So it never waits for a GPU: a meta tensor has no contents, and reading one raises."""
-    launches = launches_of(make_problem(graph().to("meta"), v2=v2, **EVERYTHING))
+    launches = launches_of(make_problem(graph().to("meta"), score=score, **EVERYTHING))
     assert {launch.name for launch in launches} >= {*DENSE, "Weights"}

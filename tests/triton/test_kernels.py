@@ -10,13 +10,20 @@ from fastgat.backends.triton.dense import kernels as tiles
 from fastgat.backends.triton.support import is_interpreted, missing
 from fastgat.graph import plan
 from tests.contract.test_aggregate import make
-from tests.problems import TERMS, Problem, assert_matches_reference, hub_graph, make_problem, random_graph
+from tests.problems import (
+    TERMS,
+    Problem,
+    assert_matches_reference,
+    every_score,
+    hub_graph,
+    make_problem,
+    random_graph,
+)
 
 pytestmark = [
     pytest.mark.skipif(bool(missing("cpu") and missing("cuda")), reason="needs a GPU or TRITON_INTERPRET=1"),
     pytest.mark.parametrize("target", ["triton"], indirect=True),
 ]
-both_scores = pytest.mark.parametrize("v2", [False, True], ids=["gat", "gatv2"])
 
 
 def banded(device):
@@ -26,10 +33,10 @@ def banded(device):
     return Graph.from_adjacency(adj.to(device))
 
 
-@both_scores
-def test_several_tiles_each_way(target, v2):
+@every_score
+def test_several_tiles_each_way(target, score):
     options = {"terms": TERMS, "dropout": 0.3, "return_attention": True}
-    assert_matches_reference(make_problem(banded(target.device), 1, 3, v2=v2, **options))
+    assert_matches_reference(make_problem(banded(target.device), 1, 3, score=score, **options))
 
 
 @pytest.mark.skipif(not is_interpreted(), reason="counts calls in the interpreter")
@@ -43,14 +50,19 @@ def test_empty_tiles_are_skipped(target, monkeypatch):
 @pytest.mark.parametrize(("width", "channels"), [(1030, None), (3, 1030), (1030, 2)])
 def test_a_head_wider_than_a_program(target, width, channels):
     graph = random_graph(3, 2, 3, target.device)
-    options = {"v2": channels is not None, "channels": channels, "terms": TERMS, "return_attention": True}
+    options = {
+        "score": "gat" if channels is None else "gatv2",
+        "channels": channels,
+        "terms": TERMS,
+        "return_attention": True,
+    }
     assert_matches_reference(make_problem(graph, 1, width, **options))
 
 
 @pytest.mark.parametrize(("width", "channels"), [(3, 70), (70, 2)])
 def test_a_head_wider_than_a_tile(target, width, channels):
     graph = Graph.from_adjacency(torch.rand(4, 5, device=target.device) < 0.7)
-    assert_matches_reference(make_problem(graph, 1, width, v2=True, channels=channels))
+    assert_matches_reference(make_problem(graph, 1, width, score="gatv2", channels=channels))
 
 
 @pytest.mark.parametrize("reduce", ["mean", "max"])
@@ -79,25 +91,25 @@ def test_more_samples_and_heads_than_a_grid_holds(target, monkeypatch):
     assert_matches_reference(problem)
 
 
-@both_scores
-def test_a_long_row_needs_no_plan(target, v2, monkeypatch):
+@every_score
+def test_a_long_row_needs_no_plan(target, score, monkeypatch):
     monkeypatch.setattr(plan, "DEVICES", set())
     graph = hub_graph([140], 4, target.device)
     assert graph._structure.by_dst.num_chunks == 0
-    assert_matches_reference(make_problem(graph, 2, 3, v2=v2))
+    assert_matches_reference(make_problem(graph, 2, 3, score=score))
 
 
-@both_scores
-def test_hubs_among_targets_alone_and_among_sources_alone(target, v2):
+@every_score
+def test_hubs_among_targets_alone_and_among_sources_alone(target, score):
     star = torch.stack([torch.arange(140) % 9, torch.zeros(140, dtype=torch.int64)]).to(target.device)
     for edges in (star, star.flip(0)):
-        assert_matches_reference(make_problem(Graph.from_edge_index(edges, 9), 1, 3, v2=v2, batch=(2,)))
+        assert_matches_reference(make_problem(Graph.from_edge_index(edges, 9), 1, 3, score=score, batch=(2,)))
 
 
 @pytest.mark.parametrize("setting", tuning.SWEEP)
 def test_every_setting_of_the_sweep(target, setting, monkeypatch):
     monkeypatch.setattr(tuning, "chosen", lambda: tuning.parse(setting))
-    assert_matches_reference(make_problem(hub_graph([130], 4, target.device), 5, 20, v2=True))
+    assert_matches_reference(make_problem(hub_graph([130], 4, target.device), 5, 20, score="gatv2"))
     options = {"dtype": torch.bfloat16, "terms": ["edge_bias"], "return_attention": True}
     assert_matches_reference(make_problem(banded(target.device), 1, 40, **options))
 

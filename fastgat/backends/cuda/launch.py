@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fastgat._runtime import load_extension
 from fastgat._torch import current_cuda_stream, enter_cuda_device, restore_cuda_device
-from fastgat.backends import fused, native
+from fastgat.backends import memory, native
 from fastgat.backends.interface import Kernels
 from fastgat.backends.saved_sums import with_saved_sums
 
@@ -29,7 +29,7 @@ def _launcher(name: str, describe: Callable[[Any], Any]) -> Callable[..., None]:
             # A function that needs a workspace launches nothing without one, and returns its size in bytes.
             if size := function((device, stream, None), problem, first, *others):
                 # It may be freed at once, as may any copy: torch reuses memory only later on this stream.
-                workspace = fused.allocate(first, (size // 4,), torch.float32)
+                workspace = memory.allocate(first, (size // 4,), torch.float32)
                 function((device, stream, workspace), problem, first, *others)
         finally:
             restore_cuda_device(previous)

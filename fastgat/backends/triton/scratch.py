@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fastgat.backends import fused
+from fastgat.backends import memory
 from fastgat.backends.interface import sum_dtype
 from fastgat.backends.triton.arguments import VECTOR_BYTES
 
@@ -19,7 +19,7 @@ def scratch(value: Tensor, *sizes: int) -> Sequence[Tensor]:
     dtype, copies = sum_dtype(value.dtype), math.prod(value.shape[:-3]) * value.shape[-2]
     unit = VECTOR_BYTES // dtype.itemsize
     lengths = [-(-size * copies // unit) * unit for size in sizes]
-    whole = fused.allocate(value, (sum(lengths),), dtype)
+    whole = memory.allocate(value, (sum(lengths),), dtype)
     # Views take time to make, and an empty part is never touched.
     return whole.split_with_sizes(lengths) if any(lengths[1:]) else [whole] * len(sizes)
 
