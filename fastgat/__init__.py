@@ -6,7 +6,7 @@ from fastgat import _startup, nn, testing  # noqa: F401  (_startup must precede 
 from fastgat.backends import available_backends, use_backend
 from fastgat.data import load_graph
 from fastgat.graph import Graph
-from fastgat.ops import aggregate, gat_attention, gatv2_attention
+from fastgat.ops import aggregate, dot_attention, gat_attention, gatv2_attention
 from fastgat.sampling import NeighborLoader, k_hop, random_walks, sample_neighbors, walk_diffusion
 from fastgat.swap import accelerate, restore
 
@@ -16,6 +16,7 @@ __all__ = [
     "accelerate",
     "aggregate",
     "available_backends",
+    "dot_attention",
     "gat_attention",
     "gatv2_attention",
     "k_hop",

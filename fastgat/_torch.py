@@ -28,6 +28,9 @@ graph_task_id = torch._C._current_graph_task_id
 assert_on_device = torch._assert_async
 # What `is_grads_batched` makes of an upstream gradient.
 is_batched_gradient = torch._C._functorch.is_legacy_batchedtensor
+# The CPU kernels behind `scaled_dot_product_attention`, which work without autograd.
+flash_attention = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+flash_attention_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
 # As `torch.cuda.device`, without its object: each takes an index, ignores -1, and returns the index before.
 enter_cuda_device, restore_cuda_device = torch.cuda._exchange_device, torch.cuda._maybe_exchange_device
 

@@ -10,7 +10,11 @@ import fastgat
 from fastgat import Graph
 from fastgat.ops.dropout import draw_seed
 
-SCORES = ("gat", "gatv2")
+SCORES = ("gat", "gatv2", "dot")
+# By an argument that only they have.
+OPERATORS = {"att": fastgat.gatv2_attention, "query": fastgat.dot_attention}
+# The arguments with no row for a node or an edge.
+PARAMETERS = ("att", "edge_key", "edge_value")
 every_score = pytest.mark.parametrize("score", SCORES)
 DTYPES = [torch.float32, torch.float64, torch.float16, torch.bfloat16]
 TERMS = ("edge_term", "edge_bias", "edge_weight")
@@ -44,7 +48,9 @@ class Problem:
     options: dict = field(default_factory=dict)
 
     def __call__(self, **replaced):
-        operator = fastgat.gatv2_attention if "att" in self.tensors else fastgat.gat_attention
+        operator = next(
+            (OPERATORS[name] for name in self.tensors if name in OPERATORS), fastgat.gat_attention
+        )
         result = operator(graph=self.graph, **self.options, **{**self.tensors, **replaced})
         return result if isinstance(result, tuple) else (result,)
 
@@ -66,9 +72,19 @@ class Problem:
 
 
 def make_problem(
-    graph, heads=3, width=5, *, score="gat", channels=None, terms=(), batch=(), dtype=torch.float32, **options
+    graph,
+    heads=3,
+    width=5,
+    *,
+    score="gat",
+    channels=None,
+    features=3,
+    terms=(),
+    batch=(),
+    dtype=torch.float32,
+    **options,
 ):
-    """With `channels`, GATv2 has a `value` of its own."""
+    """With `channels`, GATv2 has a `value` of its own. The dot product's "edge_term" is its edge features."""
 
     def normal(*shape):
         return torch.randn(shape).to(graph.device, dtype)
@@ -83,6 +99,13 @@ def make_problem(
             tensors["value"] = normal(*src, width)
         if "edge_term" in terms:
             tensors["edge_feat"] = normal(*edges, size)
+    elif score == "dot":
+        size = width if channels is None else channels
+        tensors = {"query": normal(*dst, size), "key": normal(*src, size), "value": normal(*src, width)}
+        if "edge_term" in terms:
+            tensors["edge_attr"] = normal(*edges[:-1], features)
+            for name, rows in (("edge_key", size), ("edge_value", width)):
+                tensors[name] = normal(heads, rows, features) / max(features, 1) ** 0.5
     else:
         tensors = {"value": normal(*src, width), "score_src": normal(*src), "score_dst": normal(*dst)}
         if "edge_term" in terms:

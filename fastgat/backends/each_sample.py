@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from fastgat.backends.interface import Call, Inputs, Kernels
+from fastgat.backends.interface import Call, Inputs, Kernels, Projected
 from fastgat.graph.mask import Mask
 
 
@@ -34,13 +34,16 @@ def each_sample(kernels: Kernels) -> Kernels:
 
 
 def _samples(call: Call) -> Iterator[Call]:
-    inputs, mask, options, seed, stats, _ = call
+    inputs, mask, options, seed, stats = call[:5]
     assert isinstance(mask, Mask)
     for sample, bits in enumerate(mask.bits):
         # Dropout's hash adds the sample to the low half of the seed, with no carry.
         own_seed = None if seed is None else (seed >> 32 << 32) | ((seed + sample) & 0xFFFFFFFF)
         structure = Mask.of([bits, mask.sources]).structure()
-        yield Call(_pick(inputs, sample), structure, options, own_seed, _at(stats, sample))
+        projected = call.projected and Projected._make(_at(t, sample) for t in call.projected)
+        yield Call(
+            _pick(inputs, sample), structure, options, own_seed, _at(stats, sample), projected=projected
+        )
 
 
 def _at(tensor: Tensor | None, sample: int) -> Any:
@@ -48,4 +51,5 @@ def _at(tensor: Tensor | None, sample: int) -> Any:
 
 
 def _pick(inputs: Inputs, sample: int) -> Inputs:
-    return Inputs._make(t if t is inputs.att else _at(t, sample) for t in inputs)
+    batched = inputs._replace(att=None, edge_key=None, edge_value=None)
+    return Inputs._make(_at(t, sample) for t in batched)._replace(att=inputs.att)

@@ -18,7 +18,7 @@ Tensors = tuple[Tensor | None, ...]
 
 
 def forward(call: Call, saving: Saving) -> tuple[Tensors, Tensors]:
-    """The results, which are the output and perhaps the weights, and then `Call.stats` and `Call.sums`."""
+    """The results, which are the output and perhaps the weights, then the stats, sums and attr_sums."""
     given, _, options, seed = call[:4]
     kernels, structure = route(call)
     inputs = _lay_out(kernels, call)
@@ -26,10 +26,14 @@ def forward(call: Call, saving: Saving) -> tuple[Tensors, Tensors]:
     *batch, _, heads, width = value.shape
     dtype = value.dtype
     out = memory.allocate(value, (*batch, num_dst, heads, width), dtype)
-    stats = sums = attention = None
+    stats = sums = attr_sums = attention = None
     if saving or options.return_attention:
         stats = memory.allocate(value, (*batch, num_dst, 2, heads), sum_dtype(dtype))
-    call = Call(inputs, structure, options, seed, stats)
+    if inputs.edge_attr is not None:
+        attr_sums = memory.allocate(
+            value, (*batch, num_dst, heads, inputs.edge_attr.shape[-1]), sum_dtype(dtype)
+        )
+    call = Call(inputs, structure, options, seed, stats, None, attr_sums)
     if (
         saving is Saving.ALL
         and kernels.saves_sums
@@ -48,13 +52,13 @@ def forward(call: Call, saving: Saving) -> tuple[Tensors, Tensors]:
         if has_work:
             kernels.weights(call, attention)
         attention = attention.to(dtype)
-    return (out if value is given.value else _unpad(out, given.value), attention), (stats, sums)
+    return (out if value is given.value else _unpad(out, given.value), attention), (stats, sums, attr_sums)
 
 
 def backward(call: Call, saved: Sequence[Any], upstream: Sequence[Any], needed: Sequence[bool]) -> list[Any]:
     """The gradient of each input that is `needed`, and None for the others."""
     given, _, options, seed = call[:4]
-    (stats, sums), (d_out, d_attention) = saved, upstream
+    (stats, sums, attr_sums), (d_out, d_attention) = saved, upstream
     kernels, structure = route(call, d_attention is not None)
     inputs = _lay_out(kernels, call)
     value, is_tiled = inputs.value, kernels.is_tiled
@@ -84,7 +88,8 @@ def backward(call: Call, saved: Sequence[Any], upstream: Sequence[Any], needed: 
             d_out = value.new_zeros((*stats.shape[:-2], *value.shape[-2:]))
         d_attention = None if d_attention is None else _numbers(d_attention, wide)
         sums = None if sums is None else _as_saved(sums, torch.float32)
-        ready = Call(inputs, structure, options, seed, _as_saved(stats, wide), sums)
+        attr_sums = None if attr_sums is None else _as_saved(attr_sums, wide)
+        ready = Call(inputs, structure, options, seed, _as_saved(stats, wide), sums, attr_sums)
         kernels.backward(ready, _features(kernels, d_out), d_attention, Inputs._make(views))
 
     for i, original in enumerate(given):
@@ -101,13 +106,15 @@ def shapes(call: Call) -> list[tuple[tuple[int, ...], torch.dtype] | None]:
     *batch, _, heads, width = value.shape
     attention = ((*batch, call.num_edge_ids(), heads), value.dtype) if call.options.return_attention else None
     stats = (*batch, num_dst, 2, heads), sum_dtype(value.dtype)
-    return [((*batch, num_dst, heads, width), value.dtype), attention, stats, None]
+    attr = call.inputs.edge_attr
+    attr_sums = None if attr is None else ((*batch, num_dst, heads, attr.shape[-1]), sum_dtype(value.dtype))
+    return [((*batch, num_dst, heads, width), value.dtype), attention, stats, None, attr_sums]
 
 
 def _lay_out(kernels: Kernels, call: Call) -> Inputs:
     """The inputs as `Call` describes them. Those that already are so stay the same objects."""
     given = call.inputs
-    value, src, dst, att, term, bias, weight = given
+    value, src, dst, att, term, bias, weight, attr, edge_key, edge_value = given
     dtype, has_channels = sum_dtype(value.dtype), SCORES[call.options.score].has_channels
     if has_channels:
         assert src is not None and dst is not None
@@ -127,9 +134,12 @@ def _lay_out(kernels: Kernels, call: Call) -> Inputs:
             term = _features(kernels, term.expand(*term.shape[:-2], shape[-1], -1)).expand(*shape, -1)
         elif term is not None:
             term = _numbers(term, dtype).expand(shape)
+        if attr is not None:
+            attr = attr.to(dtype).expand(*shape[:-1], -1)
+            edge_key, edge_value = (t if t is None else t.to(dtype) for t in (edge_key, edge_value))
     # One copy at most, which also lets a kernel see that the value is `src`, and gather it once.
     value = src if value is given.src else _features(kernels, value)
-    return Inputs(value, src, dst, att, term, bias, weight)
+    return Inputs(value, src, dst, att, term, bias, weight, attr, edge_key, edge_value)
 
 
 def _has_width(call: Call, index: int) -> bool:

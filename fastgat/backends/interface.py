@@ -26,10 +26,18 @@ class Inputs(NamedTuple):
     edge_term: Tensor | None  # [E, H], or [E, H, C]
     edge_bias: Tensor | None  # [E, H]
     edge_weight: Tensor | None  # [E, H]
+    edge_attr: Tensor | None = None  # [E, F], with no head axis
+    edge_key: Tensor | None = None  # [H, C, F], never batched
+    edge_value: Tensor | None = None  # [H, D, F], never batched
 
     def is_plain(self) -> bool:
         """Whether no input has a row for each edge. "Plain" means this everywhere."""
-        return self.edge_term is None and self.edge_bias is None and self.edge_weight is None
+        return (
+            self.edge_term is None
+            and self.edge_bias is None
+            and self.edge_weight is None
+            and self.edge_attr is None
+        )
 
 
 class Options(NamedTuple):
@@ -40,6 +48,7 @@ class Options(NamedTuple):
     return_attention: bool
     score: str  # a name in scores.py
     backend: str
+    scale: float = 1.0  # of the dot product
 
 
 class Saving(enum.IntEnum):
@@ -48,6 +57,23 @@ class Saving(enum.IntEnum):
     NOTHING = 0
     NEEDED = 1  # of shapes that do not depend on the number of edges, as a compiler asks
     ALL = 2  # also what only spares backward some work
+
+
+class Projected(NamedTuple):
+    """What the kernels know of `edge_key` and `edge_value`. Each is a contiguous [N_dst, H, F] of sums.
+
+    `edge_attr` then has the sum dtype too. Its F is a `padded_width` with stride 1, and its rows are aligned.
+    With a the weights after dropout and `edge_weight`, and d_e the gradient of a score:
+
+        e_ij        += <query_i, edge_attr_ij>     sums_i    = sum_j a_ij edge_attr_ij
+        d_attention += <d_sums_i, edge_attr_ij>    d_query_i = sum_j d_e_ij edge_attr_ij
+        d_edge_attr_ij = the sum over heads of d_e_ij query_i + a_ij d_sums_i
+    """
+
+    query: Tensor
+    sums: Any = None  # for forward to fill
+    d_sums: Any = None  # given to backward
+    d_query: Any = None  # for backward to fill
 
 
 class Call(NamedTuple):
@@ -67,6 +93,8 @@ class Call(NamedTuple):
     seed: Tensor | None  # one int64 on the device; None without dropout
     stats: Tensor | None = None  # [N_dst, 2, H]: a row's shift, and 1 / its sum of exp(score - shift), or 0
     sums: Tensor | None = None  # [N_dst, 2, H * D] in float32: see `Kernels.saves_sums`
+    attr_sums: Tensor | None = None  # with `edge_attr`: `Projected.sums` without padding, as forward saves it
+    projected: Projected | None = None
 
     def num_edge_ids(self) -> int:
         structure = self.structure
@@ -94,6 +122,8 @@ class Kernels:
     # Tiles differ in one thing. Their gradients of edge terms have the sum dtype, and stride 0 along the
     # batch or head axis where the input was shared: they add to these, in a fixed order.
     is_tiled: bool = False
+    # Whether they take `edge_attr` with `call.projected`. They never read `edge_key` and `edge_value`.
+    reads_projected: bool = False
 
 
 class AggregateInputs(NamedTuple):
@@ -137,7 +167,8 @@ class Backend(Protocol):
 
     GENERAL: Kernels  # for any call on a sparse graph. `gather` and `edge_dots` share their layout
     ADDITIVE: Kernels | None  # GAT's fast path, for plain calls on a sparse graph
-    TILES: Kernels | None  # for dense graphs
+    TILES: Kernels | None  # for dense graphs, with the scores of GAT and GATv2
+    DOT_TILES: Kernels | None  # for dense graphs, with the dot product
 
     def missing(self, device_type: str) -> str | None:
         """Why it cannot run on that type of device, or None."""

@@ -17,12 +17,24 @@ REDUCTIONS = {"sum": 0, "mean": 1, "max": 2}
 
 def problem(call: Call) -> tuple[Any, ...]:
     """A `Call` as the modules' struct `Problem`."""
-    inputs, graph, options, seed, stats, sums = call
+    inputs, graph, options, seed, stats, sums, _, projected = call
     value = inputs.value
     rows = None if isinstance(graph, Mask) else (graph.by_dst, graph.by_src)
     rule = None if seed is None else (seed.data_ptr(), *dropout_rule(options.dropout))
     channels = inputs.src.shape[-1] if SCORES[options.score].has_channels else 0  # type: ignore[union-attr]
-    return DTYPES[value.dtype], value.shape, graph.num_dst, channels, rows, inputs, stats, options, rule, sums
+    return (
+        DTYPES[value.dtype],
+        value.shape,
+        graph.num_dst,
+        channels,
+        rows,
+        inputs,
+        stats,
+        options,
+        rule,
+        sums,
+        projected,
+    )
 
 
 def gather(call: Gather) -> tuple[Any, ...]:

@@ -7,8 +7,10 @@ from typing import Any
 
 from fastgat.backends import selection, sorting
 from fastgat.backends.each_sample import each_sample
+from fastgat.backends.edge_features import projecting
+from fastgat.backends.edge_features.gathers import by_gathers
 from fastgat.backends.interface import Call, Kernels
-from fastgat.backends.scores import ADDITIVE
+from fastgat.backends.scores import ADDITIVE, DOT
 from fastgat.graph.mask import Mask
 
 
@@ -20,10 +22,17 @@ def route(call: Call, has_d_attention: bool = False) -> tuple[Kernels, Any]:
     is_plain_gat = options.score == ADDITIVE.name and call.inputs.is_plain() and not has_d_attention
     if is_plain_gat and backend.ADDITIVE and backend.ADDITIVE.applies(call):
         kernels = backend.ADDITIVE
-    if not isinstance(structure, Mask):
-        return kernels, structure
-    if is_plain_gat and sorting.is_faster(call, bool(backend.TILES)) and sorting.KERNELS.applies(call):
-        return sorting.KERNELS, structure
-    if backend.TILES and backend.TILES.applies(call):
-        return backend.TILES, structure
-    return (each_sample(kernels), structure) if structure.batch_shape else (kernels, structure.structure())
+    has_attr = call.inputs.edge_attr is not None
+    if has_attr and not kernels.reads_projected:
+        kernels = by_gathers(kernels, backend)
+    if isinstance(structure, Mask):
+        if is_plain_gat and sorting.is_faster(call, bool(backend.TILES)) and sorting.KERNELS.applies(call):
+            return sorting.KERNELS, structure
+        tiles = backend.DOT_TILES if options.score == DOT.name else backend.TILES
+        if tiles and tiles.applies(call):
+            return tiles, structure
+        if structure.batch_shape:
+            kernels = each_sample(kernels)
+        else:
+            structure = structure.structure()
+    return projecting(kernels) if has_attr else kernels, structure

@@ -44,7 +44,12 @@ def _gatv2(src: Tensor, dst: Tensor, term: Tensor | None, att: Tensor | None, op
     return (_activated_sum(src, dst, term, options) * att).sum(-1)
 
 
+def _dot(src: Tensor, dst: Tensor, term: Tensor | None, att: Tensor | None, options: Options) -> Tensor:
+    return (dst * src).sum(-1) * options.scale
+
+
 ADDITIVE = Score("additive", _additive, False, "score_src", "score_dst", "edge_score")
 GATV2 = Score("gatv2", _gatv2, True, "x_src", "x_dst", "edge_feat", "att")
+DOT = Score("dot", _dot, True, "key", "query")
 
-SCORES = {score.name: score for score in (ADDITIVE, GATV2)}
+SCORES = {score.name: score for score in (ADDITIVE, GATV2, DOT)}

@@ -1,6 +1,6 @@
 """Check every available backend against the float64 reference.
 
-Runs GAT, GATv2 and aggregate forward and backward on every device, backend,
+Runs GAT, GATv2, the dot product and aggregate forward and backward on every device, backend,
 instruction set and dtype, with dropout, edge terms, returned attention, hubs,
 empty rows, bipartite graphs, batches, dense masks, all pairs and odd shapes.
 An output may be off by twice the reference's own error in that dtype and a

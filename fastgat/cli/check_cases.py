@@ -8,9 +8,15 @@ import torch
 from torch import Tensor
 
 from fastgat.graph import Graph
-from fastgat.ops import aggregate, gat_attention, gatv2_attention
+from fastgat.ops import aggregate, dot_attention, gat_attention, gatv2_attention
 
 _HUB_SOURCES = 5000
+_EDGE_FEATURES = 6
+_OPERATORS: dict[str, Callable[..., Any]] = {
+    "gat": gat_attention,
+    "gatv2": gatv2_attention,
+    "dot": dot_attention,
+}
 
 
 @dataclass(frozen=True)
@@ -18,11 +24,11 @@ class Case:
     """One call on a random graph, whose last target is an empty row. An edge list has parallel edges."""
 
     name: str
-    v2: bool = False
+    score: str = "gat"
     reduce: str | None = None  # `aggregate` over heads · width features, in place of attention.
     heads: int = 3
     width: int = 5
-    value_width: int | None = None  # GATv2 only: a `value` apart from `x_src`.
+    value_width: int | None = None  # For a score with channels: a `value` of another width.
     num_src: int = 37
     num_dst: int = 37
     num_edges: int = 211
@@ -34,7 +40,7 @@ class Case:
     batch: tuple[int, ...] = ()
     edge_terms: bool = False
     score_scale: float = 1.0
-    negative_slope: float = 0.2
+    negative_slope: float | None = None
     dropout: float = 0.0
     return_attention: bool = False
 
@@ -48,10 +54,10 @@ class Case:
             tensors = self._for_aggregate(tensors)
             moved = {name: tensor.to(device, dtype) for name, tensor in tensors.items()}
             return aggregate, {**moved, "graph": graph.to(device), "reduce": self.reduce}
-        return gatv2_attention if self.v2 else gat_attention, {
+        return _OPERATORS[self.score], {
             **{name: tensor.to(device, dtype) for name, tensor in tensors.items()},
             "graph": None if graph is None else graph.to(device),
-            "negative_slope": self.negative_slope,
+            **({} if self.negative_slope is None else {"negative_slope": self.negative_slope}),
             "dropout": self.dropout,
             "return_attention": self.return_attention,
         }
@@ -85,7 +91,7 @@ class Case:
         def per_edge(*width: int) -> Tensor:
             return torch.randn(*self.batch, *edges, self.heads, *width, generator=generator)
 
-        if self.v2:
+        if self.score == "gatv2":
             tensors = {
                 "x_src": random(self.num_src, self.width),
                 "x_dst": random(self.num_dst, self.width),
@@ -93,14 +99,27 @@ class Case:
             }
             if self.value_width:
                 tensors["value"] = random(self.num_src, self.value_width)
+            if self.edge_terms:
+                tensors["edge_feat"] = per_edge(self.width)
+        elif self.score == "dot":
+            tensors = {
+                "query": random(self.num_dst, self.width),
+                "key": random(self.num_src, self.width),
+                "value": random(self.num_src, self.value_width or self.width),
+            }
+            if self.edge_terms:
+                for name, like in (("edge_key", tensors["key"]), ("edge_value", tensors["value"])):
+                    tensors[name] = torch.randn(*like.shape[-2:], _EDGE_FEATURES, generator=generator) / 2
+                tensors["edge_attr"] = per_edge(_EDGE_FEATURES)[..., 0, :]
         else:
             tensors = {
                 "value": random(self.num_src, self.width),
                 "score_src": random(self.num_src) * self.score_scale,
                 "score_dst": random(self.num_dst) * self.score_scale,
             }
+            if self.edge_terms:
+                tensors["edge_score"] = per_edge()
         if self.edge_terms:
-            tensors |= {"edge_feat": per_edge(self.width)} if self.v2 else {"edge_score": per_edge()}
             tensors |= {"edge_bias": per_edge(), "edge_weight": per_edge()}
         return tensors
 
@@ -119,11 +138,22 @@ CASES = (
     Case("GAT, no edges", num_edges=0),
     Case("GAT, edge terms, batch", edge_terms=True, batch=(2,)),
     Case("GAT, edge terms, attention, dropout", edge_terms=True, return_attention=True, dropout=0.3),
-    Case("GATv2, 8x8", v2=True, heads=8, width=8),
-    Case("GATv2, own value, bipartite, batch", v2=True, value_width=19, num_src=53, num_dst=19, batch=(2,)),
-    Case("GATv2, hub, dropout", v2=True, heads=2, num_src=_HUB_SOURCES, hub=True, dropout=0.5),
+    Case("GATv2, 8x8", score="gatv2", heads=8, width=8),
     Case(
-        "GATv2, edge terms, attention, dropout", v2=True, edge_terms=True, return_attention=True, dropout=0.3
+        "GATv2, own value, bipartite, batch",
+        score="gatv2",
+        value_width=19,
+        num_src=53,
+        num_dst=19,
+        batch=(2,),
+    ),
+    Case("GATv2, hub, dropout", score="gatv2", heads=2, num_src=_HUB_SOURCES, hub=True, dropout=0.5),
+    Case(
+        "GATv2, edge terms, attention, dropout",
+        score="gatv2",
+        edge_terms=True,
+        return_attention=True,
+        dropout=0.3,
     ),
     Case("GAT, dense mask, 4x16", density=0.6, heads=4, width=16, num_src=131, num_dst=70),
     Case("GAT, sparse mask for all samples", density=0.01, num_src=131, num_dst=70, batch=(2,)),
@@ -139,15 +169,29 @@ CASES = (
     Case("GAT, all pairs, dropout", all_pairs=True, num_dst=19, dropout=0.3),
     Case("GAT, all pairs by sorting", all_pairs=True, num_src=531, num_dst=77, batch=(2,), sorted=True),
     Case("GAT, sorting, large scores", all_pairs=True, score_scale=100.0, sorted=True),
-    Case("GATv2, a mask for each sample", v2=True, density=0.5, batch=(2,), mask_batch=(2,)),
+    Case("GATv2, a mask for each sample", score="gatv2", density=0.5, batch=(2,), mask_batch=(2,)),
     Case(
         "GATv2, all pairs, edge terms, dropout",
-        v2=True,
+        score="gatv2",
         all_pairs=True,
         num_dst=19,
         edge_terms=True,
         dropout=0.3,
     ),
+    Case("dot, 8x8", score="dot", heads=8, width=8),
+    Case(
+        "dot, 8x32, hub, dropout", score="dot", heads=8, width=32, num_src=_HUB_SOURCES, hub=True, dropout=0.5
+    ),
+    Case("dot, bipartite, batch", score="dot", value_width=19, num_src=53, num_dst=19, batch=(2,)),
+    Case(
+        "dot, edge features, attention, dropout",
+        score="dot",
+        edge_terms=True,
+        return_attention=True,
+        dropout=0.3,
+    ),
+    Case("dot, a mask for each sample", score="dot", density=0.5, batch=(2,), mask_batch=(2,)),
+    Case("dot, all pairs, edge features", score="dot", all_pairs=True, num_dst=19, edge_terms=True),
     Case("sum, weights, batch, bipartite", reduce="sum", edge_terms=True, batch=(2,), num_src=53, num_dst=19),
     Case("mean, 150 features", reduce="mean", width=50),
     Case("mean, hub", reduce="mean", num_src=_HUB_SOURCES, hub=True),

@@ -8,15 +8,21 @@ from torch import Tensor, nn
 
 from fastgat.cli import arguments
 from fastgat.cli.task import Task
-from fastgat.nn import GAT, MPNN, HopBias
+from fastgat.nn import GAT, MPNN, GraphTransformer, HopBias
 from fastgat.nn.message_passing import AGGREGATORS, ATTENTIONS
 from fastgat.sampling import k_hop, walk_diffusion
 
 _count = arguments.positive_int
-_GATS, _WIDER = ("model", "gat", "gatv2"), ("diffusion", "hops", "walk")
+# The options of `GAT` for each model that it builds.
+_ATTENTIONS: dict[str, dict[str, Any]] = {
+    "gat": {},
+    "gatv2": {"v2": True},
+    "transformer": {"layer": GraphTransformer, "drop_values": False},
+}
+_GATS, _WIDER = ("model", *_ATTENTIONS), ("diffusion", "hops", "walk")
 # Name, type or choices, default, help, and the values of an earlier setting without which it has no use.
 _SETTINGS: tuple[tuple[str, Any, Any, str, tuple[str, ...] | None], ...] = (
-    ("model", ("gat", "gatv2", "mpnn"), "gat", "the kind of layers", None),
+    ("model", (*_ATTENTIONS, "mpnn"), "gat", "the kind of layers", None),
     ("aggregator", AGGREGATORS, "mean", "of mpnn", ("model", "mpnn")),
     ("layers", _count, 2, "layers, the last included", None),
     ("heads", _count, 8, "heads in each hidden layer", _GATS),
@@ -90,8 +96,10 @@ class Classifier(nn.Module):
         sizes = (task.x.shape[1], settings["hidden"], task.num_classes)
         names = ("layers", "dropout", "aggregator", "heads", "out_heads")
         options = {name: settings[name] for name in names if name in settings}
-        is_mpnn, is_v2 = settings["model"] == "mpnn", settings["model"] == "gatv2"
-        self.network = MPNN(*sizes, **options) if is_mpnn else GAT(*sizes, v2=is_v2, **options)
+        is_mpnn = settings["model"] == "mpnn"
+        self.network = (
+            MPNN(*sizes, **options) if is_mpnn else GAT(*sizes, **_ATTENTIONS[settings["model"]], **options)
+        )
         self.biases = nn.ModuleList()
         if settings["diffusion"] != "none" and (not is_mpnn or settings["aggregator"] in ATTENTIONS):
             for layer in self.network.layers:

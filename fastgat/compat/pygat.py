@@ -235,7 +235,7 @@ class SpGraphAttentionLayer(_Head):
     @staticmethod
     def _aggregate(inputs: Inputs, graph: Any, settings: _Settings, wants_attention: bool) -> _Result:
         slopes = (-1.0, -check_number(settings.slope, "slope"))
-        run, call, batch = prepare(ADDITIVE, inputs, graph, slopes, settings.dropout, wants_attention)
+        run, call, batch = prepare(ADDITIVE, inputs, graph, settings.dropout, wants_attention, slopes)
         result = shaped(run(), call, batch)
         return result if wants_attention else (result, None)
 

@@ -1,4 +1,4 @@
-"""Multi-head graph attention layers: GAT and GATv2."""
+"""Multi-head graph attention layers: GAT, GATv2 and the graph transformer."""
 
 import math
 from typing import Any
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from fastgat.graph import Graph
 from fastgat.nn.base import AttentionLayer, glorot, new_parameter
 from fastgat.nn.projection import project, project_and_score, score_matrix
-from fastgat.ops import gat_attention, gatv2_attention
+from fastgat.ops import dot_attention, gat_attention, gatv2_attention
 
 
 class GraphAttention(AttentionLayer):
@@ -114,3 +114,39 @@ class GraphAttentionV2(AttentionLayer):
             negative_slope=self.negative_slope,
             **options,
         )
+
+
+class GraphTransformer(AttentionLayer):
+    """Dot-product attention over a graph, as in *Masked Label Prediction* (arXiv 2009.03509). For each head:
+
+        e_ij  = (W_dst x_i + b_dst) · (W_key x_j + W_edge edge_attr_ij) / √out_features + edge_bias_ij
+        out_i = Σ_j dropout(softmax_j e_ij) (W x_j + W_edge edge_attr_ij)
+
+    The arguments are those of `GraphAttention`, but for `negative_slope`: there is no LeakyReLU.
+    `bias` also decides whether there is a `b_dst`. A bias on the keys would change no weight.
+    """
+
+    weight_dst: nn.Parameter
+
+    def _add_score_parameters(self, in_dst: int) -> None:
+        if self.negative_slope != 0.2:
+            raise ValueError("negative_slope was given, but a dot product has no LeakyReLU")
+        self.weight_dst = new_parameter(self.heads * self.out_features, in_dst)
+        self.bias_dst = None if self.bias is None else new_parameter(self.heads * self.out_features)
+        self.weight_key = new_parameter(*self.weight.shape)
+
+    def _reset_score_parameters(self) -> None:
+        glorot(self.weight_key, self.out_features)
+        if self.bias_dst is not None:
+            nn.init.zeros_(self.bias_dst)
+
+    def _attend(
+        self, x_src: Tensor, x_dst: Tensor, graph: Graph | None, edges: Tensor | None, **options: Any
+    ) -> Any:
+        shape = (self.heads, self.out_features)
+        query = torch.unflatten(project(x_dst, self.weight_dst, self.bias_dst), -1, shape)
+        key, value = (torch.unflatten(project(x_src, w), -1, shape) for w in (self.weight_key, self.weight))
+        if edges is not None and self.weight_edge is not None:
+            matrix = torch.unflatten(self.weight_edge, 0, shape)
+            options.update(edge_attr=edges, edge_key=matrix, edge_value=matrix)
+        return dot_attention(query, key, self._drop_values(value), graph, **options)

@@ -11,14 +11,14 @@ from fastgat._runtime import describe
 from fastgat.graph import Graph, as_graph
 from fastgat.graph.graph import mask_graph
 from fastgat.graph.mask import Mask
-from fastgat.nn.attention import GraphAttention, GraphAttentionV2
+from fastgat.nn.attention import GraphAttention, GraphAttentionV2, GraphTransformer
 from fastgat.nn.checks import check_input, check_size
 from fastgat.nn.lstm import NeighborLSTM
 from fastgat.nn.projection import project
 from fastgat.nn.submodules import bare_weight
 from fastgat.ops import aggregate, gat_attention
 
-ATTENTIONS = {"attention": GraphAttention, "attention_v2": GraphAttentionV2}
+ATTENTIONS = {"attention": GraphAttention, "attention_v2": GraphAttentionV2, "transformer": GraphTransformer}
 AGGREGATORS = ("mean", "max", "lstm", *ATTENTIONS)
 
 
@@ -30,7 +30,8 @@ class MPNNLayer(nn.Module):
             "mean": σ(W' · mean_j x_j).
             "max": max_j σ(W' x_j + b).
             "lstm": the last state of an LSTM over the x_j, in a random order that eval mode repeats.
-            "attention", "attention_v2": one head of `GraphAttention` or `GraphAttentionV2`.
+            "attention", "attention_v2", "transformer": one head of `GraphAttention`, `GraphAttentionV2` or
+                `GraphTransformer`.
         activation: σ, or None for none.
     """
 

@@ -10,12 +10,15 @@ from torch import Tensor, nn
 from fastgat._runtime import describe
 from fastgat.graph import Graph, as_graph
 from fastgat.nn.attention import GraphAttention, GraphAttentionV2
+from fastgat.nn.base import AttentionLayer
 from fastgat.nn.checks import check_input, check_size
-from fastgat.nn.message_passing import MPNNLayer
+from fastgat.nn.message_passing import ATTENTIONS, MPNNLayer
 from fastgat.nn.sides import targets_are_sources
 from fastgat.nn.submodules import is_untouched
 from fastgat.ops import feature_dropout
 from fastgat.ops.checks import check_rate
+
+_STOCK = (*ATTENTIONS.values(), MPNNLayer)
 
 
 def _check_blocks(blocks: list[Any] | tuple[Any, ...], layers: int, num_nodes: int) -> None:
@@ -35,7 +38,7 @@ def _check_blocks(blocks: list[Any] | tuple[Any, ...], layers: int, num_nodes: i
 
 
 def _is_stock(layer: nn.Module) -> bool:
-    return type(layer) in (GraphAttention, GraphAttentionV2, MPNNLayer) and is_untouched(layer, type(layer))
+    return type(layer) in _STOCK and is_untouched(layer, type(layer))
 
 
 def _first_rows(x: Tensor, count: int) -> Tensor:
@@ -134,6 +137,7 @@ class GAT(_Classifier):
         v2: use `GraphAttentionV2` layers.
         drop_values: apply `dropout` also to the projected features once they are scored,
             as the code published with the paper does.
+        layer: another class of layers, such as `GraphTransformer`.
     """
 
     def __init__(
@@ -148,6 +152,7 @@ class GAT(_Classifier):
         dropout: float = 0.6,
         v2: bool = False,
         drop_values: bool = True,
+        layer: type[AttentionLayer] | None = None,
     ) -> None:
         super().__init__()
         hidden, heads = check_size(hidden, "hidden"), check_size(heads, "heads")
@@ -156,7 +161,11 @@ class GAT(_Classifier):
         widths += [hidden * heads] * (check_size(layers, "layers") - 1)
         self.dropout = check_rate(dropout, "dropout")
 
-        layer = GraphAttentionV2 if v2 else GraphAttention
+        if layer is not None and not (isinstance(layer, type) and issubclass(layer, AttentionLayer)):
+            raise TypeError(f"layer must be a class such as GraphTransformer, got {describe(layer)}")
+        if layer is not None and v2:
+            raise ValueError("v2 and layer both name the class of the layers: pass one of them")
+        layer = layer or (GraphAttentionV2 if v2 else GraphAttention)
         rates: dict[str, Any] = {"dropout": dropout, "value_dropout": dropout if drop_values else 0.0}
         self.layers = nn.ModuleList(layer(width, hidden, heads, **rates) for width in widths[:-1])
         self.layers.append(layer(widths[-1], classes, out_heads, concat=False, **rates))

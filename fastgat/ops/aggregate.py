@@ -13,8 +13,9 @@ from fastgat.graph import Graph
 from fastgat.graph.mask import Mask
 from fastgat.graph.shard import Shard
 from fastgat.graph.structure import Structure
-from fastgat.ops.checks import check_aggregate, fits_aggregate
+from fastgat.ops.checks import check_aggregate
 from fastgat.ops.differentiable import Operation, bind
+from fastgat.ops.fits import fits_aggregate
 from fastgat.ops.registry import register
 
 AGGREGATE = register(

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from fastgat.backends.interface import Inputs
-from fastgat.backends.scores import ADDITIVE, GATV2
+from fastgat.backends.scores import ADDITIVE, DOT, GATV2
 from fastgat.graph import Graph
 from fastgat.ops.attention_call import prepare, shaped
 from fastgat.ops.checks import check_number
@@ -43,7 +43,7 @@ def gat_attention(
     """
     inputs = Inputs(value, score_src, score_dst, None, edge_score, edge_bias, edge_weight)
     slopes = 1.0, check_number(negative_slope, "negative_slope")
-    run, call, batch = prepare(ADDITIVE, inputs, graph, slopes, dropout, return_attention)
+    run, call, batch = prepare(ADDITIVE, inputs, graph, dropout, return_attention, slopes)
     return shaped(run(), call, batch)
 
 
@@ -73,7 +73,39 @@ def gatv2_attention(
     """
     inputs = Inputs(x_src if value is None else value, x_src, x_dst, att, edge_feat, edge_bias, edge_weight)
     slopes = 1.0, check_number(negative_slope, "negative_slope")
-    run, call, batch = prepare(GATV2, inputs, graph, slopes, dropout, return_attention)
+    run, call, batch = prepare(GATV2, inputs, graph, dropout, return_attention, slopes)
+    return shaped(run(), call, batch)
+
+
+def dot_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    graph: Graph | None = None,
+    *,
+    scale: float | None = None,
+    dropout: float = 0.0,
+    edge_attr: Tensor | None = None,
+    edge_key: Tensor | None = None,
+    edge_value: Tensor | None = None,
+    edge_bias: Tensor | None = None,
+    edge_weight: Tensor | None = None,
+    return_attention: bool = False,
+) -> Any:
+    """Dot-product attention: as `gat_attention`, with
+
+        e_ij  = scale * query[i] · (key[j] + edge_key @ edge_attr[ij]) + edge_bias[ij]
+        out_i = sum over j of a_ij * (value[j] + edge_value @ edge_attr[ij])
+
+    Args:
+        query, key, value: [..., N_dst, H, C], [..., N_src, H, C] and [..., N_src, H, D].
+        scale: C ** -0.5 by default.
+        edge_attr: [..., E, F], or [..., N_dst, N_src, F] on a dense graph. All heads share it.
+        edge_key, edge_value: [H, C, F] and [H, D, F]. Either may be None.
+    """
+    inputs = Inputs(value, key, query, None, None, edge_bias, edge_weight, edge_attr, edge_key, edge_value)
+    scale = None if scale is None else check_number(scale, "scale")
+    run, call, batch = prepare(DOT, inputs, graph, dropout, return_attention, scale=scale)
     return shaped(run(), call, batch)
 
 
@@ -89,5 +121,5 @@ def two_slope_attention(
     """`gat_attention` with e = z * slopes[0] above zero, and z * slopes[1] elsewhere."""
     inputs = Inputs(value, score_src, score_dst, None, None, None, None)
     slopes = check_number(slopes[0], "slope"), check_number(slopes[1], "slope")
-    run, call, batch = prepare(ADDITIVE, inputs, graph, slopes, dropout, False)
+    run, call, batch = prepare(ADDITIVE, inputs, graph, dropout, False, slopes)
     return shaped(run(), call, batch)

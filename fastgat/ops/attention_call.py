@@ -10,9 +10,10 @@ from fastgat.backends.scores import Score
 from fastgat.graph import Graph
 from fastgat.graph.mask import Mask
 from fastgat.graph.shard import Shard
-from fastgat.ops.checks import check_inputs, check_rate, fits_attention, value_name_of
+from fastgat.ops.checks import check_inputs, check_rate, value_name_of
 from fastgat.ops.differentiable import Operation, Tensors, bind
 from fastgat.ops.dropout import draw_seed
+from fastgat.ops.fits import fits_attention
 from fastgat.ops.registry import register
 
 ATTENTION = register(
@@ -22,7 +23,7 @@ ATTENTION = register(
         Inputs,
         Options,
         num_results=2,
-        num_saved=2,
+        num_saved=3,
         reference=reference.attention,
         forward=fused.forward,
         backward=fused.backward,
@@ -37,9 +38,10 @@ def prepare(
     score: Score,
     inputs: Inputs,
     graph: Graph | None,
-    slopes: tuple[float, float],
     dropout: float,
     return_attention: bool,
+    slopes: tuple[float, float] = (1.0, 1.0),
+    scale: float | None = 1.0,
 ) -> tuple[Callable[[], Tensors], Call, Sequence[int]]:
     """Check the arguments. Returns what runs the call, the call, and the leading axes that it merges."""
     dropout = check_rate(dropout)
@@ -54,7 +56,9 @@ def prepare(
     if is_dense or len(batch) > 1:
         inputs = _flattened(score, inputs, is_dense)
     backend = selection.select("cpu" if value.is_cpu else value.device.type, is_dense)
-    options = Options(slopes[0], slopes[1], dropout, is_dense, bool(return_attention), score.name, backend)
+    if scale is None:
+        scale = 1 / math.sqrt(max(inputs.src.shape[-1], 1))  # type: ignore[union-attr]
+    options = Options(*slopes, dropout, is_dense, bool(return_attention), score.name, backend, scale)
     call = Call(inputs, structure, options, draw_seed(value.device) if dropout else None)
     return bind(ATTENTION, call), call, batch
 
@@ -78,7 +82,7 @@ def _with_remote_sources(score: Score, inputs: Inputs, shard: Shard) -> Inputs:
 
 def _flattened(score: Score, inputs: Inputs, is_dense: bool) -> Inputs:
     """Merge the leading dimensions into one batch axis, and a dense term's two node axes into one."""
-    value, src, dst, att, term, bias, weight = inputs
+    value, src, dst, att, term, bias, weight, attr, *matrices = inputs
     batch = value.shape[:-3]
 
     def nodes(tensor: Any) -> Any:
@@ -92,5 +96,5 @@ def _flattened(score: Score, inputs: Inputs, is_dense: bool) -> Inputs:
         lead, own = tensor.shape[: -1 - tail], tensor.shape[-1 - tail :]
         return tensor.reshape(own) if math.prod(lead) == 1 else nodes(tensor.expand(*batch, *own))
 
-    per_edge = (edges(term, 1 + score.has_channels), edges(bias, 1), edges(weight, 1))
-    return Inputs(nodes(value), nodes(src), nodes(dst), att, *per_edge)
+    per_edge = (edges(term, 1 + score.has_channels), edges(bias, 1), edges(weight, 1), edges(attr, 1))
+    return Inputs(nodes(value), nodes(src), nodes(dst), att, *per_edge, *matrices)

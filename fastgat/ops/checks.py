@@ -9,11 +9,10 @@ import torch
 from torch import Tensor
 
 from fastgat._runtime import describe
-from fastgat.backends.interface import AggregateCall, Call, Inputs, sum_dtype
-from fastgat.backends.scores import SCORES, Score
+from fastgat.backends.interface import Inputs, sum_dtype
+from fastgat.backends.scores import Score
 from fastgat.graph import Graph
 from fastgat.graph.edge_order import COUNT_HINT, check_edge_order
-from fastgat.graph.mask import Mask
 
 _FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 
@@ -52,7 +51,7 @@ def value_name_of(score: Score, inputs: Inputs) -> str:
 
 def check_inputs(score: Score, inputs: Inputs, graph: Graph | None) -> tuple[Inputs, int, list[int]]:
     """The inputs, cast where autocast is on, the number of targets, and the leading dimensions."""
-    value, src, dst, att, term, bias, weight = inputs
+    value, src, dst, att, term, bias, weight, attr, edge_key, edge_value = inputs
     has_channels, value_name = score.has_channels, value_name_of(score, inputs)
     channels: tuple[int, ...] = ()
     if has_channels:
@@ -80,9 +79,11 @@ def check_inputs(score: Score, inputs: Inputs, graph: Graph | None) -> tuple[Inp
         term = None if term is None else _match(term, term_name, value, value_name, has_channels)
         bias = None if bias is None else _match(bias, "edge_bias", value, value_name, False)
         weight = None if weight is None else _match(weight, "edge_weight", value, value_name, False)
+    if attr is not None or edge_key is not None or edge_value is not None:
+        attr, edge_key, edge_value = _check_edge_features(inputs, value_name)
 
     if graph is None:
-        axes = ((dst, 2 + has_channels), (term, 3 + has_channels), (bias, 3), (weight, 3))
+        axes = ((dst, 2 + has_channels), (term, 3 + has_channels), (bias, 3), (weight, 3), (attr, 3))
         num_dst = _all_pairs_targets(num_src, axes)
     else:
         num_dst = graph._structure.num_dst
@@ -95,39 +96,35 @@ def check_inputs(score: Score, inputs: Inputs, graph: Graph | None) -> tuple[Inp
             if tensor is not None:
                 _check_edge_shape(tensor, name, batch, edges, heads, tail)
                 check_edge_order(graph, tensor, name, -2 - len(tail))
-    return Inputs(value, src, dst, att, term, bias, weight), num_dst, batch
+        if attr is not None:
+            _check_rows(attr, "edge_attr", graph, batch, edges, attr.shape[-1:])
+    return Inputs(value, src, dst, att, term, bias, weight, attr, edge_key, edge_value), num_dst, batch
 
 
-def fits_attention(call: Call) -> bool:
-    """What `check_inputs` makes sure of, for the flattened call of a recorded program."""
-    (value, src, dst, att, term, bias, weight), structure = call.inputs, call.structure
-    *batch, num_src, heads, _ = value.shape
-    has_channels = SCORES[call.options.score].has_channels
-    channels = src.shape[-1:] if has_channels and src is not None else ()
-    edges = call.num_edge_ids()
+def _check_edge_features(inputs: Inputs, value_name: str) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """`edge_attr` and its two matrices, cast where autocast is on."""
+    value, key, (attr, edge_key, edge_value) = inputs.value, inputs.src, inputs[-3:]
+    assert key is not None
+    if attr is None:
+        raise ValueError(f"{'edge_value' if edge_key is None else 'edge_key'} was given without edge_attr")
+    if edge_key is None and edge_value is None:
+        raise ValueError("edge_attr was given, but neither edge_key nor edge_value says how it is used")
+    attr = _match(attr, "edge_attr", value, value_name, False)
+    if attr.dim() < 2:
+        raise ValueError(f"edge_attr must have shape [..., E, F], got {list(attr.shape)}")
+
+    def checked(matrix: Tensor | None, name: str, like: Tensor, axes: str) -> Tensor | None:
+        if matrix is None:
+            return None
+        matrix = _match(matrix, name, value, value_name, False)
+        if matrix.shape != (shape := (*like.shape[-2:], attr.shape[-1])):
+            raise _shape_error(matrix, name, shape, axes)
+        return matrix
+
     return (
-        num_src == structure.num_src
-        and (not isinstance(structure, Mask) or structure.fits(batch))
-        and (att is None or att.shape == (heads, *channels))
-        and (src is None or src.shape == (*batch, num_src, heads, *channels))
-        and (dst is None or dst.shape == (*batch, structure.num_dst, heads, *channels))
-        and (term is None or term.shape[-2 - has_channels] == edges)
-        and (term is None or not has_channels or term.shape[-1:] == channels)
-        and all(t is None or t.shape[-2] == edges for t in (bias, weight))
-        and (not has_channels or all(t is None or t.dtype == value.dtype for t in (src, dst, term)))
-    )
-
-
-def fits_aggregate(call: AggregateCall) -> bool:
-    """Likewise for `check_aggregate`."""
-    (value, weight), structure = call.inputs, call.structure
-    *batch, num_src, _ = value.shape
-    edges = structure.num_dst * num_src if isinstance(structure, Mask) else structure.num_edges
-    return (
-        num_src == structure.num_src
-        and len(batch) < 2
-        and (not isinstance(structure, Mask) or structure.fits(batch))
-        and (weight is None or weight.shape in ((edges,), (*batch, edges)))
+        attr,
+        checked(edge_key, "edge_key", key, "H, C, F"),
+        checked(edge_value, "edge_value", value, "H, D, F"),
     )
 
 
@@ -142,13 +139,7 @@ def check_aggregate(value: Tensor, graph: Graph | None, weight: Any) -> tuple[Te
     num_dst = _all_pairs_targets(num_src, ((weight, 2),)) if graph is None else graph.num_dst
     if weight is not None:
         edges = (num_dst, num_src) if graph is None or graph.is_dense else (graph.num_edges,)
-        if weight.shape[-len(edges) :] != edges or not _broadcasts(weight.shape[: -len(edges)], batch):
-            leading = f", alone or after the leading dimensions {batch} (each may be 1)" if batch else ""
-            raise ValueError(
-                f"edge_weight must have shape [{'E' if len(edges) == 1 else 'N_dst, N_src'}] = "
-                f"{list(edges)}{leading}, got {list(weight.shape)}{COUNT_HINT * (len(edges) == 1)}"
-            )
-        check_edge_order(graph, weight, "edge_weight", -1)
+        _check_rows(weight, "edge_weight", graph, batch, edges, ())
     return weight, num_dst
 
 
@@ -209,6 +200,24 @@ def _all_pairs_targets(num_src: int, candidates: tuple[tuple[Tensor | None, int]
         if tensor is not None and tensor.dim() >= axis:
             return tensor.shape[-axis]
     return num_src
+
+
+def _check_rows(
+    tensor: Tensor,
+    name: str,
+    graph: Graph | None,
+    batch: list[int],
+    edges: tuple[int, ...],
+    tail: Sequence[int],
+) -> None:
+    """For a tensor with a row for each edge and no head axis. `tail` is its F, if it has one."""
+    own = (*edges, *tail)
+    if tensor.shape[-len(own) :] != own or not _broadcasts(tensor.shape[: -len(own)], batch):
+        axes = ("E" if len(edges) == 1 else "N_dst, N_src") + ", F" * len(tail)
+        leading = f", alone or after the leading dimensions {batch} (each may be 1)" if batch else ""
+        found = f"got {list(tensor.shape)}{COUNT_HINT * (len(edges) == 1)}"
+        raise ValueError(f"{name} must have shape [{axes}] = {list(own)}{leading}, {found}")
+    check_edge_order(graph, tensor, name, -1 - len(tail))
 
 
 def _check_edge_shape(

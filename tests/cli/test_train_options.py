@@ -34,6 +34,8 @@ def train(capsys, rings):
     "options",
     [
         "--model gatv2 --diffusion hops",
+        "--model transformer --diffusion hops",
+        "--model mpnn --aggregator transformer",
         "--diffusion walk --fanout 3,all --batch-size 16",
         "--model mpnn --aggregator mean --fanout 2,2",
         "--model mpnn --aggregator max --diffusion walk",

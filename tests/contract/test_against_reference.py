@@ -57,7 +57,7 @@ def test_scores_may_be_none(target, absent):
     assert_matches_reference(problem)
 
 
-@every_score
+@pytest.mark.parametrize("score", ["gat", "gatv2"])
 @pytest.mark.parametrize("slope", [0.0, -0.5, 1.0, 2.5])
 def test_any_slope_also_at_zero(target, score, slope):
     problem = make_problem(random_graph(device=target.device), score=score, negative_slope=slope)
@@ -111,8 +111,8 @@ def test_leading_dimensions(target, score, batch):
 @every_score
 def test_edge_terms_shared_by_samples_or_heads(target, score):
     problem = make_problem(random_graph(5, 4, 13, target.device), score=score, batch=(2, 3), terms=TERMS)
-    tensors, term = problem.tensors, "edge_feat" if score == "gatv2" else "edge_score"
-    tensors[term] = tensors[term][0, 0, :, :1]
+    tensors, term = problem.tensors, {"gat": "edge_score", "gatv2": "edge_feat", "dot": "edge_attr"}[score]
+    tensors[term] = tensors[term][0, 0] if score == "dot" else tensors[term][0, 0, :, :1]
     tensors["edge_bias"] = tensors["edge_bias"][:, :1]
     tensors["edge_weight"] = tensors["edge_weight"][:1, :1, :, :1]
     assert_matches_reference(problem)

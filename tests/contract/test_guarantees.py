@@ -60,11 +60,12 @@ def test_a_bad_node_reaches_only_its_neighbours(target, score, poison, heads, wi
     src, dst = problem.graph.edge_index
     head = heads // 2
     reached = torch.isin(torch.arange(9, device=target.device), dst[src == src[0]])
-    for name in ("x_src",) if score == "gatv2" else ("value", "score_src"):
+    for name in {"gat": ("value", "score_src"), "gatv2": ("x_src",), "dot": ("value", "key")}[score]:
         tensor = problem.tensors[name].clone()
         tensor[src[0], head] = tensor[0] = poison  # node 0 has no edge
         (out,) = problem(**{name: tensor})
-        assert not out[reached, head].isfinite().any()
+        # An infinite key may give a score of -inf, which removes its edge.
+        assert not out[reached, head].isfinite().any() or (name, poison) == ("key", torch.inf)
         out[reached, head] = clean[reached, head]
         assert torch.equal(out, clean)
 

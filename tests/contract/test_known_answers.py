@@ -6,10 +6,11 @@ Unless stated, x = [1, 2, 6], there is one head, and the edges are 1â†’0 and 2â†
 import pytest
 import torch
 
-from fastgat import Graph, gat_attention, gatv2_attention
+from fastgat import Graph, dot_attention, gat_attention, gatv2_attention
+from tests.problems import SCORES
 
 
-@pytest.fixture(params=["gat", "gatv2"])
+@pytest.fixture(params=SCORES)
 def attend(request, target):
     def run(x=(1.0, 2.0, 6.0), edges=((1, 2), (0, 0)), nodes=3, k=0.0, loops=False, **options):
         x = torch.as_tensor(x).to(target.device)[..., None, None]
@@ -17,6 +18,9 @@ def attend(request, target):
         graph = Graph.from_edge_index(edges, nodes, self_loops=loops)
         if request.param == "gat":
             result = gat_attention(x, k * x[..., 0], None, graph, **options)
+        elif request.param == "dot":
+            query = x.new_ones((*x.shape[:-3], graph.num_dst, 1, 1))
+            result = dot_attention(query, k * x, x, graph, **options)
         else:
             x_dst = x.new_zeros((*x.shape[:-3], graph.num_dst, 1, 1))
             result = gatv2_attention(k * x, x_dst, x.new_ones(1, 1), graph, value=x, **options)

@@ -21,12 +21,12 @@ FEATURES, EDGE_FEATURES, HEADS, WIDTH = 5, 3, 2, 4
 class Operator(nn.Module):
     """An operator with every option on. It builds its own graph, unless it is given one."""
 
-    def __init__(self, v2, dropout):
+    def __init__(self, score, dropout):
         super().__init__()
-        self.v2, self.dropout = v2, dropout
+        self.score, self.dropout = score, dropout
         self.nodes = nn.Parameter(torch.empty(FEATURES, 3 * HEADS * WIDTH))
         self.edges = nn.Parameter(torch.empty(EDGE_FEATURES, HEADS * WIDTH))
-        self.att = nn.Parameter(torch.empty(HEADS, WIDTH)) if v2 else None
+        self.att = nn.Parameter(torch.empty(HEADS, WIDTH)) if score == "gatv2" else None
 
     def forward(self, x, graph, edge):
         if isinstance(graph, torch.Tensor):
@@ -37,7 +37,11 @@ class Operator(nn.Module):
         term = (edge @ self.edges).unflatten(-1, (HEADS, WIDTH))
         options = {"edge_bias": edge[..., :1], "edge_weight": edge[..., 1:], "return_attention": True}
         options["dropout"] = self.dropout
-        if self.v2:
+        if self.score == "dot":
+            matrix = self.edges.t().unflatten(0, (HEADS, WIDTH))
+            features = {"edge_attr": edge, "edge_key": matrix, "edge_value": matrix.flip(0)}
+            return fastgat.dot_attention(dst, src, value, graph, **features, **options)
+        if self.score == "gatv2":
             return fastgat.gatv2_attention(src, dst, self.att, graph, value=value, edge_feat=term, **options)
         return fastgat.gat_attention(
             value, src[..., 0], dst[..., 0], graph, edge_score=term[..., 0], **options
@@ -64,10 +68,12 @@ class Model(nn.Module):
 
 
 _SUBJECTS = {
-    "gat_attention": lambda p: Operator(False, p),
-    "gatv2_attention": lambda p: Operator(True, p),
+    "gat_attention": lambda p: Operator("gat", p),
+    "gatv2_attention": lambda p: Operator("gatv2", p),
+    "dot_attention": lambda p: Operator("dot", p),
     "GraphAttention": lambda p: Layer(fastgat.nn.GraphAttention, p),
     "GraphAttentionV2": lambda p: Layer(fastgat.nn.GraphAttentionV2, p),
+    "GraphTransformer": lambda p: Layer(fastgat.nn.GraphTransformer, p),
     "GAT": lambda p: Model(fastgat.nn.GAT(FEATURES, WIDTH, 3, heads=HEADS, dropout=p)),
     "GATv2": lambda p: Model(fastgat.nn.GAT(FEATURES, WIDTH, 3, heads=HEADS, dropout=p, v2=True)),
     "pygat.GAT": lambda p: Model(pygat.GAT(FEATURES, WIDTH, 3, p, 0.2, HEADS)),

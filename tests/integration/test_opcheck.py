@@ -57,10 +57,12 @@ def test_attention_and_its_backward(case):
 
 
 def test_the_backward_operator_can_itself_be_differentiated():
-    stats, sums, d_out, d_attention, *rest = recorded("shared terms")[ops.attention_backward.default]
+    stats, sums, attr_sums, d_out, d_attention, *rest = recorded("shared terms")[
+        ops.attention_backward.default
+    ]
 
     def backward(d_out):
-        return ops.attention_backward(stats, sums, d_out, d_attention, *leaves(rest, False))
+        return ops.attention_backward(stats, sums, attr_sums, d_out, d_attention, *leaves(rest, False))
 
     fused = backward(d_out)
     assert_close(backward(d_out.requires_grad_()), fused)

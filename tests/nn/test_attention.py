@@ -1,4 +1,4 @@
-"""The two layers against their formulas, written out edge by edge."""
+"""The layers against their formulas, written out edge by edge."""
 
 import pytest
 import torch
@@ -6,10 +6,10 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 from fastgat.graph import Graph
-from fastgat.nn import GraphAttention, GraphAttentionV2
+from fastgat.nn import GraphAttention, GraphAttentionV2, GraphTransformer
 from tests.nn.helpers import EXACT, LargestFloat, assert_same_with_gradients, leaf, random_edges, randomised
 
-both_layers = pytest.mark.parametrize("kind", [GraphAttention, GraphAttentionV2])
+every_layer = pytest.mark.parametrize("kind", [GraphAttention, GraphAttentionV2, GraphTransformer])
 
 
 def by_formula(layer, x, edges, edge_attr=None, edge_bias=None):
@@ -32,6 +32,11 @@ def by_formula(layer, x, edges, edge_attr=None, edge_bias=None):
     if isinstance(layer, GraphAttention):
         z = value * layer.att[0] + query * layer.att[1] + (0 if edge is None else edge * layer.att_edge)
         scores = F.leaky_relu(z.sum(-1), layer.negative_slope)
+    elif isinstance(layer, GraphTransformer):
+        query = query if layer.bias_dst is None else query + layer.bias_dst.view(shape)
+        key = (x_src @ layer.weight_key.T).view(shape)[src]
+        key, value = (key, value) if edge is None else (key + edge, value + edge)
+        scores = (query * key).sum(-1) / layer.out_features**0.5
     else:
         z = value + query + (0 if edge is None else edge)
         z = z if layer.bias_dst is None else z + layer.bias_dst.view(shape)
@@ -47,7 +52,7 @@ def by_formula(layer, x, edges, edge_attr=None, edge_bias=None):
     return out if layer.bias is None else out + layer.bias, weights
 
 
-@both_layers
+@every_layer
 @pytest.mark.parametrize("in_features", [5, 12, 17])  # narrower than, equal to and wider than H·D
 @pytest.mark.parametrize(
     "options",
@@ -66,7 +71,7 @@ def test_outputs_weights_and_gradients_follow_the_formula(kind, in_features, opt
     assert_same_with_gradients(ours, by_formula(layer, x, edges), [x, *layer.parameters()])
 
 
-@both_layers
+@every_layer
 @pytest.mark.parametrize("self_loops", [True, False])
 @pytest.mark.parametrize("prepared", [True, False])
 @pytest.mark.parametrize("bias_heads", [1, 3])
@@ -80,7 +85,7 @@ def test_edge_terms_stay_with_their_edges(kind, self_loops, prepared, bias_heads
     assert_same_with_gradients(ours, expected, [x, attr, bias, *layer.parameters()])
 
 
-@both_layers
+@every_layer
 def test_a_graph_built_with_loops_takes_edge_terms_in_its_own_order(kind):
     layer, x = randomised(kind(5, 4, 3, edge_dim=2)), leaf(7, 5)
     graph = Graph.from_edge_index(random_edges(7, 7, 20), 7, self_loops=True)
@@ -90,7 +95,7 @@ def test_a_graph_built_with_loops_takes_edge_terms_in_its_own_order(kind):
     assert_close(ours, by_formula(layer, x, graph.edge_index.long(), attr)[0], **EXACT)
 
 
-@both_layers
+@every_layer
 @pytest.mark.parametrize("in_features", [5, (5, 5), (5, 8)], ids=str)
 @pytest.mark.parametrize("num_dst", [4, 13])
 @pytest.mark.parametrize("loops", [False, True])
@@ -102,7 +107,7 @@ def test_bipartite_pairs_follow_the_formula(kind, in_features, num_dst, loops):
     assert_same_with_gradients(ours, by_formula(layer, x, edges, attr), [*x, attr, *layer.parameters()])
 
 
-@both_layers
+@every_layer
 @pytest.mark.parametrize("shared", [True, False])
 def test_leading_dimensions_are_independent_samples(kind, shared):
     layer = randomised(kind(5, 4, 3, edge_dim=2, residual=True))
@@ -113,14 +118,14 @@ def test_leading_dimensions_are_independent_samples(kind, shared):
     assert_same_with_gradients(ours, expected.view(2, 3, 7, 12), [x, attr, *layer.parameters()])
 
 
-@both_layers
+@every_layer
 @pytest.mark.parametrize("form", [torch.Tensor.bool, torch.Tensor.double, torch.Tensor.to_sparse])
 def test_an_adjacency_means_the_same_as_its_edges(kind, form):
     layer, x, adj = randomised(kind(5, 4, 3)), leaf(9, 5), (torch.rand(9, 9) < 0.3).double()
     assert_close(layer(x, form(adj)), by_formula(layer, x, adj.nonzero().T.flip(0))[0], **EXACT)
 
 
-@both_layers
+@every_layer
 @pytest.mark.parametrize("all_pairs", [True, False])
 def test_edge_terms_are_dense_with_a_dense_adjacency_or_no_graph(kind, all_pairs):
     layer, x = randomised(kind(5, 4, 3, edge_dim=2, self_loops=False)), (leaf(7, 5), leaf(4, 5))
@@ -130,7 +135,7 @@ def test_edge_terms_are_dense_with_a_dense_adjacency_or_no_graph(kind, all_pairs
     assert_same_with_gradients((out, weights[adj]), expected, [*x, attr, bias, *layer.parameters()])
 
 
-@both_layers
+@every_layer
 @pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr], ids=str)
 @pytest.mark.parametrize("in_features", [5, 12])
 def test_sparse_features_equal_dense_ones(kind, layout, in_features):
@@ -140,7 +145,7 @@ def test_sparse_features_equal_dense_ones(kind, layout, in_features):
     assert_same_with_gradients(ours, layer(x, edges), list(layer.parameters()))
 
 
-@both_layers
+@every_layer
 @pytest.mark.parametrize("option", ["dropout", "value_dropout"])
 def test_dropout_is_unbiased_and_only_in_training(kind, option):
     layer, x, edges = randomised(kind(5, 4, 3, **{option: 0.4})), leaf(6, 5), random_edges(6, 6, 20)
@@ -151,7 +156,7 @@ def test_dropout_is_unbiased_and_only_in_training(kind, option):
     assert_close(layer.eval()(x, edges), expected, **EXACT)
 
 
-@both_layers
+@every_layer
 def test_value_dropout_leaves_the_weights_alone(kind):
     layer, x, edges = randomised(kind(5, 4, 3, value_dropout=0.5)), leaf(6, 5), random_edges(6, 6, 20)
     assert_close(layer(x, edges, return_attention=True)[1], by_formula(layer, x, edges)[1], **EXACT)
@@ -170,7 +175,7 @@ def test_gat_turns_edge_features_into_scores_without_widening_them(monkeypatch):
     assert 2000 * 3 <= largest.numel <= (2000 + 10) * 4
 
 
-@both_layers
+@every_layer
 def test_the_mean_on_a_loop_is_summed_in_float32(kind):
     layer, x = kind(1, 1, edge_dim=1).half(), torch.ones(2, 1).half()
     edges, attr = torch.tensor([[1], [0]]).expand(2, 70_000), torch.ones(70_000, 1).half()
@@ -178,7 +183,7 @@ def test_the_mean_on_a_loop_is_summed_in_float32(kind):
     assert weights[-2] == weights[0] > 0
 
 
-@both_layers
+@every_layer
 def test_reset_parameters_redraws_everything_as_the_constructor_does(kind):
     layer = randomised(kind((5, 6), 4, 3, edge_dim=2, residual=True)).float()
     torch.manual_seed(1)

@@ -4,15 +4,15 @@ import pytest
 import torch
 
 from fastgat.graph import Graph
-from fastgat.nn import GAT, GraphAttention, GraphAttentionV2
+from fastgat.nn import GAT, GraphAttention, GraphAttentionV2, GraphTransformer
 
 X = torch.ones(3, 5)
 EDGES = torch.tensor([[1, 2], [0, 0]])
 
-both_layers = pytest.mark.parametrize("kind", [GraphAttention, GraphAttentionV2])
+every_layer = pytest.mark.parametrize("kind", [GraphAttention, GraphAttentionV2, GraphTransformer])
 
 
-@both_layers
+@every_layer
 @pytest.mark.parametrize(
     ("name", "value", "error"),
     [
@@ -33,7 +33,7 @@ def test_layer_settings(kind, name, value, error):
         kind(**{"in_features": 5, "out_features": 4, name: value})
 
 
-@both_layers
+@every_layer
 @pytest.mark.parametrize(
     ("name", "value", "error", "message"),
     [
@@ -66,13 +66,13 @@ def test_layer_inputs(kind, name, value, error, message):
         kind(5, 4, 3, edge_dim=2)(**{"x": X, "graph": EDGES, name: value})
 
 
-@both_layers
+@every_layer
 def test_edge_features_need_edge_dim(kind):
     with pytest.raises(ValueError, match="without edge_dim"):
         kind(5, 4)(X, EDGES, edge_attr=torch.ones(2, 2))
 
 
-@both_layers
+@every_layer
 def test_sides_of_different_width_need_a_pair(kind):
     with pytest.raises(ValueError, match="x must be a pair"):
         kind((5, 6), 4)(X, EDGES)

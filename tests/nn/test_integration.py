@@ -9,10 +9,10 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from fastgat.graph import Graph
-from fastgat.nn import GAT, GraphAttention, GraphAttentionV2
+from fastgat.nn import GAT, GraphAttention, GraphAttentionV2, GraphTransformer
 from tests.nn.helpers import EXACT, assert_same_with_gradients, leaf, random_edges, randomised, run_page
 
-both_layers = pytest.mark.parametrize("kind", [GraphAttention, GraphAttentionV2])
+every_layer = pytest.mark.parametrize("kind", [GraphAttention, GraphAttentionV2, GraphTransformer])
 
 
 @pytest.fixture(autouse=True)
@@ -20,7 +20,7 @@ def fresh_compiler():
     torch.compiler.reset()
 
 
-@both_layers
+@every_layer
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
 def test_a_copy_computes_the_same_and_holds_no_graph(kind, clone):
     layer, x, edges = kind(5, 4, 3, residual=True), torch.randn(9, 5), random_edges(9, 9, 5000)
@@ -29,7 +29,7 @@ def test_a_copy_computes_the_same_and_holds_no_graph(kind, clone):
     assert len(pickle.dumps(layer)) < edges.numel()
 
 
-@both_layers
+@every_layer
 @pytest.mark.parametrize("layout", [torch.strided, torch.sparse_coo, torch.sparse_csr], ids=str)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_autocast_gives_its_dtype_and_float32_gradients(kind, layout, dtype):
@@ -44,7 +44,7 @@ def test_autocast_gives_its_dtype_and_float32_gradients(kind, layout, dtype):
         assert gradient.dtype == torch.float32 and gradient.isfinite().all()
 
 
-@both_layers
+@every_layer
 @pytest.mark.parametrize("prepared", [True, False])
 @pytest.mark.parametrize("self_loops", [True, False])
 def test_compiles_to_one_graph_with_edge_terms(kind, prepared, self_loops):
@@ -66,14 +66,14 @@ def test_a_model_compiles_once_for_graphs_of_every_size(v2):
         assert_same_with_gradients(compiled(x, edges), model(x, edges), [x, *model.parameters()])
 
 
-@both_layers
+@every_layer
 def test_exports(kind):
     layer, x, edges = randomised(kind(5, 4, 3)), leaf(9, 5), random_edges(9, 9, 30)
     exported = torch.export.export(layer, (leaf(9, 5), random_edges(9, 9, 30))).module()
     assert_close(exported(x, edges), layer(x, edges), **EXACT)
 
 
-@both_layers
+@every_layer
 def test_checkpointing_replays_the_dropout(kind):
     layer, x = randomised(kind(5, 4, 3, dropout=0.5, value_dropout=0.5)), leaf(9, 5)
     edges = random_edges(9, 9, 30)
@@ -83,7 +83,7 @@ def test_checkpointing_replays_the_dropout(kind):
     assert_same_with_gradients(ours, layer(x, edges), [x, *layer.parameters()])
 
 
-@both_layers
+@every_layer
 def test_training_can_follow_inference_mode_on_the_same_edges(kind):
     layer, x = randomised(kind(5, 4, 3, edge_dim=2)), leaf(9, 5)
     edges, attr = random_edges(9, 9, 33), leaf(33, 2)
@@ -94,7 +94,7 @@ def test_training_can_follow_inference_mode_on_the_same_edges(kind):
     assert_same_with_gradients(ours, layer(x, edges.flip(1), edge_attr=attr.flip(0)), [x, attr])
 
 
-@both_layers
+@every_layer
 def test_function_transforms_agree_with_autograd(kind):
     layer, x, edges = randomised(kind(5, 4, 3)), leaf(2, 6, 5), random_edges(6, 6, 15)
     assert_close(torch.func.vmap(lambda one: layer(one, edges))(x), layer(x, edges), **EXACT)

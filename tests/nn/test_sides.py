@@ -6,10 +6,10 @@ from torch.testing import assert_close
 
 import fastgat
 from fastgat import Graph
-from fastgat.nn import GAT, GraphAttention, GraphAttentionV2
+from fastgat.nn import GAT, GraphAttention, GraphAttentionV2, GraphTransformer
 
 EDGES = torch.tensor([[2, 1, 1, 0], [0, 1, 2, 2]])
-both_layers = pytest.mark.parametrize("kind", [GraphAttention, GraphAttentionV2])
+every_layer = pytest.mark.parametrize("kind", [GraphAttention, GraphAttentionV2, GraphTransformer])
 
 
 def assert_loops(layer, x, graph, loops, run=None, **options):
@@ -33,7 +33,7 @@ def forms(num_src, num_dst):
     )
 
 
-@both_layers
+@every_layer
 @pytest.mark.parametrize("num_dst", [3, 5, 7])
 def test_two_kinds_of_node_get_no_loops(kind, num_dst):
     both = torch.randn(5 + num_dst, 4)
@@ -43,7 +43,7 @@ def test_two_kinds_of_node_get_no_loops(kind, num_dst):
     assert_loops(kind(4, 3, edge_dim=2), (both[:5], both[5:]), EDGES, False, edge_attr=torch.randn(4, 2))
 
 
-@both_layers
+@every_layer
 @pytest.mark.parametrize("num_dst", [3, 5])
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
 def test_the_first_rows_keep_their_loops(kind, num_dst, mode):

@@ -35,6 +35,19 @@ GAT = [
     ("edge_bias", zeros(1, 2, 37, 3), ValueError, "edge_bias must have shape"),
     ("edge_weight", zeros(37, 3).bool(), TypeError, "edge_weight must be a torch.float32 tensor"),
 ]
+DOT = [
+    ("query", None, TypeError, "query must be a float32"),
+    (
+        "query",
+        torch.ones(2, 7, 3, 4),
+        ValueError,
+        r"query must have shape \[..., N_dst, H, C\] = \[2, 7, 3, 5\]",
+    ),
+    ("key", torch.ones(2, 11, 3, 5).double(), TypeError, "key is torch.float64"),
+    ("edge_attr", torch.ones(37, 4), ValueError, "neither edge_key nor edge_value"),
+    ("edge_value", torch.ones(3, 5, 4), ValueError, "edge_value was given without edge_attr"),
+    ("scale", float("nan"), ValueError, "scale must be finite"),
+]
 GATV2 = [
     ("x_src", None, TypeError, "x_src must be a float32"),
     ("x_dst", zeros(2, 7, 3, 4), ValueError, r"x_dst must have shape .* = \[2, 7, 3, 5\]"),
@@ -57,11 +70,29 @@ BOTH = [
 
 @pytest.mark.parametrize(
     ("score", "name", "bad", "error", "message"),
-    [("gat", *case) for case in GAT + BOTH] + [("gatv2", *case) for case in GATV2 + BOTH],
+    [
+        (score, *case)
+        for score, own in {"gat": GAT, "gatv2": GATV2, "dot": DOT}.items()
+        for case in own + BOTH
+    ],
 )
 def test_a_bad_argument_is_named(score, name, bad, error, message):
     with pytest.raises(error, match=message):
         make_problem(random_graph(), score=score, batch=(2,))(**{name: bad})
+
+
+@pytest.mark.parametrize(
+    ("name", "bad", "message"),
+    [
+        ("edge_attr", torch.ones(36, 3), r"edge_attr must have shape \[E, F\] = \[37, 3\]"),
+        ("edge_attr", torch.ones(37), r"edge_attr must have shape \[..., E, F\]"),
+        ("edge_key", torch.ones(3, 4, 3), r"edge_key must have shape \[H, C, F\] = \[3, 5, 3\]"),
+        ("edge_value", torch.ones(15, 3), r"edge_value must have shape \[H, D, F\]"),
+    ],
+)
+def test_bad_edge_features_are_named(name, bad, message):
+    with pytest.raises(ValueError, match=message):
+        make_problem(random_graph(), score="dot", terms=["edge_term"])(**{name: bad})
 
 
 def test_a_bad_graph_is_named():

@@ -10,11 +10,12 @@ from torch import Tensor
 
 from fastgat._runtime import addressable, cpu_missing, cpu_module
 from fastgat.backends import native
+from fastgat.backends.cpu.flash import FLASH as DOT_TILES
 from fastgat.backends.cpu.sparse import ADDITIVE, GENERAL, edge_dots, gather
 from fastgat.backends.cpu.tiles import TILES
 from fastgat.backends.interface import dropout_rule
 
-__all__ = ["ADDITIVE", "GENERAL", "TILES", "edge_dots", "gather", "missing"]
+__all__ = ["ADDITIVE", "DOT_TILES", "GENERAL", "TILES", "edge_dots", "gather", "missing"]
 
 
 def missing(device_type: str) -> str | None:

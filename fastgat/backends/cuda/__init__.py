@@ -7,9 +7,9 @@ import torch
 from fastgat.backends.cuda import launch
 from fastgat.backends.cuda.launch import ADDITIVE, GENERAL, edge_dots, gather
 
-__all__ = ["ADDITIVE", "GENERAL", "TILES", "edge_dots", "gather", "missing"]
+__all__ = ["ADDITIVE", "DOT_TILES", "GENERAL", "TILES", "edge_dots", "gather", "missing"]
 
-TILES = None
+TILES = DOT_TILES = None
 
 
 def missing(device_type: str) -> str | None:

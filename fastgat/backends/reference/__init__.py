@@ -32,7 +32,7 @@ def attention(call: Call) -> tuple[Tensor, Tensor | None]:
 
 
 def _over_edges(call: Call) -> tuple[Tensor, Tensor]:
-    (value, src, dst, att, term, bias, weight), graph, options, seed, *_ = call
+    (value, src, dst, att, term, bias, weight, attr, edge_key, edge_value), graph, options, seed, *_ = call
     assert src is not None and dst is not None
     batch, heads, score = value.shape[:-3], value.shape[-2], SCORES[options.score]
     j, i = graph.edge_index().long()
@@ -40,7 +40,9 @@ def _over_edges(call: Call) -> tuple[Tensor, Tensor]:
 
     axis = -2 - score.has_channels
     term = None if term is None else term.index_select(axis, edge)
-    e = score.formula(src.index_select(axis, j), dst.index_select(axis, i), term, att, options)
+    attr = None if attr is None else attr.index_select(-2, edge)
+    src = _with_features(src.index_select(axis, j), edge_key, attr)
+    e = score.formula(src, dst.index_select(axis, i), term, att, options)
     if bias is not None:
         e = e + bias.index_select(-2, edge)
 
@@ -50,7 +52,7 @@ def _over_edges(call: Call) -> tuple[Tensor, Tensor]:
     if weight is not None:
         a = a * weight.index_select(-2, edge)
 
-    messages = a.unsqueeze(-1) * value.index_select(-3, j)
+    messages = a.unsqueeze(-1) * _with_features(value.index_select(-3, j), edge_value, attr)
     out = value.new_zeros((*batch, graph.num_dst, *value.shape[-2:])).index_add(-3, i, messages)
     out, a = out / total.unsqueeze(-1), a / total.index_select(-2, i)
     if options.is_dense and options.return_attention:
@@ -59,7 +61,7 @@ def _over_edges(call: Call) -> tuple[Tensor, Tensor]:
 
 
 def _over_pairs(call: Call) -> tuple[Tensor, Tensor]:
-    (value, src, dst, att, term, bias, weight), mask, options, seed, *_ = call
+    (value, src, dst, att, term, bias, weight, attr, edge_key, edge_value), mask, options, seed, *_ = call
     assert src is not None and dst is not None
     batch, heads, pairs = value.shape[:-3], value.shape[-2], (mask.num_dst, mask.num_src)
     is_edge, score = mask.to_dense().unsqueeze(-1), SCORES[options.score]
@@ -70,7 +72,10 @@ def _over_pairs(call: Call) -> tuple[Tensor, Tensor]:
 
     axis = -2 - score.has_channels
     term = None if term is None else on_edges(term, axis)
-    e = score.formula(src.unsqueeze(axis - 1), dst.unsqueeze(axis), term, att, options)
+    attr = None if attr is None else on_edges(attr)
+    e = score.formula(
+        _with_features(src.unsqueeze(axis - 1), edge_key, attr), dst.unsqueeze(axis), term, att, options
+    )
     e = (e if bias is None else e + on_edges(bias)).where(is_edge, -torch.inf)
 
     largest = F.pad(e.detach(), (0, 0, 0, 1), value=-torch.inf).amax(-2, keepdim=True)
@@ -83,7 +88,19 @@ def _over_pairs(call: Call) -> tuple[Tensor, Tensor]:
     if weight is not None:
         a = a * on_edges(weight)
     with _full_precision(a.device.type):
-        return torch.einsum("...ijh,...jhd->...ihd", a, value).contiguous(), a.flatten(-3, -2)
+        if edge_value is None:
+            out = torch.einsum("...ijh,...jhd->...ihd", a, value)
+        else:
+            out = (a.unsqueeze(-1) * _with_features(value.unsqueeze(-4), edge_value, attr)).sum(-3)
+    return out.contiguous(), a.flatten(-3, -2)
+
+
+def _with_features(x: Tensor, weight: Tensor | None, attr: Tensor | None) -> Tensor:
+    """x [..., H, C] + weight [H, C, F] @ attr [..., F]."""
+    if weight is None or attr is None:
+        return x
+    with _full_precision(x.device.type):
+        return x + torch.einsum("hcf,...f->...hc", weight, attr)
 
 
 def _full_precision(device_type: str) -> contextlib.AbstractContextManager[object]:

@@ -9,7 +9,7 @@ from fastgat.backends.interface import Kernels
 from fastgat.backends.saved_sums import with_saved_sums
 from fastgat.backends.triton.support import missing
 
-__all__ = ["ADDITIVE", "GENERAL", "TILES", "edge_dots", "gather", "missing"]
+__all__ = ["ADDITIVE", "DOT_TILES", "GENERAL", "TILES", "edge_dots", "gather", "missing"]
 
 
 @functools.cache
@@ -31,4 +31,5 @@ GENERAL = _kernels("passes", is_tiled=False)
 ADDITIVE = with_saved_sums(GENERAL)
 # They take every dense graph: to learn that a mask is sparse would wait for the GPU.
 TILES = _kernels("dense.passes", is_tiled=True)
+DOT_TILES = None
 gather, edge_dots = _lazy("passes", "gather"), _lazy("passes", "edge_dots")

@@ -131,7 +131,7 @@ def view(tensor: Tensor | None, is_feature: bool) -> View | None:
 
 def problem(call: Call) -> Problem:
     """Without the graph."""
-    value, src, dst, att, term, bias, weight = call.inputs
+    value, src, dst, att, term, bias, weight = call.inputs[:7]
     v2 = att is not None
     nodes = (view(value, True), view(src, v2), view(dst, v2))
     return Problem(*nodes, att, view(term, v2), view(bias, False), view(weight, False), call.seed)

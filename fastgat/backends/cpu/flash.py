@@ -1,0 +1,98 @@
+"""Plain dot-product attention on a dense graph, by torch's own fused attention.
+
+It takes neither our dropout nor edge terms, so other calls go through the mask's edges. So do all on a GPU,
+where its backward adds with atomics.
+"""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from fastgat._torch import flash_attention, flash_attention_backward
+from fastgat.backends import memory
+from fastgat.backends.interface import Call, Inputs, Kernels, sum_dtype
+from fastgat.graph.mask import Mask
+
+# Below this share of pairs, the sparse kernels are faster.
+MIN_DENSITY = 0.15
+# torch takes a mask as floats, so targets go in blocks of about this many pairs.
+_PAIRS_AT_ONCE = 1 << 22
+
+
+def _applies(call: Call) -> bool:
+    mask, options = call.structure, call.options
+    if not call.inputs.is_plain() or options.dropout or options.return_attention:
+        return False
+    return mask.num_edges > MIN_DENSITY * mask.batch_shape.numel() * mask.num_dst * mask.num_src
+
+
+def _forward(call: Call, out: Tensor) -> None:
+    query, key, value = _operands(call)
+    for rows, bias in _blocks(call.structure, query.dtype):
+        found, log_sum = flash_attention(
+            query[:, :, rows], key, value, attn_mask=bias, scale=call.options.scale
+        )
+        _store(_by_head(out)[:, :, rows], found)
+        if call.stats is not None:
+            # With the logarithm of the sum as the shift, the sum is 1.
+            _store(_by_head(call.stats[..., 0, :, None])[:, :, rows], log_sum.unsqueeze(-1))
+            call.stats[..., rows, 1, :] = 1
+
+
+def _weights(call: Call, attention: Tensor) -> None:
+    raise NotImplementedError("torch's fused attention never forms the weights of single pairs")
+
+
+def _backward(call: Call, d_out: Tensor, d_attention: Tensor | None, grads: Inputs) -> None:
+    assert grads.src is not None and grads.dst is not None
+    query, key, value, upstream = _operands(call, d_out)
+    d_key, d_value = torch.zeros_like(key), torch.zeros_like(value)
+    for rows, bias in _blocks(call.structure, query.dtype):
+        operands, options = (query[:, :, rows], key, value), {"attn_mask": bias, "scale": call.options.scale}
+        # The caller may have edited the output, so it is found again.
+        results = flash_attention(*operands, **options)
+        found = flash_attention_backward(upstream[:, :, rows], *operands, *results, 0.0, False, **options)
+        _store(_by_head(grads.dst)[:, :, rows], found[0])
+        d_key += found[1]
+        d_value += found[2]
+    _store(_by_head(grads.src), d_key)
+    _store(_by_head(grads.value), d_value)
+
+
+def _by_head(features: Tensor) -> Tensor:
+    """A view [B, H, nodes, width]."""
+    return (features if features.dim() == 4 else features[None]).transpose(1, 2)
+
+
+def _operands(call: Call, *others: Tensor) -> list[Tensor]:
+    """Query, key, value and the others in the sum dtype, and of one width."""
+    value, key, query = call.inputs[:3]
+    assert key is not None and query is not None
+    width, dtype = max(value.shape[-1], key.shape[-1]), sum_dtype(value.dtype)
+    tensors = (t.detach().to(dtype) for t in (query, key, value, *others))
+    operands = [_by_head(memory.pad(t, width)) for t in tensors]
+    # torch gives each sample and head to one thread. A lone one would go to the matrix library's threads,
+    # whose sums depend on their number, so it gets a twin.
+    return [t.expand(1, 2, -1, -1) for t in operands] if operands[0].shape[:2] == (1, 1) else operands
+
+
+def _store(target: Tensor, found: Tensor) -> None:
+    """Without the padding and the twin."""
+    target.copy_(found[:, : target.shape[1], :, : target.shape[-1]])
+
+
+def _blocks(mask: Mask, dtype: torch.dtype) -> Iterator[tuple[slice, Tensor | None]]:
+    """Blocks of targets, each with its mask as 0 and -inf [B or 1, 1, targets, N_src]."""
+    step = max(_PAIRS_AT_ONCE // (mask.batch_shape.numel() * mask.num_src), 32)
+    for first in range(0, mask.num_dst, step):
+        rows = slice(first, first + step)
+        if mask.is_all_pairs:
+            yield rows, None
+        else:
+            is_edge = Mask.of([mask.bits[..., rows, :], mask.sources]).to_dense()
+            bias = torch.zeros(is_edge.shape, dtype=dtype, device="cpu").masked_fill_(~is_edge, -torch.inf)
+            yield rows, bias.view(-1, 1, *bias.shape[-2:])
+
+
+FLASH = Kernels(_forward, _weights, _backward, applies=_applies)

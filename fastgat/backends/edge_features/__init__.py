@@ -1,0 +1,114 @@
+"""Edge features in keys and values, with no E×H×D tensor. The projections move to the targets:
+
+    query_i · (edge_key @ attr_ij)      = (query_i @ edge_key) · attr_ij
+    sum_j a_ij (edge_value @ attr_ij)   = edge_value @ (sum_j a_ij attr_ij)
+
+So the kernels see F more numbers for each target and head, as `interface.Projected` describes.
+"""
+
+import dataclasses
+import functools
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fastgat.backends import memory
+from fastgat.backends.interface import Call, Inputs, Kernels, Projected
+
+# Rows in one matrix product of a weight's gradient. The library adds up a longer one in an order that depends
+# on the number of threads.
+_BLOCK_ROWS = 128
+
+
+@functools.cache
+def projecting(kernels: Kernels) -> Kernels:
+    """Kernels for `edge_attr`, `edge_key` and `edge_value`, from ones that read `call.projected`."""
+
+    def prepared(call: Call) -> tuple[Inputs, Tensor]:
+        """The inputs with `edge_attr` padded, and scale * query @ edge_key as wide."""
+        inputs = call.inputs
+        assert inputs.edge_attr is not None and inputs.dst is not None
+        attr = memory.feature_rows(kernels, inputs.edge_attr)
+        key = None if inputs.edge_key is None else inputs.edge_key * call.options.scale
+        return inputs._replace(edge_attr=attr), _onto_features(inputs.dst, key, attr)
+
+    def forward(call: Call, out: Tensor) -> None:
+        inputs, query = prepared(call)
+        assert call.attr_sums is not None
+        is_padded = call.attr_sums.shape != query.shape
+        sums = memory.allocate(query, query.shape, query.dtype) if is_padded else call.attr_sums
+        kernels.forward(call._replace(inputs=inputs, projected=Projected(query, sums)), out)
+        if is_padded:
+            call.attr_sums.copy_(sums[..., : call.attr_sums.shape[-1]])
+        _add_from_features(out, sums, inputs.edge_value)
+
+    def weights(call: Call, attention: Tensor) -> None:
+        inputs, query = prepared(call)
+        kernels.weights(call._replace(inputs=inputs, projected=Projected(query)), attention)
+
+    def backward(call: Call, d_out: Tensor, d_attention: Tensor | None, grads: Inputs) -> None:
+        inputs, query = prepared(call)
+        attr, d_attr, scale = inputs.edge_attr, grads.edge_attr, call.options.scale
+        assert attr is not None and inputs.dst is not None and grads.dst is not None
+        if d_attr is not None and d_attr.shape != attr.shape:
+            d_attr = memory.allocate(attr, attr.shape, attr.dtype, zeroed=call.options.is_dense)
+        d_query = memory.allocate(query, query.shape, query.dtype)
+        projected = Projected(query, None, _onto_features(d_out, inputs.edge_value, attr), d_query)
+        call = call._replace(inputs=inputs, projected=projected)
+        kernels.backward(call, d_out, d_attention, grads._replace(edge_attr=d_attr))
+
+        if d_attr is not None and grads.edge_attr is not None and d_attr is not grads.edge_attr:
+            grads.edge_attr.copy_(d_attr[..., : grads.edge_attr.shape[-1]])
+        _add_from_features(grads.dst, d_query, None if inputs.edge_key is None else inputs.edge_key * scale)
+        if grads.edge_key is not None:
+            _sum_outer_products(inputs.dst, d_query, grads.edge_key).mul_(scale)
+        if grads.edge_value is not None:
+            assert call.attr_sums is not None
+            _sum_outer_products(d_out, call.attr_sums, grads.edge_value)
+
+    return dataclasses.replace(kernels, forward=forward, weights=weights, backward=backward)
+
+
+def _rows(tensor: Tensor, width: int, dtype: torch.dtype) -> Tensor:
+    """[..., H, padded width] as [rows, H, width]."""
+    return tensor[..., :width].flatten(0, -3).to(dtype)
+
+
+def _onto_features(x: Tensor, weight: Tensor | None, attr: Tensor) -> Tensor:
+    """x [..., H, C] times weight [H, C, F], as wide as `attr`. Without a weight, zeros."""
+    shape = (*x.shape[:-1], attr.shape[-1])
+    if weight is None:
+        return attr.new_zeros(shape)
+    result = attr.new_empty(shape)
+    weight = F.pad(weight, (0, shape[-1] - weight.shape[-1]))
+    # Autocast leaves alone a product that is given its result.
+    torch.bmm(
+        _rows(x, weight.shape[1], attr.dtype).transpose(0, 1),
+        weight,
+        out=result.flatten(0, -3).transpose(0, 1),
+    )
+    return result
+
+
+def _add_from_features(total: Tensor, sums: Tensor, weight: Tensor | None) -> None:
+    """total [..., H, C] += weight [H, C, F] times sums [..., H, F]."""
+    if weight is not None:
+        heads, width, features = weight.shape
+        rows = _rows(sums, features, sums.dtype)
+        product = torch.bmm(rows.transpose(0, 1), weight.mT, out=sums.new_empty((heads, len(rows), width)))
+        total.flatten(0, -3)[..., :width].add_(product.transpose(0, 1))
+
+
+def _sum_outer_products(x: Tensor, y: Tensor, total: Tensor) -> Tensor:
+    """total [H, C, F] = the sum over all rows of x [..., H, C] times y [..., H, F]."""
+    heads, width, features = total.shape
+    x, y = _rows(x, width, total.dtype), _rows(y, features, total.dtype)
+    blocks = len(x) // _BLOCK_ROWS
+    cut = blocks * _BLOCK_ROWS
+    shares = total.new_empty((heads, blocks + 1, width, features))
+    for head in range(heads):
+        left, right = (t[:cut, head].unflatten(0, (blocks, _BLOCK_ROWS)) for t in (x, y))
+        torch.bmm(left.mT, right, out=shares[head, :blocks])
+    torch.bmm(x[cut:].permute(1, 2, 0), y[cut:].transpose(0, 1), out=shares[:, blocks])
+    return total.copy_(memory.ordered_sum(shares, 1)[:, 0])
