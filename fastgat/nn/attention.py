@@ -122,15 +122,13 @@ class GraphTransformer(AttentionLayer):
         e_ij  = (W_dst x_i + b_dst) · (W_key x_j + W_edge edge_attr_ij) / √out_features + edge_bias_ij
         out_i = Σ_j dropout(softmax_j e_ij) (W x_j + W_edge edge_attr_ij)
 
-    The arguments are those of `GraphAttention`, but for `negative_slope`: there is no LeakyReLU.
+    The arguments are those of `GraphAttention`. As there is no LeakyReLU, `negative_slope` does nothing.
     `bias` also decides whether there is a `b_dst`. A bias on the keys would change no weight.
     """
 
     weight_dst: nn.Parameter
 
     def _add_score_parameters(self, in_dst: int) -> None:
-        if self.negative_slope != 0.2:
-            raise ValueError("negative_slope was given, but a dot product has no LeakyReLU")
         self.weight_dst = new_parameter(self.heads * self.out_features, in_dst)
         self.bias_dst = None if self.bias is None else new_parameter(self.heads * self.out_features)
         self.weight_key = new_parameter(*self.weight.shape)

@@ -74,6 +74,7 @@ BOTH = [
         (score, *case)
         for score, own in {"gat": GAT, "gatv2": GATV2, "dot": DOT}.items()
         for case in own + BOTH
+        if (score, case[0]) != ("dot", "negative_slope")
     ],
 )
 def test_a_bad_argument_is_named(score, name, bad, error, message):

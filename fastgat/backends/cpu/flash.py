@@ -18,6 +18,9 @@ from fastgat.graph.mask import Mask
 MIN_DENSITY = 0.15
 # torch takes a mask as floats, so targets go in blocks of about this many pairs.
 _PAIRS_AT_ONCE = 1 << 22
+# With such a number of targets, each thread's scratch in torch has the same alignment, on which the sums of
+# the matrix library depend.
+_ROW_MULTIPLE = 32
 
 
 def _applies(call: Call) -> bool:
@@ -28,10 +31,10 @@ def _applies(call: Call) -> bool:
 
 
 def _forward(call: Call, out: Tensor) -> None:
-    query, key, value = _operands(call)
+    value, key, query = _operands(call)
     for rows, bias in _blocks(call.structure, query.dtype):
         found, log_sum = flash_attention(
-            query[:, :, rows], key, value, attn_mask=bias, scale=call.options.scale
+            _block(query, rows), key, value, attn_mask=bias, scale=call.options.scale
         )
         _store(_by_head(out)[:, :, rows], found)
         if call.stats is not None:
@@ -46,13 +49,16 @@ def _weights(call: Call, attention: Tensor) -> None:
 
 def _backward(call: Call, d_out: Tensor, d_attention: Tensor | None, grads: Inputs) -> None:
     assert grads.src is not None and grads.dst is not None
-    query, key, value, upstream = _operands(call, d_out)
+    value, key, query, upstream = _operands(call, d_out)
     d_key, d_value = torch.zeros_like(key), torch.zeros_like(value)
     for rows, bias in _blocks(call.structure, query.dtype):
-        operands, options = (query[:, :, rows], key, value), {"attn_mask": bias, "scale": call.options.scale}
+        operands, options = (
+            (_block(query, rows), key, value),
+            {"attn_mask": bias, "scale": call.options.scale},
+        )
         # The caller may have edited the output, so it is found again.
         results = flash_attention(*operands, **options)
-        found = flash_attention_backward(upstream[:, :, rows], *operands, *results, 0.0, False, **options)
+        found = flash_attention_backward(_block(upstream, rows), *operands, *results, 0.0, False, **options)
         _store(_by_head(grads.dst)[:, :, rows], found[0])
         d_key += found[1]
         d_value += found[2]
@@ -66,11 +72,11 @@ def _by_head(features: Tensor) -> Tensor:
 
 
 def _operands(call: Call, *others: Tensor) -> list[Tensor]:
-    """Query, key, value and the others in the sum dtype, and of one width."""
+    """Value, key, query and the others in the sum dtype, and of one width."""
     value, key, query = call.inputs[:3]
     assert key is not None and query is not None
     width, dtype = max(value.shape[-1], key.shape[-1]), sum_dtype(value.dtype)
-    tensors = (t.detach().to(dtype) for t in (query, key, value, *others))
+    tensors = (t.detach().to(dtype) for t in (value, key, query, *others))
     operands = [_by_head(memory.pad(t, width)) for t in tensors]
     # torch gives each sample and head to one thread. A lone one would go to the matrix library's threads,
     # whose sums depend on their number, so it gets a twin.
@@ -79,12 +85,20 @@ def _operands(call: Call, *others: Tensor) -> list[Tensor]:
 
 def _store(target: Tensor, found: Tensor) -> None:
     """Without the padding and the twin."""
-    target.copy_(found[:, : target.shape[1], :, : target.shape[-1]])
+    _, heads, rows, width = target.shape
+    target.copy_(found[:, :heads, :rows, :width])
+
+
+def _block(tensor: Tensor, rows: slice = slice(None)) -> Tensor:
+    """Those rows of [B, H, targets, width], then zeros up to a multiple of `_ROW_MULTIPLE`."""
+    tensor = tensor[:, :, rows]
+    missing = -tensor.shape[2] % _ROW_MULTIPLE
+    return torch.nn.functional.pad(tensor, (0, 0, 0, missing)) if missing else tensor
 
 
 def _blocks(mask: Mask, dtype: torch.dtype) -> Iterator[tuple[slice, Tensor | None]]:
     """Blocks of targets, each with its mask as 0 and -inf [B or 1, 1, targets, N_src]."""
-    step = max(_PAIRS_AT_ONCE // (mask.batch_shape.numel() * mask.num_src), 32)
+    step = max(_PAIRS_AT_ONCE // (mask.batch_shape.numel() * mask.num_src * _ROW_MULTIPLE), 1) * _ROW_MULTIPLE
     for first in range(0, mask.num_dst, step):
         rows = slice(first, first + step)
         if mask.is_all_pairs:
@@ -92,7 +106,7 @@ def _blocks(mask: Mask, dtype: torch.dtype) -> Iterator[tuple[slice, Tensor | No
         else:
             is_edge = Mask.of([mask.bits[..., rows, :], mask.sources]).to_dense()
             bias = torch.zeros(is_edge.shape, dtype=dtype, device="cpu").masked_fill_(~is_edge, -torch.inf)
-            yield rows, bias.view(-1, 1, *bias.shape[-2:])
+            yield rows, _block(bias.view(-1, 1, *bias.shape[-2:]))
 
 
 FLASH = Kernels(_forward, _weights, _backward, applies=_applies)
