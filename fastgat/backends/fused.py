@@ -6,60 +6,68 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastgat._runtime import addressable, cpu_module, is_addressable
+from fastgat._runtime import addressable, is_addressable
+from fastgat.backends import memory
 from fastgat.backends.interface import Call, Inputs, Kernels, Saving, sum_dtype
 from fastgat.backends.router import route
 from fastgat.backends.scores import SCORES
 
-_HUGE_PAGE = 2 << 20
 _PER_EDGE = Inputs._fields.index("edge_term")  # the first of the inputs that have a row for each edge
 
 Tensors = tuple[Tensor | None, ...]
 
 
 def forward(call: Call, saving: Saving) -> tuple[Tensors, Tensors]:
-    """The results, which are the output and perhaps the weights, and then `Call.stats` and `Call.sums`."""
+    """The results, which are the output and perhaps the weights, then the stats, sums and attr_sums."""
     given, _, options, seed = call[:4]
     kernels, structure = route(call)
     inputs = _lay_out(kernels, call)
     value, num_dst = inputs.value, structure.num_dst
     *batch, _, heads, width = value.shape
     dtype = value.dtype
-    out = allocate(value, (*batch, num_dst, heads, width), dtype)
-    stats = sums = attention = None
+    out = memory.allocate(value, (*batch, num_dst, heads, width), dtype)
+    stats = sums = attr_sums = attention = None
     if saving or options.return_attention:
-        stats = allocate(value, (*batch, num_dst, 2, heads), sum_dtype(dtype))
-    call = Call(inputs, structure, options, seed, stats)
+        stats = memory.allocate(value, (*batch, num_dst, 2, heads), sum_dtype(dtype))
+    if inputs.edge_attr is not None:
+        attr_sums = memory.allocate(
+            value, (*batch, num_dst, heads, inputs.edge_attr.shape[-1]), sum_dtype(dtype)
+        )
+    call = Call(inputs, structure, options, seed, stats, None, attr_sums)
     if (
         saving is Saving.ALL
         and kernels.saves_sums
         and not options.return_attention
         and kernels.saves_sums(call)
     ):
-        sums = allocate(value, (*batch, num_dst, 2, heads * width), torch.float32)
+        sums = memory.allocate(value, (*batch, num_dst, 2, heads * width), torch.float32)
         call = Call(inputs, structure, options, seed, stats, sums)
     has_work = out.numel() > 0
     if has_work:
         kernels.forward(call, out)
     if options.return_attention:
-        attention = allocate(value, (*batch, call.num_edge_ids(), heads), sum_dtype(dtype), options.is_dense)
+        attention = memory.allocate(
+            value, (*batch, call.num_edge_ids(), heads), sum_dtype(dtype), options.is_dense
+        )
         if has_work:
             kernels.weights(call, attention)
         attention = attention.to(dtype)
-    return (out if value is given.value else _unpad(out, given.value), attention), (stats, sums)
+    return (out if value is given.value else _unpad(out, given.value), attention), (stats, sums, attr_sums)
 
 
 def backward(call: Call, saved: Sequence[Any], upstream: Sequence[Any], needed: Sequence[bool]) -> list[Any]:
     """The gradient of each input that is `needed`, and None for the others."""
     given, _, options, seed = call[:4]
-    (stats, sums), (d_out, d_attention) = saved, upstream
+    (stats, sums, attr_sums), (d_out, d_attention) = saved, upstream
     kernels, structure = route(call, d_attention is not None)
     inputs = _lay_out(kernels, call)
     value, is_tiled = inputs.value, kernels.is_tiled
     wide = sum_dtype(value.dtype)
     has_work = stats.numel() > 0
 
-    grads: Any = [t if t is None else allocate(t, t.shape, t.dtype, not has_work) for t in inputs[:_PER_EDGE]]
+    grads: Any = [
+        t if t is None else memory.allocate(t, t.shape, t.dtype, not has_work) for t in inputs[:_PER_EDGE]
+    ]
     views = grads + [None] * (len(inputs) - _PER_EDGE)
     grads = views.copy()
     for i in () if inputs.is_plain() else range(_PER_EDGE, len(inputs)):
@@ -68,10 +76,10 @@ def backward(call: Call, saved: Sequence[Any], upstream: Sequence[Any], needed: 
             continue
         if is_tiled:
             shape = (*original.shape[:-1], tensor.shape[-1]) if _has_width(call, i) else original.shape
-            grads[i] = allocate(tensor, shape, wide, zeroed=True)
+            grads[i] = memory.allocate(tensor, shape, wide, zeroed=True)
             views[i] = grads[i].expand_as(tensor)
         else:
-            grads[i] = views[i] = allocate(
+            grads[i] = views[i] = memory.allocate(
                 tensor, tensor.shape, tensor.dtype, options.is_dense or not has_work
             )
 
@@ -80,7 +88,8 @@ def backward(call: Call, saved: Sequence[Any], upstream: Sequence[Any], needed: 
             d_out = value.new_zeros((*stats.shape[:-2], *value.shape[-2:]))
         d_attention = None if d_attention is None else _numbers(d_attention, wide)
         sums = None if sums is None else _as_saved(sums, torch.float32)
-        ready = Call(inputs, structure, options, seed, _as_saved(stats, wide), sums)
+        attr_sums = None if attr_sums is None else _as_saved(attr_sums, wide)
+        ready = Call(inputs, structure, options, seed, _as_saved(stats, wide), sums, attr_sums)
         kernels.backward(ready, _features(kernels, d_out), d_attention, Inputs._make(views))
 
     for i, original in enumerate(given):
@@ -97,45 +106,15 @@ def shapes(call: Call) -> list[tuple[tuple[int, ...], torch.dtype] | None]:
     *batch, _, heads, width = value.shape
     attention = ((*batch, call.num_edge_ids(), heads), value.dtype) if call.options.return_attention else None
     stats = (*batch, num_dst, 2, heads), sum_dtype(value.dtype)
-    return [((*batch, num_dst, heads, width), value.dtype), attention, stats, None]
-
-
-def allocate(like: Tensor, shape: Sequence[int], dtype: torch.dtype, zeroed: bool = False) -> Tensor:
-    """Every result is made here, so that tests can fill it with NaN first."""
-    # Sizes given one by one are parsed faster than a sequence.
-    tensor = like.new_empty(*shape) if dtype is like.dtype else like.new_empty(*shape, dtype=dtype)
-    if tensor.nbytes > _HUGE_PAGE and tensor.is_cpu and cpu_module:
-        cpu_module.prefer_huge_pages(tensor.data_ptr(), tensor.nbytes)
-    return tensor.zero_() if zeroed else tensor
-
-
-def ordered_sum(tensor: Tensor, dim: int) -> Tensor:
-    """A sum that keeps `dim` and, unlike torch's, adds in the same order at any thread count."""
-    if tensor.shape[dim] == 0:
-        return tensor.sum(dim, keepdim=True)
-    while (size := tensor.shape[dim]) > 1:
-        half = size // 2
-        folded = tensor.narrow(dim, 0, half).to(sum_dtype(tensor.dtype)) + tensor.narrow(dim, half, half)
-        if size % 2:
-            folded.narrow(dim, 0, 1).add_(tensor.narrow(dim, size - 1, 1))
-        tensor = folded
-    return tensor
-
-
-def aligned(tensor: Tensor, alignment: int, row_axes: int) -> Tensor:
-    """The tensor, or a copy if some row starts off the alignment. The axes before `row_axes` pick a row."""
-    if alignment == 1:
-        return tensor
-    offsets, size = tensor.data_ptr(), tensor.itemsize
-    for stride in tensor.stride()[:row_axes]:
-        offsets |= stride * size
-    return tensor.clone(memory_format=torch.contiguous_format) if offsets % alignment else tensor
+    attr = call.inputs.edge_attr
+    attr_sums = None if attr is None else ((*batch, num_dst, heads, attr.shape[-1]), sum_dtype(value.dtype))
+    return [((*batch, num_dst, heads, width), value.dtype), attention, stats, None, attr_sums]
 
 
 def _lay_out(kernels: Kernels, call: Call) -> Inputs:
     """The inputs as `Call` describes them. Those that already are so stay the same objects."""
     given = call.inputs
-    value, src, dst, att, term, bias, weight = given
+    value, src, dst, att, term, bias, weight, attr, edge_key, edge_value = given
     dtype, has_channels = sum_dtype(value.dtype), SCORES[call.options.score].has_channels
     if has_channels:
         assert src is not None and dst is not None
@@ -144,7 +123,9 @@ def _lay_out(kernels: Kernels, call: Call) -> Inputs:
         src = _zeros(value, value.shape[-3]) if src is None else _numbers(src, dtype)
         dst = _zeros(value, call.structure.num_dst) if dst is None else _numbers(dst, dtype)
     if att is not None:
-        att = addressable(_pad(att if att.dtype is dtype else att.to(dtype), src.shape[-1])).contiguous()
+        att = addressable(
+            memory.pad(att if att.dtype is dtype else att.to(dtype), src.shape[-1])
+        ).contiguous()
         att = att.clone() if att.data_ptr() % kernels.alignment else att
     if not given.is_plain():
         shape = (*value.shape[:-3], call.num_edge_ids(), value.shape[-2])
@@ -153,9 +134,12 @@ def _lay_out(kernels: Kernels, call: Call) -> Inputs:
             term = _features(kernels, term.expand(*term.shape[:-2], shape[-1], -1)).expand(*shape, -1)
         elif term is not None:
             term = _numbers(term, dtype).expand(shape)
+        if attr is not None:
+            attr = attr.to(dtype).expand(*shape[:-1], -1)
+            edge_key, edge_value = (t if t is None else t.to(dtype) for t in (edge_key, edge_value))
     # One copy at most, which also lets a kernel see that the value is `src`, and gather it once.
     value = src if value is given.src else _features(kernels, value)
-    return Inputs(value, src, dst, att, term, bias, weight)
+    return Inputs(value, src, dst, att, term, bias, weight, attr, edge_key, edge_value)
 
 
 def _has_width(call: Call, index: int) -> bool:
@@ -168,8 +152,10 @@ def _features(kernels: Kernels, tensor: Tensor) -> Tensor:
     width = kernels.padded_width(given, tensor.dtype)
     if width == given and tensor.is_contiguous() and is_addressable(tensor, alignment):
         return tensor
-    tensor = addressable(_pad(tensor, width))
-    return aligned(tensor if tensor.stride()[-2:] == (width, 1) else tensor.contiguous(), alignment, -2)
+    tensor = addressable(memory.pad(tensor, width))
+    return memory.aligned(
+        tensor if tensor.stride()[-2:] == (width, 1) else tensor.contiguous(), alignment, -2
+    )
 
 
 def _numbers(tensor: Tensor, dtype: torch.dtype) -> Tensor:
@@ -188,11 +174,6 @@ def _zeros(value: Tensor, nodes: int) -> Tensor:
     return value.new_zeros((), dtype=sum_dtype(value.dtype)).expand(*value.shape[:-3], nodes, value.shape[-2])
 
 
-def _pad(tensor: Tensor, width: int) -> Tensor:
-    missing = width - tensor.shape[-1]
-    return torch.nn.functional.pad(tensor, (0, missing)) if missing else tensor
-
-
 def _unpad(tensor: Tensor, like: Tensor) -> Tensor:
     width = like.shape[-1]
     return tensor if tensor.shape[-1] == width else torch.narrow_copy(tensor, -1, 0, width)
@@ -203,6 +184,6 @@ def _fold(grad: Tensor, given: Tensor) -> Tensor:
     if grad.shape != given.shape:
         for dim, size in enumerate((1,) * (grad.dim() - given.dim()) + given.shape):
             if size == 1:
-                grad = ordered_sum(grad, dim)
+                grad = memory.ordered_sum(grad, dim)
         grad = grad.reshape(given.shape)
     return grad if grad.dtype == given.dtype else grad.to(given.dtype)

@@ -35,7 +35,7 @@ def recorded(case):
         problem.tensors["edge_bias"] = problem.tensors["edge_bias"][0, :, :1]
     else:
         graph = Graph.from_adjacency(torch.rand(6, 9) < 0.4)
-        problem = make_problem(graph, v2=True, channels=7, dtype=torch.bfloat16, **everything)
+        problem = make_problem(graph, score="gatv2", channels=7, dtype=torch.bfloat16, **everything)
     with Calls() as calls:
         problem.differentiate()
     return calls.arguments
@@ -57,10 +57,12 @@ def test_attention_and_its_backward(case):
 
 
 def test_the_backward_operator_can_itself_be_differentiated():
-    stats, sums, d_out, d_attention, *rest = recorded("shared terms")[ops.attention_backward.default]
+    stats, sums, attr_sums, d_out, d_attention, *rest = recorded("shared terms")[
+        ops.attention_backward.default
+    ]
 
     def backward(d_out):
-        return ops.attention_backward(stats, sums, d_out, d_attention, *leaves(rest, False))
+        return ops.attention_backward(stats, sums, attr_sums, d_out, d_attention, *leaves(rest, False))
 
     fused = backward(d_out)
     assert_close(backward(d_out.requires_grad_()), fused)
