@@ -63,11 +63,18 @@ inline View read_view(Item item, int64_t axes) {
           strides[first + 1].integer()};
 }
 
-inline Inputs read_inputs(Item views, bool is_v2) {
-  const int64_t axes = is_v2 ? 3 : 2;
+inline Inputs read_inputs(Item views, bool has_channels) {
+  const int64_t axes = has_channels ? 3 : 2;
   return {read_view(views[0], 3), read_view(views[1], axes), read_view(views[2], axes),
           read_view(views[3], 2), read_view(views[4], axes), read_view(views[5], 2),
-          read_view(views[6], 2)};
+          read_view(views[6], 2), read_view(views[7], 2)};
+}
+
+inline Projected read_projected(Item views) {
+  if (views.is_none()) return {};
+  const int64_t features = views[0].object.attr("size")(-1).cast<int64_t>();
+  return {read_view(views[0], 3), read_view(views[1], 3), read_view(views[2], 3), read_view(views[3], 3),
+          features};
 }
 
 inline DropoutRule read_dropout(Item item) {
@@ -97,9 +104,12 @@ inline Problem read_problem(Item item) {
     p.by_dst = read_rows(graph[0], num_dst), p.by_src = read_rows(graph[1], num_src);
     p.num_edges = graph[0][2].elements();
   }
-  p.in = read_inputs(item[5], p.is_v2());
+  p.in = read_inputs(item[5], p.has_channels());
   p.stats = read_view(item[6], 3);
   p.sums = read_view(item[9], 3);
+  p.score = item[10].integer();
+  p.projected = read_projected(item[11]);
+  p.scale = options[7].real();
   p.slope_above = options[0].real();
   p.slope_below = options[1].real();
   p.is_dense = options[3].integer();
@@ -107,8 +117,8 @@ inline Problem read_problem(Item item) {
   return p;
 }
 
-inline Gradients read_gradients(Item item, bool is_v2) {
-  return {read_view(item[0], 3), read_view(item[1], 2), read_inputs(item[2], is_v2)};
+inline Gradients read_gradients(Item item, bool has_channels) {
+  return {read_view(item[0], 3), read_view(item[1], 2), read_inputs(item[2], has_channels)};
 }
 
 // As read_view, for a tensor with one number for each edge or node.

@@ -71,9 +71,16 @@ struct Rows {
   int64_t chunks = 0;             // of hubs, in the plan
 };
 
-// The differentiable arguments, or their gradients. For GATv2, src, dst and edge_term are features.
+// The differentiable arguments, or their gradients. If the score has channels, src, dst and edge_term are
+// features. edge_attr is [batch, edge ids, F] in the sum type, and has no head stride.
 struct Inputs {
-  View value, src, dst, att, edge_term, edge_bias, edge_weight;
+  View value, src, dst, att, edge_term, edge_bias, edge_weight, edge_attr;
+};
+
+// Each is [batch, num_dst, heads, F]. `Projected` in fastgat/backends/interface.py states their meaning.
+struct Projected {
+  View query, sums, d_sums, d_query;
+  int64_t features = 0;  // F, and 0 without edge_attr
 };
 
 struct DropoutRule {
@@ -84,17 +91,20 @@ struct DropoutRule {
 
 struct Problem {
   DType dtype;
+  int score;  // a position in the list of scores/scores.h
   int64_t batch, num_edges, heads;
   int64_t width;     // D
-  int64_t channels;  // C for GATv2, and 0 for GAT
+  int64_t channels;  // C, and 0 for a score without channels
   bool is_dense;     // whether an edge's id is dst * num_src + src, and not its position
   Rows by_dst, by_src;
   Inputs in;
   View stats;  // [batch, num_dst, 2, heads]: a row's shift, then 1 / its sum
   View sums;   // [batch, num_dst, 2, heads * width]: what GAT's fast path saves, where that pays
-  double slope_above, slope_below;
+  Projected projected;
+  double slope_above, slope_below, scale;
   DropoutRule dropout;
 
+  FASTGAT_INLINE bool has_channels() const { return channels > 0; }
   FASTGAT_INLINE bool is_v2() const { return channels > 0; }
 };
 

@@ -13,28 +13,19 @@ from fastgat.graph.mask import Mask
 
 DTYPES = {torch.float32: 0, torch.float64: 1, torch.float16: 2, torch.bfloat16: 3}
 REDUCTIONS = {"sum": 0, "mean": 1, "max": 2}
+# The modules number the scores in this order.
+_SCORES = {score.name: (number, score.has_channels) for number, score in enumerate(SCORES.values())}
 
 
 def problem(call: Call) -> tuple[Any, ...]:
     """A `Call` as the modules' struct `Problem`."""
     inputs, graph, options, seed, stats, sums, _, projected = call
-    value = inputs.value
+    value, (score, has_channels) = inputs.value, _SCORES[options.score]
+    channels = inputs.src.shape[-1] if has_channels else 0  # type: ignore[union-attr]
     rows = None if isinstance(graph, Mask) else (graph.by_dst, graph.by_src)
     rule = None if seed is None else (seed.data_ptr(), *dropout_rule(options.dropout))
-    channels = inputs.src.shape[-1] if SCORES[options.score].has_channels else 0  # type: ignore[union-attr]
-    return (
-        DTYPES[value.dtype],
-        value.shape,
-        graph.num_dst,
-        channels,
-        rows,
-        inputs,
-        stats,
-        options,
-        rule,
-        sums,
-        projected,
-    )
+    sizes = DTYPES[value.dtype], value.shape, graph.num_dst, channels
+    return *sizes, rows, inputs, stats, options, rule, sums, score, projected
 
 
 def gather(call: Gather) -> tuple[Any, ...]:

@@ -36,6 +36,9 @@ def message_of(layer, own, rows):
             F.leaky_relu(values @ part.att[0, 0] + part.weight @ own @ part.att[1, 0], 0.2).softmax(0)
             @ values
         )
+    if layer.aggregator == "transformer":
+        scores = rows @ part.weight_key.t() @ (part.weight_dst @ own) / layer.out_features**0.5
+        return scores.softmax(0) @ values
     return (F.leaky_relu(values + part.weight_dst @ own, 0.2) @ part.att[0]).softmax(0) @ values
 
 
