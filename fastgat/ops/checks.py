@@ -103,7 +103,7 @@ def check_inputs(score: Score, inputs: Inputs, graph: Graph | None) -> tuple[Inp
 
 def _check_edge_features(inputs: Inputs, value_name: str) -> tuple[Tensor, Tensor | None, Tensor | None]:
     """`edge_attr` and its two matrices, cast where autocast is on."""
-    value, key, (attr, edge_key, edge_value) = inputs.value, inputs.src, inputs[-3:]
+    value, key, *_, attr, edge_key, edge_value = inputs
     assert key is not None
     if attr is None:
         raise ValueError(f"{'edge_value' if edge_key is None else 'edge_key'} was given without edge_attr")

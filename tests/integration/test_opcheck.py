@@ -33,6 +33,8 @@ def recorded(case):
     elif case == "shared terms":
         problem = make_problem(random_graph(), batch=(2,), dtype=torch.float64, **everything)
         problem.tensors["edge_bias"] = problem.tensors["edge_bias"][0, :, :1]
+    elif case == "dot with edge features":
+        problem = make_problem(random_graph(), score="dot", channels=7, **everything)
     else:
         graph = Graph.from_adjacency(torch.rand(6, 9) < 0.4)
         problem = make_problem(graph, score="gatv2", channels=7, dtype=torch.bfloat16, **everything)
@@ -49,7 +51,9 @@ def leaves(arguments, requires_grad):
     return tuple(map(fresh, arguments))
 
 
-@pytest.mark.parametrize("case", ["plain", "shared terms", "dense gatv2 in bfloat16"])
+@pytest.mark.parametrize(
+    "case", ["plain", "shared terms", "dot with edge features", "dense gatv2 in bfloat16"]
+)
 def test_attention_and_its_backward(case):
     calls = recorded(case)
     opcheck(ops.attention.default, leaves(calls[ops.attention.default], True))
