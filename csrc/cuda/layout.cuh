@@ -5,7 +5,7 @@
 #pragma once
 
 #include "common/gather.h"
-#include "common/score.h"
+#include "common/scores/scores.h"
 #include "cuda/memory.cuh"
 
 namespace fastgat::cuda {

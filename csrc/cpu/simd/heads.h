@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/dropout.h"
-#include "common/score.h"
+#include "common/scores/scores.h"
 #include "cpu/simd/pack.h"
 
 namespace fastgat::cpu::FASTGAT_ISA {

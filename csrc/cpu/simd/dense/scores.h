@@ -1,7 +1,7 @@
 // A tile's scores and their gradients. GAT is GATv2 with one channel and att = 1.
 #pragma once
 
-#include "common/score.h"
+#include "common/scores/scores.h"
 #include "common/softmax.h"
 #include "cpu/simd/dense/tile.h"
 
