@@ -4,6 +4,7 @@
 #include <stdexcept>
 
 #include "common/scores/additive.h"
+#include "common/scores/dot.h"
 #include "common/scores/gatv2.h"
 
 namespace fastgat {
@@ -16,6 +17,8 @@ auto with_score(const Problem& p, F&& f) {
       return f(AdditiveScore{});
     case 1:
       return f(Gatv2Score{});
+    case 2:
+      return f(DotScore{});
     default:
       throw std::invalid_argument("the compiled kernels do not have this score: build fastgat again");
   }
