@@ -56,13 +56,21 @@ def messages(
 
 @triton.jit
 def if_chosen(
-    x: tl.tensor, chosen: tl.tensor, numbers: Numbers, step: Step, tile: Tile, piece: tl.tensor, shape: Shape
+    block: tl.tensor,
+    chosen: tl.tensor,
+    numbers: Numbers,
+    step: Step,
+    tile: Tile,
+    piece: tl.tensor,
+    shape: Shape,
 ) -> tl.tensor:
     if chosen is not None:
         record = tile.sample * numbers.num_src + step.neighbor
         column = columns(piece, shape.width_block, shape)
-        x = tl.where(read(chosen, record, step.mask, tile, column, shape.width, shape) == step.edge, x, 0.0)
-    return x
+        block = tl.where(
+            read(chosen, record, step.mask, tile, column, shape.width, shape) == step.edge, block, 0.0
+        )
+    return block
 
 
 @triton.jit
@@ -106,7 +114,7 @@ def sums(
 
 class Maxima(NamedTuple):
     out: Any
-    winner: Any  # or None, with the last
+    winner: Any  # this and `partial_winner` are None unless backward needs them
     partial: Any
     partial_winner: Any
 
@@ -154,7 +162,7 @@ class Dots(NamedTuple):
     own: Any
     scale: Any
     chosen: Any
-    end: None = None  # see View
+    end: None = None  # must come last: see View
 
 
 @triton.jit

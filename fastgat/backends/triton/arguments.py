@@ -13,28 +13,29 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastgat.backends.interface import Call, dropout_rule
+from fastgat.backends.interface import Call, Options, dropout_rule
+from fastgat.backends.triton.scores import SCORES
 from fastgat.backends.triton.tuning import Tiles
 
 VECTOR_BYTES = 16
-# Without fusion, every pass rounds a score alike.
+# With no multiply and add fused by the compiler, every pass rounds a score alike.
 OPTIONS = {"enable_fp_fusion": False, "num_stages": 1}
 
 
 class Shape(NamedTuple):
-    """Constants. A tile is [head_block, rows, edges, width_block or channel_block]."""
+    """What a kernel is compiled for. A tile is [head_block, rows, edges, width_block or channel_block]."""
 
+    score: Any  # an entry of scores.py, or None for `aggregate`. It must not come last: see View
     heads: Any
     width: Any  # D
-    channels: Any  # C, and 1 for GAT
-    edges: Any
-    rows: Any
+    channels: Any  # C, and 1 for a score without channels
+    edges: Any  # of each row in one step
+    rows: Any  # of one program
     head_block: Any
     width_block: Any
     channel_block: Any
     pieces: Any  # blocks that cover the wider of D and C
     vector: Any  # channels in one load
-    v2: Any
 
 
 class Tiling(NamedTuple):
@@ -78,7 +79,7 @@ class Problem(NamedTuple):
     edge: Any = None
     plan: Any = None
     bits: Any = None  # a dense graph's mask, and None for all pairs
-    end: None = None  # see View
+    end: None = None  # must come last: see View
 
 
 class Numbers(NamedTuple):
@@ -87,18 +88,19 @@ class Numbers(NamedTuple):
     num_src: Any
     num_dst: Any
     num_edges: Any
-    above: Any
-    below: Any
-    threshold: Any
-    scale: Any
+    slope_above: Any = 0
+    slope_below: Any = 0
+    scale: Any = 0
+    threshold: Any = 0  # this and the next: see `dropout_rule`
+    keep_scale: Any = 0
 
 
 @functools.cache
-def tiling(heads: int, width: int, channels: int | None, itemsize: int, tiles: Tiles) -> Tiling:
+def tiling(score: str | None, heads: int, width: int, channels: int, itemsize: int, tiles: Tiles) -> Tiling:
     """Depends on the layer alone. A warp's lanes cover a tile's rows; its edges are in registers."""
-    widest = max(width, channels or 1)
+    widest = max(width, channels)
     width_block, channel_block = (
-        min(triton.next_power_of_2(size), tiles.max_warps * tiles.warp_row) for size in (width, channels or 1)
+        min(triton.next_power_of_2(size), tiles.max_warps * tiles.warp_row) for size in (width, channels)
     )
     block = max(width_block, channel_block)
     head_block = min(triton.next_power_of_2(heads), max(tiles.warp_row // block, 1))
@@ -111,8 +113,8 @@ def tiling(heads: int, width: int, channels: int | None, itemsize: int, tiles: T
     step = tiles.warp_step // (2 if itemsize == 8 or vector == 1 else 1)
     edges = min(max(warps * step // (rows * row), 1), tiles.max_edges)
     pieces = -(-widest // block)
-    blocks = (edges, rows, head_block, width_block, channel_block, pieces, math.gcd(channels or 1, full))
-    shape = Shape._make(map(tl.constexpr, (heads, width, channels or 1, *blocks, channels is not None)))
+    blocks = (edges, rows, head_block, width_block, channel_block, pieces, math.gcd(channels, full))
+    shape = Shape(score and SCORES[score], *map(tl.constexpr, (heads, width, channels, *blocks)))
     return Tiling(shape, rows, -(-heads // head_block) * pieces, warps)
 
 
@@ -129,17 +131,28 @@ def view(tensor: Tensor | None, is_feature: bool) -> View | None:
     return View(tensor, (batch // unit + STRIDE_TAG) * 16, row // unit, _constant(head), _constant(unit))
 
 
+def has_channels(call: Call) -> bool:
+    return SCORES[call.options.score].has_channels.value
+
+
+def channels(call: Call) -> int:
+    """C, and 1 for a score without channels."""
+    assert call.inputs.src is not None
+    return call.inputs.src.shape[-1] if has_channels(call) else 1
+
+
 def problem(call: Call) -> Problem:
-    """Without the graph."""
+    """The call's inputs. The launch adds the graph."""
     value, src, dst, att, term, bias, weight = call.inputs[:7]
-    v2 = att is not None
-    nodes = (view(value, True), view(src, v2), view(dst, v2))
-    return Problem(*nodes, att, view(term, v2), view(bias, False), view(weight, False), call.seed)
+    are_features = has_channels(call)
+    nodes = (view(value, True), view(src, are_features), view(dst, are_features))
+    return Problem(*nodes, att, view(term, are_features), view(bias, False), view(weight, False), call.seed)
 
 
 @functools.lru_cache(maxsize=64)
-def rule_bits(above: float, below: float, dropout: float) -> tuple[int, int, int, int]:
-    """The last four of `Numbers`."""
-    threshold, scale = dropout_rule(dropout)
-    above_bits, below_bits, scale_bits = struct.unpack("3q", struct.pack("3d", above, below, scale))
-    return above_bits, below_bits, threshold, scale_bits
+def option_bits(options: Options) -> tuple[int, ...]:
+    """The fields of `Numbers` that follow the graph's sizes."""
+    threshold, keep_scale = dropout_rule(options.dropout)
+    floats = struct.pack("4d", options.slope_above, options.slope_below, options.scale, keep_scale)
+    *constants, keep_scale_bits = struct.unpack("4q", floats)
+    return *constants, threshold, keep_scale_bits

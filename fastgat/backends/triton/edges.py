@@ -10,8 +10,9 @@ import triton
 import triton.language as tl
 
 from fastgat.backends.triton.arguments import Numbers, Problem, Shape, View
-from fastgat.backends.triton.formulas import dropout_salt, from_bits, keep_factor, score
+from fastgat.backends.triton.formulas import dropout_salt, from_bits, keep_factor, pair_sum
 from fastgat.backends.triton.rows import Tile, columns, gather, gather_heads, read, slots
+from fastgat.backends.triton.scores import Constants, Operands
 
 
 class Edges(NamedTuple):
@@ -23,7 +24,7 @@ class Edges(NamedTuple):
     src_mask: Any
     dst_mask: Any
     # The edge terms. Where the problem lacks one, the field is never read.
-    term: Any  # this piece's
+    term: Any  # only the channels of this piece
     bias: Any
     weight: Any
 
@@ -31,27 +32,35 @@ class Edges(NamedTuple):
 class Rule(NamedTuple):
     """What a program's edges share."""
 
-    above: Any
-    below: Any
-    att: Any  # this piece's, and 1 for GAT
-    salt: Any
+    constants: Any
+    att: Any  # the channels of this piece, or 1 for a score without `att`
+    salt: Any  # this and the next two decide dropout
     threshold: Any
-    scale: Any
+    keep_scale: Any
 
 
 @triton.jit
-def att_piece(problem: Problem, tile: Tile, piece: tl.tensor, shape: Shape) -> tl.tensor:
-    first = tl.full((1, 1, 1, 1), 0, tl.int64)
-    column = columns(piece, shape.channel_block, shape)
-    return read(problem.att, first, first == 0, tile, column, shape.channels, shape)
+def att_piece(problem: Problem, tile: Tile, piece: tl.tensor, shape: Shape, dtype: tl.constexpr) -> tl.tensor:
+    if shape.score.has_att:
+        first = tl.full((1, 1, 1, 1), 0, tl.int64)
+        column = columns(piece, shape.channel_block, shape)
+        return read(problem.att, first, first == 0, tile, column, shape.channels, shape)
+    else:
+        return tl.full((1, 1, 1, 1), 1, dtype)
+
+
+@triton.jit
+def constants_of(numbers: Numbers, dtype: tl.constexpr) -> Constants:
+    above, below = from_bits(numbers.slope_above, dtype), from_bits(numbers.slope_below, dtype)
+    return Constants(above, below, from_bits(numbers.scale, dtype))
 
 
 @triton.jit
 def rule_of(problem: Problem, numbers: Numbers, tile: Tile, shape: Shape, dtype: tl.constexpr) -> Rule:
-    att = att_piece(problem, tile, tile.piece, shape) if shape.v2 else tl.full((1, 1, 1, 1), 1, dtype)
+    att = att_piece(problem, tile, tile.piece, shape, dtype)
     salt = tile.head if problem.seed is None else dropout_salt(tl.load(problem.seed), tile.sample, tile.head)
-    above, below = from_bits(numbers.above, dtype), from_bits(numbers.below, dtype)
-    return Rule(above, below, att, salt, numbers.threshold, from_bits(numbers.scale, dtype))
+    keep_scale = from_bits(numbers.keep_scale, dtype)
+    return Rule(constants_of(numbers, dtype), att, salt, numbers.threshold, keep_scale)
 
 
 @triton.jit
@@ -86,8 +95,8 @@ def value_piece(
 def score_piece(
     view: View, node: tl.tensor, mask: tl.tensor, tile: Tile, piece: tl.tensor, shape: Shape
 ) -> tl.tensor:
-    """Of an input of the score: channels for GATv2, and one number for GAT."""
-    if shape.v2:
+    """Gathers an operand of the score: this piece's channels, or else its one number for each head."""
+    if shape.score.has_channels:
         column = columns(piece, shape.channel_block, shape)
         return gather(view, node, mask, tile, column, shape.channels, shape)
     else:
@@ -107,18 +116,35 @@ def src_and_value(
 
 
 @triton.jit
-def z_of(problem: Problem, src: tl.tensor, dst: tl.tensor, term: tl.tensor) -> tl.tensor:
-    z = dst + src
+def operands_of(problem: Problem, src: tl.tensor, dst: tl.tensor, term: tl.tensor) -> Operands:
+    summed = dst + src
     if problem.edge_term is not None:
-        z += term
-    return z
+        summed += term
+    return Operands(src, dst, summed)
 
 
 @triton.jit
-def scores(problem: Problem, rule: Rule, edges: Edges, z: tl.tensor, tile: Tile, shape: Shape) -> tl.tensor:
-    """-inf where there is no edge. z is this piece's."""
-    if shape.v2 * shape.pieces > 1:
-        e = tl.full((shape.head_block, shape.rows, shape.edges, 1), 0, z.dtype)
+def _over_channels(operands: Operands, att: tl.tensor, rule: Rule, shape: Shape) -> tl.tensor:
+    """One piece's share of the scores, before they are scaled."""
+    share = shape.score.formula(operands, rule.constants)
+    if shape.score.has_att:
+        share *= att
+    if shape.score.has_channels:
+        share = pair_sum(share, shape.vector)
+    return share
+
+
+@triton.jit
+def times_factors(gradient: tl.tensor, rule: Rule, shape: Shape) -> tl.tensor:
+    """Completes an operand's gradient with what the score's slopes leave out."""
+    return shape.score.scaled(gradient * rule.att, rule.constants)
+
+
+@triton.jit
+def scores(problem: Problem, rule: Rule, edges: Edges, own: Operands, tile: Tile, shape: Shape) -> tl.tensor:
+    """The edges' scores, and -inf where there is no edge. `own` holds the channels of this piece."""
+    if shape.score.has_channels * shape.pieces > 1:
+        score = tl.full((shape.head_block, shape.rows, shape.edges, 1), 0, own.src.dtype)
         piece = tile.piece * 0
         while piece < shape.pieces:
             src = src_and_value(problem, edges.src, edges.src_mask, tile, piece, shape)[0]
@@ -128,14 +154,15 @@ def scores(problem: Problem, rule: Rule, edges: Edges, z: tl.tensor, tile: Tile,
                 if problem.edge_term is None
                 else score_piece(problem.edge_term, edges.id, edges.mask, tile, piece, shape)
             )
-            att = att_piece(problem, tile, piece, shape)
-            e += score(z_of(problem, src, dst, term), att, rule.above, rule.below, shape.v2, shape.vector)
+            att = att_piece(problem, tile, piece, shape, own.src.dtype)
+            score += _over_channels(operands_of(problem, src, dst, term), att, rule, shape)
             piece += 1
     else:
-        e = score(z, rule.att, rule.above, rule.below, shape.v2, shape.vector)
+        score = _over_channels(own, rule.att, rule, shape)
+    score = shape.score.scaled(score, rule.constants)
     if problem.edge_bias is not None:
-        e += edges.bias
-    return tl.where(edges.mask, e, float("-inf"))
+        score += edges.bias
+    return tl.where(edges.mask, score, float("-inf"))
 
 
 @triton.jit
@@ -157,14 +184,14 @@ def dots(
 
 
 @triton.jit
-def dropped(x: tl.tensor, problem: Problem, rule: Rule, edges: Edges) -> tl.tensor:
+def dropped(block: tl.tensor, problem: Problem, rule: Rule, edges: Edges) -> tl.tensor:
     if problem.seed is not None:
-        x *= keep_factor(rule.salt, edges.id, rule.threshold, rule.scale)
-    return x
+        block *= keep_factor(rule.salt, edges.id, rule.threshold, rule.keep_scale)
+    return block
 
 
 @triton.jit
-def weighted(x: tl.tensor, problem: Problem, edges: Edges) -> tl.tensor:
+def weighted(block: tl.tensor, problem: Problem, edges: Edges) -> tl.tensor:
     if problem.edge_weight is not None:
-        x *= edges.weight
-    return x
+        block *= edges.weight
+    return block

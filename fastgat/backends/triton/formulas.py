@@ -1,4 +1,4 @@
-"""The score functions, the softmax state and the dropout hash. They know nothing of graphs or memory.
+"""The sum over channels, the softmax state and the dropout hash. They know nothing of graphs or memory.
 
 Backward subtracts forward's saved maximum from scores that it computes again, so both must get the same
 bits. Kernels are therefore compiled with `enable_fp_fusion=False`, and channels are added by `pair_sum`.
@@ -15,52 +15,36 @@ def from_bits(bits: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _butterfly(x: tl.tensor, gap: tl.constexpr) -> tl.tensor:
+def _butterfly(block: tl.tensor, gap: tl.constexpr) -> tl.tensor:
     """Adds to each column the one `gap` away, then twice as far, until every column holds the total."""
-    if gap < x.shape[3]:
-        pairs = tl.reshape(x, x.shape[0], x.shape[1], x.shape[2], x.shape[3] // (2 * gap), 2, gap)
+    if gap < block.shape[3]:
+        groups: tl.constexpr = block.shape[3] // (2 * gap)
+        pairs = tl.reshape(block, block.shape[0], block.shape[1], block.shape[2], groups, 2, gap)
         sums = tl.broadcast_to(tl.sum(pairs, 4, keep_dims=True), pairs.shape)
-        x = _butterfly(tl.reshape(sums, x.shape), 2 * gap)
-    return x
+        block = _butterfly(tl.reshape(sums, block.shape), 2 * gap)
+    return block
 
 
 @triton.jit
-def _totals(x: tl.tensor, vector: tl.constexpr) -> tl.tensor:
+def _totals(block: tl.tensor, vector: tl.constexpr) -> tl.tensor:
     """As `_butterfly`, but a thread's `vector` columns become one first, so that it shuffles one number."""
     if vector > 1:
-        pairs = tl.reshape(x, x.shape[0], x.shape[1], x.shape[2], x.shape[3] // 2, 2)
+        pairs = tl.reshape(block, block.shape[0], block.shape[1], block.shape[2], block.shape[3] // 2, 2)
         half = _totals(tl.sum(pairs, 4), vector // 2)
-        spread = tl.reshape(half, x.shape[0], x.shape[1], x.shape[2], x.shape[3] // 2, 1)
-        return tl.reshape(tl.broadcast_to(spread, pairs.shape), x.shape)
+        spread = tl.reshape(half, block.shape[0], block.shape[1], block.shape[2], block.shape[3] // 2, 1)
+        return tl.reshape(tl.broadcast_to(spread, pairs.shape), block.shape)
     else:
-        return _butterfly(x, 1)
+        return _butterfly(block, 1)
 
 
 @triton.jit
-def pair_sum(x: tl.tensor, vector: tl.constexpr) -> tl.tensor:
-    """[a, b, c, n] -> [a, b, c, 1], as a tree of neighbours. The order of `tl.sum` depends on the layout.
+def pair_sum(block: tl.tensor, vector: tl.constexpr) -> tl.tensor:
+    """Sums the last of four axes, as a tree of neighbours. The order of `tl.sum` depends on the layout.
 
     `vector`, the elements in one load, changes only the speed. Halving the block all the way down would be
     shorter, but leaves a layout in which each thread holds whole rows of whatever the result multiplies.
     """
-    return tl.max(_totals(x, vector), 3, keep_dims=True)
-
-
-@triton.jit
-def slope_at(z: tl.tensor, above: tl.tensor, below: tl.tensor) -> tl.tensor:
-    """The activation is z times this, and this is its derivative."""
-    return tl.where(z > 0, above, below)
-
-
-@triton.jit
-def score(
-    z: tl.tensor, att: tl.tensor, above: tl.tensor, below: tl.tensor, v2: tl.constexpr, vector: tl.constexpr
-) -> tl.tensor:
-    """The score of z = dst + src + edge term. For GATv2, z has four axes and the channels come last."""
-    e = z * slope_at(z, above, below)
-    if v2:
-        e = pair_sum(e * att, vector)
-    return e
+    return tl.max(_totals(block, vector), 3, keep_dims=True)
 
 
 @triton.jit
@@ -70,11 +54,13 @@ def shift_of(largest: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def divided(x: tl.tensor, total: tl.tensor) -> tl.tensor:
-    """x / total, and 0 where total is 0."""
-    divisor = tl.broadcast_to(tl.where(total == 0, 1.0, total), x.shape)
+def divided(block: tl.tensor, total: tl.tensor) -> tl.tensor:
+    """block / total, and 0 where total is 0."""
+    divisor = tl.broadcast_to(tl.where(total == 0, 1.0, total), block.shape)
     # In float32, Triton's `/` is approximate.
-    return tl.where(total == 0, 0.0, tl.div_rn(x, divisor) if x.dtype == tl.float32 else x / divisor)
+    return tl.where(
+        total == 0, 0.0, tl.div_rn(block, divisor) if block.dtype == tl.float32 else block / divisor
+    )
 
 
 @triton.jit
@@ -83,35 +69,36 @@ def inverse_of(total: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def raise_max(largest: tl.tensor, e: tl.tensor, axis: tl.constexpr) -> tuple:
-    """A step of online softmax: the new maximum, the factor for the sums so far, and e's numerators."""
-    raised = tl.maximum(largest, tl.max(e, axis, keep_dims=True))
+def raise_max(largest: tl.tensor, score: tl.tensor, axis: tl.constexpr) -> tuple:
+    """A step of online softmax: the new maximum, the factor for the sums so far, and new numerators."""
+    raised = tl.maximum(largest, tl.max(score, axis, keep_dims=True))
     shift = shift_of(raised)
-    return raised, tl.exp(largest - shift), tl.exp(e - shift)
+    return raised, tl.exp(largest - shift), tl.exp(score - shift)
 
 
 @triton.jit
-def softmax_of(e: tl.tensor, shift: tl.tensor, inverse_sum: tl.tensor) -> tl.tensor:
-    return tl.exp(e - shift) * inverse_sum
+def softmax_of(score: tl.tensor, shift: tl.tensor, inverse_sum: tl.tensor) -> tl.tensor:
+    return tl.exp(score - shift) * inverse_sum
 
 
 @triton.jit
 def move_pivot(
-    pivot: tl.tensor, mass: tl.tensor, weight: tl.tensor, g: tl.tensor, axis: tl.constexpr
+    pivot: tl.tensor, mass: tl.tensor, weight: tl.tensor, d_softmax: tl.tensor, axis: tl.constexpr
 ) -> tuple:
-    """The mass with these weights, the weighted mean of all g so far, and the old mean less that new one.
+    """Adds edges to the pivot, which is the weighted mean of the `d_softmax` so far, of total weight `mass`.
 
-    Backward sums g - pivot, for the reason that csrc/cuda/targets.cu gives.
+    Returns the new mass, the new pivot, and the old pivot less the new one. Backward sums d_softmax - pivot,
+    which stays small. Sums of d_softmax itself err to one side where one edge has most of a row's weight.
     """
     total = mass + tl.sum(weight, axis, keep_dims=True)
-    mean = divided(mass * pivot + tl.sum(weight * g, axis, keep_dims=True), total)
+    mean = divided(mass * pivot + tl.sum(weight * d_softmax, axis, keep_dims=True), total)
     return total, mean, pivot - mean
 
 
 @triton.jit
-def score_gradient(softmax: tl.tensor, g: tl.tensor, delta: tl.tensor) -> tl.tensor:
-    """P (g - delta). On an edge with all of the weight, the two differ only in how they were rounded."""
-    return tl.where(softmax == 1, 0.0, softmax) * (g - delta)
+def score_gradient(softmax: tl.tensor, d_softmax: tl.tensor, delta: tl.tensor) -> tl.tensor:
+    """It is 0 on an edge with all of the weight, where d_softmax and delta differ only by rounding."""
+    return tl.where(softmax == 1, 0.0, softmax) * (d_softmax - delta)
 
 
 # The hash of csrc/common/dropout.h, in uint32.
@@ -119,9 +106,9 @@ GOLDEN = tl.constexpr(0x61C88647)
 
 
 @triton.jit
-def mix(x: tl.tensor) -> tl.tensor:
-    x = (x ^ (x >> 16)) * 0x21F0AAAD
-    return (x ^ (x >> 15)) * 0x735A2D97
+def mix(word: tl.tensor) -> tl.tensor:
+    word = (word ^ (word >> 16)) * 0x21F0AAAD
+    return (word ^ (word >> 15)) * 0x735A2D97
 
 
 @triton.jit
@@ -133,7 +120,7 @@ def dropout_salt(seed: tl.tensor, sample: tl.tensor, head: tl.tensor) -> tl.tens
 
 
 @triton.jit
-def keep_factor(salt: tl.tensor, edge: tl.tensor, threshold: tl.tensor, scale: tl.tensor) -> tl.tensor:
-    """`scale` for the int64 edge ids that are kept, and 0 for the others."""
+def keep_factor(salt: tl.tensor, edge: tl.tensor, threshold: tl.tensor, keep_scale: tl.tensor) -> tl.tensor:
+    """`keep_scale` for the int64 edge ids that are kept, and 0 for the others."""
     word = edge.to(tl.uint32) * GOLDEN + (edge >> 32).to(tl.uint32)
-    return tl.where(mix(salt ^ word) >= threshold.to(tl.uint32), scale, 0.0)
+    return tl.where(mix(salt ^ word) >= threshold.to(tl.uint32), keep_scale, 0.0)

@@ -11,7 +11,8 @@ from torch import Tensor
 from fastgat.backends.triton import arguments, tuning
 from fastgat.backends.triton.aggregation import edge_dots, maxima, sums
 from fastgat.backends.triton.arguments import OPTIONS, Numbers, Problem, Shape
-from fastgat.backends.triton.kernels import Forward, forward, sources, targets, weights
+from fastgat.backends.triton.backward import sources, targets
+from fastgat.backends.triton.forward import Forward, forward, weights
 from fastgat.backends.triton.rows import locate
 from fastgat.backends.triton.saved_sums import targets_from_sums
 from fastgat.graph.structure import Rows
@@ -28,10 +29,11 @@ def fastgat_rows(
     num_src: tl.int32,
     num_dst: tl.int32,
     num_edges: tl.int32,
-    above: tl.int64,
-    below: tl.int64,
-    threshold: tl.int64,
+    slope_above: tl.int64,
+    slope_below: tl.int64,
     scale: tl.int64,
+    threshold: tl.int64,
+    keep_scale: tl.int64,
     count: tl.int32,
     chunks: tl.int32,
     has_plan: tl.int32,
@@ -41,7 +43,7 @@ def fastgat_rows(
     merge: tl.constexpr,
 ) -> None:
     """The one entry point, so that the list of arguments is written once."""
-    numbers = Numbers(num_src, num_dst, num_edges, above, below, threshold, scale)
+    numbers = Numbers(num_src, num_dst, num_edges, slope_above, slope_below, scale, threshold, keep_scale)
     tile = locate(problem, count, chunks, has_plan, first_part, first_sample, shape, merge)
     if name == "Forward":
         forward(problem, numbers, tile, tensors, shape, merge)
@@ -62,18 +64,18 @@ def fastgat_rows(
 
 
 class Grid:
-    """What the launches of one call share. `value` is [..., nodes, H, D], and `channels` is GATv2's C."""
+    """What the launches of one call share. `value` is [..., nodes, H, D], and `aggregate` has no `score`."""
 
-    def __init__(self, value: Tensor, channels: int | None, numbers: Numbers) -> None:
-        self.value, self.channels, self.numbers = value, channels or 1, numbers
+    def __init__(self, value: Tensor, numbers: Numbers, score: str | None = None, channels: int = 1) -> None:
+        self.value, self.channels, self.numbers = value, channels, numbers
         *batch, _, self.heads, self.width = value.shape
         self.samples = math.prod(batch)
         tiles = tuning.chosen()
-        self.tiling = arguments.tiling(self.heads, self.width, channels, value.element_size(), tiles)
+        self.tiling = arguments.tiling(score, self.heads, self.width, channels, value.element_size(), tiles)
         self.options = {"num_warps": self.tiling.warps, "maxnreg": tiles.registers, **OPTIONS}
 
     def programs(self, *items: int) -> int:
-        """For each kind of item apart."""
+        """How many programs take these counts of chunks or rows. No program mixes the two kinds."""
         return sum(-(-count // self.tiling.rows) for count in items)
 
     def run(self, problem: Problem, rows: Rows, tensors: Any, one_part: bool = False) -> None:

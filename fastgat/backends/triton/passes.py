@@ -8,23 +8,25 @@ from fastgat.backends.interface import Call, Gather, Inputs
 from fastgat.backends.triton import arguments
 from fastgat.backends.triton.aggregation import Dots, Maxima, Sums
 from fastgat.backends.triton.arguments import Numbers, Problem, view
-from fastgat.backends.triton.kernels import Forward, Sources, Targets, Weights
+from fastgat.backends.triton.backward import Sources, Targets
+from fastgat.backends.triton.forward import Forward, Weights
 from fastgat.backends.triton.launch import Grid
 from fastgat.backends.triton.saved_sums import TargetsFromSums
 from fastgat.backends.triton.scratch import add_shares, scratch
 
 
 def _attention(call: Call) -> tuple[Grid, Problem]:
-    (value, src, _, att, *_), graph = call.inputs, call.structure
-    numbers = Numbers(graph.num_src, graph.num_dst, graph.num_edges, *arguments.rule_bits(*call.options[:3]))
+    (value, src, *_), graph = call.inputs, call.structure
+    numbers = Numbers(graph.num_src, graph.num_dst, graph.num_edges, *arguments.option_bits(call.options))
     problem = arguments.problem(call)
-    if att is not None and src is not None and _same_elements(src, value):
+    if arguments.has_channels(call) and src is not None and _same_elements(src, value):
         problem = problem._replace(src=None)
-    return Grid(value, None if att is None else att.shape[1], numbers), problem
+    return Grid(value, numbers, call.options.score, arguments.channels(call)), problem
 
 
-def _same_elements(a: Tensor, b: Tensor) -> bool:
-    return a is b or (a.data_ptr() == b.data_ptr() != 0 and a.shape == b.shape and a.stride() == b.stride())
+def _same_elements(src: Tensor, value: Tensor) -> bool:
+    same_layout = src.shape == value.shape and src.stride() == value.stride()
+    return src is value or (same_layout and src.data_ptr() == value.data_ptr() != 0)
 
 
 def forward(call: Call, out: Tensor) -> None:
@@ -75,9 +77,9 @@ def backward(call: Call, d_out: Tensor, d_attention: Tensor | None, grads: Input
 def _aggregation(call: Gather) -> tuple[Grid, Problem]:
     """The features count as one head, and the neighbours as sources."""
     value, rows = call.features.unsqueeze(-2), call.rows
-    numbers = Numbers(value.shape[-3], rows.ptr.shape[0] - 1, rows.edge.shape[0], 0, 0, 0, 0)
+    numbers = Numbers(value.shape[-3], rows.ptr.shape[0] - 1, rows.edge.shape[0])
     weight = None if call.weight is None else view(call.weight.unsqueeze(-1), False)
-    return Grid(value, None, numbers), Problem(view(value, True), edge_weight=weight)
+    return Grid(value, numbers), Problem(view(value, True), edge_weight=weight)
 
 
 def gather(call: Gather, out: Tensor, winner: Tensor | None) -> None:

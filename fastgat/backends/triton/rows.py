@@ -20,8 +20,8 @@ STRIDE_TAG = tl.constexpr(arguments.STRIDE_TAG)
 class Tile(NamedTuple):
     sample: Any
     head: Any
-    piece: Any
-    row: Any  # the nodes
+    piece: Any  # which block of a wide head's columns this program writes
+    row: Any  # the nodes whose edges it walks
     is_live: Any  # whether this program writes the row's result
     begin: Any  # the first slot to walk; when merging, the first chunk
     length: Any  # 0 unless live
@@ -87,10 +87,10 @@ def chunks_at(tile: Tile, done: tl.tensor, shape: Shape) -> tuple:
 
 
 @triton.jit
-def columns(piece: tl.tensor, block: tl.constexpr, shape: Shape) -> tl.tensor:
-    column = tl.arange(0, block)[None, None, None, :]
+def columns(piece: tl.tensor, size: tl.constexpr, shape: Shape) -> tl.tensor:
+    column = tl.arange(0, size)[None, None, None, :]
     if shape.pieces > 1:
-        column = piece * block + column
+        column = piece * size + column
     return column
 
 
@@ -105,15 +105,15 @@ def within(mask: tl.tensor, tile: Tile, column: tl.tensor, width: tl.constexpr, 
 
 
 @triton.jit
-def widen(x: tl.tensor) -> tl.tensor:
-    if x.dtype != tl.float64:
-        x = x.to(tl.float32)
-    return x
+def widen(block: tl.tensor) -> tl.tensor:
+    if block.dtype != tl.float64:
+        block = block.to(tl.float32)
+    return block
 
 
 @triton.jit
 def row_at(view: View, index: tl.tensor, tile: Tile) -> tl.tensor:
-    """The index is an int64."""
+    """The address of view[sample, index]. The index is an int64, so the offset cannot overflow."""
     sample = view.data + tile.sample * ((view.batch_stride >> 4) - STRIDE_TAG) * view.unit
     return sample + index * view.row_stride * view.unit
 
@@ -151,7 +151,7 @@ def read(
     width: tl.constexpr,
     shape: Shape,
 ) -> tl.tensor:
-    """From a contiguous [records, H, width] in the sum dtype."""
+    """Reads a contiguous [records, H, width] in the sum dtype, and gives 0 outside the mask."""
     data += (record * shape.heads + tile.head) * width + column
     return tl.load(data, within(mask, tile, column, width, shape), 0.0)
 
@@ -167,18 +167,18 @@ def read_heads(data: tl.tensor, record: tl.tensor, mask: tl.tensor, tile: Tile, 
 def write(
     data: tl.tensor,
     record: tl.tensor,
-    x: tl.tensor,
+    block: tl.tensor,
     mask: tl.tensor,
     tile: Tile,
     width: tl.constexpr,
     shape: Shape,
 ) -> None:
-    """This piece's columns of a contiguous [records, H, width]. So one piece writes a width of 1."""
-    column = columns(tile.piece, x.shape[3], shape)
+    """Writes this piece's columns of a contiguous [records, H, width]. Only piece 0 writes a width of 1."""
+    column = columns(tile.piece, block.shape[3], shape)
     data += (record * shape.heads + tile.head) * width + column
-    tl.store(data, x.to(data.dtype.element_ty), within(mask, tile, column, width, shape))
+    tl.store(data, block.to(data.dtype.element_ty), within(mask, tile, column, width, shape))
 
 
 @triton.jit
-def over_edges(x: tl.tensor) -> tl.tensor:
-    return tl.sum(x, 2, keep_dims=True)
+def over_edges(block: tl.tensor) -> tl.tensor:
+    return tl.sum(block, 2, keep_dims=True)

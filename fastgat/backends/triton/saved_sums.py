@@ -1,6 +1,6 @@
 """The two sums that GAT's forward can save, so that the pass over targets walks no edges.
 
-csrc/cuda/targets.cu derives them. With sum+ over a target's edges with z > 0:
+csrc/cuda/targets.cu derives them. With sum+ over a target's edges whose src + dst is positive:
 
     centred_i = sum+ P_ij k_ij value_j - out_i sum+ P_ij
     delta_i = <d_out_i, out_i>    d_dst_i = (slope_above - slope_below) <d_out_i, centred_i>
@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 
 from fastgat.backends.triton.arguments import Numbers, Problem, Shape
-from fastgat.backends.triton.edges import rule_of, value_piece
+from fastgat.backends.triton.edges import constants_of, value_piece
 from fastgat.backends.triton.formulas import divided, inverse_of
 from fastgat.backends.triton.rows import Tile, columns, read, read_heads, write
 
@@ -27,7 +27,7 @@ def save_sums(
     tile: Tile,
     shape: Shape,
 ) -> None:
-    """From the sums of the softmax's numerators. `centred` is exactly 0 where all z have one sign."""
+    """From the sums of the softmax's numerators. `centred` is 0 where all src + dst have one sign."""
     inverse_sum = inverse_of(total)
     centred = (out_above - out * divided(total_above, total)) * inverse_sum
     write(sums, 2 * tile.record, out * inverse_sum, tile.is_live, tile, shape.width, shape)
@@ -40,14 +40,14 @@ class TargetsFromSums(NamedTuple):
     sums: Any
     stats: Any
     d_out: Any
-    end: None = None  # see View
+    end: None = None  # must come last: see View
 
 
 @triton.jit
 def targets_from_sums(
     problem: Problem, numbers: Numbers, tile: Tile, tensors: TargetsFromSums, shape: Shape
 ) -> None:
-    rule = rule_of(problem, numbers, tile, shape, tl.float32)
+    constants = constants_of(numbers, tl.float32)
     # An empty row has zero gradients whatever its d_out.
     has_weights = read_heads(tensors.stats, 2 * tile.record + 1, tile.is_live, tile, shape) != 0
     delta = tl.full((shape.head_block, shape.rows, 1, 1), 0, tl.float32)
@@ -61,6 +61,6 @@ def targets_from_sums(
         delta += tl.sum(out * d_out, 3, keep_dims=True)
         d_dst += tl.sum(centred * d_out, 3, keep_dims=True)
         piece += 1
-    d_dst *= rule.above - rule.below
+    d_dst *= constants.slope_above - constants.slope_below
     write(tensors.delta, tile.record, tl.where(has_weights, delta, 0.0), tile.is_live, tile, 1, shape)
     write(tensors.d_dst, tile.record, tl.where(has_weights, d_dst, 0.0), tile.is_live, tile, 1, shape)

@@ -15,24 +15,24 @@ from fastgat.backends.triton.dense.pairs import (
     Pairs,
     Place,
     Shape,
-    add_slopes,
     at,
     blocks_of,
+    columns,
     dots,
     gathered,
     has_edges,
     laid_out_like,
     nodes,
+    operands_at,
     over_others,
     pairs_of,
     read,
     rule_of,
     scores,
-    times_att,
     words_of,
     write,
-    z_at,
 )
+from fastgat.backends.triton.dense.slopes import add_by_channel, source_sums, target_sums, times_factors
 from fastgat.backends.triton.edges import Rule, dropped, weighted
 from fastgat.backends.triton.formulas import (
     divided,
@@ -41,7 +41,6 @@ from fastgat.backends.triton.formulas import (
     raise_max,
     score_gradient,
     shift_of,
-    slope_at,
     softmax_of,
 )
 
@@ -58,7 +57,7 @@ def softmax_at(
 
 class Forward(NamedTuple):
     out: Any
-    stats: Any  # or None
+    stats: Any  # None if nothing is saved
 
 
 @triton.jit
@@ -97,20 +96,20 @@ class Targets(NamedTuple):
     stats: Any
     d_out: Any
     d_attention: Any
-    end: None = None  # see View
+    end: None = None  # must come last: see View
 
 
 @triton.jit
 def targets(
     problem: Problem, numbers: Numbers, place: Place, block: tl.tensor, tensors: Targets, shape: Shape
 ) -> None:
-    """One sweep, before delta is known: d_dst = att (sum P g slope - delta sum P slope)."""
+    """Finds delta and d_dst in one walk, with the sums that the sparse `targets` explains."""
     dtype: tl.constexpr = tensors.stats.dtype.element_ty
     rule, dst = rule_of(problem, numbers, place, dtype), nodes(block, shape.targets, 0)
     zeros = tl.full((shape.targets, 1), 0, dtype)
     pivot, mass, shares = zeros, zeros, zeros
-    with_g = tl.full((shape.targets, shape.channel_block), 0, dtype)
-    without_g = tl.full((shape.targets, shape.channel_block), 0, dtype)
+    sloped_shares = tl.full((shape.targets, shape.channel_block), 0, dtype)
+    sloped_mass = tl.full((shape.targets, shape.channel_block), 0, dtype)
     other = block * 0
     while other < blocks_of(numbers.num_src, SIDE):
         words = words_of(problem, numbers, place, dst, other)
@@ -119,21 +118,22 @@ def targets(
             softmax = softmax_at(problem, numbers, rule, pairs, tensors.stats, place, shape)
             dot = dots(problem, tensors.d_out, tensors.d_attention, pairs, place, shape, False)
             softmax = laid_out_like(softmax, dot)
-            g = weighted(dropped(dot, problem, rule, pairs), problem, pairs)
-            total, pivot, moved = move_pivot(pivot, mass, softmax, g, 1)
-            share = softmax * (g - pivot)
+            d_softmax = weighted(dropped(dot, problem, rule, pairs), problem, pairs)
+            total, pivot, moved = move_pivot(pivot, mass, softmax, d_softmax, 1)
+            share = softmax * (d_softmax - pivot)
             shares += mass * moved + over_others(share)
-            with_g += without_g * moved
+            sloped_shares += sloped_mass * moved
             mass = total
-            with_g, without_g = add_slopes(
-                problem, rule, pairs, with_g, share, without_g, softmax, place, shape, False
+            sloped_shares, sloped_mass = add_by_channel(
+                sloped_shares, sloped_mass, target_sums, (share, softmax), problem, rule, pairs, place, shape
             )
         other += 1
 
     target, exists = place.sample * numbers.num_dst + dst, dst < numbers.num_dst
     past_pivot = divided(shares, mass)
     write(tensors.delta, target, pivot + past_pivot, exists, place, 1, shape)
-    d_dst = times_att(with_g - past_pivot * without_g, problem, place, shape)
+    channel = columns(place, shape.channel_block)
+    d_dst = times_factors(sloped_shares - past_pivot * sloped_mass, channel, problem, rule, place, shape)
     write(tensors.d_dst, target, d_dst, exists, place, shape.channels, shape)
 
 
@@ -145,7 +145,7 @@ class Sources(NamedTuple):
     stats: Any
     d_out: Any
     d_attention: Any
-    end: None = None  # see View
+    end: None = None  # must come last: see View
 
 
 @triton.jit
@@ -155,7 +155,7 @@ def sources(
     dtype: tl.constexpr = tensors.stats.dtype.element_ty
     rule, src = rule_of(problem, numbers, place, dtype), nodes(block, SIDE, 0)
     d_value = tl.full((SIDE, shape.width_block), 0, dtype)
-    d_src = tl.full((SIDE, shape.channel_block), 0, dtype)  # before the factor att
+    d_src = tl.full((SIDE, shape.channel_block), 0, dtype)
     d_att = tl.full((SIDE, shape.channel_block), 0, dtype)
     other = block * 0
     while other < blocks_of(numbers.num_dst, shape.targets):
@@ -167,17 +167,19 @@ def sources(
             dot = dots(problem, tensors.d_out, tensors.d_attention, pairs, place, shape, True)
             dot = dropped(dot, problem, rule, pairs)
             delta = read(tensors.delta, place.sample * numbers.num_dst + dst, pairs.dst_mask, place, shape)
-            d_e = score_gradient(softmax, weighted(dot, problem, pairs), delta)
-            d_src, d_att = add_slopes(problem, rule, pairs, d_src, d_e, d_att, d_e, place, shape, True)
+            d_score = score_gradient(softmax, weighted(dot, problem, pairs), delta)
+            d_src, d_att = add_by_channel(
+                d_src, d_att, source_sums, d_score, problem, rule, pairs, place, shape
+            )
             weight = weighted(dropped(softmax, problem, rule, pairs), problem, pairs)
             d_value += gathered(problem, rule, weight, tensors.d_out, other, numbers.num_dst, place, shape)
         other += 1
 
     source, exists = place.sample * numbers.num_src + src, src < numbers.num_src
     write(tensors.d_value, source, d_value, exists, place, shape.width, shape)
-    d_src = times_att(d_src, problem, place, shape)
+    d_src = times_factors(d_src, columns(place, shape.channel_block), problem, rule, place, shape)
     write(tensors.d_src, source, d_src, exists, place, shape.channels, shape)
-    if shape.v2:
+    if shape.score.has_att:
         share = tl.full((1, 1), 0, tl.int64) + place.sample * blocks_of(numbers.num_src, SIDE) + block
         d_att = tl.sum(d_att, 0, keep_dims=True)
         write(tensors.d_att, share, d_att, share >= 0, place, shape.channels, shape)
@@ -186,7 +188,7 @@ def sources(
 class Weights(NamedTuple):
     attention: Any
     stats: Any
-    end: None = None  # see View
+    end: None = None  # must come last: see View
 
 
 class Terms(NamedTuple):
@@ -197,12 +199,12 @@ class Terms(NamedTuple):
     stats: Any
     d_out: Any
     d_attention: Any
-    end: None = None  # see View
+    end: None = None  # must come last: see View
 
 
 @triton.jit
-def add_to(address: tl.tensor, x: tl.tensor, mask: tl.tensor) -> None:
-    tl.store(address, tl.load(address, mask, 0.0) + x, mask)
+def add_to(address: tl.tensor, addend: tl.tensor, mask: tl.tensor) -> None:
+    tl.store(address, tl.load(address, mask, 0.0) + addend, mask)
 
 
 @triton.jit
@@ -219,18 +221,16 @@ def terms(
     dot = dots(problem, tensors.d_out, tensors.d_attention, pairs, place, shape, False)
     dot = dropped(dot, problem, rule, pairs)
     delta = read(tensors.delta, place.sample * numbers.num_dst + pairs.dst, pairs.dst_mask, place, shape)
-    d_e = score_gradient(softmax, weighted(dot, problem, pairs), delta)
+    d_score = score_gradient(softmax, weighted(dot, problem, pairs), delta)
     if tensors.d_edge_weight is not None:
         add_to(at(tensors.d_edge_weight, pairs.id, place), softmax * dot, pairs.mask)
     if tensors.d_edge_bias is not None:
-        add_to(at(tensors.d_edge_bias, pairs.id, place), d_e, pairs.mask)
+        add_to(at(tensors.d_edge_bias, pairs.id, place), d_score, pairs.mask)
     if tensors.d_edge_term is not None:
         address = at(tensors.d_edge_term, pairs.id, place)
         for channel in range(shape.channels):
-            d_z = d_e * slope_at(z_at(problem, pairs, channel), rule.above, rule.below)
-            if shape.v2:
-                d_z *= tl.load(problem.att + place.head * shape.channels + channel)
-            add_to(address + channel, d_z, pairs.mask)
+            sloped = d_score * shape.score.src_slope(operands_at(problem, pairs, channel), rule.constants)
+            add_to(address + channel, times_factors(sloped, channel, problem, rule, place, shape), pairs.mask)
     tl.debug_barrier()  # the next sample or head reads these sums, perhaps in another thread
 
 
@@ -267,10 +267,11 @@ def fastgat_tiles(
     num_src: tl.int32,
     num_dst: tl.int32,
     num_edges: tl.int32,
-    above: tl.int64,
-    below: tl.int64,
-    threshold: tl.int64,
+    slope_above: tl.int64,
+    slope_below: tl.int64,
     scale: tl.int64,
+    threshold: tl.int64,
+    keep_scale: tl.int64,
     mask_stride: tl.int64,
     units: tl.int64,
     own_samples: tl.int64,
@@ -278,7 +279,7 @@ def fastgat_tiles(
     name: tl.constexpr,
 ) -> None:
     """Programs are numbered by [samples, units, heads, pieces]. A unit is a block of nodes, or one tile."""
-    numbers = Numbers(num_src, num_dst, num_edges, above, below, threshold, scale)
+    numbers = Numbers(num_src, num_dst, num_edges, slope_above, slope_below, scale, threshold, keep_scale)
     program = tl.program_id(0).to(tl.int64)
     if name == "Weights" or name == "Terms":
         groups = shape.heads // own_heads

@@ -11,27 +11,28 @@ import triton.language as tl
 
 from fastgat.backends.triton.arguments import Numbers, Problem, View
 from fastgat.backends.triton.dense.products import product, weighted_sum
-from fastgat.backends.triton.edges import Rule
-from fastgat.backends.triton.formulas import dropout_salt, from_bits, slope_at
+from fastgat.backends.triton.edges import Rule, constants_of, operands_of
+from fastgat.backends.triton.formulas import dropout_salt, from_bits
 from fastgat.backends.triton.rows import row_at, widen
+from fastgat.backends.triton.scores import Operands
 
 # A tile's sources. One word of the mask holds a target's bits for them.
 SIDE = tl.constexpr(32)
 
 
 class Shape(NamedTuple):
-    """Constants."""
+    """What a kernel is compiled for."""
 
+    score: Any  # an entry of scores.py. It must not come last: see View
     heads: Any
     width: Any  # D
-    channels: Any  # C, and 1 for GAT
+    channels: Any  # C, and 1 for a score without channels
     targets: Any  # of a tile
     width_block: Any
     channel_block: Any
     pieces: Any  # blocks that cover D and C
     depth: Any  # columns of D in one step of <d_out, value>
     precision: Any  # of tl.dot, for float32
-    v2: Any
 
 
 class Place(NamedTuple):
@@ -69,9 +70,9 @@ def at(view: View, index: tl.tensor, place: Place) -> tl.tensor:
 def rule_of(problem: Problem, numbers: Numbers, place: Place, dtype: tl.constexpr) -> Rule:
     sample, head = place.sample, place.head
     salt = head if problem.seed is None else dropout_salt(tl.load(problem.seed), sample, head)
-    above, below = from_bits(numbers.above, dtype), from_bits(numbers.below, dtype)
-    # att is read by channel, so its field is a filler.
-    return Rule(above, below, above, salt, numbers.threshold, from_bits(numbers.scale, dtype))
+    keep_scale = from_bits(numbers.keep_scale, dtype)
+    # Tiles read `att` one channel at a time, so its field holds a filler.
+    return Rule(constants_of(numbers, dtype), keep_scale, salt, numbers.threshold, keep_scale)
 
 
 @triton.jit
@@ -110,29 +111,30 @@ def pairs_of(
 
 
 @triton.jit
-def z_at(problem: Problem, pairs: Pairs, channel: tl.tensor) -> tl.tensor:
+def operands_at(problem: Problem, pairs: Pairs, channel: tl.tensor) -> Operands:
     dst = widen(tl.load(pairs.dst_at + channel, pairs.dst_mask, 0.0))
-    z = dst + widen(tl.load(pairs.src_at + channel, pairs.src_mask, 0.0))
-    if problem.edge_term is not None:
-        z += widen(tl.load(pairs.term_at + channel, pairs.mask, 0.0))
-    return z
+    src = widen(tl.load(pairs.src_at + channel, pairs.src_mask, 0.0))
+    term = dst if problem.edge_term is None else widen(tl.load(pairs.term_at + channel, pairs.mask, 0.0))
+    return operands_of(problem, src, dst, term)
 
 
 @triton.jit
 def scores(problem: Problem, rule: Rule, pairs: Pairs, place: Place, shape: Shape) -> tl.tensor:
     """-inf where there is no edge. Channels are added one by one, so that every pass gets the same bits."""
-    if shape.v2:
-        e = tl.full(pairs.mask.shape, 0, rule.above.dtype)
-        att = problem.att + place.head * shape.channels
+    if shape.score.has_channels:
+        score = tl.full(pairs.mask.shape, 0, rule.keep_scale.dtype)
         for channel in range(shape.channels):
-            z = z_at(problem, pairs, channel)
-            e = tl.fma(z * slope_at(z, rule.above, rule.below), tl.load(att + channel), e)
+            share = shape.score.formula(operands_at(problem, pairs, channel), rule.constants)
+            if shape.score.has_att:
+                score = tl.fma(share, tl.load(problem.att + place.head * shape.channels + channel), score)
+            else:
+                score += share
     else:
-        z = z_at(problem, pairs, 0)
-        e = z * slope_at(z, rule.above, rule.below)
+        score = shape.score.formula(operands_at(problem, pairs, 0), rule.constants)
+    score = shape.score.scaled(score, rule.constants)
     if problem.edge_bias is not None:
-        e += tl.load(at(problem.edge_bias, pairs.id, place), pairs.mask, 0.0)
-    return tl.where(pairs.mask, e, float("-inf"))
+        score += tl.load(at(problem.edge_bias, pairs.id, place), pairs.mask, 0.0)
+    return tl.where(pairs.mask, score, float("-inf"))
 
 
 @triton.jit
@@ -157,7 +159,9 @@ def gathered(
     other = nodes(block, weight.shape[1], 0)
     rows = features(view, other, other < count, columns(place, shape.width_block), place, shape)
     # A softmax and its numerators are at most 1, so only dropout and edge weights make a weight larger.
-    return weighted_sum(weight, rule.scale if problem.edge_weight is None else None, rows, shape.precision)
+    return weighted_sum(
+        weight, rule.keep_scale if problem.edge_weight is None else None, rows, shape.precision
+    )
 
 
 @triton.jit
@@ -192,70 +196,28 @@ def dots(
 
 
 @triton.jit
-def laid_out_like(x: tl.tensor, dot: tl.tensor) -> tl.tensor:
-    """x, in the threads that hold `dot`. A NaN of `dot` is passed on, as it would be in any case.
+def laid_out_like(block: tl.tensor, dot: tl.tensor) -> tl.tensor:
+    """The block, in the thread layout of `dot`. A NaN of `dot` is passed on, as it would be in any case.
 
-    Triton computes a block that depends on no product again, with whole rows in each thread of every warp.
+    Without this false dependence on a product, Triton computes the block a second time, in a layout where
+    each thread of every warp holds whole rows.
     """
-    return tl.where(dot == dot, x, dot)
+    return tl.where(dot == dot, block, dot)
 
 
 @triton.jit
-def over_others(x: tl.tensor) -> tl.tensor:
-    return tl.sum(x, 1, keep_dims=True)
+def over_others(block: tl.tensor) -> tl.tensor:
+    return tl.sum(block, 1, keep_dims=True)
 
 
 @triton.jit
-def add_slopes(
-    problem: Problem,
-    rule: Rule,
-    pairs: Pairs,
-    first: tl.tensor,
-    a: tl.tensor,
-    second: tl.tensor,
-    b: tl.tensor,
-    place: Place,
-    shape: Shape,
-    times_z: tl.constexpr,
-) -> tuple:
-    """Adds a · slope to `first` and b · slope, or b · slope · z, to `second`: [own nodes, channels]."""
-    if shape.v2:
-        column = columns(place, shape.channel_block)
-        channel = place.piece * shape.channel_block
-        end = tl.minimum(channel + shape.channel_block, shape.channels)
-        while channel < end:
-            a_sum, b_sum = _slope_sums(z_at(problem, pairs, channel), rule, a, b, times_z)
-            first = tl.where(column == channel, first + a_sum, first)
-            second = tl.where(column == channel, second + b_sum, second)
-            channel += 1
-        return first, second
-    else:
-        a_sum, b_sum = _slope_sums(z_at(problem, pairs, 0), rule, a, b, times_z)
-        return first + a_sum, second + b_sum
-
-
-@triton.jit
-def _slope_sums(z: tl.tensor, rule: Rule, a: tl.tensor, b: tl.tensor, times_z: tl.constexpr) -> tuple:
-    slope = slope_at(z, rule.above, rule.below)
-    return over_others(a * slope), over_others(b * slope * z if times_z else b * slope)
-
-
-@triton.jit
-def columns(place: Place, block: tl.constexpr) -> tl.tensor:
-    return place.piece * block + tl.arange(0, block)[None, :]
-
-
-@triton.jit
-def times_att(x: tl.tensor, problem: Problem, place: Place, shape: Shape) -> tl.tensor:
-    if shape.v2:
-        column = columns(place, shape.channel_block)
-        x *= tl.load(problem.att + place.head * shape.channels + column, column < shape.channels, 0.0)
-    return x
+def columns(place: Place, size: tl.constexpr) -> tl.tensor:
+    return place.piece * size + tl.arange(0, size)[None, :]
 
 
 @triton.jit
 def read(data: tl.tensor, record: tl.tensor, mask: tl.tensor, place: Place, shape: Shape) -> tl.tensor:
-    """From a contiguous [records, H]."""
+    """Reads a contiguous [records, H], and gives 0 outside the mask."""
     return tl.load(data + record * shape.heads + place.head, mask, 0.0)
 
 
@@ -263,13 +225,13 @@ def read(data: tl.tensor, record: tl.tensor, mask: tl.tensor, place: Place, shap
 def write(
     data: tl.tensor,
     record: tl.tensor,
-    x: tl.tensor,
+    block: tl.tensor,
     mask: tl.tensor,
     place: Place,
     width: tl.constexpr,
     shape: Shape,
 ) -> None:
-    """This piece's columns of a contiguous [records, H, width]. So one piece writes a width of 1."""
-    column = columns(place, x.shape[1])
+    """Writes this piece's columns of a contiguous [records, H, width]. Only piece 0 writes a width of 1."""
+    column = columns(place, block.shape[1])
     data += (record * shape.heads + place.head) * width + column
-    tl.store(data, x.to(data.dtype.element_ty), mask & (column < width))
+    tl.store(data, block.to(data.dtype.element_ty), mask & (column < width))

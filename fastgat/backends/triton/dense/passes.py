@@ -14,6 +14,7 @@ from fastgat.backends.triton import arguments, tuning
 from fastgat.backends.triton.arguments import OPTIONS, view
 from fastgat.backends.triton.dense.kernels import Forward, Sources, Targets, Terms, Weights, fastgat_tiles
 from fastgat.backends.triton.dense.pairs import SIDE, Shape
+from fastgat.backends.triton.scores import SCORES
 from fastgat.backends.triton.scratch import add_shares, scratch
 
 SHORTEST_SIDE = 16  # that tl.dot takes
@@ -30,25 +31,27 @@ def precision(dtype: torch.dtype) -> str:
 
 
 @functools.cache
-def _shape(heads: int, width: int, channels: int | None, precision: str, tiles: tuning.Tiles) -> Shape:
+def _shape(score: str, heads: int, width: int, channels: int, precision: str, tiles: tuning.Tiles) -> Shape:
     whole = max(triton.next_power_of_2(width), SHORTEST_SIDE)
-    channel_block = min(triton.next_power_of_2(channels or 1), tiles.dense_columns)
-    pieces = -(-max(width, channels or 1) // tiles.dense_columns)
+    channel_block = min(triton.next_power_of_2(channels), tiles.dense_columns)
+    pieces = -(-max(width, channels) // tiles.dense_columns)
     blocks = (tiles.dense_targets, min(whole, tiles.dense_columns), channel_block)
-    sizes = (heads, width, channels or 1, *blocks, pieces, min(whole, tiles.dense_depth))
-    return Shape._make(map(tl.constexpr, (*sizes, precision, channels is not None)))
+    sizes = (heads, width, channels, *blocks, pieces, min(whole, tiles.dense_depth))
+    return Shape(SCORES[score], *map(tl.constexpr, (*sizes, precision)))
 
 
 class _Grid:
     """What the launches of one call share."""
 
     def __init__(self, call: Call) -> None:
-        self.value, att, mask = call.inputs.value, call.inputs.att, call.structure
+        self.value, mask = call.inputs.value, call.structure
         *batch, _, self.heads, width = self.value.shape
         self.samples = math.prod(batch)
-        tiles, channels = tuning.chosen(), None if att is None else att.shape[1]
-        self.shape = _shape(self.heads, width, channels, precision(self.value.dtype), tiles)
-        is_light = self.value.element_size() == 2 and all(term is None for term in call.inputs[4:])
+        tiles, channels = tuning.chosen(), arguments.channels(call)
+        self.shape = _shape(
+            call.options.score, self.heads, width, channels, precision(self.value.dtype), tiles
+        )
+        is_light = self.value.element_size() == 2 and call.inputs.is_plain()
         registers = tiles.dense_half_registers if is_light else tiles.dense_registers
         self.options = {"num_warps": tiles.dense_warps, "maxnreg": registers, **OPTIONS}
         self.src_blocks = -(-mask.num_src // SIDE.value)
@@ -56,7 +59,7 @@ class _Grid:
         bits = None if mask.is_all_pairs else mask.bits.contiguous()
         self.problem = arguments.problem(call)._replace(bits=bits)
         mask_stride = mask.num_dst * self.src_blocks if mask.batch_shape else 0
-        self.numbers = (mask.num_src, mask.num_dst, 0, *arguments.rule_bits(*call.options[:3]), mask_stride)
+        self.numbers = (mask.num_src, mask.num_dst, 0, *arguments.option_bits(call.options), mask_stride)
 
     def over_blocks(self, tensors: Any, blocks: int) -> None:
         self._run(tensors, self.samples * self.heads * self.shape.pieces.value, blocks, 1, 1)
@@ -97,6 +100,6 @@ def backward(call: Call, d_out: Tensor, d_attention: Tensor | None, grads: Input
     if wanted := [grad for grad in grads[4:] if grad is not None]:
         head_axis = grid.value.dim() - 2
         is_shared = (any(grad.stride(axis) == 0 for grad in wanted) for axis in (0, head_axis))
-        term = view(grads.edge_term, grads.att is not None)
+        term = view(grads.edge_term, arguments.has_channels(call))
         views = (term, view(grads.edge_bias, False), view(grads.edge_weight, False))
         grid.over_tiles(Terms(*views, delta, *given), *is_shared)

@@ -1,0 +1,207 @@
+"""The backward passes: one over the targets, then one over the sources. P, k and `merge` are forward.py's.
+
+    d_softmax_ij = k_ij (<d_out_i, value_j> + d_attention_ij)    delta_i = sum_j P_ij d_softmax_ij
+    d_score_ij = P_ij (d_softmax_ij - delta_i)                   d_value_j = sum_i P_ij k_ij d_out_i
+
+The gradients of the score's operands are sums of d_score times the slopes in scores.py.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from fastgat.backends.triton.arguments import Numbers, Problem, Shape
+from fastgat.backends.triton.edges import (
+    dots,
+    dropped,
+    edges_at,
+    operands_of,
+    rule_of,
+    score_piece,
+    scores,
+    src_and_value,
+    times_factors,
+    value_piece,
+    weighted,
+)
+from fastgat.backends.triton.formulas import (
+    divided,
+    move_pivot,
+    score_gradient,
+    softmax_of,
+)
+from fastgat.backends.triton.rows import (
+    Tile,
+    chunks_at,
+    columns,
+    gather_heads,
+    over_edges,
+    read,
+    read_heads,
+    write,
+)
+
+
+class Targets(NamedTuple):
+    delta: Any
+    d_dst: Any
+    partial_delta: Any  # [chunks, 3, H]: a chunk's pivot, mass and shares
+    partial_sums: Any  # [chunks, 2, H, C]: its sloped shares and sloped mass
+    stats: Any = None
+    d_out: Any = None
+    d_attention: Any = None
+    end: None = None  # must come last: see View
+
+
+@triton.jit
+def targets(
+    problem: Problem, numbers: Numbers, tile: Tile, tensors: Targets, shape: Shape, merge: tl.constexpr
+) -> None:
+    """Finds delta and d_dst in one walk, although d_score needs delta. With the score's slope by `dst`:
+
+        sloped_shares = sum P (d_softmax - pivot) slope    sloped_mass = sum P slope
+        d_dst = sloped_shares - (delta - pivot) sloped_mass
+
+    `mass` and `shares` are those sums without the slope, so delta - pivot = shares / mass. The division is
+    needed because forward's P adds up to 1 only within rounding. `move_pivot` explains the pivot.
+    """
+    dtype: tl.constexpr = tensors.delta.dtype.element_ty
+    rule = rule_of(problem, numbers, tile, shape, dtype)
+    zeros = tl.full((shape.head_block, shape.rows, 1, 1), 0, dtype)
+    pivot, mass, shares = zeros, zeros, zeros
+    sloped_shares = tl.full((shape.head_block, shape.rows, 1, shape.channel_block), 0, dtype)
+    sloped_mass = tl.full((shape.head_block, shape.rows, 1, shape.channel_block), 0, dtype)
+    if not merge:
+        dst = score_piece(problem.dst, tile.row, tile.length > 0, tile, tile.piece, shape)
+        d_out = value_piece(tensors.d_out, tile.row, tile.length > 0, tile, tile.piece, shape)
+        target = tile.sample * numbers.num_dst + tile.row
+        shift = read_heads(tensors.stats, 2 * target, tile.is_live, tile, shape)
+        inverse_sum = read_heads(tensors.stats, 2 * target + 1, tile.is_live, tile, shape)
+    done, longest = 0, tl.max(tile.length)
+    while done < longest:
+        if merge:
+            chunk, mask = chunks_at(tile, done, shape)
+            column = columns(tile.piece, shape.channel_block, shape)
+            d_softmax = read_heads(tensors.partial_delta, 3 * chunk, mask, tile, shape)
+            softmax = read_heads(tensors.partial_delta, 3 * chunk + 1, mask, tile, shape)
+            share = read_heads(tensors.partial_delta, 3 * chunk + 2, mask, tile, shape)
+            total, pivot, moved = move_pivot(pivot, mass, softmax, d_softmax, 2)
+            share += softmax * (d_softmax - pivot)
+            sloped_share = read(tensors.partial_sums, 2 * chunk, mask, tile, column, shape.channels, shape)
+            sloped = read(tensors.partial_sums, 2 * chunk + 1, mask, tile, column, shape.channels, shape)
+            sloped_share += sloped * (d_softmax - pivot)
+        else:
+            edges = edges_at(problem, tile, done, shape, False)
+            if tensors.d_attention is not None:
+                d_attention = gather_heads(tensors.d_attention, edges.id, edges.mask, tile, shape)
+            src, value = src_and_value(problem, edges.src, edges.mask, tile, tile.piece, shape)
+            operands = operands_of(problem, src, dst, edges.term)
+            softmax = softmax_of(scores(problem, rule, edges, operands, tile, shape), shift, inverse_sum)
+            dot = dots(problem, tensors.d_out, edges, value, d_out, tile, shape)
+            if tensors.d_attention is not None:
+                dot += d_attention
+            d_softmax = weighted(dropped(dot, problem, rule, edges), problem, edges)
+            total, pivot, moved = move_pivot(pivot, mass, softmax, d_softmax, 2)
+            share, slope = softmax * (d_softmax - pivot), shape.score.dst_slope(operands, rule.constants)
+            sloped, sloped_share = softmax * slope, share * slope
+        shares += mass * moved + over_edges(share)
+        sloped_shares += sloped_mass * moved + over_edges(sloped_share)
+        mass = total
+        sloped_mass += over_edges(sloped)
+        done += shape.edges
+
+    if tile.is_chunk:
+        write(tensors.partial_delta, 3 * tile.record, pivot, tile.is_live, tile, 1, shape)
+        write(tensors.partial_delta, 3 * tile.record + 1, mass, tile.is_live, tile, 1, shape)
+        write(tensors.partial_delta, 3 * tile.record + 2, shares, tile.is_live, tile, 1, shape)
+        record = 2 * tile.record
+        write(tensors.partial_sums, record, sloped_shares, tile.is_live, tile, shape.channels, shape)
+        write(tensors.partial_sums, record + 1, sloped_mass, tile.is_live, tile, shape.channels, shape)
+    else:
+        past_pivot = divided(shares, mass)
+        d_dst = times_factors(sloped_shares - past_pivot * sloped_mass, rule, shape)
+        d_dst = tl.where(tile.length > 0, d_dst, 0.0)
+        write(tensors.delta, tile.record, pivot + past_pivot, tile.is_live, tile, 1, shape)
+        write(tensors.d_dst, tile.record, d_dst, tile.is_live, tile, shape.channels, shape)
+
+
+class Sources(NamedTuple):
+    d_value: Any
+    d_src: Any
+    partial_value: Any
+    partial_src: Any
+    stats: Any = None
+    d_out: Any = None
+    d_attention: Any = None
+    delta: Any = None
+    d_att: Any = None  # [programs, H, C]: each program's share
+    d_edge_term: Any = None
+    d_edge_bias: Any = None
+    d_edge_weight: Any = None
+    end: None = None  # must come last: see View
+
+
+@triton.jit
+def sources(
+    problem: Problem, numbers: Numbers, tile: Tile, tensors: Sources, shape: Shape, merge: tl.constexpr
+) -> None:
+    dtype: tl.constexpr = tensors.partial_value.dtype.element_ty
+    rule = rule_of(problem, numbers, tile, shape, dtype)
+    d_value = tl.full((shape.head_block, shape.rows, 1, shape.width_block), 0, dtype)
+    d_src = tl.full((shape.head_block, shape.rows, 1, shape.channel_block), 0, dtype)
+    d_att = tl.full((shape.head_block, shape.rows, 1, shape.channel_block), 0, dtype)
+    if not merge:
+        src, value = src_and_value(problem, tile.row, tile.length > 0, tile, tile.piece, shape)
+    done, longest = 0, tl.max(tile.length)
+    while done < longest:
+        if merge:
+            chunk, mask = chunks_at(tile, done, shape)
+            column = columns(tile.piece, shape.width_block, shape)
+            channel = columns(tile.piece, shape.channel_block, shape)
+            d_src += over_edges(read(tensors.partial_src, chunk, mask, tile, channel, shape.channels, shape))
+            d_value += over_edges(read(tensors.partial_value, chunk, mask, tile, column, shape.width, shape))
+        else:
+            edges = edges_at(problem, tile, done, shape, True)
+            if tensors.d_attention is not None:
+                d_attention = gather_heads(tensors.d_attention, edges.id, edges.mask, tile, shape)
+            target = tile.sample * numbers.num_dst + edges.dst
+            shift = read_heads(tensors.stats, 2 * target, edges.mask, tile, shape)
+            inverse_sum = read_heads(tensors.stats, 2 * target + 1, edges.mask, tile, shape)
+            delta = read_heads(tensors.delta, target, edges.mask, tile, shape)
+            dst = score_piece(problem.dst, edges.dst, edges.mask, tile, tile.piece, shape)
+            operands = operands_of(problem, src, dst, edges.term)
+            d_out = value_piece(tensors.d_out, edges.dst, edges.mask, tile, tile.piece, shape)
+            softmax = softmax_of(scores(problem, rule, edges, operands, tile, shape), shift, inverse_sum)
+            dot = dots(problem, tensors.d_out, edges, value, d_out, tile, shape)
+            if tensors.d_attention is not None:
+                dot += d_attention
+            dot = dropped(dot, problem, rule, edges)
+            d_score = score_gradient(softmax, weighted(dot, problem, edges), delta)
+            sloped = d_score * shape.score.src_slope(operands, rule.constants)
+
+            d_value += over_edges(weighted(dropped(softmax, problem, rule, edges), problem, edges) * d_out)
+            d_src += over_edges(sloped)
+            if shape.score.has_att:
+                d_att += over_edges(shape.score.att_gradient(d_score, operands, rule.constants))
+            edge = tile.sample * numbers.num_edges + edges.id
+            if tensors.d_edge_term is not None:
+                d_term = times_factors(sloped, rule, shape)
+                write(tensors.d_edge_term, edge, d_term, edges.mask, tile, shape.channels, shape)
+            if tensors.d_edge_bias is not None:
+                write(tensors.d_edge_bias, edge, d_score, edges.mask, tile, 1, shape)
+            if tensors.d_edge_weight is not None:
+                write(tensors.d_edge_weight, edge, softmax * dot, edges.mask, tile, 1, shape)
+        done += shape.edges
+
+    if tile.is_chunk:
+        write(tensors.partial_value, tile.record, d_value, tile.is_live, tile, shape.width, shape)
+        write(tensors.partial_src, tile.record, d_src, tile.is_live, tile, shape.channels, shape)
+    else:
+        write(tensors.d_value, tile.record, d_value, tile.is_live, tile, shape.width, shape)
+        d_src = tl.where(tile.length > 0, times_factors(d_src, rule, shape), 0.0)
+        write(tensors.d_src, tile.record, d_src, tile.is_live, tile, shape.channels, shape)
+    if tensors.d_att is not None:
+        program = tl.full((1, 1, 1, 1), 0, tl.int64) + tile.sample * tl.num_programs(0) + tl.program_id(0)
+        share = tl.sum(d_att, 1, keep_dims=True)
+        write(tensors.d_att, program, share, program >= 0, tile, shape.channels, shape)
