@@ -66,6 +66,26 @@ def _unscaled(block: tl.tensor, constants: Constants) -> tl.tensor:
     return block
 
 
+@triton.jit
+def _product(operands: Operands, constants: Constants) -> tl.tensor:
+    return operands.dst * operands.src
+
+
+@triton.jit
+def _query(operands: Operands, constants: Constants) -> tl.tensor:
+    return operands.dst
+
+
+@triton.jit
+def _key(operands: Operands, constants: Constants) -> tl.tensor:
+    return operands.src
+
+
+@triton.jit
+def _times_scale(block: tl.tensor, constants: Constants) -> tl.tensor:
+    return block * constants.scale
+
+
 YES = tl.constexpr(True)
 
 SCORES = {
@@ -73,4 +93,5 @@ SCORES = {
     "gatv2": Score(
         _leaky_relu, _leaky_slope, _leaky_slope, _unscaled, _leaky_att_gradient, has_channels=YES, has_att=YES
     ),
+    "dot": Score(_product, src_slope=_query, dst_slope=_key, scaled=_times_scale, has_channels=YES),
 }
