@@ -50,7 +50,7 @@ void bind_attention(py::module_& m) {
   m.def("backward", [](py::handle place, py::handle problem, py::handle d_out, py::handle d_attention,
                        py::handle d_inputs) {
     const Problem p = read_problem({problem});
-    const Gradients grads = read_gradients({py::make_tuple(d_out, d_attention, d_inputs)}, p.is_v2());
+    const Gradients grads = read_gradients({py::make_tuple(d_out, d_attention, d_inputs)}, p.has_channels());
     return run(place, [&](Context& context) {
       backward_sources(context, p, grads, backward_targets(context, p, grads));
     });

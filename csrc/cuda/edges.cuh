@@ -6,25 +6,53 @@
 
 namespace fastgat::cuda {
 
-// Plain: no edge terms and no gradient of attention, a head within one warp, and for GATv2 value = x_src.
-template <class Stored, bool kIsV2, bool kIsPlain>
+// What a kernel is compiled for. A lean one saves registers by leaving out what most calls do not need: edge
+// terms, a gradient of the attention, sums over a head wider than a warp and, if the score has kSrcIsValue, a
+// value that differs from src. `with_variant` picks it.
+template <class Stored, class Policy, bool kIsLean>
 struct Variant {
   using T = Stored;
-  static constexpr bool kV2 = kIsV2, kPlain = kIsPlain;
+  using Score = Policy;
+  static constexpr bool kLean = kIsLean;
+  static constexpr bool kSrcIsValue = kLean && Score::kSrcIsValue;
+  // Whether forward can save the sums that spare backward a walk: see targets.cu.
+  static constexpr bool kCanSaveSums = kLean && Score::kIsActivated && !Score::kHasChannels;
+};
+
+// A number for each of a head's channels that one thread holds.
+template <class T, class Score>
+struct PerChannel : Vector<Sum<T>, Score::kHasChannels ? kPackSize<T> : 1> {
+  static constexpr int kSize = Score::kHasChannels ? kPackSize<T> : 1;
+
+  // Writes them, times the score's `factor`, as one row of the gradient of src, dst or edge_term.
+  FASTGAT_DEVICE void store_gradient(const Job& job, const Lane<T>& lane, const View& view,
+                                     int64_t row) const {
+    Wide<T> att{};
+    if constexpr (Score::kHasAtt) att = lane.att(job.problem, lane.column);
+    Vector<Sum<T>, kSize> gradient;
+    FASTGAT_UNROLL
+    for (int i = 0; i < kSize; ++i)
+      gradient[i] = (*this)[i] * Score::factor(job.constants(Sum<T>{}).score, att[i]);
+    if constexpr (Score::kHasChannels) {
+      lane.store(view, job.problem.channels, row, gradient);
+    } else if (lane.is_leader()) {
+      *lane.scalar(view, row) = gradient[0];
+    }
+  }
 };
 
 enum class Walk { kWeights, kForward, kTargets, kSources };
 
-// A walk fills what its pass reads; the rest costs no registers.
+// A walk fills only the fields that its pass reads. The compiler drops the others, so they cost no registers.
 template <class T>
 struct Edge {
   using S = Sum<T>;
-  bool is_real;  // if not, the rest is of node 0 and must be ignored
+  bool is_real;  // past a row's end it is false, and the other fields hold node 0's data, perhaps NaN
   int neighbor;
   int64_t id;
   Pack<T> message;  // the neighbour's value or, on a walk over sources, its d_out
-  Pack<T> x, feat;  // GATv2: the neighbour's features, and edge_feat
-  S other, term;    // GAT: the neighbour's score, and edge_score
+  Pack<T> x, feat;  // for a score with channels: the neighbour's src or dst, and edge_term
+  S other, term;    // the same two for a score without channels
   S bias, weight, d_attention;
   Target<S> target;  // on a walk over sources
 
@@ -49,18 +77,21 @@ template <class V, Walk kWalk>
 struct Edges : Slots {
   using T = typename V::T;
   using S = Sum<T>;
-  static constexpr bool kV2 = V::kV2, kPlain = V::kPlain;
+  using Score = typename V::Score;
+  static constexpr bool kHasChannels = Score::kHasChannels, kLean = V::kLean;
   static constexpr bool kSources = kWalk == Walk::kSources, kDots = kSources || kWalk == Walk::kTargets;
-  // Half as many where an edge takes twice the registers.
-  static constexpr int kCount = kPlain && !(kV2 && kSources) ? kInFlight : kInFlight / 2;
+  // Whether the neighbour's x is also its message. On a walk over sources these are dst and d_out.
+  static constexpr bool kXIsMessage = V::kSrcIsValue && !kSources;
+  // An edge with terms or with two packs takes twice the registers, so a batch holds half as many.
+  static constexpr int kCount = kLean && (!kHasChannels || kXIsMessage) ? kInFlight : kInFlight / 2;
   using Batch = Edge<T>[kCount];
 
   const Job& job;
   const Problem& p;
   const Lane<T>& lane;
-  const Activation<S> activation;
+  const ScoreConstants<S> constants;
   const Column<T> messages, xs;  // of the neighbours
-  const Column<S> scores;        // or, on a walk over sources, their Target
+  const Column<S> scores;  // the neighbours' src without channels or, on a walk over sources, their Target
   S own_score = 0;
   Pack<T> own_x{}, own_message{};
   Wide<T> att{};
@@ -71,21 +102,21 @@ struct Edges : Slots {
         job(job),
         p(job.problem),
         lane(lane),
-        activation(job.constants(S{}).activation),
+        constants(job.constants(S{}).score),
         messages(lane.packs(kSources ? job.grads.out : p.in.value, p.width)),
-        xs(kV2 ? lane.packs(kSources ? p.in.dst : p.in.src, p.channels) : messages),
-        scores(kSources ? lane.target(job, 0)
-               : kV2    ? nullptr
-                        : lane.scalar(p.in.src, 0),
+        xs(kHasChannels ? lane.packs(kSources ? p.in.dst : p.in.src, p.channels) : messages),
+        scores(kSources       ? lane.target(job, 0)
+               : kHasChannels ? nullptr
+                              : lane.scalar(p.in.src, 0),
                kSources ? 4 * p.heads : p.in.src.row_stride) {
     const View& own = kSources ? p.in.src : p.in.dst;
-    if constexpr (kV2) {
+    if constexpr (kHasChannels) {
       own_x = lane.load(own, p.channels, span.row, span.is_real());
-      att = lane.att(p, lane.column);
+      if constexpr (Score::kHasAtt) att = lane.att(p, lane.column);
     } else if (span.is_real()) {
       own_score = __ldg(lane.scalar(own, span.row));
     }
-    if constexpr (kSources && kV2 && kPlain) {
+    if constexpr (kSources && V::kSrcIsValue) {
       own_message = own_x;
     } else if constexpr (kDots) {
       own_message = lane.load(kSources ? p.in.value : job.grads.out, p.width, span.row, span.is_real());
@@ -93,29 +124,30 @@ struct Edges : Slots {
     if (p.dropout.seed) salt = dropout_salt<uint32_t>(__ldg(p.dropout.seed), lane.sample, lane.head);
   }
 
-  // The argument of the activation: GAT's one, or GATv2's in column i of the pack.
-  FASTGAT_DEVICE S z(const Edge<T>& edge, int i) const {
-    if constexpr (kV2) return sum_of(own_x[i], edge.x[i], edge.feat[i]);
-    return sum_of(own_score, edge.other, edge.term);
+  // The i-th of this thread's channels. A score without channels counts as having one.
+  FASTGAT_DEVICE Channel<S> channel(const Edge<T>& edge, int i) const {
+    const S own = kHasChannels ? own_x[i] : own_score, other = kHasChannels ? edge.x[i] : edge.other;
+    return channel_of(kSources ? other : own, kSources ? own : other,
+                      kHasChannels ? edge.feat[i] : edge.term);
   }
-  FASTGAT_DEVICE S weighted(const Edge<T>& edge, S x) const { return kPlain ? x : x * edge.weight; }
+  FASTGAT_DEVICE S weighted(const Edge<T>& edge, S x) const { return kLean ? x : x * edge.weight; }
 
-  // Only starts loads: to use one here would hold up the next edge's.
+  // Starts an edge's loads and uses none of them, because waiting for one would delay those of the next edge.
   FASTGAT_DEVICE Edge<T> gather(int position, int neighbor) const {
     Edge<T> edge{};
     edge.is_real = position < span.count;
     edge.neighbor = neighbor;
     edge.keep = 1;
-    if constexpr (kV2) edge.x = Pack<T>::load(xs[neighbor]);
-    if constexpr (kV2 && kPlain && !kSources) {
+    if constexpr (kHasChannels) edge.x = Pack<T>::load(xs[neighbor]);
+    if constexpr (kXIsMessage) {
       edge.message = edge.x;
     } else if constexpr (kWalk != Walk::kWeights) {
       edge.message = Pack<T>::load(messages[neighbor]);
     }
     if constexpr (kSources) {
       edge.target = Target<S>::load(scores[neighbor]);
-      edge.other = edge.target[kScore];
-    } else if constexpr (!kV2) {
+      edge.other = edge.target[kDst];
+    } else if constexpr (!kHasChannels) {
       edge.other = __ldg(scores[neighbor]);
     }
     return edge;
@@ -127,23 +159,25 @@ struct Edges : Slots {
   FASTGAT_DEVICE int dst_of(const Edge<T>& edge) const { return kSources ? edge.neighbor : span.row; }
   FASTGAT_DEVICE int src_of(const Edge<T>& edge) const { return kSources ? span.row : edge.neighbor; }
 
-  // Both walks get the same bits, because the first sum commutes.
-  FASTGAT_DEVICE static S sum_of(S own, S other, S term) { return kPlain ? own + other : own + other + term; }
+  FASTGAT_DEVICE static Channel<S> channel_of(S dst, S src, S term) {
+    return kLean ? Channel<S>(dst, src) : Channel<S>(dst, src, term);
+  }
 
   FASTGAT_DEVICE S edge_scalar(const View& view, const Edge<T>& edge, S absent) const {
     return view && edge.is_real ? __ldg(lane.scalar(view, edge.id)) : absent;
   }
 
-  // All that needs the edges' ids. The branch also keeps nvcc from moving a gather behind another's use.
+  // Finds the edges' ids, and from them their terms and dropout. The branch on the seed also stops nvcc from
+  // delaying one edge's loads until after it has used another's.
   FASTGAT_DEVICE void identify(int first, Batch& batch) const {
-    if (kPlain && !p.dropout.seed) return;
+    if (kLean && !p.dropout.seed) return;
     int listed[kCount];
     read(ids, first, listed);
     FASTGAT_UNROLL
     for (int k = 0; k < kCount; ++k) {
       Edge<T>& edge = batch[k];
-      edge.id = !kPlain && p.is_dense ? dst_of(edge) * p.by_src.count + src_of(edge) : uint32_t(listed[k]);
-      if constexpr (!kPlain) gather_terms(edge);
+      edge.id = !kLean && p.is_dense ? dst_of(edge) * p.by_src.count + src_of(edge) : uint32_t(listed[k]);
+      if constexpr (!kLean) gather_terms(edge);
       if (!p.dropout.seed) continue;
       const bool is_kept = dropout_hash(salt, dropout_word(edge.id)) >= p.dropout.threshold;
       edge.keep = is_kept ? job.constants(S{}).dropout_scale : 0;
@@ -151,7 +185,7 @@ struct Edges : Slots {
   }
 
   FASTGAT_DEVICE void gather_terms(Edge<T>& edge) const {
-    if constexpr (kV2) {
+    if constexpr (kHasChannels) {
       edge.feat = lane.load(p.in.edge_term, p.channels, edge.id, p.in.edge_term && edge.is_real);
     } else {
       edge.term = edge_scalar(p.in.edge_term, edge, 0);
@@ -164,34 +198,42 @@ struct Edges : Slots {
   FASTGAT_DEVICE void evaluate(Batch& batch) const {
     FASTGAT_UNROLL
     for (Edge<T>& edge : batch) {
-      if (!kPlain && job.is_wide) {
+      if (!kLean && job.is_wide) {
         if (edge.is_real) add_all_tiles(edge);
       } else {
-        if (kV2 && lane.column < int(p.channels)) edge.score = add_score(0, att, own_x, edge.x, edge.feat);
+        if (kHasChannels && lane.column < int(p.channels)) {
+          edge.score = add_score(0, att, kSources ? edge.x : own_x, kSources ? own_x : edge.x, edge.feat);
+        }
         if (kDots && lane.column < int(p.width)) edge.dot = add_dot<T>(0, own_message, edge.message);
       }
     }
-    if constexpr (kV2 || kDots) {
+    if constexpr (kHasChannels || kDots) {
       sum_over_group(job.layout, [&](auto add_partner) {
         FASTGAT_UNROLL
         for (Edge<T>& edge : batch) {
-          if constexpr (kV2) add_partner(edge.score);
+          if constexpr (kHasChannels) add_partner(edge.score);
           if constexpr (kDots) add_partner(edge.dot);
         }
       });
     }
     FASTGAT_UNROLL
     for (Edge<T>& edge : batch) {
-      if constexpr (!kV2) edge.score = activation(z(edge, 0));
-      if constexpr (!kPlain) edge.score += edge.bias, edge.dot += edge.d_attention;
+      if constexpr (!kHasChannels) {
+        const Summand<S> only = Score::summand(constants, channel(edge, 0), S{});
+        edge.score = only.left * only.right;
+      }
+      edge.score = Score::scaled(constants, edge.score);
+      if constexpr (!kLean) edge.score += edge.bias, edge.dot += edge.d_attention;
     }
   }
 
-  FASTGAT_DEVICE S add_score(S sum, const Wide<T>& weights, const Pack<T>& own, const Pack<T>& other,
+  FASTGAT_DEVICE S add_score(S sum, const Wide<T>& weights, const Pack<T>& dst, const Pack<T>& src,
                              const Pack<T>& feat) const {
     FASTGAT_UNROLL
-    for (int i = 0; i < kPackSize<T>; ++i)
-      sum = fma(weights[i], activation(sum_of(own[i], other[i], feat[i])), sum);
+    for (int i = 0; i < kPackSize<T>; ++i) {
+      const Summand<S> next = Score::summand(constants, channel_of(dst[i], src[i], feat[i]), weights[i]);
+      sum = fma(next.left, next.right, sum);
+    }
     return sum;
   }
 
@@ -199,16 +241,17 @@ struct Edges : Slots {
   FASTGAT_DEVICE void add_all_tiles(Edge<T>& edge) const {
     constexpr int kTile = kWarp * kPackSize<T>;
     const int dst = dst_of(edge), src = src_of(edge);
-    if constexpr (kV2) {
+    if constexpr (kHasChannels) {
 #pragma unroll 1
       for (int at = lane.column % kTile; at < int(p.channels); at += kTile) {
         const Pack<T> feat = p.in.edge_term ? pack(p.in.edge_term, p.channels, edge.id, at) : Pack<T>{};
-        edge.score = add_score(edge.score, lane.att(p, at), pack(p.in.dst, p.channels, dst, at),
-                               pack(p.in.src, p.channels, src, at), feat);
+        edge.score =
+            add_score(edge.score, Score::kHasAtt ? lane.att(p, at) : Wide<T>{},
+                      pack(p.in.dst, p.channels, dst, at), pack(p.in.src, p.channels, src, at), feat);
       }
     }
-    // In GAT the dot leads only to what the first tile writes.
-    if (kDots && (kV2 || lane.column < kTile)) {
+    // Without channels, only the first tile writes a gradient that depends on the dot.
+    if (kDots && (kHasChannels || lane.column < kTile)) {
 #pragma unroll 1
       for (int at = lane.column % kTile; at < int(p.width); at += kTile) {
         edge.dot =

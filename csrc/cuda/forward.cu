@@ -8,7 +8,7 @@ template <class T>
 struct ForwardState {
   using S = Sum<T>;
   Softmax<S> softmax;
-  Wide<T> out;  // times softmax.sum
+  Wide<T> out;  // not yet divided by softmax.sum
 
   FASTGAT_DEVICE static ForwardState empty() { return {Softmax<S>::empty(), {}}; }
   FASTGAT_DEVICE S shift() const { return softmax.shift(); }
@@ -48,7 +48,7 @@ struct ForwardState {
   }
 };
 
-// Also sums the edges with z > 0 on their own, and saves what spares backward a walk: see targets.cu.
+// Also sums the edges with z > 0 on their own, and saves the two rows that targets.cu describes.
 template <class T>
 struct SavingState {
   using S = Sum<T>;
@@ -96,7 +96,7 @@ struct Forward : PassBase<typename V::T, Walk::kForward> {
   using S = Sum<typename V::T>;
   using Walker = Edges<V, Walk::kForward>;
   using State = StateOf<typename V::T>;
-  static constexpr int kMaxRegisters = registers_or(V::kPlain && V::kV2 && sizeof(typename V::T) == 4, 96);
+  static constexpr int kMaxRegisters = registers_or(V::kSrcIsValue && sizeof(typename V::T) == 4, 96);
   State state;
 
   FASTGAT_DEVICE void visit(const Walker& edges, const typename Walker::Batch& batch) {
@@ -110,7 +110,7 @@ struct Forward : PassBase<typename V::T, Walk::kForward> {
     for (const auto& edge : batch) {
       if (!edge.is_real) continue;
       const S weight = exp(edge.score - state.shift());
-      state.add(weight, edges.weighted(edge, weight * edge.keep), edge.message, edges.z(edge, 0));
+      state.add(weight, edges.weighted(edge, weight * edge.keep), edge.message, edges.channel(edge, 0).z);
     }
   }
 };
@@ -121,7 +121,7 @@ void forward(Context& context, const Problem& p, const View& out) {
   const dim3 grid = share_out(context, job.layout, items_of(p.by_dst), p.batch);
   with_variant<Walk::kForward>(job, [&](auto v) {
     using V = decltype(v);
-    if constexpr (V::kPlain && !V::kV2) {
+    if constexpr (V::kCanSaveSums) {
       if (p.sums) return run_pass<Forward<V, SavingState>>(context, job, grid);
     }
     if (p.sums) throw std::invalid_argument("this variant of the CUDA kernels saves no sums");

@@ -24,7 +24,7 @@ struct Context {
   }
 };
 
-// Only plain GAT, with a head inside one warp, can have `problem.sums`.
+// `problem.sums` may be given only to a plain call of GAT whose heads each fit in a warp.
 void forward(Context& context, const Problem& problem, const View& out);
 void weights(Context& context, const Problem& problem, const View& attention);
 

@@ -38,7 +38,7 @@ struct Layout {
 // The problem's doubles in the type of sums. A GPU is slow to convert them, and would for every edge.
 template <class S>
 struct Constants {
-  Activation<S> activation;
+  ScoreConstants<S> score;
   S dropout_scale;
 };
 
@@ -51,7 +51,7 @@ struct Job {
   Layout layout;
   Constants<float> floats;
   Constants<double> doubles;
-  bool is_wide;      // whether value or x has more packs in a head than a warp has threads
+  bool is_wide;      // whether value or src has more packs in a head than a warp has threads
   void* partials;    // [batch, chunks, words of a state, threads of an item]
   void* targets;     // [batch, num_dst, heads] of Target
   void* att_shares;  // [grid rows, workers, heads, channels]
@@ -60,10 +60,10 @@ struct Job {
   FASTGAT_DEVICE const Constants<double>& constants(double) const { return doubles; }
 };
 
-// All that a source needs to know of a target and head, in one load.
+// All that a source needs to know of a target and head, in one load. Only a score without channels uses kDst.
 template <class S>
 using Target = Vector<S, 4>;
-enum TargetField { kScore, kShift, kInverseSum, kDelta };
+enum TargetField { kDst, kShift, kInverseSum, kDelta };
 
 // A thread's place in the tensors.
 template <class T>

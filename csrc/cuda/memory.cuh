@@ -100,11 +100,6 @@ struct Vector {
     for (int i = 0; i < N; ++i) items[i] *= factor;
   }
 
-  FASTGAT_DEVICE void multiply(const Vector& other) {
-    FASTGAT_UNROLL
-    for (int i = 0; i < N; ++i) items[i] *= other[i];
-  }
-
   // this += factor * other, for a Vector or a Pack.
   template <class Other>
   FASTGAT_DEVICE void add(const Other& other, S factor = 1) {

@@ -4,16 +4,15 @@
 
 namespace fastgat::cuda {
 
-// Each thread of GATv2's pass leaves a share of d_att. Fewer threads need less scratch, but balance worse.
+// With att, each thread leaves a share of d_att. Fewer threads need less scratch, but balance worse.
 constexpr int64_t kMaxAttThreads = 1 << 19;
 // How many shares one thread adds in turn. More than that take a further launch.
 constexpr int kFanIn = 256;
 
-template <class T, bool kV2>
+template <class T, class Score>
 struct SourceState {
-  static constexpr int kSize = kV2 ? kPackSize<T> : 1;
   Wide<T> d_value;
-  Vector<Sum<T>, kSize> d_src;  // for GATv2, still to be multiplied by att
+  PerChannel<T, Score> d_src;  // not yet times the score's `factor`
 
   FASTGAT_DEVICE static SourceState empty() { return {}; }
 
@@ -23,14 +22,8 @@ struct SourceState {
   }
 
   FASTGAT_DEVICE void finish(const Job& job, const Lane<T>& lane, int row) {
-    const Problem& p = job.problem;
-    lane.store(job.grads.in.value, p.width, row, d_value);
-    if constexpr (kV2) {
-      d_src.multiply(lane.att(p, lane.column));
-      lane.store(job.grads.in.src, p.channels, row, d_src);
-    } else if (lane.is_leader()) {
-      *lane.scalar(job.grads.in.src, row) = d_src[0];
-    }
+    lane.store(job.grads.in.value, job.problem.width, row, d_value);
+    d_src.store_gradient(job, lane, job.grads.in.src, row);
   }
 };
 
@@ -39,8 +32,9 @@ struct Sources : PassBase<typename V::T, Walk::kSources> {
   using T = typename V::T;
   using S = Sum<T>;
   using Walker = Edges<V, Walk::kSources>;
-  using State = SourceState<T, V::kV2>;
-  static constexpr int kMaxRegisters = registers_or(V::kPlain && !V::kV2 && sizeof(T) == 2, 128);
+  using Score = typename V::Score;
+  using State = SourceState<T, Score>;
+  static constexpr int kMaxRegisters = registers_or(V::kLean && !Score::kHasChannels && sizeof(T) == 2, 128);
   State state;
   Wide<T> d_att;  // over all the items of this thread
 
@@ -54,26 +48,22 @@ struct Sources : PassBase<typename V::T, Walk::kSources> {
   FASTGAT_DEVICE void add(const Walker& edges, const Edge<T>& edge) {
     const S weight = SavedSoftmax<T>{edge.target[kShift], edge.target[kInverseSum]}(edge.score);
     const S dot = edge.dot * edge.keep;
-    // With all of the weight, g and delta differ only in how they were rounded.
+    // If an edge has all of its row's weight, g and delta differ only by rounding, so d_e is set to 0.
     const S d_score = weight * (edges.weighted(edge, dot) - edge.target[kDelta]) * S(weight != 1);
     state.d_value.add(edge.message, edges.weighted(edge, weight * edge.keep));
-    Vector<S, State::kSize> d_z;
+    PerChannel<T, Score> d_src;
     FASTGAT_UNROLL
-    for (int i = 0; i < State::kSize; ++i) {
-      const S z = edges.z(edge, i);
-      d_z[i] = d_score * edges.activation.slope(z);
-      state.d_src[i] += d_z[i];
-      if constexpr (V::kV2) d_att[i] = fma(d_z[i], z, d_att[i]);
+    for (int i = 0; i < PerChannel<T, Score>::kSize; ++i) {
+      const Channel<S> channel = edges.channel(edge, i);
+      d_src[i] = d_score * Score::by_src(edges.constants, channel);
+      state.d_src[i] += d_src[i];
+      if constexpr (Score::kHasAtt) d_att[i] = fma(d_src[i], channel.z, d_att[i]);
     }
-    if constexpr (!V::kPlain) {
+    if constexpr (!V::kLean) {
       const Lane<T>& lane = edges.lane;
       const Inputs& d = edges.job.grads.in;
-      if constexpr (V::kV2) {
-        d_z.multiply(edges.att);
-        if (d.edge_term) lane.store(d.edge_term, edges.p.channels, edge.id, d_z);
-      }
+      if (d.edge_term) d_src.store_gradient(edges.job, lane, d.edge_term, edge.id);
       if (!lane.is_leader()) return;
-      if (!V::kV2 && d.edge_term) *lane.scalar(d.edge_term, edge.id) = d_z[0];
       if (d.edge_bias) *lane.scalar(d.edge_bias, edge.id) = d_score;
       if (d.edge_weight) *lane.scalar(d.edge_weight, edge.id) = weight * dot;
     }
@@ -81,7 +71,7 @@ struct Sources : PassBase<typename V::T, Walk::kSources> {
 
   FASTGAT_DEVICE void end_thread(const Job& job, const Lane<T>& lane) const {
     const Problem& p = job.problem;
-    if (!V::kV2 || lane.column >= p.channels) return;
+    if (!Score::kHasAtt || lane.column >= p.channels) return;
     const int64_t share = int64_t(blockIdx.y) * job.layout.workers + lane.worker;
     d_att.store(static_cast<S*>(job.att_shares) + (share * p.heads + lane.head) * p.channels + lane.column);
   }
@@ -112,15 +102,16 @@ void backward_sources(Context& context, const Problem& p, const Gradients& grads
   Job job = make_job(p, std::max(p.width, p.channels));
   job.grads = grads;
   job.targets = targets;
-  const int64_t max_threads = p.is_v2() ? kMaxAttThreads : kMaxThreads;
-  const dim3 grid = share_out(context, job.layout, items_of(p.by_src), p.batch, max_threads);
   with_variant<Walk::kSources>(job, [&](auto v) {
     using Pass = Sources<decltype(v)>;
     using S = typename Pass::S;
+    constexpr bool kHasAtt = Pass::Score::kHasAtt;
+    const int64_t max_threads = kHasAtt ? kMaxAttThreads : kMaxThreads;
+    const dim3 grid = share_out(context, job.layout, items_of(p.by_src), p.batch, max_threads);
     const int64_t shares = int64_t(grid.y) * job.layout.workers, size = p.heads * p.channels;
-    if (p.is_v2()) job.att_shares = context.take(shares * size * sizeof(S));
+    if (kHasAtt) job.att_shares = context.take(shares * size * sizeof(S));
     run_pass<Pass>(context, job, grid);
-    if (p.is_v2())
+    if (kHasAtt)
       add_all_shares(context, static_cast<S*>(job.att_shares), shares, size, grads.in.att.row<S>(0, 0));
   });
 }

@@ -3,17 +3,20 @@
 //   g_ij = k_ij (<d_out_i, value_j> + d_attention_ij)    delta_i = sum_j P_ij g_ij
 //   d_e_ij = P_ij (g_ij - delta_i)
 //
-// A row's d_e add up to zero, so the gradient of its score needs only the edges with z > 0:
+// In each channel, with b_ij the score's `by_dst`, the target's gradient is
 //
-//   d_dst_i = (slope_above - slope_below) (sum+ P_ij g_ij - delta_i sum+ P_ij)
+//   d_dst_i = factor (sum_j b_ij P_ij g_ij - delta_i sum_j b_ij P_ij)
 //
-// GATv2 has that in each channel, times att. All three sums come from one walk, with no scratch per edge.
+// So delta and these two sums come from one walk, with no scratch per edge. A row's d_e add up to zero, so a
+// constant may be taken from b. For an activated score that leaves slope_above - slope_below on the edges
+// with z > 0, whose sum is written sum+ below, and 0 on the others.
 //
-// They are sums of g_ij - pivot_i, where the pivot is the delta of the edges so far. So they stay small, and
-// delta is the pivot plus a little, rounded once. Sums of g itself err to one side in a row where one edge
-// has most of the weight, which adds up in the gradient of a source that dominates thousands of rows.
+// The walk sums g_ij - pivot_i in place of g_ij, where the pivot is the delta of the edges so far. The sums
+// then stay small, and delta is the pivot plus a small correction, rounded once. Sums of g itself would err
+// to one side in a row where one edge has most of the weight, and those errors would add up in the gradient
+// of a source that dominates thousands of rows.
 //
-// In GAT without edge terms they are linear in d_out_i. So forward can save two rows for each target, and
+// In a plain call of GAT the sums are linear in d_out_i. So forward can save two rows for each target, and
 // this pass is then two dot products for each target, with no walk:
 //
 //   delta_i = <d_out_i, out_i>
@@ -35,23 +38,22 @@ struct Compensated {
   FASTGAT_DEVICE void merge(const Compensated& other) { add(other.sum - other.excess); }
 };
 
-template <class T, bool kV2>
+template <class T, class Score>
 struct TargetState {
   using S = Sum<T>;
-  static constexpr int kSize = kV2 ? kPackSize<T> : 1;
   S pivot;
-  Compensated<S> mass, shares;  // the sums of P and of P (g - pivot)
-  Vector<S, kSize> mass_above, delta_above;
+  Compensated<S> mass, shares;                      // the sums of P and of P (g - pivot)
+  PerChannel<T, Score> sloped_mass, sloped_shares;  // the same sums, with each term times b
 
   FASTGAT_DEVICE static TargetState empty() { return {}; }
 
   FASTGAT_DEVICE void move_pivot(S to) {
     shares.add(mass.sum * (pivot - to));
-    delta_above.add(mass_above, pivot - to);
+    sloped_shares.add(sloped_mass, pivot - to);
     pivot = to;
   }
 
-  // Before edges with these sums of P and of P g are added.
+  // Moves the pivot to where delta will be once edges with these sums of P and of P g have been added.
   FASTGAT_DEVICE void centre(S more_mass, S more_shares) {
     const S total = mass.sum + more_mass;
     move_pivot(fma(mass.sum, pivot, more_shares) / (total == 0 ? 1 : total));
@@ -62,8 +64,8 @@ struct TargetState {
     other.move_pivot(pivot);
     mass.merge(other.mass);
     shares.merge(other.shares);
-    mass_above.add(other.mass_above);
-    delta_above.add(other.delta_above);
+    sloped_mass.add(other.sloped_mass);
+    sloped_shares.add(other.sloped_shares);
   }
 
   FASTGAT_DEVICE void finish(const Job& job, const Lane<T>& lane, int row) const {
@@ -71,20 +73,16 @@ struct TargetState {
     // Forward's sum was rounded at each edge, so P adds up to 1 + eps, and all d_e of the row would be off
     // together. d_att would collect that from every row, so the sum that this walk found is divided out.
     const S total = mass.sum == 0 ? 1 : mass.sum, past_pivot = shares.sum / total;
-    Vector<S, kSize> d_dst = delta_above;
-    d_dst.add(mass_above, -past_pivot);
-    const Activation<S>& slopes = job.constants(S{}).activation;
+    PerChannel<T, Score> d_dst = sloped_shares;
+    d_dst.add(sloped_mass, -past_pivot);
+    const Activation<S>& slopes = job.constants(S{}).score.activation;
     d_dst.scale(slopes.above - slopes.below);
-    if constexpr (kV2) {
-      d_dst.multiply(lane.att(p, lane.column));
-      lane.store(job.grads.in.dst, p.channels, row, d_dst);
-    }
+    d_dst.store_gradient(job, lane, job.grads.in.dst, row);
     if (!lane.is_leader()) return;
-    const S score = kV2 ? 0 : __ldg(lane.scalar(p.in.dst, row)), delta = pivot + past_pivot;
+    const S dst = Score::kHasChannels ? 0 : __ldg(lane.scalar(p.in.dst, row)), delta = pivot + past_pivot;
     const Target<S> target{
-        {score, __ldg(lane.stat(p.stats, row, 0)), __ldg(lane.stat(p.stats, row, 1)) / total, delta}};
+        {dst, __ldg(lane.stat(p.stats, row, 0)), __ldg(lane.stat(p.stats, row, 1)) / total, delta}};
     target.store(lane.target(job, row));
-    if constexpr (!kV2) *lane.scalar(job.grads.in.dst, row) = d_dst[0];
   }
 };
 
@@ -92,7 +90,8 @@ template <class V>
 struct Targets : PassBase<typename V::T, Walk::kTargets> {
   using S = Sum<typename V::T>;
   using Walker = Edges<V, Walk::kTargets>;
-  using State = TargetState<typename V::T, V::kV2>;
+  using Score = typename V::Score;
+  using State = TargetState<typename V::T, Score>;
   State state;
   SavedSoftmax<typename V::T> softmax;
 
@@ -116,15 +115,15 @@ struct Targets : PassBase<typename V::T, Walk::kTargets> {
       const S weight = weights[k], share = weight * (gs[k] - state.pivot);
       shares += share;
       FASTGAT_UNROLL
-      for (int i = 0; i < State::kSize; ++i) {
-        if (edges.z(edge, i) > 0) state.mass_above[i] += weight, state.delta_above[i] += share;
+      for (int i = 0; i < PerChannel<typename V::T, Score>::kSize; ++i) {
+        if (edges.channel(edge, i).z > 0) state.sloped_mass[i] += weight, state.sloped_shares[i] += share;
       }
     }
     state.mass.add(mass), state.shares.add(shares);
   }
 };
 
-template <class T>
+template <class T, class Score>
 __global__ void __launch_bounds__(kBlock) targets_from_sums(const Job job) {
   using S = Sum<T>;
   const Problem& p = job.problem;
@@ -135,19 +134,19 @@ __global__ void __launch_bounds__(kBlock) targets_from_sums(const Job job) {
     for (int64_t first = 0; first < layout.items; first += layout.workers) {
       const int64_t row = first + lane.worker;
       const bool has_row = lane.worker < layout.workers && row < layout.items;
-      auto state = TargetState<T, false>::empty();
+      auto state = TargetState<T, Score>::empty();
       state.mass.sum = 1;
-      S &delta = state.pivot, &delta_above = state.delta_above[0];
+      S &delta = state.pivot, &sloped_shares = state.sloped_shares[0];
       if (has_row && lane.column < int(p.width)) {
         const Pack<T> d_out = lane.load(job.grads.out, p.width, row, true);
         const auto out = Wide<T>::load(lane.sums(job.problem, row, 0)),
                    centred = Wide<T>::load(lane.sums(job.problem, row, 1));
         // An empty row has zero gradients whatever its d_out.
         if (__ldg(lane.stat(p.stats, row, 1)) != 0) {
-          delta = add_dot<T>(S{}, d_out, out), delta_above = add_dot<T>(S{}, d_out, centred);
+          delta = add_dot<T>(S{}, d_out, out), sloped_shares = add_dot<T>(S{}, d_out, centred);
         }
       }
-      sum_over_group(layout, [&](auto add_partner) { add_partner(delta), add_partner(delta_above); });
+      sum_over_group(layout, [&](auto add_partner) { add_partner(delta), add_partner(sloped_shares); });
       if (has_row) state.finish(job, lane, row);
     }
   }
@@ -160,8 +159,8 @@ void* backward_targets(Context& context, const Problem& p, const Gradients& grad
   with_variant<Walk::kTargets>(job, [&](auto v) {
     using V = decltype(v);
     job.targets = context.take(p.batch * p.by_dst.count * p.heads * sizeof(Target<Sum<typename V::T>>));
-    if constexpr (V::kPlain && !V::kV2) {
-      if (p.sums) return launch(context, grid, targets_from_sums<typename V::T>, job);
+    if constexpr (V::kCanSaveSums) {
+      if (p.sums) return launch(context, grid, targets_from_sums<typename V::T, typename V::Score>, job);
     }
     run_pass<Targets<V>>(context, job, grid);
   });

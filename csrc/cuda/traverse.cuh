@@ -15,8 +15,8 @@
 
 namespace fastgat::cuda {
 
-// Left to choose, ptxas spills a few bytes of some variants to reach a round number of registers. They name a
-// limit that they fit in, with up to four edges in flight.
+// A pass's register limit. Without one, ptxas spills a few bytes of some variants to reach a round number of
+// registers. Such a variant names a limit that is `enough` for it with up to four edges in flight.
 constexpr int registers_or(bool would_spill, int enough) {
   return kRegisters == 0 && kInFlight <= 4 && would_spill ? enough : kRegisters;
 }
@@ -32,7 +32,7 @@ struct PassBase {
   FASTGAT_DEVICE void end_thread(const Job&, const Lane<T>&) {}
 };
 
-// One thread's states in scratch. A word of neighbouring threads is contiguous.
+// One thread's states in scratch. The same word of neighbouring threads is adjacent, so accesses coalesce.
 template <class T, class State>
 struct Partials {
   using S = Sum<T>;
@@ -170,13 +170,14 @@ inline int64_t pack_size(DType dtype) {
   return with_dtype(dtype, [](auto stored) { return kPackSize<decltype(stored)>; });
 }
 
-// A job whose pass writes `columns` of each head. Groups are as large in every pass, so that sums agree.
+// A job whose pass writes `columns` of each head. A group has the same size in every pass, so that all passes
+// add up a score in the same order.
 inline Job make_job(const Problem& p, int64_t columns) {
   const int64_t pack = pack_size(p.dtype), widest = std::max(p.width, p.channels);
   Job job{};
   job.problem = p;
-  job.doubles = {{p.slope_above, p.slope_below}, p.dropout.scale};
-  job.floats = {{float(p.slope_above), float(p.slope_below)}, float(p.dropout.scale)};
+  job.doubles = {ScoreConstants<double>::of<double>(p), p.dropout.scale};
+  job.floats = {ScoreConstants<float>::of<float>(p), float(p.dropout.scale)};
   job.is_wide = widest > kWarp * pack;
   Layout& layout = job.layout;
   while ((pack << layout.log_group) < std::min(widest, kWarp * pack)) ++layout.log_group;
@@ -188,24 +189,36 @@ inline Job make_job(const Problem& p, int64_t columns) {
   return job;
 }
 
-// Calls f with the Variant that the job needs.
-template <Walk kWalk, class F>
-void with_variant(const Job& job, F f) {
+// Whether a lean Variant can run this pass of the job.
+template <Walk kWalk, class Score>
+bool fits_lean(const Job& job) {
   const Problem& p = job.problem;
   const View &value = p.in.value, &src = p.in.src;
   const bool value_is_src = value.data == src.data && value.row_stride == src.row_stride &&
                             value.batch_stride == src.batch_stride && p.width == p.channels;
   const bool has_terms = p.in.edge_term || p.in.edge_bias || p.in.edge_weight || job.grads.attention;
-  const bool sums_columns = p.is_v2() || kWalk != Walk::kForward;
-  const bool is_plain = !has_terms && !(p.is_dense && p.dropout.seed) && !(job.is_wide && sums_columns) &&
-                        (!p.is_v2() || value_is_src);
-  with_dtype(p.dtype, [&](auto stored) {
+  const bool needs_dense_ids = p.is_dense && p.dropout.seed;
+  const bool sums_wide_head = job.is_wide && (Score::kHasChannels || kWalk != Walk::kForward);
+  return !has_terms && !needs_dense_ids && !sums_wide_head && (value_is_src || !Score::kSrcIsValue);
+}
+
+// To keep the build short, float64 and the pass that returns the weights have no lean Variant.
+template <Walk kWalk, class Score, class F>
+void with_variant_of(Score, const Job& job, F f) {
+  if constexpr (!Score::kIsActivated) throw std::invalid_argument("the CUDA kernels lack this score");
+  with_dtype(job.problem.dtype, [&](auto stored) {
     using T = decltype(stored);
     if constexpr (!std::is_same_v<T, double> && kWalk != Walk::kWeights) {
-      if (is_plain) return p.is_v2() ? f(Variant<T, true, true>{}) : f(Variant<T, false, true>{});
+      if (fits_lean<kWalk, Score>(job)) return f(Variant<T, Score, true>{});
     }
-    return p.is_v2() ? f(Variant<T, true, false>{}) : f(Variant<T, false, false>{});
+    return f(Variant<T, Score, false>{});
   });
+}
+
+// Calls f with the Variant that the job needs.
+template <Walk kWalk, class F>
+void with_variant(const Job& job, F f) {
+  with_score(job.problem, [&](auto score) { with_variant_of<kWalk>(score, job, f); });
 }
 
 inline int64_t items_of(const Rows& rows) { return rows.chunks + rows.count; }

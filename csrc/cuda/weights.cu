@@ -23,7 +23,7 @@ struct Weights : PassBase<typename V::T, Walk::kWeights> {
 void weights(Context& context, const Problem& p, const View& attention) {
   Job job = make_job(p, 0);
   job.result = attention;
-  if (!p.is_v2()) job.layout.log_group = 0;  // no features are read
+  if (!p.has_channels()) job.layout.log_group = 0;  // it reads no features, so one thread takes a head
   const dim3 grid = share_out(context, job.layout, items_of(p.by_dst), p.batch);
   with_variant<Walk::kWeights>(job,
                                [&](auto v) { launch(context, grid, traverse<Weights<decltype(v)>>, job); });

@@ -20,7 +20,10 @@ module, not_loaded = load_extension("_cuda")
 architectures = pytest.mark.parametrize("architecture", ["80", "90"])
 PASSES = ("Forward", "Targets", "Sources")
 STORED = {"f": "float32", "d": "float64", "Float16": "float16", "BFloat16": "bfloat16"}
-KERNEL = re.compile(r"traverseI.*?\d([A-Z][a-z]+)I.*?VariantI(?:NS_\d)?(f|d|B?Float16)E?Lb([01])ELb([01])E")
+SCORES = ("Additive", "Gatv2", "Dot")
+KERNEL = re.compile(
+    r"traverseI.*?\d([A-Z][a-z]+)I.*?VariantI(?:NS_\d)?(f|d|B?Float16)E?NS_\d+(\w+?)ScoreELb([01])E"
+)
 
 
 def need(thing, reason):
@@ -51,14 +54,14 @@ def resources(architecture):
 
 
 def variants(architecture):
-    """(pass, dtype, is GATv2, is plain) -> symbol."""
+    """(pass, dtype, score, is lean) -> symbol."""
     matches = filter(None, map(KERNEL.search, resources(architecture)))
-    return {(m[1], STORED[m[2]], m[3] == "1", m[4] == "1"): m.string for m in matches}
+    return {(m[1], STORED[m[2]], m[3], m[4] == "1"): m.string for m in matches}
 
 
-def plain(dtypes=("float32", "float16", "bfloat16")):
+def lean(dtypes=("float32", "float16", "bfloat16")):
     """The variants that 8×8 and 8×32 run."""
-    return list(itertools.product(PASSES, dtypes, (False, True), [True]))
+    return list(itertools.product(PASSES, dtypes, SCORES, [True]))
 
 
 def test_the_module_needs_no_library_of_cuda_or_torch():
@@ -69,8 +72,8 @@ def test_the_module_needs_no_library_of_cuda_or_torch():
 
 @architectures
 def test_every_variant_is_compiled(architecture):
-    general = itertools.product((*PASSES, "Weights"), STORED.values(), (False, True), [False])
-    assert variants(architecture).keys() == {*plain(), *general}
+    general = itertools.product((*PASSES, "Weights"), STORED.values(), SCORES, [False])
+    assert variants(architecture).keys() == {*lean(), *general}
     for name in ("traverse.*SavingState", "targets_from_sums"):
         assert sum(bool(re.search(name, symbol)) for symbol in resources(architecture)) == 3
     aggregation = re.findall(r"traverseI\w*?(SumState|MaxState|EdgeDots)", " ".join(resources(architecture)))
@@ -80,7 +83,7 @@ def test_every_variant_is_compiled(architecture):
 @architectures
 def test_the_suites_shapes_spill_no_registers(architecture):
     """Nor do the merges of hubs and the kernels of `aggregate`."""
-    general = {symbol for variant, symbol in variants(architecture).items() if variant not in plain()}
+    general = {symbol for variant, symbol in variants(architecture).items() if variant not in lean()}
     spilling = {symbol for symbol, (stack, _) in resources(architecture).items() if stack}
     assert spilling <= general
 
@@ -91,7 +94,7 @@ def test_no_kernel_uses_shared_memory(architecture):
 
 
 def test_features_move_16_bytes_at_a_time_and_without_atomics():
-    symbols = [variants("90")[variant] for variant in plain(["float32"])]
+    symbols = [variants("90")[variant] for variant in lean(["float32"])]
     kernels = cuobjdump("90", "-sass", "-fun", ",".join(symbols)).split("Function :")[1:]
     assert len(kernels) == len(symbols)
     for code in kernels:
