@@ -185,9 +185,9 @@ struct Edges : Slots {
   }
 
   FASTGAT_DEVICE void gather_terms(Edge<T>& edge) const {
-    if constexpr (kHasChannels) {
+    if constexpr (Score::kIsActivated && kHasChannels) {
       edge.feat = lane.load(p.in.edge_term, p.channels, edge.id, p.in.edge_term && edge.is_real);
-    } else {
+    } else if constexpr (Score::kIsActivated) {
       edge.term = edge_scalar(p.in.edge_term, edge, 0);
     }
     edge.bias = edge_scalar(p.in.edge_bias, edge, 0);

@@ -62,7 +62,7 @@ struct Sources : PassBase<typename V::T, Walk::kSources> {
     if constexpr (!V::kLean) {
       const Lane<T>& lane = edges.lane;
       const Inputs& d = edges.job.grads.in;
-      if (d.edge_term) d_src.store_gradient(edges.job, lane, d.edge_term, edge.id);
+      if (Score::kIsActivated && d.edge_term) d_src.store_gradient(edges.job, lane, d.edge_term, edge.id);
       if (!lane.is_leader()) return;
       if (d.edge_bias) *lane.scalar(d.edge_bias, edge.id) = d_score;
       if (d.edge_weight) *lane.scalar(d.edge_weight, edge.id) = weight * dot;

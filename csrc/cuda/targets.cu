@@ -76,7 +76,7 @@ struct TargetState {
     PerChannel<T, Score> d_dst = sloped_shares;
     d_dst.add(sloped_mass, -past_pivot);
     const Activation<S>& slopes = job.constants(S{}).score.activation;
-    d_dst.scale(slopes.above - slopes.below);
+    if constexpr (Score::kIsActivated) d_dst.scale(slopes.above - slopes.below);
     d_dst.store_gradient(job, lane, job.grads.in.dst, row);
     if (!lane.is_leader()) return;
     const S dst = Score::kHasChannels ? 0 : __ldg(lane.scalar(p.in.dst, row)), delta = pivot + past_pivot;
@@ -116,7 +116,14 @@ struct Targets : PassBase<typename V::T, Walk::kTargets> {
       shares += share;
       FASTGAT_UNROLL
       for (int i = 0; i < PerChannel<typename V::T, Score>::kSize; ++i) {
-        if (edges.channel(edge, i).z > 0) state.sloped_mass[i] += weight, state.sloped_shares[i] += share;
+        const Channel<S> channel = edges.channel(edge, i);
+        if constexpr (Score::kIsActivated) {
+          if (channel.z > 0) state.sloped_mass[i] += weight, state.sloped_shares[i] += share;
+        } else if (edge.is_real) {
+          const S slope = Score::by_dst(edges.constants, channel);
+          state.sloped_mass[i] = fma(slope, weight, state.sloped_mass[i]);
+          state.sloped_shares[i] = fma(slope, share, state.sloped_shares[i]);
+        }
       }
     }
     state.mass.add(mass), state.shares.add(shares);

@@ -205,7 +205,6 @@ bool fits_lean(const Job& job) {
 // To keep the build short, float64 and the pass that returns the weights have no lean Variant.
 template <Walk kWalk, class Score, class F>
 void with_variant_of(Score, const Job& job, F f) {
-  if constexpr (!Score::kIsActivated) throw std::invalid_argument("the CUDA kernels lack this score");
   with_dtype(job.problem.dtype, [&](auto stored) {
     using T = decltype(stored);
     if constexpr (!std::is_same_v<T, double> && kWalk != Walk::kWeights) {
