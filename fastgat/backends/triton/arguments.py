@@ -76,7 +76,7 @@ class Problem(NamedTuple):
     seed: Any = None
     ptr: Any = None  # this and the next three: the rows that a sparse pass walks
     neighbor: Any = None
-    edge: Any = None
+    edge: Any = None  # None for the edges of a mask, whose ids are dst * num_src + src
     plan: Any = None
     bits: Any = None  # a dense graph's mask, and None for all pairs
     end: None = None  # must come last: see View
@@ -87,7 +87,7 @@ class Numbers(NamedTuple):
 
     num_src: Any
     num_dst: Any
-    num_edges: Any
+    num_edges: Any  # edge ids, of which a mask has one for each pair
     slope_above: Any = 0
     slope_below: Any = 0
     scale: Any = 0

@@ -92,7 +92,7 @@ def targets(
             sloped = read(tensors.partial_sums, 2 * chunk + 1, mask, tile, column, shape.channels, shape)
             sloped_share += sloped * (d_softmax - pivot)
         else:
-            edges = edges_at(problem, tile, done, shape, False)
+            edges = edges_at(problem, numbers, tile, done, shape, False)
             if tensors.d_attention is not None:
                 d_attention = gather_heads(tensors.d_attention, edges.id, edges.mask, tile, shape)
             src, value = src_and_value(problem, edges.src, edges.mask, tile, tile.piece, shape)
@@ -162,7 +162,7 @@ def sources(
             d_src += over_edges(read(tensors.partial_src, chunk, mask, tile, channel, shape.channels, shape))
             d_value += over_edges(read(tensors.partial_value, chunk, mask, tile, column, shape.width, shape))
         else:
-            edges = edges_at(problem, tile, done, shape, True)
+            edges = edges_at(problem, numbers, tile, done, shape, True)
             if tensors.d_attention is not None:
                 d_attention = gather_heads(tensors.d_attention, edges.id, edges.mask, tile, shape)
             target = tile.sample * numbers.num_dst + edges.dst

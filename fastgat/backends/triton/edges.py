@@ -64,14 +64,19 @@ def rule_of(problem: Problem, numbers: Numbers, tile: Tile, shape: Shape, dtype:
 
 
 @triton.jit
-def edges_at(problem: Problem, tile: Tile, done: tl.tensor, shape: Shape, by_src: tl.constexpr) -> Edges:
+def edges_at(
+    problem: Problem, numbers: Numbers, tile: Tile, done: tl.tensor, shape: Shape, by_src: tl.constexpr
+) -> Edges:
     slot, mask = slots(tile, done, shape)
     other = tl.load(problem.neighbor + slot, mask, 0).to(tl.int64)
     if by_src:
         src, dst, src_mask, dst_mask = tile.row, other, tile.length > 0, mask
     else:
         src, dst, src_mask, dst_mask = other, tile.row, mask, tile.length > 0
-    edge = tl.load(problem.edge + slot, mask, 0).to(tl.int64)
+    if problem.edge is None:
+        edge = dst * numbers.num_src + src
+    else:
+        edge = tl.load(problem.edge + slot, mask, 0).to(tl.int64)
     bias = mask if problem.edge_bias is None else gather_heads(problem.edge_bias, edge, mask, tile, shape)
     weight = (
         mask if problem.edge_weight is None else gather_heads(problem.edge_weight, edge, mask, tile, shape)

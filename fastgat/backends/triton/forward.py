@@ -80,7 +80,7 @@ def forward(
                 )
             value = read(tensors.partial_out, chunk, mask, tile, column, shape.width, shape)
         else:
-            edges = edges_at(problem, tile, done, shape, False)
+            edges = edges_at(problem, numbers, tile, done, shape, False)
             src, value = src_and_value(problem, edges.src, edges.mask, tile, tile.piece, shape)
             operands = operands_of(problem, src, dst, edges.term)
             largest, rescale, mass = raise_max(
@@ -128,7 +128,7 @@ def weights(problem: Problem, numbers: Numbers, tile: Tile, tensors: Weights, sh
     inverse_sum = read_heads(tensors.stats, 2 * target + 1, tile.is_live, tile, shape)
     done, longest = 0, tl.max(tile.length)
     while done < longest:
-        edges = edges_at(problem, tile, done, shape, False)
+        edges = edges_at(problem, numbers, tile, done, shape, False)
         # The load of the value is compiled away.
         src = src_and_value(problem, edges.src, edges.mask, tile, tile.piece, shape)[0]
         operands = operands_of(problem, src, dst, edges.term)

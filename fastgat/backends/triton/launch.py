@@ -28,7 +28,7 @@ def fastgat_rows(
     shape: Shape,
     num_src: tl.int32,
     num_dst: tl.int32,
-    num_edges: tl.int32,
+    num_edges: tl.int64,
     slope_above: tl.int64,
     slope_below: tl.int64,
     scale: tl.int64,
@@ -66,8 +66,15 @@ def fastgat_rows(
 class Grid:
     """What the launches of one call share. `value` is [..., nodes, H, D], and `aggregate` has no `score`."""
 
-    def __init__(self, value: Tensor, numbers: Numbers, score: str | None = None, channels: int = 1) -> None:
-        self.value, self.channels, self.numbers = value, channels, numbers
+    def __init__(
+        self,
+        value: Tensor,
+        numbers: Numbers,
+        score: str | None = None,
+        channels: int = 1,
+        is_dense: bool = False,
+    ) -> None:
+        self.value, self.channels, self.numbers, self.is_dense = value, channels, numbers, is_dense
         *batch, _, self.heads, self.width = value.shape
         self.samples = math.prod(batch)
         tiles = tuning.chosen()
@@ -101,7 +108,8 @@ class Grid:
         has_plan = rows.plan is not None and rows.plan.shape[0] > 0
         # `ptr` stands in for a missing plan and is not read as one. None would compile another kernel.
         plan = rows.plan if has_plan else rows.ptr
-        problem = problem._replace(ptr=rows.ptr, neighbor=rows.neighbor, edge=rows.edge, plan=plan)
+        edge = None if self.is_dense and not merge else rows.edge
+        problem = problem._replace(ptr=rows.ptr, neighbor=rows.neighbor, edge=edge, plan=plan)
         counts = (rows.ptr.shape[0] - 1, rows.num_chunks, int(has_plan))
         common = (problem, tensors, self.tiling.shape, *self.numbers, *counts)
         name = type(tensors).__name__

@@ -17,11 +17,11 @@ from fastgat.backends.triton.scratch import add_shares, scratch
 
 def _attention(call: Call) -> tuple[Grid, Problem]:
     (value, src, *_), graph = call.inputs, call.structure
-    numbers = Numbers(graph.num_src, graph.num_dst, graph.num_edges, *arguments.option_bits(call.options))
+    numbers = Numbers(graph.num_src, graph.num_dst, call.num_edge_ids(), *arguments.option_bits(call.options))
     problem = arguments.problem(call)
     if arguments.has_channels(call) and src is not None and _same_elements(src, value):
         problem = problem._replace(src=None)
-    return Grid(value, numbers, call.options.score, arguments.channels(call)), problem
+    return Grid(value, numbers, call.options.score, arguments.channels(call), call.options.is_dense), problem
 
 
 def _same_elements(src: Tensor, value: Tensor) -> bool:
