@@ -7,6 +7,7 @@ tests/cuda/emulate.py runs the target `cuda` on the host.
 
 import contextlib
 import os
+import re
 import zlib
 from dataclasses import dataclass
 
@@ -24,6 +25,29 @@ if emulate.BUILD:
 NAMED = [name for name in os.environ.get("FASTGAT_TEST_TARGETS", "").split(",") if name]
 ON_GPU = fastgat.available_backends("cuda")[:-1] if torch.cuda.is_available() else []
 TARGETS = NAMED or ["cpu-avx512", "cpu-avx2", "cpu-baseline", *ON_GPU]
+
+# Cases that are slow in Triton's interpreter, and take no path there that the remaining cases miss.
+REPEATS_FOR_TRITON = re.compile(
+    "|".join(
+        [
+            # Triton has the same kernels for every route's shape, so 8x8 stands for the two others.
+            r"test_rounding.*\[triton.*-(3x5|2x64)",
+            r"test_gatv2_features_that_nearly_cancel\[triton-8-8",
+            # Every score merges hubs with the same code. tests/triton has hubs with edge features.
+            r"test_hubs_of_targets_and_sources\[triton-(everything-dot|half-dot|half-gatv2)",
+            # The dot product runs a mask on the sparse kernels, whose shapes and dtypes other tests vary.
+            r"test_dense_masks.*::test_any_heads_and_width\[triton-(?!1-7).*-dot",
+            r"test_a_mask_for_each_sample_with_every_option\[triton-torch\.(?!bfloat16).*-dot",
+            r"test_dense_masks.*::test_edge_terms_shared_by_samples_or_heads\[triton-(samples|heads)-dot",
+            r"test_masks_shared_along_some_leading_dimensions\[triton-\((1, .|2, 3)\)-dot",
+            # Edge features are the same launches for each head, and whichever gradient is wanted.
+            r"test_any_number_of_edge_features\[triton-(8-32|11-3)",
+            r"test_one_gradient_alone_has_the_same_bits\[triton-(value|edge_key|edge_value)",
+            # Dropout only adds code to these.
+            r"test_gradcheck\[triton-terms-0\.0",
+        ]
+    )
+)
 
 
 @dataclass
@@ -62,6 +86,8 @@ def target(request, monkeypatch):
     target = Target(backend, "cpu" if backend in fastgat.available_backends("cpu") else "cuda")
     if target.is_slow and request.node.get_closest_marker("native"):
         pytest.skip("too large for this emulation")
+    if target.is_emulated and REPEATS_FOR_TRITON.search(request.node.nodeid):
+        pytest.skip("other cases run the same Triton code")
     if target.is_emulated:
         plan_as_on_a_gpu(target, request, monkeypatch)
 

@@ -11,7 +11,7 @@ from fastgat.backends.triton import tuning
 from fastgat.backends.triton.support import is_interpreted
 from fastgat.graph import plan
 from tests.contract.test_aggregate import make
-from tests.problems import TERMS, Problem, every_score, hub_graph, make_problem, random_graph
+from tests.problems import SCORES, TERMS, Problem, every_score, hub_graph, make_problem, random_graph
 from tests.triton.offline import compile_launch, launches_of, resources
 
 pytestmark = pytest.mark.skipif(is_interpreted(), reason="the interpreter compiles nothing")
@@ -163,6 +163,9 @@ VARIANTS = {
     "gatv2-bfloat16-pieces": lambda: make_problem(
         random_graph(), 1, 1032, score="gatv2", dtype=torch.bfloat16, terms=["edge_term"]
     ),
+    "dot-float16-pieces-of-a-mask": lambda: make_problem(
+        mask(9, 5), 1, 7, score="dot", channels=1032, dtype=torch.float16, terms=["edge_bias"], dropout=0.3
+    ),
     "tiles-gat-float64": lambda: make_problem(mask(9, 5), 1, 7, dtype=torch.float64, **EVERYTHING),
     "tiles-gatv2-bfloat16-pieces": lambda: make_problem(
         mask(2, 9, 5), 3, 7, score="gatv2", channels=70, dtype=torch.bfloat16, **EVERYTHING
@@ -200,12 +203,13 @@ def assert_compiles_nothing_new(firsts, others):
 
 
 @every_score
-def test_a_new_graph_batch_or_slope_does_not_recompile(score, monkeypatch):
+def test_a_new_graph_batch_slope_or_scale_does_not_recompile(score, monkeypatch):
+    constant = "scale" if score == "dot" else "negative_slope"
     monkeypatch.setattr(plan, "MIN_EDGES", 256)  # so that some have a plan, and some have none
     others = (
-        make_problem(random_graph(*sizes), 8, 8, score=score, batch=batch, negative_slope=slope)
+        make_problem(random_graph(*sizes), 8, 8, score=score, batch=batch, **{constant: number})
         for sizes in SIZES
-        for batch, slope in [((), 0.2), ((1,), 0.0), ((16,), 1.0)]
+        for batch, number in [((), 0.2), ((1,), 0.0), ((16,), 1.0)]
     )
     firsts = [make_problem(graph, 8, 8, score=score) for graph in (with_hubs(), saving_sums())]
     assert_compiles_nothing_new(firsts, others)
@@ -219,6 +223,13 @@ def test_a_new_graph_or_dropout_rate_does_not_recompile_with_edge_terms():
     assert_compiles_nothing_new([VARIANTS["gat-float16"]()], others)
 
 
+def test_a_mask_may_have_more_pairs_than_an_int32_counts():
+    launch = launches_of(make_problem(mask(9, 5), 1, 7, score="dot"))[0]
+    position = launch.kernel.arg_names.index("num_edges")
+    assert launch.args[position] == 9 * 5
+    assert launch.kernel.params[position].annotation_type == "i64"
+
+
 def test_a_new_mask_does_not_recompile():
     others = (
         make_problem(mask(*lead, dst, src), 4, 16, batch=batch)
@@ -228,9 +239,12 @@ def test_a_new_mask_does_not_recompile():
     assert_compiles_nothing_new([make_problem(mask(2, 40, 50), 4, 16, batch=(2,))], others)
 
 
-@every_score
-@pytest.mark.parametrize("graph", [with_hubs, lambda: mask(2, 40, 50)], ids=["sparse", "dense"])
-def test_the_host_reads_no_tensor(graph, score):
+# The dot product lists a mask's edges, for which the host does wait.
+@pytest.mark.parametrize(
+    ("kind", "score"), [*(("sparse", score) for score in SCORES), ("dense", "gat"), ("dense", "gatv2")]
+)
+def test_the_host_reads_no_tensor(kind, score):
     """So it never waits for a GPU: a meta tensor has no contents, and reading one raises."""
-    launches = launches_of(make_problem(graph().to("meta"), score=score, **EVERYTHING))
+    graph = with_hubs() if kind == "sparse" else mask(2, 40, 50)
+    launches = launches_of(make_problem(graph.to("meta"), score=score, **EVERYTHING))
     assert {launch.name for launch in launches} >= {*DENSE, "Weights"}

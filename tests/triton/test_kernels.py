@@ -33,7 +33,7 @@ def banded(device):
     return Graph.from_adjacency(adj.to(device))
 
 
-@every_score
+@pytest.mark.parametrize("score", ["gat", "gatv2"])
 def test_several_tiles_each_way(target, score):
     options = {"terms": TERMS, "dropout": 0.3, "return_attention": True}
     assert_matches_reference(make_problem(banded(target.device), 1, 3, score=score, **options))
@@ -47,16 +47,34 @@ def test_empty_tiles_are_skipped(target, monkeypatch):
     assert len(visits) == 5 * 5  # tiles with edges, times passes
 
 
-@pytest.mark.parametrize(("width", "channels"), [(1030, None), (3, 1030), (1030, 2)])
-def test_a_head_wider_than_a_program(target, width, channels):
+@pytest.mark.parametrize(
+    ("score", "width", "channels"),
+    [("gat", 1030, None), ("gatv2", 3, 1030), ("gatv2", 1030, 2), ("dot", 3, 1030)],
+)
+def test_a_head_wider_than_a_program(target, score, width, channels):
     graph = random_graph(3, 2, 3, target.device)
-    options = {
-        "score": "gat" if channels is None else "gatv2",
-        "channels": channels,
-        "terms": TERMS,
-        "return_attention": True,
-    }
+    options = {"score": score, "channels": channels, "terms": TERMS, "return_attention": True}
     assert_matches_reference(make_problem(graph, 1, width, **options))
+
+
+def test_the_key_may_be_the_value(target):
+    problem = make_problem(random_graph(device=target.device), 2, 8, score="dot")
+    query, key = (problem.tensors[name].requires_grad_() for name in ("query", "key"))
+    results = []
+    for value in (key, key.clone()):
+        (out,) = problem(value=value)
+        results.append((out, *torch.autograd.grad(out.square().sum(), (query, key))))
+    torch.testing.assert_close(*results)
+
+
+def test_a_masks_hubs_with_edge_features(target):
+    """The dot product walks a mask's edges, whose ids are not their positions."""
+    adj = torch.rand(2, 140, device=target.device) < 0.1
+    adj[1, 3:] = True
+    options = {"terms": TERMS, "dropout": 0.3, "return_attention": True}
+    graph = Graph.from_adjacency(adj)
+    assert graph._structure.structure().by_dst.num_chunks > 0
+    assert_matches_reference(make_problem(graph, 1, 3, score="dot", **options))
 
 
 @pytest.mark.parametrize(("width", "channels"), [(3, 70), (70, 2)])
