@@ -73,6 +73,19 @@ def test_one_gradient_alone_has_the_same_bits(target, wanted):
     assert torch.equal(*grads)
 
 
+@pytest.mark.parametrize("poison", [torch.nan, torch.inf])
+def test_a_target_without_edges_reaches_no_gradient_of_the_projections(target, poison):
+    problem = make_problem(random_graph(device=target.device), score="dot", terms=["edge_term"])
+    weights = [problem.tensors[name].requires_grad_() for name in ("edge_key", "edge_value")]
+
+    def gradients(fill):
+        query, upstream = problem.tensors["query"].clone(), torch.ones_like(problem.tensors["query"])
+        query[0] = upstream[0] = fill  # node 0 has no edge
+        return torch.autograd.grad(problem(query=query), weights, upstream)
+
+    assert_close(gradients(poison), gradients(1.0), atol=0, rtol=0)
+
+
 def test_halves_take_edge_features_in_float32(target):
     problem = make_problem(random_graph(device=target.device), score="dot", terms=TERMS, dtype=torch.bfloat16)
     problem.tensors |= {name: t.float() for name, t in problem.tensors.items() if name.startswith("edge")}

@@ -62,10 +62,10 @@ def projecting(kernels: Kernels) -> Kernels:
             grads.edge_attr.copy_(d_attr[..., : grads.edge_attr.shape[-1]])
         _add_from_features(grads.dst, d_query, None if inputs.edge_key is None else inputs.edge_key * scale)
         if grads.edge_key is not None:
-            _sum_outer_products(inputs.dst, d_query, grads.edge_key).mul_(scale)
+            _weight_gradient(call, inputs.dst, d_query, grads.edge_key).mul_(scale)
         if grads.edge_value is not None:
             assert call.attr_sums is not None
-            _sum_outer_products(d_out, call.attr_sums, grads.edge_value)
+            _weight_gradient(call, d_out, call.attr_sums, grads.edge_value)
 
     return dataclasses.replace(kernels, forward=forward, weights=weights, backward=backward)
 
@@ -98,6 +98,15 @@ def _add_from_features(total: Tensor, sums: Tensor, weight: Tensor | None) -> No
         rows = _rows(sums, features, sums.dtype)
         product = torch.bmm(rows.transpose(0, 1), weight.mT, out=sums.new_empty((heads, len(rows), width)))
         total.flatten(0, -3)[..., :width].add_(product.transpose(0, 1))
+
+
+def _weight_gradient(call: Call, x: Tensor, sums: Tensor, total: Tensor) -> Tensor:
+    """`_sum_outer_products` over the targets with edges. The others have sums of 0, but x may be NaN."""
+    # The CPU can look at a result without waiting, and so spares itself the copy of x unless it matters.
+    if x.is_cpu and _sum_outer_products(x, sums, total).isfinite().all():
+        return total
+    assert call.stats is not None
+    return _sum_outer_products(x.masked_fill(call.stats[..., 1, :, None] == 0, 0), sums, total)
 
 
 def _sum_outer_products(x: Tensor, y: Tensor, total: Tensor) -> Tensor:
