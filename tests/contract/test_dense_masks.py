@@ -9,6 +9,7 @@ import fastgat
 from fastgat import Graph
 from tests.problems import (
     DTYPES,
+    PARAMETERS,
     TERMS,
     Problem,
     assert_matches_reference,
@@ -25,6 +26,10 @@ def random_mask(*shape, density=0.5, device="cpu"):
     adj = torch.rand(shape) < density
     adj[..., 1:2, :] = adj[..., 1:2] = False
     return Graph.from_adjacency(adj.to(device))
+
+
+def per_edge(tensors):
+    return {name: t for name, t in tensors.items() if name.startswith("edge") and name not in PARAMETERS}
 
 
 def sizes(target):
@@ -63,10 +68,9 @@ def test_masks_shared_along_some_leading_dimensions(target, score, lead):
 def test_edge_terms_shared_by_samples_or_heads(target, score, shared):
     graph = random_mask(2, *sizes(target), device=target.device)
     problem = make_problem(graph, 3, 4, score=score, batch=(2,), terms=TERMS)
-    for name, tensor in problem.tensors.items():
-        if name.startswith("edge"):
-            tensor = tensor if shared == "samples" else tensor[:, :, :, :1]
-            problem.tensors[name] = tensor if shared == "heads" else tensor[0]
+    for name, tensor in per_edge(problem.tensors).items():
+        tensor = tensor if shared == "samples" or name == "edge_attr" else tensor[:, :, :, :1]
+        problem.tensors[name] = tensor if shared == "heads" else tensor[0]
     assert_matches_reference(problem)
 
 
@@ -76,8 +80,8 @@ def test_a_batch_equals_its_samples_as_edge_lists(target, score):
     problem = make_problem(Graph.from_adjacency(adj), 2, 3, score=score, batch=(2,), terms=TERMS)
     (out,) = problem()
     for sample, mask in enumerate(adj):
-        own = {name: t if name == "att" else t[sample] for name, t in problem.tensors.items()}
-        own |= {name: t[mask] for name, t in own.items() if name.startswith("edge")}
+        own = {name: t if name in PARAMETERS else t[sample] for name, t in problem.tensors.items()}
+        own |= {name: t[mask] for name, t in per_edge(own).items()}
         with fastgat.use_backend("reference"):
             (expected,) = Problem(Graph.from_edge_index(mask.nonzero().t().flip(0), (12, 9)), own)()
         torch.testing.assert_close(out[sample], expected)
@@ -88,9 +92,8 @@ def test_edge_terms_may_hold_anything_off_the_edges(target, score):
     adj = (torch.rand(9, 12) < 0.5).to(target.device)
     problem = make_problem(Graph.from_adjacency(adj), 2, 3, score=score, **EVERYTHING)
     clean = problem.differentiate()
-    for name, tensor in problem.tensors.items():
-        if name.startswith("edge"):
-            tensor[~adj] = torch.nan
+    for tensor in per_edge(problem.tensors).values():
+        tensor[~adj] = torch.nan
     torch.testing.assert_close(problem.differentiate(), clean, atol=0, rtol=0)
 
 
@@ -116,7 +119,7 @@ def test_large_scores(target, scale, slope):
     assert_matches_reference(problem)
 
 
-@every_score
+@pytest.mark.parametrize("score", ["gat", "gatv2"])
 @pytest.mark.parametrize("slope", [0.0, -0.5, 1.0, 2.5])
 def test_any_slope_also_at_zero(target, score, slope):
     problem = make_problem(random_mask(9, 12, device=target.device), 2, 3, score=score, negative_slope=slope)

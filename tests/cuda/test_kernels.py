@@ -73,14 +73,14 @@ def test_a_graph_that_came_without_its_plan(target, score):
     assert_matches_reference(make_problem(dataclasses.replace(graph, _structure=bare), score=score))
 
 
+@every_score
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize(("width", "channels"), [(300, None), (300, 5), (5, 300), (520, 260)])
 @pytest.mark.parametrize("terms", [(), TERMS], ids=["plain", "terms"])
-def test_heads_wider_than_a_warp(target, dtype, width, channels, terms):
+def test_heads_wider_than_a_warp(target, score, dtype, width, channels, terms):
     graph = random_graph(4, 3, 9, target.device)
     options = {"dtype": dtype, "terms": terms, "return_attention": bool(terms), "dropout": 0.2}
-    assert_matches_reference(make_problem(graph, 2, width, score="gatv2", channels=channels, **options))
-    assert_matches_reference(make_problem(graph, 2, width, **options))
+    assert_matches_reference(make_problem(graph, 2, width, score=score, channels=channels, **options))
 
 
 @every_score
@@ -102,7 +102,7 @@ def test_every_pass_sees_the_same_scores(target, score, heads, width, return_att
     """Rows have one edge, and scores are so large that their last bit changes a weight by percents."""
     graph = Graph.from_edge_index(torch.arange(20, device=target.device).expand(2, -1), 20)
     problem = make_problem(graph, heads, width, score=score, return_attention=return_attention)
-    for name in ("att",) if score == "gatv2" else ("score_src", "score_dst"):
+    for name in {"gat": ("score_src", "score_dst"), "gatv2": ("att",), "dot": ("query",)}[score]:
         problem.tensors[name] *= 1e6
     value = problem.tensors["x_src" if score == "gatv2" else "value"].requires_grad_()
     out, *attention = problem()
