@@ -34,7 +34,7 @@ REPEATS_FOR_TRITON = re.compile(
             r"test_rounding.*\[triton.*-(3x5|2x64)",
             r"test_gatv2_features_that_nearly_cancel\[triton-8-8",
             # Every score merges hubs with the same code. tests/triton has hubs with edge features.
-            r"test_hubs_of_targets_and_sources\[triton-(everything-dot|half-dot|half-gatv2)",
+            r"test_hubs_of_targets_and_sources\[triton-(everything|half)-dot",
             # The dot product runs a mask on the sparse kernels, whose shapes and dtypes other tests vary.
             r"test_dense_masks.*::test_any_heads_and_width\[triton-(?!1-7).*-dot",
             r"test_a_mask_for_each_sample_with_every_option\[triton-torch\.(?!bfloat16).*-dot",
