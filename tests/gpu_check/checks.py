@@ -51,13 +51,13 @@ def pytest(run, backend, *arguments, is_parallel=True, may_skip=False, under=(),
 
 def cuda_contract(run):
     if run.is_rehearsal:  # `make emulate-cuda` runs them all
-        return pytest(run, "cuda", *cases.of("cuda", cases.TRITON[:13]))
+        return pytest(run, "cuda", *cases.of("cuda", cases.TRITON[:15]))
     return pytest(run, "cuda", "tests/contract", "tests/cuda/test_kernels.py")
 
 
 def triton_contract(run):
     if run.is_rehearsal:
-        return pytest(run, "triton", *cases.of("triton", cases.TRITON[:3]))
+        return pytest(run, "triton", *cases.of("triton", cases.TRITON[:4]))
     before = compiled_kernels(run)
     summary = pytest(run, "triton", *cases.of("triton", cases.TRITON))
     return f"{summary}; compiled {compiled_kernels(run) - before} kernels"
@@ -71,7 +71,7 @@ def runtime(run):
     if run.is_rehearsal:
         raise Skipped("streams, syncs and CUDA graphs need a GPU")
     # Triton's launches do not depend on the score or its terms, and each variant would be compiled.
-    chosen, huge = "not (triton and (gatv2 or everything))", "two_to_the_31"
+    chosen, huge = "not (triton and (gatv2 or dot or everything))", "two_to_the_31"
     tests = ("tests/cuda/test_on_gpu.py", "-k")
     summary = pytest(run, "cuda", *tests, f"{chosen} and not {huge}")
     # Each of these takes most of a large GPU's memory, and skips itself on a small one.

@@ -17,11 +17,13 @@ def problems(backend, device):
     small = random_graph(device=device)
     yield make_problem(small, 8, 8)
     yield make_problem(small, 3, 10, score="gatv2", terms=TERMS, dropout=0.3, return_attention=True)
+    yield make_problem(small, 8, 8, score="dot")
     if backend == "cuda":  # Triton would compile each of these.
         hubs = hub_graph([70, 1100], 40, device)  # a hub at every chunk length of the sweep
         yield make_problem(hubs, 8, 8, dropout=0.6)
         yield make_problem(hubs, 8, 32, dtype=torch.bfloat16)
         yield make_problem(hubs, 8, 8, score="gatv2")
+        yield make_problem(hubs, 2, 8, score="dot", terms=TERMS)
 
 
 def main(backend, device, options=None):
