@@ -34,7 +34,7 @@ struct Sources : PassBase<typename V::T, Walk::kSources> {
   using Walker = Edges<V, Walk::kSources>;
   using Score = typename V::Score;
   using State = SourceState<T, Score>;
-  static constexpr int kMaxRegisters = registers_or(V::kLean && !Score::kHasChannels && sizeof(T) == 2, 128);
+  static constexpr int kMaxRegisters = registers_or(V::kLean && Score::kIsActivated && sizeof(T) == 2, 128);
   State state;
   Wide<T> d_att;  // over all the items of this thread
 

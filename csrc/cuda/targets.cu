@@ -92,6 +92,8 @@ struct Targets : PassBase<typename V::T, Walk::kTargets> {
   using Walker = Edges<V, Walk::kTargets>;
   using Score = typename V::Score;
   using State = TargetState<typename V::T, Score>;
+  static constexpr int kMaxRegisters =
+      registers_or(V::kLean && !Score::kIsActivated && sizeof(typename V::T) == 4, 96);
   State state;
   SavedSoftmax<typename V::T> softmax;
 
