@@ -48,6 +48,20 @@ REPEATS_FOR_TRITON = re.compile(
         ]
     )
 )
+# The same for the emulated CUDA kernels.
+REPEATS_FOR_CUDA = re.compile(
+    "|".join(
+        [
+            # Every route merges the chunks of a hub with the same code.
+            r"test_values_of_1e30_do_not_overflow\[cuda-(?!8x8).*-153600",
+            # The number of host threads does not affect these kernels, so one case is enough.
+            r"test_same_bits_at_any_thread_count\[cuda-(?!terms-gat\])",
+            r"test_the_bits_do_not_depend_on_where_the_threads_cut_the_rows\[cuda",
+            # Only the CPU streams its stores, so one shape stands for these large graphs.
+            r"test_streaming.*\[cuda-(?!8-8-)",
+        ]
+    )
+)
 
 
 @dataclass
@@ -88,6 +102,8 @@ def target(request, monkeypatch):
         pytest.skip("too large for this emulation")
     if target.is_emulated and REPEATS_FOR_TRITON.search(request.node.nodeid):
         pytest.skip("other cases run the same Triton code")
+    if target.is_emulated and REPEATS_FOR_CUDA.search(request.node.nodeid):
+        pytest.skip("other cases run the same CUDA code")
     if target.is_emulated:
         plan_as_on_a_gpu(target, request, monkeypatch)
 

@@ -11,6 +11,7 @@ from fastgat.graph import plan
 from fastgat.graph.structure import Structure
 from tests.contract.test_aggregate import every_reduction
 from tests.contract.test_aggregate import make as make_aggregation
+from tests.contract.test_rounding import assert_within_bound
 from tests.cuda import emulate
 from tests.problems import (
     DTYPES,
@@ -110,6 +111,14 @@ def test_every_pass_sees_the_same_scores(target, score, heads, width, return_att
     assert torch.equal(out, value)
     assert all((weights == 1).all() for weights in attention)
     assert torch.equal(torch.autograd.grad(out, value, upstream)[0], upstream)
+
+
+@pytest.mark.parametrize("shifted", ["key", "value"])
+def test_the_querys_gradient_survives_a_large_mean(target, shifted):
+    """The walk over targets finds it as a difference of two sums of keys."""
+    problem = make_problem(hub_graph([1000], 100, target.device), 8, 8, score="dot")
+    problem.tensors[shifted] += 100
+    assert_within_bound(problem, torch.randn(100, 8, 8) + 1, "query", "key")
 
 
 @every_score
