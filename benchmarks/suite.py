@@ -30,12 +30,13 @@ except ModuleNotFoundError:  # A checkout that was built in place.
 
 from fastgat.bench import report, tables
 from fastgat.bench.agreement import Mismatch
-from fastgat.bench.case import DROP_INS, DTYPES, SCORES, WORKLOADS, Case
+from fastgat.bench.case import DROP_INS, DTYPES, WORKLOADS, Case
 from fastgat.bench.cell import Cell, measure
 from fastgat.bench.contenders import CHOICES, select
 from fastgat.bench.contenders.base import Skipped
 from fastgat.bench.machine import describe
 from fastgat.bench.presets import PRESETS, SYNTHETIC, Preset
+from fastgat.bench.scores import SCORES
 from fastgat.cli import arguments
 
 # Seconds of timing that each contender gets in a cell, unless --budget says otherwise.

@@ -7,6 +7,7 @@ from functools import lru_cache
 import torch
 
 from fastgat.bench.edges import power_law_edges
+from fastgat.bench.scores import SCORES, Score
 from fastgat.data import GraphData, load_graph_or_dataset, synthetic_citations
 from fastgat.graph import Graph
 
@@ -14,15 +15,13 @@ DENSE_WORKLOADS = ("dense", "dense-layer")
 WORKLOADS = ("operator", "forward", "projected", "layer", "cold", "batches", "train", *DENSE_WORKLOADS)
 LAYER_WORKLOADS = ("layer", "cold", "batches")
 DROP_INS = ("pyg", "dgl")
-SCORES = ("gat", "gatv2")
+DROP_IN_SCORES = ("gat", "gatv2")
 DTYPES = ("float32", "float64", "float16", "bfloat16")
 
 # The name of a generated graph: its nodes, and their mean degree.
 GENERATED = re.compile(r"synthetic-([1-9]\d*)x([1-9]\d*)")
 
-NEGATIVE_SLOPE = 0.2
 IN_FEATURES = 64
-EDGE_DIM = 8
 BATCH_SIZE = 32
 
 
@@ -50,9 +49,8 @@ class Case:
     """A workload and its parameters, as plain values from which another process rebuilds the inputs.
 
     `path` is a graph file, a `GENERATED` name, or None for the synthetic citation graph.
-    `edge_terms` adds `edge_bias`
-    and `edge_weight` to an operator, and `EDGE_DIM` edge features to a layer. With `drop_in`, fastgat's
-    layer is its drop-in for that library's. A dense workload has `pairs` in place of a path.
+    `edge_terms` adds the score's edge terms to an operator, and edge features to a layer. With `drop_in`,
+    fastgat's layer is its drop-in for that library's. A dense workload has `pairs` in place of a path.
     """
 
     path: str | None = None
@@ -77,7 +75,9 @@ class Case:
         if not 0 <= self.dropout < 1:
             raise ValueError(f"dropout must be at least 0 and below 1, got {self.dropout}")
         if self.workload == "train" and (self.score != "gat" or self.edge_terms):
-            raise ValueError("workload 'train' is pyGAT's model, which has neither GATv2 nor edge terms")
+            raise ValueError(
+                "workload 'train' is pyGAT's model, which has only GAT's score and no edge terms"
+            )
         if self.workload == "projected" and self.score != "gat":
             raise ValueError(
                 "workload 'projected' is for GAT: the other scores' operators start there already"
@@ -88,6 +88,8 @@ class Case:
             raise ValueError(f"a drop-in is a layer, so it has no {self.workload} workload")
         if self.drop_in == "dgl" and (self.workload == "batches" or self.edge_terms):
             raise ValueError("the DGL drop-ins are measured without batches and without edge terms")
+        if self.drop_in and self.score not in DROP_IN_SCORES:
+            raise ValueError(f"the drop-ins are measured with the scores {' and '.join(DROP_IN_SCORES)}")
         if self.workload == "dense-layer" and self.edge_terms:
             raise ValueError("workload 'dense-layer' has no edge terms; 'dense' has")
         if self.workload in DENSE_WORKLOADS:
@@ -99,6 +101,32 @@ class Case:
                 f"batch, nodes and density are for the workloads {' and '.join(DENSE_WORKLOADS)}"
             )
         _check_device(self.device)
+
+    @property
+    def spec(self) -> Score:
+        return SCORES[self.score]
+
+    @property
+    def edge_dim(self) -> int | None:
+        return self.spec.edge_dim if self.edge_terms else None
+
+    def shape(self, letters: str) -> tuple[int, ...]:
+        """The sizes of a shape in the notation of `scores`. A dense case's samples share edge terms."""
+        nodes = self.num_nodes
+        if letters[0] == "N":
+            rows = (self.batch, nodes) if self.pairs else (nodes,)
+        elif letters[0] == "E":
+            rows = (nodes, nodes) if self.pairs else (self.num_edges,)
+        else:
+            rows = ()
+        sizes = {
+            "H": self.heads,
+            "D": self.dim,
+            "W": self.heads * self.dim,
+            "I": IN_FEATURES,
+            "F": self.spec.edge_dim,
+        }
+        return (*rows, *(sizes[letter] for letter in letters.lstrip("NE")))
 
     @property
     def torch_dtype(self) -> torch.dtype:

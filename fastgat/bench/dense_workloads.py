@@ -48,11 +48,7 @@ class DenseOperator(_Masked):
 
     def __init__(self, case: Case, precision: torch.dtype) -> None:
         super().__init__(case, precision)
-        shape = (case.num_nodes, case.num_nodes, case.heads)
-        terms = ("edge_bias", "edge_weight") if case.edge_terms else ()
-        self._require(3 * len(terms) * shape[0] * shape[1] * shape[2], "the edge terms")
-        self.tensors = self._operator_inputs(*self.lead)
-        self.edge_terms = {name: self._random(*shape) for name in terms}
+        self.tensors, self.edge_terms = self._operator_inputs(), self._edge_terms()
         self.upstream = self._random(*self.lead, case.heads, case.dim)
 
     def _step(self, contender: Contender) -> Step:

@@ -4,7 +4,7 @@ import itertools
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from fastgat.bench.case import DENSE_WORKLOADS, GENERATED, SCORES, Case, Pairs
+from fastgat.bench.case import DENSE_WORKLOADS, DROP_IN_SCORES, GENERATED, Case, Pairs
 from fastgat.bench.contenders import PEERS
 
 SYNTHETIC = "synthetic"
@@ -64,7 +64,7 @@ class Preset:
 
 
 _DENSE = Preset(workloads=("dense",), graphs=(SYNTHETIC,), peers=("plain", "plain-compiled", "flex"))
-_PYG = Preset(workloads=("layer", "cold"), scores=SCORES, drop_in="pyg", peers=("pyg",))
+_PYG = Preset(workloads=("layer", "cold"), scores=DROP_IN_SCORES, drop_in="pyg", peers=("pyg",))
 _MOLECULES = replace(_PYG, workloads=("batches",), graphs=("mutag",))
 
 PRESETS = {
@@ -86,6 +86,8 @@ PRESETS = {
     ),
     "bfloat16": Preset(workloads=("operator",), dtypes=("bfloat16",)),
     "gatv2": Preset(workloads=("operator",), scores=("gatv2",)),
+    "dot": Preset(workloads=("operator",), scores=("dot",)),
+    "dot-edges": Preset(workloads=("operator",), scores=("dot",), edge_terms=True),
     "edge-terms": Preset(workloads=("operator",), edge_terms=True),
     "train": Preset(
         workloads=("train",), graphs=("cora",), shapes=((8, 8),), dropouts=(0.6,), peers=("dense",)
@@ -93,7 +95,7 @@ PRESETS = {
     "pyg": _PYG,
     "molecules": _MOLECULES,
     "molecules-edges": replace(_MOLECULES, edge_terms=True),
-    "dgl": Preset(workloads=("layer",), scores=SCORES, drop_in="dgl", peers=("dgl",)),
+    "dgl": Preset(workloads=("layer",), scores=DROP_IN_SCORES, drop_in="dgl", peers=("dgl",)),
     "dense": _DENSE,
     "dense-gatv2": replace(_DENSE, scores=("gatv2",), peers=("plain", "plain-compiled")),
     "dense-layer": replace(_DENSE, workloads=("dense-layer",), peers=("dense", "dense-pairwise")),

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from fastgat.bench.case import BATCH_SIZE, EDGE_DIM, IN_FEATURES, LAYER_WORKLOADS, Case
+from fastgat.bench.case import BATCH_SIZE, IN_FEATURES, LAYER_WORKLOADS, Case
 
 MISSING = "-"
 # Threads wait for each other, so even this share of lost CPU time can double a short call.
@@ -24,12 +24,12 @@ WORKLOAD_TITLES = {
 
 def title(case: Case) -> str:
     """Everything about a case but its graph and shape."""
-    parts = [f"{'GAT' if case.score == 'gat' else 'GATv2'} {WORKLOAD_TITLES[case.workload]}", case.dtype]
+    parts = [f"{case.spec.title} {WORKLOAD_TITLES[case.workload]}", case.dtype]
     if case.dropout:
         parts.append(f"dropout {case.dropout:g}")
     if case.edge_terms:
-        on_layer = case.workload in LAYER_WORKLOADS
-        parts.append(f"{EDGE_DIM} edge features" if on_layer else "edge_bias and edge_weight")
+        are_features = case.workload in LAYER_WORKLOADS or "edge_attr" in case.spec.edge_terms
+        parts.append(f"{case.edge_dim} edge features" if are_features else " and ".join(case.spec.edge_terms))
     if case.drop_in:
         parts.append(f"fastgat.compat.{case.drop_in}")
     return ", ".join(parts)

@@ -1,12 +1,13 @@
 """What all workloads share: seeded inputs for a case, and the step that each contender runs on them."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from fastgat.bench.case import EDGE_DIM, IN_FEATURES, Case
+from fastgat.bench.case import Case
 from fastgat.bench.contenders.base import Contender, Skipped
 from fastgat.bench.machine import require_memory
 
@@ -54,34 +55,25 @@ class Workload:
         values = scale * torch.randn(shape, dtype=torch.float32, generator=self._generator)
         return values.to(self._precision).to(self.case.device, self.case.torch_dtype)
 
-    def _operator_inputs(self, *lead: int) -> dict[str, Tensor]:
-        """The positional tensors of `gat_attention` or `gatv2_attention`, by name."""
-        heads, dim = self.case.heads, self.case.dim
-        if self.case.score == "gat":
-            return {
-                "value": self._random(*lead, heads, dim),
-                "score_src": self._random(*lead, heads),
-                "score_dst": self._random(*lead, heads),
-            }
-        return {
-            "x_src": self._random(*lead, heads, dim),
-            "x_dst": self._random(*lead, heads, dim),
-            "att": self._random(heads, dim, scale=dim**-0.5),
-        }
+    def _tensors(self, shapes: Mapping[str, str]) -> dict[str, Tensor]:
+        """Features of unit variance, and weights that keep it so in a product over their last axis."""
+        tensors = {}
+        for name, letters in shapes.items():
+            shape = self.case.shape(letters)
+            # The tensor, its gradient, and the draw from which it is made.
+            self._require(3 * math.prod(shape), f"{name} of shape {list(shape)}")
+            tensors[name] = self._random(*shape, scale=1.0 if letters[0] in "NE" else shape[-1] ** -0.5)
+        return tensors
+
+    def _operator_inputs(self) -> dict[str, Tensor]:
+        return self._tensors(self.case.spec.inputs)
+
+    def _edge_terms(self) -> dict[str, Tensor]:
+        return self._tensors(self.case.spec.edge_terms if self.case.edge_terms else {})
 
     def _layer_weights(self) -> dict[str, Tensor]:
-        case = self.case
-        width = case.heads * case.dim
-        projections = (
-            {"src": IN_FEATURES} if case.score == "gat" else {"src": IN_FEATURES, "dst": IN_FEATURES}
-        )
-        vectors = ["att_src", "att_dst"] if case.score == "gat" else ["att"]
-        if case.edge_terms:
-            projections["edge"] = EDGE_DIM
-            vectors += ["att_edge"] if case.score == "gat" else []
-        weights = {name: self._random(width, size, scale=size**-0.5) for name, size in projections.items()}
-        weights |= {name: self._random(case.heads, case.dim, scale=case.dim**-0.5) for name in vectors}
-        return weights
+        spec = self.case.spec
+        return self._tensors({**spec.weights, **(spec.edge_weights if self.case.edge_terms else {})})
 
     def _require(self, elements: int, what: str) -> None:
         try:

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastgat.bench.case import BATCH_SIZE, EDGE_DIM, IN_FEATURES, Case
+from fastgat.bench.case import BATCH_SIZE, IN_FEATURES, Case
 from fastgat.bench.contenders import CONTENDERS, OURS
 from fastgat.bench.contenders.base import Contender
 from fastgat.bench.dense_workloads import DenseLayer, DenseOperator
@@ -30,9 +30,7 @@ class Operator(_OnGraph):
         super().__init__(case, precision)
         nodes, heads, dim = case.num_nodes, case.heads, case.dim
         self.edge_index = sort_by_target(add_loops(self.edge_index, nodes), nodes)
-        self.tensors = self._operator_inputs(nodes)
-        terms = ("edge_bias", "edge_weight") if case.edge_terms else ()
-        self.edge_terms = {name: self._random(self.edge_index.shape[1], heads) for name in terms}
+        self.tensors, self.edge_terms = self._operator_inputs(), self._edge_terms()
         self.upstream = self._random(nodes, heads, dim)
 
     def _attention(self, contender: Contender) -> Callable[..., Tensor]:
@@ -62,9 +60,12 @@ class Operator(_OnGraph):
 class Projected(Operator):
     """GAT's operator with the making of its scores, for a peer that cannot be handed scores."""
 
-    def _operator_inputs(self, *lead: int) -> dict[str, Tensor]:
+    def _operator_inputs(self) -> dict[str, Tensor]:
         heads, dim = self.case.heads, self.case.dim
-        return {"value": self._random(*lead, heads, dim), "att": self._random(2, heads, dim, scale=dim**-0.5)}
+        return {
+            "value": self._random(self.case.num_nodes, heads, dim),
+            "att": self._random(2, heads, dim, scale=dim**-0.5),
+        }
 
     def _attention(self, contender: Contender) -> Callable[..., Tensor]:
         return contender.projected_operator(self.case, self.edge_index)
@@ -77,7 +78,7 @@ class Layer(_OnGraph):
         super().__init__(case, precision)
         self.weights = self._layer_weights()
         self.x = self._random(case.num_nodes, IN_FEATURES).requires_grad_()
-        self.edge_attr = self._random(self.edge_index.shape[1], EDGE_DIM) if case.edge_terms else None
+        self.edge_attr = self._random(self.edge_index.shape[1], case.edge_dim) if case.edge_dim else None
         self.upstream = self._random(case.num_nodes, case.heads * case.dim)
 
     def _step(self, contender: Contender) -> Step:

@@ -7,6 +7,7 @@ examples:
   fastgat bench                                    one layer on a synthetic citation graph
   fastgat bench cora.npz --workload train --heads 8 --dropout 0.6 --peers dense
   fastgat bench pubmed.npz --workload operator --heads 8 --dim 32 --peers all
+  fastgat bench pubmed.npz --workload operator --score dot --edge-terms
   fastgat bench --workload dense --batch 32 --nodes 207 --density 0.3 --heads 4 --dim 16
   fastgat bench --workload dense --batch 1 --nodes 100000 --density all
 """
@@ -16,10 +17,11 @@ import sys
 
 from fastgat.bench import report
 from fastgat.bench.agreement import Mismatch
-from fastgat.bench.case import DTYPES, SCORES, WORKLOADS, Case, Pairs
+from fastgat.bench.case import DTYPES, WORKLOADS, Case, Pairs
 from fastgat.bench.cell import Cell, measure
 from fastgat.bench.contenders import CHOICES, select
 from fastgat.bench.machine import describe
+from fastgat.bench.scores import SCORES
 from fastgat.cli import arguments
 from fastgat.cli.output import print_json, print_table, progress
 
@@ -51,7 +53,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--edge-terms",
         action="store_true",
-        help="give an operator edge_bias and edge_weight, and a layer edge features",
+        help="edge features for a layer or the dot score; edge_bias and edge_weight for other operators",
     )
     add(
         "--peers",

@@ -9,6 +9,7 @@ from fastgat.bench.case import Case, Pairs
 from fastgat.bench.cell import measure
 from fastgat.bench.contenders import plain
 from fastgat.bench.contenders.fused import Fused
+from fastgat.bench.scores import SCORES
 from fastgat.bench.workloads import make_workload
 from fastgat.cli import main
 
@@ -25,15 +26,16 @@ def assert_agree(case, *names):
 
 
 @pytest.mark.parametrize("density", [0.0, 0.3, None])
-@pytest.mark.parametrize("score", ["gat", "gatv2"])
+@pytest.mark.parametrize("score", SCORES)
 @pytest.mark.parametrize("edge_terms", [False, True])
 def test_the_plain_operator_agrees(density, score, edge_terms):
     assert_agree(small(density, score=score, edge_terms=edge_terms), "plain")
 
 
-def test_the_form_that_is_compiled_agrees(monkeypatch):
+@pytest.mark.parametrize("score", ["gatv2", "dot"])
+def test_the_form_that_is_compiled_agrees(monkeypatch, score):
     monkeypatch.setattr(plain, "compile_for", lambda function, case: function)
-    assert_agree(small(score="gatv2"), "plain-compiled")
+    assert_agree(small(score=score), "plain-compiled")
 
 
 @pytest.mark.parametrize("density", [0.3, None])

@@ -13,13 +13,14 @@ import torch
 
 from fastgat.backends import selection
 from fastgat.bench.agreement import Mismatch
-from fastgat.bench.case import SCORES, Case
+from fastgat.bench.case import Case
 from fastgat.bench.cell import Cell, Entry
 from fastgat.bench.contenders import CONTENDERS
 from fastgat.bench.contenders.base import Skipped
 from fastgat.bench.contenders.floor import bytes_moved
 from fastgat.bench.contenders.fused import Fused
 from fastgat.bench.gpu import isolated, measure, plan, replay, run, table
+from fastgat.bench.scores import SCORES
 from fastgat.bench.workload import Step
 from fastgat.bench.workloads import make_workload
 from tests.bench.faulty_peers import Faulty
@@ -46,7 +47,7 @@ def plant_error(monkeypatch, where):
     def wrong(self, case, edge_index):
         attend = operator(self, case, edge_index)
         factor = 1.01 if where(case) and selection.select("cpu") != "reference" else 1
-        return lambda *tensors: factor * attend(*tensors)
+        return lambda *tensors, **terms: factor * attend(*tensors, **terms)
 
     monkeypatch.setattr(Fused, "operator", wrong)
 
@@ -133,11 +134,13 @@ def test_the_table_gives_each_peers_means_and_the_share_of_bandwidth():
     assert table.bandwidth_share(cells[0], 4 * bytes_moved(TINY)) == 0.25
 
 
+@pytest.mark.parametrize("edge_terms", [False, True])
 @pytest.mark.parametrize("score", SCORES)
-def test_the_bytes_that_must_move_are_those_of_the_steps_tensors(score):
-    case = replace(TINY, score=score)
+def test_the_bytes_that_must_move_are_those_of_the_steps_tensors(score, edge_terms):
+    case = replace(TINY, score=score, edge_terms=edge_terms)
     workload = make_workload(case)
-    inputs = sum(tensor.nbytes for name, tensor in workload.tensors.items() if name != "att")
+    tensors = workload.tensors | workload.edge_terms
+    inputs = sum(tensor.nbytes for name, tensor in tensors.items() if name not in ("att", "edge_matrix"))
     graph = 4 * (workload.edge_index.shape[1] + 19)
     assert bytes_moved(case) == 3 * inputs + 2 * workload.upstream.nbytes + 2 * graph
 

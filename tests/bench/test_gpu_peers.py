@@ -16,10 +16,11 @@ from fastgat.bench.workloads import make_workload
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
 @pytest.mark.parametrize("workload", ["operator", "dense"])
-def test_flex_attention_computes_the_same_output(graph_file, monkeypatch, workload):
+@pytest.mark.parametrize("score", ["gat", "dot"])
+def test_flex_attention_computes_the_same_output(graph_file, monkeypatch, workload, score):
     monkeypatch.setattr(flex, "compile_for", lambda function, case: function)
     place = {"pairs": Pairs(3, 37, 0.3)} if workload == "dense" else {"path": graph_file}
-    case = Case(workload=workload, heads=2, dim=5, dtype="float64", **place)
+    case = Case(workload=workload, score=score, heads=2, dim=5, dtype="float64", **place)
     inputs = make_workload(case)
 
     def output(contender):
@@ -38,7 +39,7 @@ def at(address, *shape, dtype=torch.float32):
 
 
 class Library:
-    """The four calls as cudnn_gnn_ops.h describes them, in PyTorch on the memory that they are given."""
+    """The calls as cudnn_gnn_ops.h describes them, in PyTorch on the memory that they are given."""
 
     def cudnnGnnMhaGatForward(self, stream, graph, src, dst, edge, att, keep, out, scores, *sizes):
         width, edge_width, params, dtype = sizes
@@ -60,6 +61,19 @@ class Library:
         assert (edge, d_a, d_edge, workspaces) == (None, None, None, [None, None]) and d_scores and act
         return self.backward(1, graph, params, width, (src, dst, att), keep, d_out, (d_src, d_dst, d_att))
 
+    def cudnnGnnMhaSimpleForward(
+        self, stream, graph, key, query, value, edge, bias, weight, keep, out, *rest
+    ):
+        scores, width, scaled, params, dtype = rest
+        assert (bias, weight, scaled, dtype) == (None, None, 1, 0) and scores
+        return self.forward(0, graph, params, width, (key, query, value, edge), keep, out)
+
+    def cudnnGnnMhaSimpleBackward(self, stream, graph, d_out, key, query, value, edge, weight, scores, *rest):
+        keep, d_a, *targets, workspace, d_scores, d_bias, d_weight, width, scaled, params = rest[:-2]
+        assert (weight, d_a, workspace, d_bias, d_weight, scaled) == (*[None] * 5, 1) and scores and d_scores
+        inputs, targets = (key, query, value, edge), [target for target in targets if target]
+        return self.backward(0, graph, params, width, inputs, keep, d_out, targets)
+
     def forward(self, vectors, graph, params, width, inputs, keep, out):
         result, _ = self.attend(vectors, graph.contents, params.contents, width, inputs, keep)
         at(out, *result.shape).copy_(result)
@@ -75,21 +89,26 @@ class Library:
 
     @torch.enable_grad()
     def attend(self, vectors, graph, params, width, inputs, keep):
-        assert (graph.idxType, params.activation, params.concatHeads) == (4, 6, 1)
+        assert (graph.idxType, params.activation, params.concatHeads) == (4, 6 if vectors else 0, 1)
         nodes, heads = graph.nDstNodes, params.numHeads
         j = at(graph.cscIndices, graph.nIndices, dtype=torch.int32).long()
         i = torch.repeat_interleave(at(graph.cscOffsets, nodes + 1, dtype=torch.int32).diff().long())
-        src, dst, att = leaves = [
+        counts = (graph.nSrcNodes, nodes, vectors) if vectors else (nodes, nodes, nodes, len(j))
+        src, dst, third, *edge = leaves = [
             at(address, rows, heads, width // heads).clone().requires_grad_()
-            for address, rows in zip(inputs, (graph.nSrcNodes, nodes, vectors), strict=True)
+            for address, rows in zip(inputs, counts, strict=True)
+            if address
         ]
+        message = src[j] if vectors else third[j] + sum(edge)
         if vectors == 2:
-            e = F.leaky_relu((src[j] * att[0] + dst[i] * att[1]).sum(-1), params.activationAlpha)
+            e = F.leaky_relu((src[j] * third[0] + dst[i] * third[1]).sum(-1), params.activationAlpha)
+        elif vectors == 1:
+            e = (F.leaky_relu(src[j] + dst[i], params.activationAlpha) * third[0]).sum(-1)
         else:
-            e = (F.leaky_relu(src[j] + dst[i], params.activationAlpha) * att[0]).sum(-1)
+            e = ((src[j] + sum(edge)) * dst[i]).sum(-1) / math.sqrt(width // heads)
         weight, total = softmax_parts(e, i, nodes)
         weight = weight / total[i] * (at(keep, heads, len(j)).T if keep else 1)
-        return torch.zeros_like(dst).index_add(0, i, weight.unsqueeze(-1) * src[j]), leaves
+        return torch.zeros_like(dst).index_add(0, i, weight.unsqueeze(-1) * message), leaves
 
 
 @pytest.fixture
@@ -102,10 +121,19 @@ def library(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("score", "workload"), [("gat", "projected"), ("gat", "layer"), ("gatv2", "operator"), ("gatv2", "layer")]
+    ("score", "workload", "edge_terms"),
+    [
+        ("gat", "projected", False),
+        ("gatv2", "operator", False),
+        ("dot", "operator", False),
+        ("dot", "operator", True),
+        *((score, "layer", False) for score in ("gat", "gatv2", "dot")),
+    ],
 )
-def test_cudnn_is_handed_the_problem_that_fastgat_solves(library, graph_file, score, workload):
-    case = Case(path=graph_file, workload=workload, score=score, heads=3, dim=5, dropout=0.5)
+def test_cudnn_is_handed_the_problem_that_fastgat_solves(library, graph_file, score, workload, edge_terms):
+    case = Case(
+        path=graph_file, workload=workload, score=score, edge_terms=edge_terms, heads=3, dim=5, dropout=0.5
+    )
     step, error = Contest(case).enter("cudnn")
     assert error < 1e-5
     assert not torch.equal(step.once()["output"], step.once()["output"])

@@ -9,6 +9,7 @@ from fastgat.bench.case import Case
 from fastgat.bench.cell import Contest
 from fastgat.bench.contenders import CONTENDERS
 from fastgat.bench.contenders.base import Skipped
+from fastgat.bench.scores import SCORES
 from fastgat.bench.workloads import make_workload
 from fastgat.graph import cache
 from tests.compat.twins import kernel_calls
@@ -30,7 +31,7 @@ def once(name, **parameters):
 
 
 @pytest.mark.parametrize("edge_terms", [False, True])
-@pytest.mark.parametrize("score", ["gat", "gatv2"])
+@pytest.mark.parametrize("score", SCORES)
 @pytest.mark.parametrize("workload", ["operator", "forward", "layer", "cold"])
 @pytest.mark.parametrize("name", ["pyg", "dgl"])
 def test_peers_compute_what_fastgat_does(graph_file, name, workload, score, edge_terms):
@@ -67,6 +68,11 @@ def test_drop_ins_are_measured_against_the_stock_layers(collection_file, name, w
     assert error < 1e-12 and kernel_calls(stock.once()["output"]) == 0
 
 
+def test_the_transformer_layers_agree_on_batches(collection_file):
+    parameters = {"workload": "batches", "score": "dot", "edge_terms": True, "dtype": "float64"}
+    assert enter("pyg", path=collection_file, **parameters)[1] < 1e-12
+
+
 def test_each_batch_is_new_and_has_32_graphs(collection_file):
     step, _ = enter("fastgat", path=collection_file, workload="batches")
     cache.clear()
@@ -83,7 +89,7 @@ def test_plain_layers_compute_what_fastgat_does(graph_file, name, workload):
 
 
 @pytest.mark.parametrize("edge_terms", [False, True])
-@pytest.mark.parametrize("score", ["gat", "gatv2"])
+@pytest.mark.parametrize("score", SCORES)
 @pytest.mark.parametrize("workload", ["operator", "cold"])
 def test_pyg_compiles_into_one_graph(graph_file, monkeypatch, workload, score, edge_terms):
     graphs, compile = [], torch.compile
@@ -108,10 +114,11 @@ def test_pyg_compiles_into_one_graph(graph_file, monkeypatch, workload, score, e
         ("dense", "layer"),
     ],
 )
-@pytest.mark.parametrize("edge_terms", [False, True])
-def test_dropout_reaches_the_timed_step(graph_file, name, workload, edge_terms):
+@pytest.mark.parametrize(("score", "edge_terms"), [("gat", False), ("gat", True), ("dot", True)])
+def test_dropout_reaches_the_timed_step(graph_file, name, workload, score, edge_terms):
+    score = "gat" if name == "dense" else score
     edge_terms = edge_terms and workload == "operator"
-    step, _ = enter(name, path=graph_file, workload=workload, dropout=0.5, edge_terms=edge_terms)
+    step, _ = enter(name, path=graph_file, workload=workload, score=score, dropout=0.5, edge_terms=edge_terms)
     assert not torch.equal(step.once()["output"], step.once()["output"])
 
 
@@ -193,7 +200,8 @@ def test_the_graphbolt_stub_does_not_outlive_the_import(graph_file):
         ({"dropout": float("nan")}, "dropout must be"),
         ({"device": "gpu"}, "device must be"),
         ({"device": "cuda:99"}, "not available"),
-        ({"workload": "train", "score": "gatv2"}, "neither GATv2"),
+        ({"workload": "train", "score": "gatv2"}, "only GAT's score"),
+        ({"workload": "layer", "score": "dot", "drop_in": "dgl"}, "with the scores gat and gatv2"),
         ({"workload": "projected", "score": "gatv2"}, "is for GAT"),
         ({"workload": "batches"}, "needs a collection of graphs"),
         ({"workload": "layer", "drop_in": "jraph"}, "drop_in must be one of"),

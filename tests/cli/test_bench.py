@@ -42,7 +42,7 @@ def test_without_data_the_graph_is_labelled_synthetic(capsys):
 @pytest.mark.parametrize(
     ("words", "reason"),
     [
-        (["--score", "gatv2"], "the plain layer has neither"),
+        (["--score", "gatv2"], "the plain layer has only GAT's score"),
         (["--workload", "operator"], "it has no operator"),
     ],
 )

@@ -47,8 +47,7 @@ class Contender:
     def operator(self, case: Case, edge_index: Tensor) -> Callable[..., Tensor]:
         """Attention over `edge_index`, which has its loops and is sorted by target.
 
-        The result takes the positional tensors of `gat_attention` or `gatv2_attention`, and
-        `edge_bias` and `edge_weight` by keyword.
+        The result takes the score's `inputs`, and by keyword its `edge_terms` if the case has them.
         """
         raise NotImplementedError
 
@@ -81,7 +80,7 @@ def import_peer(name: str) -> Any:
 def load_weights(
     module: nn.Module, case: Case, weights: Mapping[str, Tensor], names: Mapping[str, str]
 ) -> list[nn.Parameter]:
-    """Move `module` to the case's device and dtype, give it `weights`, and return its parameters.
+    """Move `module` to the case's device and dtype, give it `weights`, and return those that it trains.
 
     `names` maps each weight to the module's name for it. The other parameters are biases, which
     libraries put in different places: they are computed, but set to zero.
@@ -93,7 +92,7 @@ def load_weights(
         for name, weight in weights.items():
             parameter = module.get_parameter(names[name])
             parameter.copy_(weight.view_as(parameter))
-    return list(module.parameters())
+    return [parameter for parameter in module.parameters() if parameter.requires_grad]
 
 
 def require_simple_graph(case: Case) -> None:

@@ -1,4 +1,4 @@
-"""cuDNN's `mha_gat` and `mha_gat_v2` as a contender."""
+"""cuDNN's `mha_gat`, `mha_gat_v2` and `mha_simple` as a contender."""
 
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
@@ -31,6 +31,7 @@ class _Use(NamedTuple):
 _USES = {
     "gat": _Use(("projected", "layer"), ("src",), ("att_src", "att_dst")),
     "gatv2": _Use(("operator", "forward", "layer"), ("src", "dst"), ("att",)),
+    "dot": _Use(("operator", "forward", "layer"), ("dst", "key", "src"), ()),
 }
 
 
@@ -40,12 +41,12 @@ class CuDNN(Contender):
     workloads = ("operator", "forward", "projected", "layer")
 
     def refusal(self, case: Case) -> str | None:
-        if case.score not in _USES:
-            return f"it has no call for the score {case.score}"
         if case.workload not in _USES[case.score].workloads:
             return "it makes the scores itself, so it is compared from projected features"
-        if case.edge_terms or case.dtype not in DATA_TYPES:
-            return "it is measured without edge terms, and has no float64"
+        if case.edge_terms and ("edge" not in SCORES[case.score].inputs or case.workload == "layer"):
+            return "it is measured with edge terms only as the dot product's operator"
+        if case.dtype not in DATA_TYPES:
+            return f"it has no {case.dtype}"
         if torch.device(case.device).type != "cuda":
             return "cuDNN runs only on a GPU"
         if find_library() is None:
@@ -53,7 +54,7 @@ class CuDNN(Contender):
         return None
 
     def footprint(self, case: Case) -> int:
-        return edge_bytes(case, messages=len(SCORES[case.score].messages), scores=10)
+        return edge_bytes(case, messages=len(SCORES[case.score].messages) + 2 * case.edge_terms, scores=10)
 
     def operator(self, case: Case, edge_index: Tensor) -> Callable[..., Tensor]:
         return Attention(case, edge_index)
@@ -63,14 +64,14 @@ class CuDNN(Contender):
     def layer(self, case: Case, weights: Mapping[str, Tensor]) -> Layer:
         use = _USES[case.score]
         matrices = [nn.Parameter(weights[name].clone()) for name in use.projections]
-        att = nn.Parameter(torch.stack([weights[name] for name in use.vectors]))
-        bias = nn.Parameter(att.new_zeros(case.heads * case.dim))
+        att = [nn.Parameter(torch.stack([weights[name] for name in use.vectors]))] if use.vectors else []
+        bias = nn.Parameter(matrices[0].new_zeros(case.heads * case.dim))
 
         def prepare(edge_index: Tensor, edge_attr: Tensor | None) -> tuple[Attention]:
             return (Attention(case, sort_by_target(add_loops(edge_index, case.num_nodes), case.num_nodes)),)
 
         return Layer(
-            lambda x, attend: attend(*(F.linear(x, matrix) for matrix in matrices), att).flatten(1) + bias,
-            [*matrices, att, bias],
+            lambda x, attend: attend(*(F.linear(x, matrix) for matrix in matrices), *att).flatten(1) + bias,
+            [*matrices, *att, bias],
             prepare,
         )

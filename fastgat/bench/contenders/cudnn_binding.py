@@ -12,16 +12,18 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from fastgat.bench.case import NEGATIVE_SLOPE, Case
+from fastgat.bench.case import Case
 from fastgat.bench.contenders.base import Skipped
+from fastgat.bench.scores import NEGATIVE_SLOPE
 
 LIBRARY = "libcudnn_ext.so.9"
 VARIABLE = "FASTGAT_CUDNN"
 DATA_TYPES = {"float32": 0, "float16": 2, "bfloat16": 9}  # cudnnDataType_t
 _INT32 = 4
-_LEAKY_RELU = 6  # cudnnGnnActivationOp_t
+_LINEAR, _LEAKY_RELU = 0, 6  # cudnnGnnActivationOp_t
 
 
 class CscGraph(ctypes.Structure):
@@ -45,13 +47,15 @@ class MhaParams(ctypes.Structure):
 class Score(NamedTuple):
     """A pair of calls. `forward` and `backward` name their arguments after the stream and the graph.
 
-    `d_x` is the gradient of `x`. `null` stands for what the benchmarks leave out: edge features, the
+    `d_x` is the gradient of `x`. `null` stands for what the benchmarks leave out: most edge terms, the
     attention's gradient, and the workspaces of the deterministic backward pass, which is not the default.
     """
 
     symbol: str
     activation: int
-    inputs: tuple[str, ...]  # the differentiable tensors, in the order of fastgat's operator
+    inputs: tuple[
+        str, ...
+    ]  # the differentiable tensors, in the order of fastgat's operator; `edge` may be missing
     messages: tuple[str, ...]  # the E×H×D tensors that forward saves
     forward: str
     backward: str
@@ -76,6 +80,16 @@ SCORES = {
         forward="src dst null att keep out scores activated width params dtype",
         backward="d_out src dst null att scores activated keep null d_src d_dst null d_att d_scores "
         "null null width params dtype dtype",
+    ),
+    # The `one` asks for scores scaled by D ** -0.5.
+    "dot": Score(
+        symbol="cudnnGnnMhaSimple",
+        activation=_LINEAR,
+        inputs=("query", "key", "value", "edge"),
+        messages=(),
+        forward="key query value edge null null keep out scores width one params dtype",
+        backward="d_out key query value edge null scores keep null d_key d_query d_value d_edge null "
+        "d_scores null null width one params dtype dtype",
     ),
 }
 
@@ -111,13 +125,18 @@ class Attention:
         )
         self._constants = {
             "null": None,
+            "edge": None,
+            "d_edge": None,
             "zero": 0,
+            "one": 1,
             "width": case.heads * case.dim,
             "params": ctypes.pointer(MhaParams(self.score.activation, NEGATIVE_SLOPE, case.heads, True)),
             "dtype": DATA_TYPES[case.dtype],
         }
 
-    def __call__(self, *inputs: Tensor) -> Tensor:
+    def __call__(self, *inputs: Tensor, **terms: Tensor) -> Tensor:
+        if terms:  # cuDNN takes edge features once they are as wide as the keys.
+            inputs += (F.linear(terms["edge_attr"], terms["edge_matrix"]),)
         return _Function.apply(self, *(tensor.contiguous() for tensor in inputs))
 
     def launch(self, direction: str, names: str, tensors: Mapping[str, Tensor | None]) -> None:
@@ -143,7 +162,8 @@ class _Function(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, attention: Attention, *inputs: Tensor) -> Tensor:
         case, score, edges, first = attention.case, attention.score, attention.edges, inputs[0]
-        saved: dict[str, Tensor | None] = dict(zip(score.inputs, inputs, strict=True))
+        ctx.inputs = score.inputs[: len(inputs)]
+        saved: dict[str, Tensor | None] = dict(zip(ctx.inputs, inputs, strict=True))
         saved |= {name: first.new_empty(edges, case.heads * case.dim) for name in score.messages}
         saved["scores"] = first.new_empty((2, case.heads, edges), dtype=torch.float32)
         saved["keep"] = None
@@ -161,6 +181,6 @@ class _Function(torch.autograd.Function):
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         score = ctx.attention.score
         tensors = dict(zip(ctx.names, ctx.saved_tensors, strict=True), d_out=d_out.contiguous())
-        tensors |= {f"d_{name}": torch.empty_like(tensors[name]) for name in (*score.inputs, "scores")}
+        tensors |= {f"d_{name}": torch.empty_like(tensors[name]) for name in (*ctx.inputs, "scores")}
         ctx.attention.launch("Backward", score.backward, tensors)
-        return None, *(tensors[f"d_{name}"] for name in score.inputs)
+        return None, *(tensors[f"d_{name}"] for name in ctx.inputs)

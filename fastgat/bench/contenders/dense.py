@@ -5,9 +5,10 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
-from fastgat.bench.case import IN_FEATURES, NEGATIVE_SLOPE, Case
+from fastgat.bench.case import IN_FEATURES, Case
 from fastgat.bench.contenders.base import Contender, Layer, Skipped, load_weights, require_simple_graph
 from fastgat.bench.edges import adjacency
+from fastgat.bench.scores import NEGATIVE_SLOPE
 from fastgat.testing import DenseGAT, DenseGATLayer
 
 
@@ -29,7 +30,7 @@ class Dense(Contender):
 
     def layer(self, case: Case, weights: Mapping[str, Tensor]) -> Layer:
         if case.score != "gat" or case.edge_terms:
-            raise Skipped("the plain layer has neither GATv2 nor edge terms")
+            raise Skipped("the plain layer has only GAT's score, and no edge terms")
         if not case.pairs:
             require_simple_graph(case)
         heads, parameters = [], []

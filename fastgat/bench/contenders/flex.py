@@ -7,10 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastgat.bench.case import NEGATIVE_SLOPE, Case
+from fastgat.bench.case import Case
 from fastgat.bench.contenders.base import Contender, import_peer, require_simple_graph
 from fastgat.bench.contenders.plain import compile_for
 from fastgat.bench.edges import adjacency
+from fastgat.bench.scores import NEGATIVE_SLOPE
 
 _MODULE = "torch.nn.attention.flex_attention"
 _MIN_WIDTH = 16  # of a factor in Triton's matrix product
@@ -18,14 +19,21 @@ _MIN_WIDTH = 16  # of a factor in Triton's matrix product
 _BYTES_FOR_A_PAIR = 12
 
 
-def _gat(value: Tensor, src: Tensor, dst: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _gat(value: Tensor, src: Tensor, dst: Tensor) -> tuple[Tensor, Tensor, Tensor, float]:
     # [dst, 1] · [1, src] = dst + src. Tensors read in `score_mod` would get their gradients by atomics.
     ones = torch.ones_like(src)
-    return torch.stack([dst, ones], -1), torch.stack([ones, src], -1), value
+    return torch.stack([dst, ones], -1), torch.stack([ones, src], -1), value, 1.0
 
 
-# For each score that is a function of a dot product: its query, key and value, and that function.
-_SCORES = {"gat": (_gat, lambda product: F.leaky_relu(product, NEGATIVE_SLOPE))}
+def _dot(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor, float]:
+    return query, key, value, query.shape[-1] ** -0.5
+
+
+# For each score that is a function of a dot product: its query, key, value and scale, and that function.
+_SCORES = {
+    "gat": (_gat, lambda product: F.leaky_relu(product, NEGATIVE_SLOPE)),
+    "dot": (_dot, lambda product: product),
+}
 
 
 class Flex(Contender):
@@ -35,7 +43,7 @@ class Flex(Contender):
 
     def refusal(self, case: Case) -> str | None:
         if case.score not in _SCORES or case.edge_terms or case.dropout:
-            return "it runs GAT without dropout or edge terms"
+            return "it runs GAT and the dot product, without dropout or edge terms"
         if torch.device(case.device).type != "cuda":
             return "FlexAttention has a backward pass only on a GPU"
         return None
@@ -69,8 +77,8 @@ def _attention(score: str) -> Callable[..., Tensor]:
             e = activate(product)
             return e if mask is None else torch.where(mask[b, i, j], e, -torch.inf)
 
-        query, key, value = factors(first, second, third)
-        out = flex_attention(_padded(query), _padded(key), _padded(value), score_mod, blocks, scale=1.0)
+        query, key, value, scale = factors(first, second, third)
+        out = flex_attention(_padded(query), _padded(key), _padded(value), score_mod, blocks, scale=scale)
         return out[..., : value.shape[-1]].transpose(1, 2)
 
     return attend

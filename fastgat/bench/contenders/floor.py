@@ -1,5 +1,6 @@
 """The floor: the cost of moving the data that a forward pass moves, with no attention computed."""
 
+import math
 from collections.abc import Callable
 
 import torch
@@ -8,9 +9,6 @@ from torch import Tensor
 
 from fastgat.bench.case import Case
 from fastgat.bench.contenders.base import Contender
-
-# For each score, the numbers that its operator takes for a node and a head of `dim` channels.
-_INPUT_WIDTH: dict[str, Callable[[int], int]] = {"gat": lambda dim: dim + 2, "gatv2": lambda dim: 2 * dim}
 
 
 class Floor(Contender):
@@ -27,9 +25,8 @@ class Floor(Contender):
 
         src, dst = edge_index.to(torch.int32)
         offsets = torch.searchsorted(dst, torch.arange(case.num_nodes, dtype=torch.int32), out_int32=True)
-        return lambda value, *scores, **edge_terms: F.embedding_bag(
-            src, value.flatten(1), offsets, mode="sum"
-        )
+        # The floor gathers one N×H×D tensor, whichever of them holds the values.
+        return lambda rows, *others, **edge_terms: F.embedding_bag(src, rows.flatten(1), offsets, mode="sum")
 
 
 def bytes_moved(case: Case) -> int:
@@ -38,9 +35,8 @@ def bytes_moved(case: Case) -> int:
     Forward reads every input and the graph, as 32-bit CSR, and writes the output. Backward reads them
     again, with the output's gradient, and writes a gradient for every input.
     """
-    inputs = case.num_nodes * case.heads * _INPUT_WIDTH[case.score](case.dim)
-    if case.edge_terms:
-        inputs += 2 * case.num_edges * case.heads
+    shapes = [*case.spec.inputs.values(), *(case.spec.edge_terms.values() if case.edge_terms else ())]
+    inputs = sum(math.prod(case.shape(letters)) for letters in shapes if letters[0] in "NE")
     size = case.torch_dtype.itemsize
     output = case.num_nodes * case.heads * case.dim
     one_pass = (inputs + output) * size + 4 * (case.num_edges + case.num_nodes)

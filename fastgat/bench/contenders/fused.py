@@ -7,17 +7,18 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from fastgat import Graph, gat_attention, gatv2_attention
-from fastgat.bench.case import EDGE_DIM, IN_FEATURES, NEGATIVE_SLOPE, WORKLOADS, Case
+from fastgat import Graph
+from fastgat.bench.case import IN_FEATURES, WORKLOADS, Case
 from fastgat.bench.contenders.base import Contender, Layer, Role, load_weights
 from fastgat.bench.contenders.dgl import DGL
 from fastgat.bench.contenders.pyg import PyG
+from fastgat.bench.scores import NEGATIVE_SLOPE
 from fastgat.compat import pygat
-from fastgat.nn import GraphAttention, GraphAttentionV2
 
 _PARAMETERS = {
     "src": "weight",
     "dst": "weight_dst",
+    "key": "weight_key",
     "edge": "weight_edge",
     "att": "att",
     "att_edge": "att_edge",
@@ -35,13 +36,11 @@ class Fused(Contender):
         return case.dropout
 
     def operator(self, case: Case, edge_index: Tensor) -> Callable[..., Tensor]:
-        attention: Callable[..., Tensor] = gat_attention if case.score == "gat" else gatv2_attention
         graph = Graph.from_edge_index(edge_index, case.num_nodes)
-        return partial(attention, graph=graph, negative_slope=NEGATIVE_SLOPE, dropout=self.dropout(case))
+        return partial(case.spec.operator, graph=graph, dropout=self.dropout(case))
 
     def dense_operator(self, case: Case) -> Callable[..., Tensor]:
-        attention: Callable[..., Tensor] = gat_attention if case.score == "gat" else gatv2_attention
-        attention = partial(attention, negative_slope=NEGATIVE_SLOPE, dropout=self.dropout(case))
+        attention = partial(case.spec.operator, dropout=self.dropout(case))
 
         def attend(
             first: Tensor, second: Tensor, third: Tensor, mask: Tensor | None, **terms: Tensor
@@ -55,15 +54,15 @@ class Fused(Contender):
     def layer(self, case: Case, weights: Mapping[str, Tensor]) -> Layer:
         if case.drop_in:
             return _DROP_INS[case.drop_in].layer(replace(case, dropout=self.dropout(case)), weights)
-        module = (GraphAttention if case.score == "gat" else GraphAttentionV2)(
+        module = case.spec.layer(
             IN_FEATURES,
             case.dim,
             case.heads,
             negative_slope=NEGATIVE_SLOPE,
             dropout=self.dropout(case),
-            edge_dim=EDGE_DIM if case.edge_terms else None,
+            edge_dim=case.edge_dim,
         )
-        if case.score == "gat":
+        if "att_src" in weights:  # GraphAttention keeps both vectors in one parameter.
             weights = dict(weights)
             weights["att"] = torch.stack([weights.pop("att_src"), weights.pop("att_dst")])
         return Layer(

@@ -8,12 +8,96 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastgat.bench.case import NEGATIVE_SLOPE, Case
+from fastgat.bench.case import Case
 from fastgat.bench.contenders.base import Contender
+from fastgat.bench.scores import NEGATIVE_SLOPE
+
+
+def _weights(
+    e: Tensor,
+    mask: Tensor | None,
+    dropout: float,
+    edge_bias: Tensor | None = None,
+    edge_weight: Tensor | None = None,
+) -> Tensor:
+    e = e if edge_bias is None else e + edge_bias.permute(2, 0, 1)
+    e = e if mask is None else e.where(mask.unsqueeze(1), -torch.inf)
+    a = F.dropout(e.softmax(-1), dropout)
+    return a if edge_weight is None else a * edge_weight.permute(2, 0, 1)
+
+
+def _sum(a: Tensor, value: Tensor) -> Tensor:
+    return (a @ value.transpose(1, 2)).transpose(1, 2)
+
+
+def _activated(src: Tensor, dst: Tensor) -> Tensor:
+    return F.leaky_relu_(_by_head(dst).unsqueeze(3) + _by_head(src).unsqueeze(2), NEGATIVE_SLOPE)
+
+
+def _gat(
+    compiled: bool,
+    dropout: float,
+    value: Tensor,
+    src: Tensor,
+    dst: Tensor,
+    mask: Tensor | None,
+    **terms: Tensor,
+) -> Tensor:
+    return _sum(_weights(_activated(src, dst), mask, dropout, **terms), value)
+
+
+def _gatv2(
+    compiled: bool,
+    dropout: float,
+    src: Tensor,
+    dst: Tensor,
+    att: Tensor,
+    mask: Tensor | None,
+    **terms: Tensor,
+) -> Tensor:
+    z = _activated(src, dst)
+    # The compiler can fuse a sum of products, but not a matrix product, which suits eager code.
+    if compiled:
+        e = (z * att[:, None, None]).sum(-1)
+    else:
+        e = (z.flatten(2, 3) @ att.unsqueeze(-1)).view(z.shape[:-1])
+    return _sum(_weights(e, mask, dropout, **terms), src)
+
+
+def _dot(
+    compiled: bool,
+    dropout: float,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    **terms: Tensor,
+) -> Tensor:
+    # Eager code gets torch's fused attention and the compiler the N×N form, so the faster of them counts.
+    if not (compiled or terms):
+        q, k, v = (tensor.transpose(1, 2) for tensor in (query, key, value))
+        allowed = None if mask is None else mask.unsqueeze(1)
+        return F.scaled_dot_product_attention(q, k, v, allowed, dropout).transpose(1, 2)
+    query = _by_head(query) * query.shape[-1] ** -0.5
+    e = query @ _by_head(key).mT
+    if not terms:
+        return _sum(_weights(e, mask, dropout), value)
+    # The matrix is applied at the nodes, which spares a tensor of D channels for each pair.
+    attr, matrix = terms["edge_attr"], terms["edge_matrix"].view(*value.shape[-2:], -1)
+    a = _weights(e + torch.einsum("bhif,ijf->bhij", query @ matrix, attr), mask, dropout)
+    return _sum(a, value) + (torch.einsum("bhij,ijf->bhif", a, attr) @ matrix.mT).transpose(1, 2)
+
+
+# For each score: its attention, and whether that makes a tensor of D channels for each pair.
+_SCORES: dict[str, tuple[Callable[..., Tensor], bool]] = {
+    "gat": (_gat, False),
+    "gatv2": (_gatv2, True),
+    "dot": (_dot, False),
+}
 
 
 class Plain(Contender):
-    """The N×N form of GAT and the N×N×C form of GATv2, eager or under `torch.compile`."""
+    """The N×N form of a score, or the N×N×C form of GATv2, eager or under `torch.compile`."""
 
     role = "peer"
     workloads = ("dense",)
@@ -23,37 +107,14 @@ class Plain(Contender):
         self.name = "plain-compiled" if compiled else "plain"
 
     def footprint(self, case: Case) -> int:
-        wide = 0 if case.score == "gat" else (2 if self.compiled else 3) * case.dim
+        wide = _SCORES[case.score][1] * (2 if self.compiled else 3) * case.dim
         per_pair = wide + 5 + 2 * bool(case.dropout) + 2 * case.edge_terms
         return per_pair * case.batch * case.heads * case.num_nodes**2 * case.torch_dtype.itemsize
 
     def dense_operator(self, case: Case) -> Callable[..., Tensor]:
-        def aggregate(
-            e: Tensor,
-            value: Tensor,
-            mask: Tensor | None,
-            edge_bias: Tensor | None = None,
-            edge_weight: Tensor | None = None,
-        ) -> Tensor:
-            e = e if edge_bias is None else e + edge_bias.permute(2, 0, 1)
-            e = e if mask is None else e.where(mask.unsqueeze(1), -torch.inf)
-            a = F.dropout(e.softmax(-1), case.dropout)
-            a = a if edge_weight is None else a * edge_weight.permute(2, 0, 1)
-            return (a @ value.transpose(1, 2)).transpose(1, 2)
-
-        def gat(value: Tensor, src: Tensor, dst: Tensor, mask: Tensor | None, **terms: Tensor) -> Tensor:
-            z = _by_head(dst).unsqueeze(3) + _by_head(src).unsqueeze(2)
-            return aggregate(F.leaky_relu_(z, NEGATIVE_SLOPE), value, mask, **terms)
-
-        def gatv2(src: Tensor, dst: Tensor, att: Tensor, mask: Tensor | None, **terms: Tensor) -> Tensor:
-            z = F.leaky_relu_(_by_head(dst).unsqueeze(3) + _by_head(src).unsqueeze(2), NEGATIVE_SLOPE)
-            # The compiler can fuse a sum of products, but not a matrix product, which suits eager code.
-            if self.compiled:
-                return aggregate((z * att[:, None, None]).sum(-1), src, mask, **terms)
-            return aggregate((z.flatten(2, 3) @ att.unsqueeze(-1)).view(z.shape[:-1]), src, mask, **terms)
-
-        attend: Callable[..., Tensor] = gat if case.score == "gat" else gatv2
-        return compile_for(attend, case) if self.compiled else attend
+        attend = _SCORES[case.score][0]
+        attend = compile_for(attend, case) if self.compiled else attend
+        return functools.partial(attend, self.compiled, case.dropout)
 
 
 def _by_head(tensor: Tensor) -> Tensor:

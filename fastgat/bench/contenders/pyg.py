@@ -1,24 +1,95 @@
 """PyTorch Geometric as a contender, eager or under `torch.compile`."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastgat.bench.case import EDGE_DIM, IN_FEATURES, LAYER_WORKLOADS, NEGATIVE_SLOPE, Case
+from fastgat.bench.case import IN_FEATURES, LAYER_WORKLOADS, Case
 from fastgat.bench.contenders.base import Contender, Layer, edge_bytes, import_peer, load_weights
+from fastgat.bench.scores import NEGATIVE_SLOPE
 
-_PARAMETERS = {
-    "gat": {
-        "src": "lin.weight",
-        "att_src": "att_src",
-        "att_dst": "att_dst",
-        "edge": "lin_edge.weight",
-        "att_edge": "att_edge",
-    },
-    "gatv2": {"src": "lin_l.weight", "dst": "lin_r.weight", "att": "att", "edge": "lin_edge.weight"},
+
+# An operator makes the calls that its layer makes between the projections and the bias.
+def _gat(conv: Any, edge_index: Tensor, value: Tensor, src: Tensor, dst: Tensor, **terms: Tensor) -> Tensor:
+    if terms:
+        alpha = _with_edge_terms(conv, edge_index, _activated(edge_index, src, dst), len(value), **terms)
+    else:
+        alpha = conv.edge_updater(edge_index, alpha=(src, dst), edge_attr=None, size=None)
+    return conv.propagate(edge_index, x=(value, value), alpha=alpha, size=None)
+
+
+def _gatv2(conv: Any, edge_index: Tensor, src: Tensor, dst: Tensor, att: Tensor, **terms: Tensor) -> Tensor:
+    if terms:
+        score = (_activated(edge_index, src, dst) * att).sum(dim=-1)
+        alpha = _with_edge_terms(conv, edge_index, score, len(dst), **terms)
+    else:
+        conv.att = att
+        alpha = conv.edge_updater(edge_index, x=(src, dst), edge_attr=None)
+    return conv.propagate(edge_index, x=(src, dst), alpha=alpha)
+
+
+def _dot(conv: Any, edge_index: Tensor, query: Tensor, key: Tensor, value: Tensor, **terms: Tensor) -> Tensor:
+    if terms:
+        conv.lin_edge.weight = terms["edge_matrix"]
+    out = conv.propagate(edge_index, query=query, key=key, value=value, edge_attr=terms.get("edge_attr"))
+    conv._alpha = None  # The message function leaves its weights there, and the layer drops them.
+    return out
+
+
+def _activated(edge_index: Tensor, src: Tensor, dst: Tensor) -> Tensor:
+    return F.leaky_relu(
+        src.index_select(0, edge_index[0]) + dst.index_select(0, edge_index[1]), NEGATIVE_SLOPE
+    )
+
+
+def _with_edge_terms(
+    conv: Any, edge_index: Tensor, score: Tensor, nodes: int, edge_bias: Tensor, edge_weight: Tensor
+) -> Tensor:
+    """PyG's layers take no bias or weight for an edge, so this spells out their steps around the two."""
+    from torch_geometric.utils import softmax
+
+    return F.dropout(softmax(score + edge_bias, edge_index[1], None, nodes), conv.dropout) * edge_weight
+
+
+class _Score(NamedTuple):
+    layer: str
+    options: Mapping[str, Any]
+    adds_loops: bool  # whether the layer can add them itself
+    parameters: Mapping[str, str]
+    operator: Callable[..., Tensor]
+    messages: int  # the E×H×D tensors at the peak of an eager step
+
+
+_SLOPE = {"negative_slope": NEGATIVE_SLOPE}
+_SCORES = {
+    "gat": _Score(
+        layer="GATConv",
+        options=_SLOPE,
+        adds_loops=True,
+        parameters={"src": "lin.weight", "att_src": "att_src", "att_dst": "att_dst", "att_edge": "att_edge"},
+        operator=_gat,
+        messages=4,
+    ),
+    "gatv2": _Score(
+        layer="GATv2Conv",
+        options=_SLOPE,
+        adds_loops=True,
+        parameters={"src": "lin_l.weight", "dst": "lin_r.weight", "att": "att"},
+        operator=_gatv2,
+        messages=6,
+    ),
+    "dot": _Score(
+        layer="TransformerConv",
+        options={"root_weight": False},
+        adds_loops=False,
+        parameters={"dst": "lin_query.weight", "key": "lin_key.weight", "src": "lin_value.weight"},
+        operator=_dot,
+        messages=7,
+    ),
 }
 
 
@@ -39,74 +110,55 @@ class PyG(Contender):
         self.name = "pyg-compiled" if compiled else "pyg"
 
     def footprint(self, case: Case) -> int:
-        eager = (4 if case.score == "gat" else 6) + (case.edge_terms and case.workload in LAYER_WORKLOADS)
+        eager = _SCORES[case.score].messages + (case.edge_terms and case.workload in LAYER_WORKLOADS)
         messages = eager / 2 if self.compiled or case.workload == "forward" else eager
         return edge_bytes(case, messages=messages + (case.workload == "forward"), scores=8)
 
     def operator(self, case: Case, edge_index: Tensor) -> Callable[..., Tensor]:
         conv = self._conv(case)
-        softmax = import_peer("torch_geometric.utils").softmax
-        src, dst = edge_index
-        num_nodes = case.num_nodes
-
-        # The two calls that GATConv and GATv2Conv make between their projections and their bias.
-        def gat(value: Tensor, score_src: Tensor, score_dst: Tensor) -> Tensor:
-            alpha = conv.edge_updater(edge_index, alpha=(score_src, score_dst), edge_attr=None, size=None)
-            return conv.propagate(edge_index, x=(value, value), alpha=alpha, size=None)
-
-        def gatv2(x_src: Tensor, x_dst: Tensor) -> Tensor:
-            alpha = conv.edge_updater(edge_index, x=(x_src, x_dst), edge_attr=None)
-            return conv.propagate(edge_index, x=(x_src, x_dst), alpha=alpha)
-
-        # PyG's layers take no bias or weight for an edge, so this spells out their steps around the two.
-        def with_edge_terms(value: Tensor, *rest: Tensor, edge_bias: Tensor, edge_weight: Tensor) -> Tensor:
-            at_src, at_dst = rest if case.score == "gat" else (value, rest[0])
-            score = F.leaky_relu(at_src.index_select(0, src) + at_dst.index_select(0, dst), NEGATIVE_SLOPE)
-            if case.score == "gatv2":
-                score = (score * rest[1]).sum(dim=-1)
-            alpha = F.dropout(softmax(score + edge_bias, dst, None, num_nodes), case.dropout) * edge_weight
-            return conv.propagate(edge_index, x=(value, value), alpha=alpha)
-
-        if case.edge_terms:
-            return self._finish(with_edge_terms)
-        if case.score == "gat":
-            return self._finish(gat)
-
-        # GATv2Conv reads its attention vector from the module, so the workload's tensor goes there.
-        del conv.att
-        attend = self._finish(gatv2)
-
-        def with_att(x_src: Tensor, x_dst: Tensor, att: Tensor) -> Tensor:
-            conv.att = att
-            return attend(x_src, x_dst)
-
-        return with_att
+        # The operator puts the workload's tensors where the layer reads its parameters.
+        for module in conv.modules():
+            for name in dict(module.named_parameters(recurse=False)):
+                delattr(module, name)
+        return partial(self._finish(_SCORES[case.score].operator), conv, edge_index)
 
     def layer(self, case: Case, weights: Mapping[str, Tensor]) -> Layer:
         conv = self._conv(case)
-        parameters = load_weights(conv, case, weights, _PARAMETERS[case.score])
+        if hasattr(conv, "lin_skip"):  # TransformerConv has this even without its root weight.
+            conv.lin_skip.requires_grad_(False)
+        names = {**_SCORES[case.score].parameters, "edge": "lin_edge.weight"}
+        parameters = load_weights(conv, case, weights, names)
         utils = import_peer("torch_geometric.utils")
 
-        def prepare(edge_index: Tensor, edge_attr: Tensor | None) -> tuple[Tensor, Tensor | None]:
-            if conv.add_self_loops:
+        def with_loops(
+            edge_index: Tensor, edge_attr: Tensor | None, nodes: int
+        ) -> tuple[Tensor, Tensor | None]:
+            if getattr(conv, "add_self_loops", False):
                 return edge_index, edge_attr
             edges = utils.remove_self_loops(edge_index, edge_attr)
-            return utils.add_self_loops(*edges, fill_value=conv.fill_value, num_nodes=case.num_nodes)
+            return utils.add_self_loops(*edges, fill_value="mean", num_nodes=nodes)
 
-        return Layer(self._finish(conv), parameters, prepare)
+        if case.workload == "batches":  # Only the features tell how many nodes a batch has.
+            return Layer(
+                lambda x, index, attr: conv(x, *with_loops(index, attr, len(x))),
+                parameters,
+                lambda *edges: edges,
+            )
+        return Layer(self._finish(conv), parameters, partial(with_loops, nodes=case.num_nodes))
 
     def _conv(self, case: Case) -> Any:
         import_peer("torch_geometric")
-        layers = import_peer(self.module)
-        return (layers.GATConv if case.score == "gat" else layers.GATv2Conv)(
+        score = _SCORES[case.score]
+        # Removing loops gives a tensor of unknown size, which would break the compiled graph.
+        loops = {"add_self_loops": not self.compiled} if score.adds_loops else {}
+        return getattr(import_peer(self.module), score.layer)(
             IN_FEATURES,
             case.dim,
             case.heads,
-            negative_slope=NEGATIVE_SLOPE,
             dropout=case.dropout,
-            # Removing loops gives a tensor of unknown size, which would break the compiled graph.
-            add_self_loops=not self.compiled,
-            edge_dim=EDGE_DIM if case.edge_terms else None,
+            edge_dim=case.edge_dim,
+            **score.options,
+            **loops,
         )
 
     def _finish(self, function: Callable[..., Tensor]) -> Callable[..., Tensor]:

@@ -4,8 +4,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from fastgat.backends import selection
-from fastgat.bench.case import SCORES, Case
+from fastgat.bench.case import Case
 from fastgat.bench.presets import PRESETS, Preset
+from fastgat.bench.scores import SCORES
 
 # A generated graph with about the nodes and the mean degree of each real one.
 _STAND_INS = {
@@ -21,7 +22,7 @@ _NARROW, _WIDE = ((8, 8),), ((8, 32),)
 
 _SUITE = Preset(workloads=("operator",))
 # Low degree, high degree, and hubs of 60 times the mean degree.
-_QUICK = replace(_SUITE, graphs=("pubmed", "tolokers", "blogcatalog"), scores=SCORES)
+_QUICK = replace(_SUITE, graphs=("pubmed", "tolokers", "blogcatalog"), scores=tuple(SCORES))
 # Triton's dense tiles have options of their own, and halves a register limit of their own.
 _DENSE = replace(PRESETS["dense"], densities=(0.3,))
 _QUICK_TILES = (
@@ -31,11 +32,13 @@ _QUICK_TILES = (
 _TABLE = (
     *(replace(_SUITE, scores=(score,)) for score in SCORES),
     replace(_SUITE, workloads=("projected",)),
+    replace(PRESETS["dot-edges"], shapes=_WIDE),
     replace(_SUITE, dtypes=("bfloat16",), shapes=_WIDE),
     replace(_SUITE, dropouts=(0.6,), shapes=_NARROW),
     replace(_DENSE, sizes=_DENSE.sizes[1:]),
-    replace(_SUITE, workloads=("layer",), scores=SCORES, shapes=_NARROW),
+    replace(_SUITE, workloads=("layer",), scores=tuple(SCORES), shapes=_NARROW),
     replace(_DENSE, sizes=_DENSE.sizes[-1:], dtypes=("bfloat16",)),
+    replace(_DENSE, sizes=_DENSE.sizes[-1:], scores=("dot",)),
     replace(_SUITE, graphs=("ogbn_arxiv", "ogbl_ddi")),
     replace(PRESETS["odd"], graphs=("amazon_photo",)),
 )
