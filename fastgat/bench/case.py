@@ -113,12 +113,11 @@ class Case:
     def shape(self, letters: str) -> tuple[int, ...]:
         """The sizes of a shape in the notation of `scores`. A dense case's samples share edge terms."""
         nodes = self.num_nodes
+        rows: tuple[int, ...] = ()
         if letters[0] == "N":
             rows = (self.batch, nodes) if self.pairs else (nodes,)
         elif letters[0] == "E":
             rows = (nodes, nodes) if self.pairs else (self.num_edges,)
-        else:
-            rows = ()
         sizes = {
             "H": self.heads,
             "D": self.dim,

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -88,12 +88,12 @@ def _dot(
     return _sum(a, value) + (torch.einsum("bhij,ijf->bhif", a, attr) @ matrix.mT).transpose(1, 2)
 
 
-# For each score: its attention, and whether that makes a tensor of D channels for each pair.
-_SCORES: dict[str, tuple[Callable[..., Tensor], bool]] = {
-    "gat": (_gat, False),
-    "gatv2": (_gatv2, True),
-    "dot": (_dot, False),
-}
+class _Score(NamedTuple):
+    attend: Callable[..., Tensor]
+    is_wide: bool = False  # whether it makes a tensor of D channels for each pair
+
+
+_SCORES = {"gat": _Score(_gat), "gatv2": _Score(_gatv2, is_wide=True), "dot": _Score(_dot)}
 
 
 class Plain(Contender):
@@ -107,12 +107,12 @@ class Plain(Contender):
         self.name = "plain-compiled" if compiled else "plain"
 
     def footprint(self, case: Case) -> int:
-        wide = _SCORES[case.score][1] * (2 if self.compiled else 3) * case.dim
+        wide = _SCORES[case.score].is_wide * (2 if self.compiled else 3) * case.dim
         per_pair = wide + 5 + 2 * bool(case.dropout) + 2 * case.edge_terms
         return per_pair * case.batch * case.heads * case.num_nodes**2 * case.torch_dtype.itemsize
 
     def dense_operator(self, case: Case) -> Callable[..., Tensor]:
-        attend = _SCORES[case.score][0]
+        attend = _SCORES[case.score].attend
         attend = compile_for(attend, case) if self.compiled else attend
         return functools.partial(attend, self.compiled, case.dropout)
 
