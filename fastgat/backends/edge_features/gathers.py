@@ -6,6 +6,7 @@ That takes a few E×H tensors of scratch, and reads `edge_attr` once for each he
 
 import dataclasses
 import functools
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -14,8 +15,7 @@ from fastgat.backends import memory
 from fastgat.backends.interface import Backend, Call, Gather, Inputs, Kernels
 
 
-@functools.cache
-def by_gathers(kernels: Kernels, backend: Backend) -> Kernels:
+def _by_gathers(kernels: Kernels, backend: Backend) -> Kernels:
     def forward(call: Call, out: Tensor) -> None:
         features = _Features(call, backend)
         call = features.as_bias(call)
@@ -39,6 +39,10 @@ def by_gathers(kernels: Kernels, backend: Backend) -> Kernels:
             features.spread(grads.edge_attr, (d_bias, query), (_attention(kernels, call, features), d_sums))
 
     return dataclasses.replace(kernels, forward=forward, weights=weights, backward=backward)
+
+
+# A backend is a module, and so hashable, though its protocol does not say so.
+by_gathers: Callable[..., Kernels] = functools.cache(_by_gathers)
 
 
 def _attention(kernels: Kernels, call: Call, features: "_Features") -> Tensor:
