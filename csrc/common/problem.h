@@ -105,7 +105,6 @@ struct Problem {
   DropoutRule dropout;
 
   FASTGAT_INLINE bool has_channels() const { return channels > 0; }
-  FASTGAT_INLINE bool is_v2() const { return channels > 0; }
 };
 
 struct Gradients {

@@ -17,19 +17,16 @@ bool is_worth_keeping_dots(int64_t head_bytes, int64_t edges, int64_t targets) {
   return edges > 0 && head_bytes >= (edges <= 16 * targets ? 128 : 256);
 }
 
-// It does not ask whether sums were saved: a compiled call saves none, and must give the same bits.
-Method choose_method(const Problem& p, const Gradients& grads) {
-  const Inputs& in = p.in;
-  const bool has_terms = in.edge_term || in.edge_bias || in.edge_weight || grads.attention;
-  if (p.dtype == DType::kFloat64 || p.is_v2() || has_terms) return Method::kGeneral;
-  const bool is_narrow = std::min<int64_t>(p.heads, 8) * p.width <= kMaxPlainRow;
+// Whether backward keeps <d_out, value> for each edge, as simd/sparse/kept_dots.h describes. This does not
+// ask whether forward did save its sums: a compiled call saves none, and must give the same bits.
+bool keeps_dots(const Problem& p, const Gradients& grads, bool is_additive) {
+  const bool has_terms = p.in.edge_term || p.in.edge_bias || p.in.edge_weight || grads.attention;
+  if (p.dtype == DType::kFloat64 || p.has_channels() || has_terms) return false;
   const int64_t head_bytes =
       with_dtype(p.dtype, [&](auto stored) { return p.width * int64_t(sizeof stored); });
   const int64_t targets = p.by_dst.count, features = p.batch * targets * p.heads * p.width;
-  const bool suits_sums = is_narrow && is_worth_saving_sums(features, head_bytes, p.num_edges, targets);
-  if (grads.out && !suits_sums && is_worth_keeping_dots(head_bytes, p.num_edges, targets))
-    return Method::kKeptDots;
-  return is_narrow ? Method::kPlain : Method::kGeneral;
+  if (is_additive && is_worth_saving_sums(features, head_bytes, p.num_edges, targets)) return false;
+  return is_worth_keeping_dots(head_bytes, p.num_edges, targets);
 }
 
 // A result that the cores' own caches cannot hold would only push the gathered rows out of them, and an
@@ -51,33 +48,30 @@ void finish_streaming() {
 // More tasks balance the threads better, but each begins with a search, and with its rows not yet requested.
 constexpr int64_t kTasksPerThread = 32;
 
+// The fast path takes its longer tiles if a row has up to this many features.
+constexpr int64_t kLongTileRow = 128;
+
 class Runner {
  public:
-  Runner(const Problem& p, const Gradients& grads, Method method, int threads)
+  Runner(const Problem& p, const Gradients& grads, bool is_additive, int threads)
       : build_(kernels()),
-        passes(build_.attention(p, method)),
+        passes(is_additive ? build_.additive(p) : build_.general(p)),
         sum_bytes(p.dtype == DType::kFloat64 ? 8 : 4),
         job(make_job(p, grads)),
         threads_(threads),
-        is_plain_(method == Method::kPlain),
-        // The odd multiple of a cache line keeps the arrays out of each other's cache sets.
-        edge_bytes_(round_up(std::min(p.num_edges, kMaxTileEdges) * build_.vector_bytes, 64) + 576),
-        row_bytes_(kMaxRuns * build_.vector_bytes),
-        sums_bytes_(round_up(std::max(p.width, p.channels), kMaxLanes) * build_.vector_bytes *
-                    (is_plain_ ? kMaxRuns : 1)),
-        thread_bytes_(Scratch::kEdgeArrays * edge_bytes_ + Scratch::kRowArrays * row_bytes_ +
-                      2 * sums_bytes_),
+        is_additive_(is_additive),
+        thread_bytes_(lay_out_scratch(nullptr).second),
         memory_(threads * thread_bytes_) {
     job.streams = is_worth_streaming(p, grads.out ? p.by_src : p.by_dst, threads);
   }
 
   Schedule schedule(const Rows& rows) const {
     const Problem& p = job.problem;
-    const bool has_long_tiles = is_plain_ && p.heads * p.width <= kMaxPlainRow / 2;
+    const bool has_long_tiles = is_additive_ && p.heads * p.width <= kLongTileRow;
     return {rows, p.batch, p.heads * (p.width + p.channels), job.partial.size, sum_bytes,
-            has_long_tiles ? kPlainTileEdges : kTileEdges,
+            has_long_tiles ? kAdditiveTileEdges : kTileEdges,
             // Only the gradient of att is summed by task, so only its cuts must not follow the thread count.
-            p.is_v2() ? Schedule::kMaxTasks : kTasksPerThread * threads_};
+            p.in.att ? Schedule::kMaxTasks : kTasksPerThread * threads_};
   }
 
   // `d_att`, if given, takes H * C sums from each task.
@@ -92,7 +86,7 @@ class Runner {
     if (pass.merge) schedule.for_each_hub(threads_, [&](const Hub& hub) { pass.merge(job, hub); });
   }
 
-  // The plain kernels' pass over sources, which tells where it rounded too much.
+  // The fast path's pass over sources, which tells where it rounded too much.
   DoubtfulRows run_with_doubts(const Pass& pass, const Schedule& schedule) {
     Doubts doubts(job, threads_);
     job.doubts = doubts.view();
@@ -132,11 +126,14 @@ class Runner {
  private:
   Job make_job(const Problem& p, const Gradients& grads) const {
     const int64_t pitch = round_up(p.heads, build_.vector_bytes / sum_bytes);
-    const int64_t features = 5 * pitch + p.heads * p.width;
-    const int64_t size = round_up(features + p.heads * (p.is_v2() ? p.channels : p.width), kMaxLanes);
-    return {
-        p,      grads, {}, pitch, {{0, pitch, 2 * pitch, 3 * pitch, 4 * pitch}, 5 * pitch, features, size},
-        nullptr};
+    PartialLayout at{};
+    at.max = at.target_sums = at.d_score = 0;
+    at.sum = at.doubt = pitch;
+    at.sloped_sum = 2 * pitch;
+    at.value = kTargetFields * pitch;
+    at.features = at.value + p.heads * p.width;
+    at.size = round_up(at.features + p.heads * (p.has_channels() ? p.channels : p.width), kMaxLanes);
+    return {p, grads, {}, pitch, at, nullptr};
   }
 
   template <class F>
@@ -148,18 +145,37 @@ class Runner {
     });
   }
 
+  // A thread's scratch in `memory`, and its size in bytes. Without memory, only the size is of use.
+  std::pair<Scratch, int64_t> lay_out_scratch(char* memory) const {
+    const Problem& p = job.problem;
+    // The odd multiple of a cache line keeps the arrays out of each other's cache sets.
+    const int64_t per_edge = round_up(std::min(p.num_edges, kMaxTileEdges) * build_.vector_bytes, 64) + 576;
+    const int64_t per_row = kMaxRuns * build_.vector_bytes;
+    const int64_t features = round_up(std::max(p.width, p.channels), kMaxLanes) * build_.vector_bytes;
+    int64_t used = 0;
+    const auto take = [&](int64_t bytes, auto&... arrays) {
+      ((arrays = memory ? memory + used : nullptr, used += bytes), ...);
+    };
+    Scratch s{};
+    take(per_edge, s.weights, s.slopes, s.g);
+    take(per_row, s.shifts, s.inverse_sums);
+    if (is_additive_) {
+      take(per_edge, s.dropout_words);
+      for (void*& field : s.neighbor_fields) take(per_edge, field);
+      take(per_row, s.scales, s.centres, s.offsets);
+      take(kMaxRuns * features, s.sums, s.sloped_sums);
+    } else {
+      take(features, s.sums, s.tile_d_att);
+    }
+    return {s, used};
+  }
   Scratch scratch_of(int thread) const {
-    char* next = memory_.data() + thread * thread_bytes_;
-    Scratch scratch{};
-    for (void*& array : scratch.per_edge) array = std::exchange(next, next + edge_bytes_);
-    for (void*& array : scratch.per_row) array = std::exchange(next, next + row_bytes_);
-    for (void*& array : scratch.sums) array = std::exchange(next, next + sums_bytes_);
-    return scratch;
+    return lay_out_scratch(memory_.data() + thread * thread_bytes_).first;
   }
 
   int threads_;
-  bool is_plain_;
-  int64_t edge_bytes_, row_bytes_, sums_bytes_, thread_bytes_;
+  bool is_additive_;
+  int64_t thread_bytes_;
   Buffer memory_;
 };
 
@@ -171,44 +187,43 @@ bool is_worth_saving_sums(int64_t features, int64_t head_bytes, int64_t edges, i
   return 8 * features <= 32 << 20;  // a larger call keeps the memory instead
 }
 
-void forward(const Problem& problem, const View& out, const View& sums, int threads) {
-  Runner runner(problem, {}, choose_method(problem, {}), threads);
-  runner.job.sums = sums;
+void forward(const Problem& problem, const View& out, bool is_additive, int threads) {
+  Runner runner(problem, {}, is_additive, threads);
   runner.job.result = out;
   runner.run(runner.passes.forward, runner.schedule(problem.by_dst));
 }
 
 void weights(const Problem& problem, const View& attention, int threads) {
-  Runner runner(problem, {}, Method::kGeneral, threads);
+  Runner runner(problem, {}, false, threads);
   runner.job.result = attention;
   runner.run(kernels().weights(problem.dtype), runner.schedule(problem.by_dst));
 }
 
-void backward(const Problem& problem, const Gradients& grads, const View& sums, int threads) {
-  const Method method = choose_method(problem, grads);
-  Runner runner(problem, grads, method, threads);
-  runner.job.sums = sums;
+void backward(const Problem& problem, const Gradients& grads, bool is_additive, int threads) {
+  const bool has_dots = keeps_dots(problem, grads, is_additive);
+  is_additive = is_additive && !has_dots;
+  Runner runner(problem, grads, is_additive, threads);
   const Buffer targets((problem.batch * problem.by_dst.count * kTargetFields * runner.job.pitch + kMaxLanes) *
                        runner.sum_bytes);
   runner.job.targets = targets.data();
 
   const Schedule by_dst = runner.schedule(problem.by_dst);
-  // Its chunks leave their shares of d_value for the merge of the last pass.
+  // Both passes over sources use this one, as the first leaves its hubs' partial d_value for the second to
+  // merge.
   const Schedule by_src = runner.schedule(problem.by_src);
-  const int64_t att_size = problem.heads * problem.channels, shares = by_dst.num_tasks();
+  const int64_t att_size = problem.in.att ? problem.heads * problem.channels : 0, shares = by_dst.num_tasks();
   const Buffer d_att(shares * att_size * runner.sum_bytes);
-  const bool keeps_dots = method == Method::kKeptDots;
   const int64_t dots_size = problem.num_edges * problem.heads;
-  const Buffer dots(keeps_dots * problem.batch * dots_size * runner.sum_bytes);
-  if (keeps_dots) {
+  const Buffer dots(has_dots * problem.batch * dots_size * runner.sum_bytes);
+  if (has_dots) {
     runner.job.dots = {dots.data(), dots_size, problem.heads, 1};
     runner.run(runner.passes.dots, by_src);
   }
   // The pass over edges finds the deltas of whole rows itself, but a chunk needs its hub's beforehand.
-  const bool has_edge_pass = problem.is_v2() || grads.in.edge_term || grads.in.edge_bias;
+  const bool has_edge_pass = problem.has_channels() || grads.in.edge_term || grads.in.edge_bias;
   runner.run(runner.passes.deltas, by_dst, has_edge_pass);
-  if (has_edge_pass) runner.run(runner.passes.edges, by_dst, false, d_att.data());
-  if (method == Method::kPlain) {
+  if (has_edge_pass) runner.run(runner.passes.edges, by_dst, false, att_size ? d_att.data() : nullptr);
+  if (is_additive) {
     const DoubtfulRows doubtful = runner.run_with_doubts(runner.passes.sources, by_src);
     if (doubtful.sources.empty()) return;
     runner.run_on(doubtful.their_targets, runner.passes.exact_deltas, by_dst);
@@ -216,7 +231,7 @@ void backward(const Problem& problem, const Gradients& grads, const View& sums, 
   }
   runner.run(runner.passes.sources, by_src);
 
-  if (!problem.is_v2()) return;
+  if (!problem.in.att) return;
   with_dtype(problem.dtype, [&](auto stored) {
     using S = Sum<decltype(stored)>;
     add_shares(d_att.data<S>(), shares, att_size, grads.in.att.row<S>(0, 0));

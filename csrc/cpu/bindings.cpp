@@ -44,13 +44,12 @@ bool has_sign_bit(const char* elements, int64_t size, int64_t count) {
 }
 
 void bind_attention(py::module_& m) {
-  m.attr("MAX_PLAIN_ROW") = kMaxPlainRow;
   m.def("is_worth_saving_sums", is_worth_saving_sums);
-  m.def("forward", [](py::handle problem, py::handle out, py::handle sums, int threads) {
+  m.def("forward", [](py::handle problem, py::handle out, bool is_additive, int threads) {
     const Problem p = read_problem({problem});
-    const View out_view = read_view({out}, 3), sums_view = read_view({sums}, 3);
+    const View out_view = read_view({out}, 3);
     py::gil_scoped_release release;
-    forward(p, out_view, sums_view, threads);
+    forward(p, out_view, is_additive, threads);
   });
   m.def("weights", [](py::handle problem, py::handle attention, int threads) {
     const Problem p = read_problem({problem});
@@ -58,12 +57,11 @@ void bind_attention(py::module_& m) {
     py::gil_scoped_release release;
     weights(p, view, threads);
   });
-  m.def("backward", [](py::handle problem, py::handle gradients, py::handle sums, int threads) {
+  m.def("backward", [](py::handle problem, py::handle gradients, bool is_additive, int threads) {
     const Problem p = read_problem({problem});
-    const Gradients grads = read_gradients({gradients}, p.is_v2());
-    const View sums_view = read_view({sums}, 3);
+    const Gradients grads = read_gradients({gradients}, p.has_channels());
     py::gil_scoped_release release;
-    backward(p, grads, sums_view, threads);
+    backward(p, grads, is_additive, threads);
   });
   m.def("drop_elements",
         [](int dtype, uintptr_t x, uintptr_t out, int64_t count, py::handle rule, int threads) {
@@ -94,7 +92,7 @@ void bind_dense(py::module_& m) {
   bind_result("dense_weights", dense_weights, 2);
   m.def("dense_backward", [=](py::handle problem, py::handle mask, py::handle gradients, int threads) {
     DenseJob job = read_job(problem, mask);
-    job.grads = read_gradients({gradients}, job.problem.is_v2());
+    job.grads = read_gradients({gradients}, job.problem.has_channels());
     py::gil_scoped_release release;
     dense_backward(job, threads);
   });

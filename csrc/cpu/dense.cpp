@@ -92,7 +92,7 @@ void dense_backward(const DenseJob& job, int threads) {
     }
   }
 
-  if (!p.is_v2()) return;
+  if (!p.in.att) return;
   with_dtype(p.dtype, [&](auto stored) {
     using S = Sum<decltype(stored)>;
     add_shares(d_att.data(), p.batch * cut.slabs, p.heads * p.channels, job.grads.in.att.row<S>(0, 0));

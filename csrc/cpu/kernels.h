@@ -16,10 +16,10 @@ FASTGAT_INLINE int64_t round_up(int64_t n, int64_t multiple) { return divide_up(
 // Longer chunks need fewer merges; shorter ones keep a tile's scratch in the second-level cache.
 constexpr int kChunkEdges = 1024;
 constexpr int64_t kMaxTileEdges = 2 * kChunkEdges;
-// Rows share a tile up to these limits, which keep its scratch in the first-level cache. The plain kernels do
-// more for each tile, and on short rows keep less for each edge.
-constexpr int64_t kTileEdges = 128, kPlainTileEdges = 512, kTileRows = 64;
-// They cut rows into runs, of which shorter ones round less and longer ones cost less.
+// Rows share a tile up to these limits, which keep its scratch in the first-level cache. GAT's fast path,
+// simd/additive, takes longer tiles of narrow rows, because it spends more on starting a tile.
+constexpr int64_t kTileEdges = 128, kAdditiveTileEdges = 512, kTileRows = 64;
+// The fast path sums a row in runs of this many edges. Shorter runs round less, and longer ones cost less.
 constexpr int64_t kRunEdges = 64, kMaxRuns = kTileRows + kMaxTileEdges / kRunEdges;
 
 // A neighbour's row is requested about this many bytes before it is needed.
@@ -63,22 +63,42 @@ struct Hub {
   int64_t stride;
 };
 
-// Where each part lies in a chunk's partial results, counted in sums.
+// Where each part lies in a chunk's partial results, counted in sums. The passes reuse each other's places.
 struct PartialLayout {
-  int64_t heads[5];  // a padded row of heads each
-  int64_t value;     // H * D
-  int64_t features;  // H * C, or for the plain kernels another H * D
+  // These have a number for each head, padded to `Job::pitch`.
+  int64_t max, sum;     // forward: the chunk's softmax
+  int64_t sloped_sum;   // the fast path's forward: the part of `sum` above the activation's bend
+  int64_t target_sums;  // the pass over targets: the kTargetFields fields of `TargetSums`, one after another
+  int64_t d_score;      // the pass over sources: the gradient of a score without channels
+  int64_t doubt;        // the same pass of the fast path: see cpu/doubts.h
+
+  int64_t value;     // H * D: the output, or the gradient of value
+  int64_t features;  // H * C: the gradient of src or dst. The fast path keeps its second H * D sums here
   int64_t size;
 };
 
-// One thread's memory, in the sum type. Arrays per edge or row hold a vector of heads for each.
+// The fast path copies up to this many numbers of each neighbour and head next to each other.
+constexpr int kNeighborFields = 4;
+
+// One thread's memory, in the sum type.
 struct Scratch {
-  static constexpr int kEdgeArrays = 6, kRowArrays = 4;
-  void* per_edge[kEdgeArrays];
-  void* per_row[kRowArrays];
-  void* sums[2];  // a row of features each, with heads padded to whole vectors; for simd/plain, a tile's rows
-  void* d_att;    // the running task's share of the gradient, H * C
-  float* peaks;   // this thread's part of `Doubts`, [batch, 2, pitch]
+  // A vector of heads for each edge of a tile.
+  void* weights;  // the scores, which become the softmax weights, and in backward the scores' gradients
+  void* slopes;   // the activation's slopes. The fast path keeps them times the weights
+  void* g;        // the gradients of the softmax weights
+  void *dropout_words, *neighbor_fields[kNeighborFields];  // the fast path only
+
+  // A vector of heads for each row of a tile, or for each run.
+  void *shifts, *inverse_sums;
+  void *scales, *centres, *offsets;  // the fast path only
+
+  // A row of features, with heads padded to whole vectors. The fast path has one for each run of a tile.
+  void* sums;
+  void* sloped_sums;  // the fast path only
+  void* tile_d_att;   // the tile's share of att's gradient
+
+  void* d_att;   // the running task's share of att's gradient, H * C
+  float* peaks;  // this thread's part of `Doubts`, [batch, 2, pitch]
 };
 
 // The numbers that backward records for each target and head.
@@ -93,9 +113,8 @@ struct Job {
   PartialLayout partial;
   void* targets;  // backward's record of each target, [batch, num_dst, kTargetFields, pitch]
   View dots;      // <d_out, value> of each edge and head, if backward keeps them
-  View sums;      // [batch, num_dst, 2, H * D], if the plain kernels' forward saves them for backward
   bool streams;   // whether rows of features are written past the caches
-  View doubts;    // [batch, num_src, H], in the plain kernels' backward: see cpu/doubts.h
+  View doubts;    // [batch, num_src, H], in the fast path's backward: see cpu/doubts.h
 };
 
 using TileKernel = void (*)(const Job&, const Tile&, const Scratch&);
@@ -108,12 +127,8 @@ struct Pass {
 
 struct AttentionKernels {
   Pass forward, dots, deltas, edges, sources;
-  Pass exact_deltas, exact_sources;  // the plain kernels' second try at the scores' gradients
+  Pass exact_deltas, exact_sources;  // the fast path's second try at the scores' gradients
 };
-
-// Which kernels take a call: those of simd/forward.h and backward.h, perhaps with its pass `dots`, or
-// simd/plain.
-enum class Method { kGeneral, kKeptDots, kPlain };
 
 // Which values of an adjacency are edges, as tests on its elements read as signed integers.
 struct EdgeTest {
@@ -126,7 +141,8 @@ struct GatherKernels;
 
 struct Kernels {
   int vector_bytes;  // of a vector of heads
-  AttentionKernels (*attention)(const Problem&, Method);
+  AttentionKernels (*general)(const Problem&);
+  AttentionKernels (*additive)(const Problem&);
   Pass (*weights)(DType);
   DenseKernels (*dense)(const Problem&, bool is_backward);
   void (*drop_elements)(DType, const void* x, void* out, int64_t begin, int64_t end, const DropoutRule&);

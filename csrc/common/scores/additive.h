@@ -7,6 +7,7 @@ namespace fastgat {
 
 struct AdditiveScore {
   static constexpr bool kHasChannels = false, kHasAtt = false, kIsActivated = true, kSrcIsValue = false;
+  static constexpr bool kIsSymmetric = true;
 
   template <class V>
   FASTGAT_INLINE static Summand<V> summand(const ScoreConstants<V>& k, const Channel<V>& c, V) {

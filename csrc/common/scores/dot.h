@@ -7,6 +7,7 @@ namespace fastgat {
 
 struct DotScore {
   static constexpr bool kHasChannels = true, kHasAtt = false, kIsActivated = false, kSrcIsValue = false;
+  static constexpr bool kIsSymmetric = true;
 
   template <class V>
   FASTGAT_INLINE static Summand<V> summand(const ScoreConstants<V>&, const Channel<V>& c, V) {

@@ -8,9 +8,15 @@ namespace fastgat {
 struct Gatv2Score : AdditiveScore {
   static constexpr bool kHasChannels = true, kHasAtt = true, kSrcIsValue = true;
 
+  // x * by_src. GATv2's slope above zero is always 1, so under AVX-512 this is one masked product.
+  template <class V>
+  FASTGAT_INLINE static V times_slope(const ScoreConstants<V>& k, const Channel<V>& c, V x) {
+    return c.z > 0 ? x : x * k.activation.below;
+  }
+
   template <class V>
   FASTGAT_INLINE static Summand<V> summand(const ScoreConstants<V>& k, const Channel<V>& c, V att) {
-    return {att, k.activation(c.z)};
+    return {att, times_slope(k, c, c.z)};
   }
   // The same but for rounding, with one product fewer for each edge in a loop whose edges share `att`.
   template <class V>

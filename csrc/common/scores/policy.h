@@ -14,9 +14,10 @@
 //
 //   kHasChannels  src, dst and edge_term are features [heads, C]. If not, they are one number for each head.
 //   kHasAtt       There is a parameter att [heads, C], with de / d_att = by_src * z. If not, att is ignored.
-//   kIsActivated  The summand is att * activation(z). So by_dst and by_src are both activation.slope(z),
-//   which
-//                 takes only two values. Only such a score has an edge_term, whose derivative is that of src.
+//   kIsActivated  The summand is att * activation(z), so by_dst and by_src are both activation.slope(z).
+//                 Only such a score has an edge_term, whose derivative is that of src. With channels, it
+//                 also defines times_slope and summand_of_shared_att, as in gatv2.h.
+//   kIsSymmetric  Swapping dst and src changes no bit of the summand, so one loop serves both directions.
 //   kSrcIsValue   Layers usually pass one tensor as src and as value, so that it pays to read it once.
 #pragma once
 

@@ -1,7 +1,7 @@
 // The kernels of `aggregate`. A block of columns stays in registers while a row's edges go by.
 #include "cpu/aggregate.h"
 
-#include "cpu/simd/memory.h"
+#include "cpu/simd/vec/memory.h"
 
 namespace fastgat::cpu::FASTGAT_ISA {
 namespace {

@@ -3,7 +3,7 @@
 
 #include "common/dropout.h"
 #include "cpu/kernels.h"
-#include "cpu/simd/memory.h"
+#include "cpu/simd/vec/memory.h"
 
 namespace fastgat::cpu::FASTGAT_ISA {
 

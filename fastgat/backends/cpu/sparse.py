@@ -12,28 +12,34 @@ from fastgat.backends.interface import Call, Gather, Inputs, Kernels
 
 # The general kernels load whole vectors from inside a head, so narrower heads are padded.
 MIN_WIDTH = 8
+# GAT's fast path takes up to this many features in 8 heads. A wider row costs far more than its scores.
+_MAX_ADDITIVE_ROW = 256
 
 
 def _padded_width(width: int, dtype: torch.dtype) -> int:
     return width if width > MIN_WIDTH else MIN_WIDTH
 
 
-def _forward(call: Call, out: Tensor) -> None:
-    cpu_module.forward(native.problem(call), out, call.sums, torch.get_num_threads())
+def _launching(is_additive: bool) -> Kernels:
+    """The module's general kernels, or GAT's fast path."""
 
+    def forward(call: Call, out: Tensor) -> None:
+        cpu_module.forward(native.problem(call), out, is_additive, torch.get_num_threads())
 
-def _weights(call: Call, attention: Tensor) -> None:
-    cpu_module.weights(native.problem(call), attention, torch.get_num_threads())
+    def weights(call: Call, attention: Tensor) -> None:
+        cpu_module.weights(native.problem(call), attention, torch.get_num_threads())
 
+    def backward(call: Call, d_out: Tensor, d_attention: Tensor | None, grads: Inputs) -> None:
+        gradients = (d_out, d_attention, grads)
+        cpu_module.backward(native.problem(call), gradients, is_additive, torch.get_num_threads())
 
-def _backward(call: Call, d_out: Tensor, d_attention: Tensor | None, grads: Inputs) -> None:
-    cpu_module.backward(native.problem(call), (d_out, d_attention, grads), call.sums, torch.get_num_threads())
+    return Kernels(forward, weights, backward, _padded_width)
 
 
 def _is_narrow(call: Call) -> bool:
     value = call.inputs.value
     heads, width = value.shape[-2:]
-    return min(heads, 8) * width <= cpu_module.MAX_PLAIN_ROW and value.dtype is not torch.float64
+    return min(heads, 8) * width <= _MAX_ADDITIVE_ROW and value.dtype is not torch.float64
 
 
 def _saves_sums(call: Call) -> bool:
@@ -44,9 +50,9 @@ def _saves_sums(call: Call) -> bool:
     return cpu_module.is_worth_saving_sums(elements, width * value.itemsize, structure.num_edges, targets)
 
 
-GENERAL = Kernels(_forward, _weights, _backward, _padded_width)
+GENERAL = _launching(is_additive=False)
 ADDITIVE = dataclasses.replace(
-    GENERAL,
+    _launching(is_additive=True),
     padded_width=lambda width, dtype: (
         width if width and dtype is torch.float32 else _padded_width(width, dtype)
     ),

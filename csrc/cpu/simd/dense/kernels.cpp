@@ -1,5 +1,5 @@
-// The passes over a slab of a dense graph. cpu/simd/backward.h states the gradients. A tile sees whole rows,
-// so one pass finds delta and then everything that needs it.
+// The passes over a slab of a dense graph. cpu/simd/sparse/backward.h states the gradients. A tile sees whole
+// rows, so one pass finds delta and then everything that needs it.
 #include "common/dropout.h"
 #include "cpu/simd/dense/products.h"
 #include "cpu/simd/dense/scores.h"
@@ -12,7 +12,7 @@ template <class S>
 struct SourceSums {
   int64_t pitch;
   Matrix<S> value;
-  S* src;  // [C, pitch], without the factor att
+  S* src;  // [C, pitch], without the policy's `factor`
 
   // The pitch is an odd number of cache lines, so that channels fall into different cache sets.
   SourceSums(const Problem& p, Arena& arena)
@@ -21,21 +21,29 @@ struct SourceSums {
         src(arena.take<S>(std::max<int64_t>(p.channels, 1) * pitch)) {}
 };
 
-// Writes the gradient of nodes' scores or features from f(node - first, channel), which lacks the factor att.
+// Writes the gradient of nodes' scores or features from f(node - first, channel), which lacks the policy's
+// `factor`.
 template <class S, class F>
 void write_node_gradients(const Problem& p, const View& view, const Slab& slab, int64_t first, int64_t count,
                           F f) {
-  if (!p.is_v2()) {
-    for (int64_t r = 0; r < count; ++r) view.row<S>(slab.sample, first + r)[slab.head] = f(r, 0);
-    return;
-  }
-  const S* att = p.in.att.row<S>(0, slab.head);
-  write_features<S>(p.dtype, view, p.channels, slab, first, count, [&](int64_t r, int64_t c) {
-    Narrow<S> v{};
-    unroll<kLanes<Narrow<S>>>([&](auto lane) FASTGAT_LAMBDA {
-      if (c + lane < p.channels) v[int(lane)] = f(r, c + lane) * att[c + lane];
-    });
-    return v;
+  const auto constants = ScoreConstants<S>::template of<S>(p);
+  with_tiled_score(p, [&](auto score) {
+    using Score = decltype(score);
+    const S* att = Score::kHasAtt ? p.in.att.row<S>(0, slab.head) : nullptr;
+    const auto gradient = [&](int64_t r, int64_t c) FASTGAT_LAMBDA {
+      return f(r, c) * Score::factor(constants, Score::kHasAtt ? att[c] : S(0));
+    };
+    if constexpr (Score::kHasChannels) {
+      write_features<S>(p.dtype, view, p.channels, slab, first, count, [&](int64_t r, int64_t c) {
+        Narrow<S> v{};
+        unroll<kLanes<Narrow<S>>>([&](auto lane) FASTGAT_LAMBDA {
+          if (c + lane < p.channels) v[int(lane)] = gradient(r, c + lane);
+        });
+        return v;
+      });
+    } else {
+      for (int64_t r = 0; r < count; ++r) view.row<S>(slab.sample, first + r)[slab.head] = gradient(r, 0);
+    }
   });
 }
 
@@ -114,7 +122,7 @@ class DensePass {
         pass_values(block, sums.value);
         add_mean(block, delta, [](V g, int) FASTGAT_LAMBDA { return g; });
       });
-      L rest{};  // what delta's rounding lost, as in `Target` of simd/backward.h
+      L rest{};  // what delta's rounding lost, as in `Target` of simd/sparse/backward.h
       tile_.for_blocks([&, delta](Block block) {
         add_mean(block, rest, [&](V g, int h) FASTGAT_LAMBDA { return g - delta.half[h]; });
       });

@@ -6,7 +6,7 @@
 
 #include "cpu/interrupt.h"
 #include "cpu/kernels.h"
-#include "cpu/simd/memory.h"
+#include "cpu/simd/vec/memory.h"
 
 namespace fastgat::cpu::FASTGAT_ISA {
 

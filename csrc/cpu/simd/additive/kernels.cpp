@@ -1,5 +1,6 @@
-// Plain GAT with narrow heads. A score's gradient is linear in the features, so the dot products of
-// backward.h move out of the loop over edges. With P the softmax and k dropout's factor:
+// GAT's fast path, for plain calls with narrow heads. A score's gradient is linear in the features, so the
+// dot products of sparse/backward.h move out of the loop over edges. With P the softmax and k dropout's
+// factor:
 //
 //   delta_i       = <d_out_i, Σ_j P_ij k_ij value_j>
 //   d_score_dst_i = (slope_above - slope_below) <d_out_i, Σ_j (a_ij - Σ_l P_il a_il) P_ij k_ij value_j>
@@ -7,13 +8,13 @@
 //
 // Here a is 1 above the activation's bend and 0 below. Where the last line cancels, exact.h takes over.
 // Forward can find the first two sums on its way. If it saves them, backward goes over the edges once.
-#include "cpu/simd/merge.h"
-#include "cpu/simd/plain/exact.h"
-#include "cpu/simd/plain/merged.h"
-#include "cpu/simd/plain/sums.h"
+#include "cpu/simd/additive/exact.h"
+#include "cpu/simd/additive/merged.h"
+#include "cpu/simd/additive/sums.h"
+#include "cpu/simd/sparse/merge.h"
 
 namespace fastgat::cpu::FASTGAT_ISA {
-namespace plain {
+namespace additive {
 namespace {
 
 template <class T, int kPitch>
@@ -37,9 +38,9 @@ void attend(const Job& job, const Heads<float, kPitch>& heads, const Scratch& sc
   Summing<T> x = summing<T>(job, heads, job.problem.in.value, scratch);
   if (tile.partial) {
     weigh_targets(job, heads, scratch, rows);
-    heads.partial(job.partial.heads[0]) = rows->shift;
-    heads.partial(job.partial.heads[1]) = rows->sum;
-    heads.partial(job.partial.heads[2]) = rows->sloped_sum;
+    heads.partial(job.partial.max) = rows->shift;
+    heads.partial(job.partial.sum) = rows->sum;
+    heads.partial(job.partial.sloped_sum) = rows->sloped_sum;
     const Found partial = Found::in_partial(job, tile.partial, heads.first);
     x.raw = partial.raw;
     if (found.centred) x.sloped = partial.centred;
@@ -51,7 +52,7 @@ void attend(const Job& job, const Heads<float, kPitch>& heads, const Scratch& sc
       return (found.raw ? attend_merged<true> : attend_merged<false>)(job, heads, scratch, x.result, found);
   }
   weigh_targets(job, heads, scratch, rows);
-  N *scale = static_cast<N*>(scratch.per_row[2]), *centre = static_cast<N*>(scratch.per_row[3]);
+  N *scale = static_cast<N*>(scratch.scales), *centre = static_cast<N*>(scratch.centres);
   for (int64_t r = 0; r < tile.rows; ++r) {
     const RowFactors factors = found.note(heads, r, rows[r]);
     scale[r] = factors.scale, centre[r] = factors.centre;
@@ -70,12 +71,12 @@ void attend_hub(const Job& job, const Hub& hub, const View& out, const Found& fo
     const int64_t column = head * width;
     const auto merge = [&](int64_t offset, int64_t count, auto* to) {
       merge_chunks<float>(hub, offset, count, to,
-                          [&](const float* partial) { return partial[job.partial.heads[0] + head]; });
+                          [&](const float* partial) { return partial[job.partial.max + head]; });
     };
     if (out) merge(job.partial.value + column, width, out.row<T>(hub.sample, hub.row) + column);
     if (found.raw) {
       float all, above, *raw = found.raw.data + column, *centred = found.centred.data + column;
-      merge(job.partial.heads[1] + head, 1, &all), merge(job.partial.heads[2] + head, 1, &above);
+      merge(job.partial.sum + head, 1, &all), merge(job.partial.sloped_sum + head, 1, &above);
       merge(job.partial.value + column, width, raw);
       merge(job.partial.features + column, width, centred);
       const float centre = ratio(above, all);
@@ -129,20 +130,20 @@ void forward_merge(const Job& job, const Hub& hub) {
 template <class T, int kPitch>
 void deltas_tile(const Job& job, const Tile& tile, const Scratch& scratch) {
   for_heads<float, kPitch>(job, tile, false, [&](const auto& heads) FASTGAT_LAMBDA {
-    const Found found = job.sums ? Found::saved(job, tile.sample, tile.first_row, heads.first)
-                                 : Found::in_scratch(scratch, heads.count * job.problem.width);
-    if (!job.sums) attend<T>(job, heads, scratch, {}, found);
+    const Found found = job.problem.sums ? Found::saved(job, tile.sample, tile.first_row, heads.first)
+                                         : Found::in_scratch(scratch, heads.count * job.problem.width);
+    if (!job.problem.sums) attend<T>(job, heads, scratch, {}, found);
     if (!tile.partial) record<T>(job, heads, found);
   });
 }
 
 template <class T, int kPitch>
 void deltas_merge(const Job& job, const Hub& hub) {
-  if (!job.sums) attend_hub<T>(job, hub, {}, Found::in_partial(job, hub.partials, 0));
+  if (!job.problem.sums) attend_hub<T>(job, hub, {}, Found::in_partial(job, hub.partials, 0));
   for_heads<float, kPitch>(job, Tile{hub.sample, hub.row, 1}, false, [&](const auto& heads) FASTGAT_LAMBDA {
     record<T>(job, heads,
-              job.sums ? Found::saved(job, hub.sample, hub.row, heads.first)
-                       : Found::in_partial(job, hub.partials, heads.first));
+              job.problem.sums ? Found::saved(job, hub.sample, hub.row, heads.first)
+                               : Found::in_partial(job, hub.partials, heads.first));
   });
 }
 
@@ -164,7 +165,7 @@ FASTGAT_INLINE void note_peaks(const Job& job, const Heads<float, kPitch>& heads
 template <class T, int kPitch>
 void sources_tile(const Job& job, const Tile& tile, const Scratch& scratch) {
   const Runs runs(tile);
-  N* offsets = static_cast<N*>(scratch.per_row[0]);
+  N* offsets = static_cast<N*>(scratch.offsets);
   for_heads<float, kPitch>(job, tile, true, [&](const auto& heads) FASTGAT_LAMBDA {
     if constexpr (kMayMerge<T, kPitch>) {
       if (are_eights(job, heads))
@@ -196,8 +197,8 @@ void sources_tile(const Job& job, const Tile& tile, const Scratch& scratch) {
         add_chunks<float>({0, 0, run - first, x.raw[first], columns}, 0, columns, to);
       };
       if (tile.partial) {
-        heads.partial(job.partial.heads[0]) = score.gradient;
-        heads.partial(job.partial.heads[1]) = score.doubt;
+        heads.partial(job.partial.d_score) = score.gradient;
+        heads.partial(job.partial.doubt) = score.doubt;
         add_runs(Found::in_partial(job, tile.partial, heads.first).raw.data);
       } else {
         heads.set(d_src, tile.first_row + r, tile.begin(r) < tile.end(r) ? score.gradient : N{});
@@ -212,7 +213,7 @@ void sources_tile(const Job& job, const Tile& tile, const Scratch& scratch) {
 template <class T>
 void sources_merge(const Job& job, const Hub& hub) {
   gradients_merge<T, true>(job, hub);
-  const float* chunks = static_cast<const float*>(hub.partials) + job.partial.heads[1];
+  const float* chunks = static_cast<const float*>(hub.partials) + job.partial.doubt;
   float* doubts = job.doubts.row<float>(hub.sample, hub.row);
   for (int64_t head = 0; head < job.problem.heads; ++head) {
     doubts[head] = 0;
@@ -237,11 +238,12 @@ AttentionKernels passes(int64_t heads) {
 }
 
 }  // namespace
-}  // namespace plain
+}  // namespace additive
 
-AttentionKernels plain_attention(const Problem& p) {
-  if (p.dtype == DType::kFloat32) return plain::passes<float>(p.heads);
-  return p.dtype == DType::kFloat16 ? plain::passes<Float16>(p.heads) : plain::passes<BFloat16>(p.heads);
+AttentionKernels additive_attention(const Problem& p) {
+  if (p.dtype == DType::kFloat32) return additive::passes<float>(p.heads);
+  return p.dtype == DType::kFloat16 ? additive::passes<Float16>(p.heads)
+                                    : additive::passes<BFloat16>(p.heads);
 }
 
 }  // namespace fastgat::cpu::FASTGAT_ISA

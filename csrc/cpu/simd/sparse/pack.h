@@ -4,7 +4,7 @@
 #include <algorithm>
 
 #include "cpu/kernels.h"
-#include "cpu/simd/memory.h"
+#include "cpu/simd/vec/memory.h"
 
 namespace fastgat::cpu::FASTGAT_ISA {
 

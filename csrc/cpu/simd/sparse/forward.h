@@ -1,12 +1,13 @@
 // The output and the attention weights.
 #pragma once
 
-#include "cpu/simd/merge.h"
-#include "cpu/simd/v2.h"
+#include "cpu/simd/sparse/channels.h"
+#include "cpu/simd/sparse/merge.h"
+#include "cpu/simd/sparse/sweep.h"
 
 namespace fastgat::cpu::FASTGAT_ISA {
 
-// The scores of a tile of targets. For GATv2, a sweep has left them in `swept`.
+// The scores of a tile of targets. If they have channels, `find_scores` has left them in `swept`.
 template <class S>
 struct TargetScores {
   using N = Narrow<S>;
@@ -24,19 +25,20 @@ struct TargetScores {
         dst(heads.scores(job.problem.in.dst)),
         shifts(heads.stats(job.problem.stats, 0)),
         inverse_sums(heads.stats(job.problem.stats, 1)),
-        swept(static_cast<N*>(scratch.per_edge[0])) {}
+        swept(static_cast<N*>(scratch.weights)) {}
 
   FASTGAT_INLINE V of_row(Column column, int64_t r) const {
     return for_each_edge(heads.get(column, heads.tile.first_row + r));
   }
-  FASTGAT_INLINE V own(int64_t r) const { return heads.is_v2 ? V{} : of_row(dst, r); }
+  FASTGAT_INLINE V own(int64_t r) const { return heads.has_channels ? V{} : of_row(dst, r); }
   FASTGAT_INLINE void prefetch_score(int64_t source) const {
-    if (!heads.is_v2) __builtin_prefetch(src.data + source * src.stride);
+    if (!heads.has_channels) __builtin_prefetch(src.data + source * src.stride);
   }
   template <class P>
   FASTGAT_INLINE auto score(V own, P pack) const {
     const auto other = [&](int64_t e) FASTGAT_LAMBDA { return heads.get(src, heads.tile.neighbor[e]); };
-    return heads.score(heads.is_v2 ? pack.get(swept) : own + pack.map(other), pack);
+    return heads.score(
+        pack, swept, [&]() FASTGAT_LAMBDA { return own; }, [&]() FASTGAT_LAMBDA { return pack.map(other); });
   }
 };
 
@@ -59,7 +61,7 @@ struct Attend : Operation<true, false>, TargetScores<S> {
 
   // Leaves the scores in `swept`, and each row's largest in `maxima`.
   FASTGAT_INLINE Attend(const Job& job, const Heads<S>& given, const Scratch& scratch)
-      : Base(job, given, scratch), maxima(static_cast<N*>(scratch.per_row[0])), partial(job.partial) {
+      : Base(job, given, scratch), maxima(static_cast<N*>(scratch.shifts)), partial(job.partial) {
     const Base scores = *this;
     const Tile tile = heads.tile;
     const int32_t* upcoming = tile.upcoming(kMaxPrefetchEdges);
@@ -86,8 +88,8 @@ struct Attend : Operation<true, false>, TargetScores<S> {
   FASTGAT_INLINE N end(const Row& row, int64_t r) const {
     const Softmax<N> softmax{maxima[r], narrowed(row.sum)};
     if (heads.tile.partial) {
-      heads.partial(partial.heads[0]) = softmax.max;
-      heads.partial(partial.heads[1]) = softmax.sum;
+      heads.partial(partial.max) = softmax.max;
+      heads.partial(partial.sum) = softmax.sum;
       return N{} + 1;
     }
     const N inverse_sum = softmax.inverse_sum();
@@ -108,7 +110,7 @@ void forward_tile(const Job& job, const Tile& tile, const Scratch& scratch) {
   using S = Sum<T>;
   const Operands x{{}, job.problem.in.value, job.problem.width, job.result, job.partial.value, job.streams};
   for_heads<S>(job, tile, false, [&](const auto& heads) FASTGAT_LAMBDA {
-    find_v2_scores<T>(job, heads, scratch, false, TargetScores<S>(job, heads, scratch).swept);
+    find_scores(job, heads, scratch, false);
     sweep<T>(Attend<S>(job, heads, scratch), x, scratch);
   });
 }
@@ -126,7 +128,7 @@ void forward_merge(const Job& job, const Hub& hub) {
     }
     T* out = job.result.row<T>(hub.sample, hub.row) + head * p.width;
     merge_chunks<S>(hub, job.partial.value + head * p.width, p.width, out,
-                    [&](const S* partial) { return partial[job.partial.heads[0] + head]; });
+                    [&](const S* partial) { return partial[job.partial.max + head]; });
   }
 }
 
@@ -136,7 +138,7 @@ void weights_tile(const Job& job, const Tile& tile, const Scratch& scratch) {
   using V = Wide<S>;
   for_heads<S>(job, tile, false, [&](const auto& heads) FASTGAT_LAMBDA {
     const TargetScores<S> scores(job, heads, scratch);
-    find_v2_scores<T>(job, heads, scratch, false, scores.swept);
+    find_scores(job, heads, scratch, false);
     const auto attention = heads.column(job.result);
     for (int64_t r = 0; r < tile.rows; ++r) {
       const V own = scores.own(r), shift = scores.of_row(scores.shifts, r);

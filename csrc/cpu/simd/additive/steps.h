@@ -4,9 +4,9 @@
 
 #include <array>
 
-#include "cpu/simd/pack.h"
+#include "cpu/simd/sparse/pack.h"
 
-namespace fastgat::cpu::FASTGAT_ISA::plain {
+namespace fastgat::cpu::FASTGAT_ISA::additive {
 
 using N = Narrow<float>;
 using V = Wide<float>;
@@ -83,7 +83,7 @@ FASTGAT_INLINE auto neighbors(const Tile& tile, const Scratch& scratch, Address 
     std::array<float*, kCount> copies;
     const int64_t edges = tile.begin(tile.rows);
     unroll<kCount>([&](auto i) FASTGAT_LAMBDA {
-      copies[i] = static_cast<float*>(scratch.per_edge[2 + i]);
+      copies[i] = static_cast<float*>(scratch.neighbor_fields[i]);
       store(copies[i] + edges * kPitch, V{});  // a stale subnormal would slow the spare lanes down
     });
 #pragma GCC unroll 4
@@ -117,4 +117,4 @@ FASTGAT_INLINE N total(V v) {
   return fold<kPitch>(v, [](N a, N b) FASTGAT_LAMBDA { return a + b; });
 }
 
-}  // namespace fastgat::cpu::FASTGAT_ISA::plain
+}  // namespace fastgat::cpu::FASTGAT_ISA::additive

@@ -1,17 +1,17 @@
-// The weights of a tile's edges, for plain GAT.
+// The weights of a tile's edges, on GAT's fast path.
 #pragma once
 
-#include "cpu/simd/plain/rows.h"
+#include "cpu/simd/additive/rows.h"
 
-namespace fastgat::cpu::FASTGAT_ISA::plain {
+namespace fastgat::cpu::FASTGAT_ISA::additive {
 
 // For each of a tile's edges, with dropout's factor: its weight, and that times the activation's slope. The
 // pass over targets takes the slopes as 1 above the bend and 0 below, and `record` makes up for it.
 struct Weights {
-  float *plain, *sloped;
+  float *unsloped, *sloped;
 
   FASTGAT_INLINE explicit Weights(const Scratch& scratch)
-      : plain(static_cast<float*>(scratch.per_edge[0])), sloped(static_cast<float*>(scratch.per_edge[1])) {}
+      : unsloped(static_cast<float*>(scratch.weights)), sloped(static_cast<float*>(scratch.slopes)) {}
 };
 
 // A tile's rows, cut into runs of edges. A source's score gradient is the difference of two sums, which would
@@ -64,13 +64,13 @@ class Weigher {
       const V own = own_scores(src, runs.row[run]);
       V offset{};
       const auto exponent = [&](const auto& target) FASTGAT_LAMBDA {
-        return heads_.activation(own + target[kScore]) - target[kShift];
+        return heads_.constants.activation(own + target[kScore]) - target[kShift];
       };
       const auto take = [&](auto step, const auto& target, V weight) FASTGAT_LAMBDA {
         const V z = own + target[kScore], softmax = weight * target[kInverseSum];
         // The score of a source with all of a target's attention has no gradient, where the sums would leave
         // their rounding.
-        const V sloped = softmax >= kWhole ? V{} : softmax * heads_.activation.slope(z);
+        const V sloped = softmax >= kWhole ? V{} : softmax * heads_.constants.activation.slope(z);
         offset = step.own_lanes(fma(sloped, target[kDelta], offset), offset);
         sink.add(step, softmax, sloped);
       };
@@ -98,8 +98,9 @@ class Weigher {
       RowSums row{};
       const auto weigh = [&](auto shifted) FASTGAT_LAMBDA {
         V sum{}, sloped_sum{};
-        const auto exponent = [&](const auto& source)
-                                  FASTGAT_LAMBDA { return shifted(heads_.activation(own + source[0])); };
+        const auto exponent = [&](const auto& source) FASTGAT_LAMBDA {
+          return shifted(heads_.constants.activation(own + source[0]));
+        };
         const auto take = [&](auto step, const auto& source, V weight) FASTGAT_LAMBDA {
           const V z = own + source[0];
           weight = step.own_lanes(weight, V{});
@@ -116,7 +117,7 @@ class Weigher {
       if (__builtin_expect(any(is_off), false)) {
         V max = Softmax<V>::empty().max;
         for_steps<kPitch, 1>(begin, end, [&](auto step, auto) FASTGAT_LAMBDA {
-          max = larger(step.own_lanes(heads_.activation(own + sources(step)[0]), max), max);
+          max = larger(step.own_lanes(heads_.constants.activation(own + sources(step)[0]), max), max);
         });
         row.shift = is_off ? fold<kPitch>(max, [](N a, N b) FASTGAT_LAMBDA { return larger(a, b); }) : N{};
         const V shift = for_each_edge(Softmax<N>{row.shift}.shift());
@@ -150,7 +151,7 @@ struct Stored {
   // It may write past a row, so rows come in order.
   template <class Step>
   FASTGAT_INLINE void add(Step step, V weight, V sloped) const {
-    store(weights.plain + step.e * kPitch, weight), store(weights.sloped + step.e * kPitch, sloped);
+    store(weights.unsloped + step.e * kPitch, weight), store(weights.sloped + step.e * kPitch, sloped);
   }
 };
 
@@ -159,7 +160,7 @@ template <int kPitch, class F>
 FASTGAT_INLINE void for_kept(const Job& job, const Heads<float, kPitch> heads, const Scratch& scratch, F f) {
   if (!heads.has_dropout) return;
   const Tile& tile = heads.tile;
-  uint32_t* words = static_cast<uint32_t*>(scratch.per_edge[2]);
+  uint32_t* words = static_cast<uint32_t*>(scratch.dropout_words);
   const int64_t edges = tile.begin(tile.rows);
   if (job.problem.is_dense) {
     for (int64_t r = 0; r < tile.rows; ++r) {
@@ -176,7 +177,7 @@ FASTGAT_INLINE void for_kept(const Job& job, const Heads<float, kPitch> heads, c
 template <int kPitch>
 FASTGAT_INLINE void drop(const Job& job, const Heads<float, kPitch>& heads, const Scratch& scratch) {
   for_kept(job, heads, scratch, [weights = Weights(scratch)](int64_t at, V kept) FASTGAT_LAMBDA {
-    store(weights.plain + at, load<V>(weights.plain + at) * kept);
+    store(weights.unsloped + at, load<V>(weights.unsloped + at) * kept);
     store(weights.sloped + at, load<V>(weights.sloped + at) * kept);
   });
 }
@@ -205,4 +206,4 @@ __attribute__((noinline)) void weigh_sources(const Job& job, const Heads<float, 
   drop(job, heads, scratch);
 }
 
-}  // namespace fastgat::cpu::FASTGAT_ISA::plain
+}  // namespace fastgat::cpu::FASTGAT_ISA::additive

@@ -1,4 +1,4 @@
-// Vectors on the GCC and Clang extensions. This folder is compiled once for each FASTGAT_ISA.
+// Vectors on the GCC and Clang extensions. All of cpu/simd is compiled once for each FASTGAT_ISA.
 #pragma once
 
 #include <cmath>

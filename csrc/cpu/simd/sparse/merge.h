@@ -3,7 +3,7 @@
 
 #include "common/softmax.h"
 #include "cpu/kernels.h"
-#include "cpu/simd/memory.h"
+#include "cpu/simd/vec/memory.h"
 
 namespace fastgat::cpu::FASTGAT_ISA {
 
@@ -34,13 +34,13 @@ void add_chunks(const Hub& hub, int64_t offset, int64_t count, T* to) {
   merge_chunks<S>(hub, offset, count, to, [](const S*) { return S(1); });
 }
 
-// One head's softmax, from each chunk's shift in heads[0] and sum in heads[1]. A chunk without a finite score
-// has the shift -inf. Each shift is replaced by the factor that the chunk's sums need. That includes the
+// One head's softmax, from each chunk's `max` and `sum`. A chunk without a finite score has the
+// max -inf. Each max is replaced by the factor that the chunk's sums need. That includes the
 // division by the softmax's sum, as large values would overflow if they were added first.
 template <class S>
 Softmax<S> merge_softmax(const Job& job, const Hub& hub, int64_t head) {
   S* partials = static_cast<S*>(hub.partials);
-  const int64_t max = job.partial.heads[0] + head, sum = job.partial.heads[1] + head;
+  const int64_t max = job.partial.max + head, sum = job.partial.sum + head;
   auto softmax = Softmax<S>::empty();
   for (int64_t c = 0; c < hub.chunks; ++c) softmax.raise_max(partials[c * hub.stride + max]);
   for (int64_t c = 0; c < hub.chunks; ++c) {
@@ -60,10 +60,10 @@ void gradients_merge(const Job& job, const Hub& hub) {
   if (kSources) {
     add_chunks<S>(hub, job.partial.value, p.heads * p.width, job.grads.in.value.row<T>(hub.sample, hub.row));
   }
-  if (p.is_v2()) {
+  if (p.has_channels()) {
     add_chunks<S>(hub, job.partial.features, p.heads * p.channels, own.row<T>(hub.sample, hub.row));
   } else if (kSources) {
-    add_chunks<S>(hub, job.partial.heads[0], p.heads, own.row<S>(hub.sample, hub.row));
+    add_chunks<S>(hub, job.partial.d_score, p.heads, own.row<S>(hub.sample, hub.row));
   }
 }
 

@@ -3,10 +3,10 @@
 // nothing.
 #pragma once
 
-#include "cpu/simd/plain/dots.h"
-#include "cpu/simd/plain/weights.h"
+#include "cpu/simd/additive/dots.h"
+#include "cpu/simd/additive/weights.h"
 
-namespace fastgat::cpu::FASTGAT_ISA::plain {
+namespace fastgat::cpu::FASTGAT_ISA::additive {
 
 // Only AVX-512 has the registers.
 template <class T, int kPitch>
@@ -33,7 +33,7 @@ struct MergedSums {
       : heads(heads),
         features(rows_of<const float>(view, heads.tile.sample, 0, heads.first * Shape::width)),
         upcoming(heads.tile.upcoming(kMaxPrefetchEdges)),
-        kept(Weights(scratch).plain) {
+        kept(Weights(scratch).unsloped) {
     for_kept(job, heads, scratch, [&](int64_t at, V factors) FASTGAT_LAMBDA { store(kept + at, factors); });
   }
 
@@ -155,9 +155,9 @@ __attribute__((noinline)) inline void sources_merged(const Job& job, const Heads
                      runs,
                      rows_of<const float>(job.problem.in.value, tile.sample, tile.first_row, column),
                      gradient(job.grads.in.value, job.partial.value, column),
-                     gradient(job.grads.in.src, job.partial.heads[0], heads.first),
-                     gradient(job.doubts, job.partial.heads[1], heads.first)};
+                     gradient(job.grads.in.src, job.partial.d_score, heads.first),
+                     gradient(job.doubts, job.partial.doubt, heads.first)};
   Weigher<kLanes<N>>(job, heads, scratch).backward(runs, sink);
 }
 
-}  // namespace fastgat::cpu::FASTGAT_ISA::plain
+}  // namespace fastgat::cpu::FASTGAT_ISA::additive

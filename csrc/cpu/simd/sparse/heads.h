@@ -3,9 +3,13 @@
 
 #include "common/dropout.h"
 #include "common/scores/scores.h"
-#include "cpu/simd/pack.h"
+#include "cpu/simd/sparse/pack.h"
 
 namespace fastgat::cpu::FASTGAT_ISA {
+
+// A score without channels is so cheap that the loops over edges compute it in passing, with this policy. The
+// others have sweeps of their own, in channels.cpp.
+using ScalarScore = AdditiveScore;
 
 // N has a lane for each head, and V has kPitch lanes for each of some edges.
 template <class S, int kPitch = kLanes<Narrow<S>>>
@@ -25,20 +29,20 @@ class Heads {
   };
 
   struct Score {
-    V value, slope;  // e, and its derivative by z
+    V value, slope;  // e, and for a score without channels its derivative by src, dst and edge_term
   };
 
   const Tile tile;
   const int64_t first, count;
-  const Activation<V> activation;
-  const bool is_v2, has_dropout;
+  const ScoreConstants<V> constants;
+  const bool has_channels, has_dropout;
 
   FASTGAT_INLINE Heads(const Job& job, const Tile& tile, int64_t first, bool by_src)
       : tile(tile),
         first(first),
         count(std::min<int64_t>(job.problem.heads - first, kPitch)),
-        activation{splat<V>(job.problem.slope_above), splat<V>(job.problem.slope_below)},
-        is_v2(job.problem.is_v2()),
+        constants(ScoreConstants<V>::template of<S>(job.problem)),
+        has_channels(job.problem.has_channels()),
         has_dropout(job.problem.dropout.seed),
         row_step_(!job.problem.is_dense ? 0
                   : by_src              ? 1
@@ -58,8 +62,8 @@ class Heads {
     if (!view) return {};
     return {view.row<S>(tile.sample, 0) + first * view.head_stride, view.row_stride, !view.head_stride};
   }
-  // As `column`, for a view that holds scores in GAT and features in GATv2.
-  FASTGAT_INLINE Column scores(const View& view) const { return is_v2 ? Column{} : column(view); }
+  // As `column`, for src, dst, edge_term or a gradient of theirs. It is absent if the score has channels.
+  FASTGAT_INLINE Column scores(const View& view) const { return has_channels ? Column{} : column(view); }
   // The rows' shifts (part 0) or inverse sums (part 1).
   FASTGAT_INLINE Column stats(const View& view, int part) const {
     if (!view) return {};
@@ -99,18 +103,21 @@ class Heads {
     return (tile.first_row + r) * row_step_ + tile.neighbor[e] * neighbor_step_;
   }
 
-  // That of a later edge. At least one of the passes meets the ids in no order, so it must request their
-  // data.
+  // The id of an edge some way ahead, whose data can be requested. One of the passes meets the ids in no
+  // order.
   FASTGAT_INLINE int64_t upcoming_id(int64_t r, int64_t e) const { return edge_id(r, e + ahead_); }
 
-  // `nodes` is score_dst + score_src for GAT, and what a sweep found for GATv2.
+  // A pack's scores, if they have no channels.
   template <class P>
-  FASTGAT_INLINE Score score(V nodes, P pack) const {
-    Score score{nodes, splat<V>(1)};
-    if (!is_v2) {
-      const V z = term_ ? nodes + get_edges(term_, pack) : nodes;
-      score = {activation(z), activation.slope(z)};
-    }
+  FASTGAT_INLINE Score scalar_score(V dst, V src, P pack) const {
+    const Channel<V> channel = term_ ? Channel<V>(dst, src, get_edges(term_, pack)) : Channel<V>(dst, src);
+    const auto [left, right] = ScalarScore::summand(constants, channel, V{});
+    return {ScalarScore::scaled(constants, left * right), ScalarScore::by_src(constants, channel)};
+  }
+  // The scores with edge_bias. Those with channels lie in `swept`. Only the others call `dst` and `src`.
+  template <class P, class Dst, class Src>
+  FASTGAT_INLINE Score score(P pack, const N* swept, Dst dst, Src src) const {
+    Score score = has_channels ? Score{pack.get(swept), splat<V>(1)} : scalar_score(dst(), src(), pack);
     if (bias_) score.value += get_edges(bias_, pack);
     return score;
   }

@@ -1,10 +1,10 @@
 // Each head's dot product of two rows.
 #pragma once
 
-#include "cpu/simd/plain/steps.h"
-#include "cpu/simd/shapes.h"
+#include "cpu/simd/additive/steps.h"
+#include "cpu/simd/sparse/shapes.h"
 
-namespace fastgat::cpu::FASTGAT_ISA::plain {
+namespace fastgat::cpu::FASTGAT_ISA::additive {
 
 // `b` gives the second row's vector at a place.
 template <class Shape, class T, class B>
@@ -44,4 +44,4 @@ FASTGAT_INLINE N head_dots(const T* a, const U* b, int64_t heads, int64_t width)
   return sum_each(dots);
 }
 
-}  // namespace fastgat::cpu::FASTGAT_ISA::plain
+}  // namespace fastgat::cpu::FASTGAT_ISA::additive

@@ -1,7 +1,7 @@
 // Loads and stores at any alignment, widening the half types on the way in and rounding them on the way out.
 #pragma once
 
-#include "cpu/simd/vec.h"
+#include "cpu/simd/vec/vec.h"
 
 namespace fastgat::cpu::FASTGAT_ISA {
 

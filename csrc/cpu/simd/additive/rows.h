@@ -2,10 +2,10 @@
 #pragma once
 
 #include "common/softmax.h"
-#include "cpu/simd/heads.h"
-#include "cpu/simd/plain/steps.h"
+#include "cpu/simd/additive/steps.h"
+#include "cpu/simd/sparse/heads.h"
 
-namespace fastgat::cpu::FASTGAT_ISA::plain {
+namespace fastgat::cpu::FASTGAT_ISA::additive {
 
 // Rows from a tile's first on, and columns from the first of its heads.
 template <class T>
@@ -30,10 +30,10 @@ FASTGAT_INLINE Strided<T> rows_of(const View& view, int64_t sample, int64_t row,
   return {view ? view.row<T>(sample, row) + column : nullptr, view.row_stride, streams};
 }
 
-// Of a target's weights.
+// The shift and the sums of a target's weights.
 struct RowSums {
   N shift;            // -inf without a finite score
-  N sum, sloped_sum;  // the second of those with z > 0
+  N sum, sloped_sum;  // of all weights, and of those with z > 0
 };
 
 // What a target's sums of features need: result = scale * sum, and centred = scale * (sloped_sum - centre *
@@ -49,7 +49,7 @@ struct Found {
 
   // In the tensors of the call, each of which may be absent.
   static FASTGAT_INLINE Found saved(const Job& job, int64_t sample, int64_t row, int64_t head) {
-    const View &stats = job.problem.stats, &sums = job.sums;
+    const View &stats = job.problem.stats, &sums = job.problem.sums;
     const int64_t column = head * job.problem.width;
     return {rows_of<float>(stats, sample, row, head),
             rows_of<float>(stats, sample, row, stats.head_stride + head),
@@ -59,8 +59,8 @@ struct Found {
   static FASTGAT_INLINE Found in_partial(const Job& job, void* partial, int64_t head) {
     float* at = static_cast<float*>(partial);
     const int64_t column = head * job.problem.width;
-    return {{at + job.partial.heads[0] + head},
-            {at + job.partial.heads[1] + head},
+    return {{at + job.partial.max + head},
+            {at + job.partial.sum + head},
             {at + job.partial.value + column},
             {at + job.partial.features + column}};
   }
@@ -68,8 +68,8 @@ struct Found {
     const auto rows = [](void* array, int64_t stride) {
       return Strided<float>{static_cast<float*>(array), stride};
     };
-    return {rows(scratch.per_row[0], kLanes<N>), rows(scratch.per_row[1], kLanes<N>),
-            rows(scratch.sums[0], columns), rows(scratch.sums[1], columns)};
+    return {rows(scratch.shifts, kLanes<N>), rows(scratch.inverse_sums, kLanes<N>),
+            rows(scratch.sums, columns), rows(scratch.sloped_sums, columns)};
   }
 
   // Notes the softmax of row r, if that is wanted.
@@ -97,6 +97,7 @@ struct SourceScore {
 
 // All that a source needs of a target.
 enum Field { kScore, kShift, kInverseSum, kDelta, kFields };
+static_assert(kFields <= kNeighborFields && kFields <= kTargetFields);
 
 // The records of one sample and vector of heads: `kFields * pitch` numbers for each target.
 FASTGAT_INLINE float* records_of(const Job& job, int64_t sample, int64_t first_head) {
@@ -104,4 +105,4 @@ FASTGAT_INLINE float* records_of(const Job& job, int64_t sample, int64_t first_h
          (sample * job.pitch + first_head) * job.problem.by_dst.count * kFields;
 }
 
-}  // namespace fastgat::cpu::FASTGAT_ISA::plain
+}  // namespace fastgat::cpu::FASTGAT_ISA::additive

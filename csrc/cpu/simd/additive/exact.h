@@ -1,11 +1,12 @@
 // The scores' gradients with a dot product for each edge, for the rows that cpu/doubts.h picks. These are
-// the operations of backward.h, driven without a sweep, which would need heads of at least a vector.
+// the general kernels' operations, driven without a sweep, which would need heads of at least a vector.
 #pragma once
 
-#include "cpu/simd/backward.h"
-#include "cpu/simd/plain/dots.h"
+#include "cpu/simd/additive/dots.h"
+#include "cpu/simd/sparse/sources.h"
+#include "cpu/simd/sparse/targets.h"
 
-namespace fastgat::cpu::FASTGAT_ISA::plain {
+namespace fastgat::cpu::FASTGAT_ISA::additive {
 
 // Runs `op` on a tile of one row, with the dot products of its features in `own` and its neighbours' in
 // `other`.
@@ -41,8 +42,8 @@ void exact_sources_tile(const Job& job, const Tile& tile, const Scratch& scratch
 }
 
 inline void exact_sources_merge(const Job& job, const Hub& hub) {
-  add_chunks<float>(hub, job.partial.heads[0], job.problem.heads,
+  add_chunks<float>(hub, job.partial.d_score, job.problem.heads,
                     job.grads.in.src.row<float>(hub.sample, hub.row));
 }
 
-}  // namespace fastgat::cpu::FASTGAT_ISA::plain
+}  // namespace fastgat::cpu::FASTGAT_ISA::additive

@@ -5,8 +5,8 @@
 #include <algorithm>
 
 #include "cpu/kernels.h"
-#include "cpu/simd/memory.h"
-#include "cpu/simd/shapes.h"
+#include "cpu/simd/sparse/shapes.h"
+#include "cpu/simd/vec/memory.h"
 
 namespace fastgat::cpu::FASTGAT_ISA {
 
@@ -28,10 +28,12 @@ struct Operands {
 //   take(Row&, Edges, pack, dots)   after them
 //   scales end(Row&, r)             after the row's edges, with a lane for each head
 //   finish(place, sum, scale)       what to store for a vector of the row's sums
+//
+// It also has `heads`, and `kIsRare`, which saves build time by giving it only the most general shape.
 template <bool kWithSums, bool kWithDots>
 struct Operation {
   static constexpr bool kSums = kWithSums, kDots = kWithDots, kReadsOwn = kWithDots;
-  static constexpr bool kTotals = false;  // whether edges add to the tile's totals
+  static constexpr bool kTotals = false;  // whether edges add to the tile's totals, which are att's gradient
 
   FASTGAT_INLINE void prefetch(int64_t) const {}
   template <class Edges, class V>
@@ -45,7 +47,8 @@ struct Operation {
   }
 };
 
-// So much of a tile's next row is requested. The processor follows a longer one by itself.
+// Up to this many bytes of the next row are requested. The processor finds the rest of a longer row by
+// itself.
 constexpr int64_t kPrefetchRowBytes = 1024;
 
 template <class T, class Op, class Shape>
@@ -62,8 +65,8 @@ __attribute__((noinline)) void sweep_shape(const Op& shared_op, const Operands& 
   const int32_t* upcoming = tile.upcoming_rows(row_bytes);
 
   V registers[Shape::kRegisters + 1];
-  V* sums = Shape::kRegisters ? registers : static_cast<V*>(scratch.sums[0]);
-  V* totals = static_cast<V*>(scratch.sums[1]);
+  V* sums = Shape::kRegisters ? registers : static_cast<V*>(scratch.sums);
+  V* totals = static_cast<V*>(scratch.tile_d_att);
   typename Shape::Dots dots[Shape::kGroup] = {};
   const auto for_places = [&](auto f) FASTGAT_LAMBDA {
     shape.for_heads([&](int64_t head) FASTGAT_LAMBDA { shape.for_vectors(head, f); });
@@ -153,7 +156,8 @@ __attribute__((noinline)) void sweep_shape(const Op& shared_op, const Operands& 
   }
 }
 
-// The steps of a sweep that only takes dots, if an earlier pass has left these in `dots`.
+// Runs an operation on the dot products that an earlier pass left in `dots`, with no features read. Returns
+// false, and does nothing, if there are none.
 template <class Op>
 FASTGAT_INLINE bool replay(const Op op, const View& dots) {
   if (!dots) return false;

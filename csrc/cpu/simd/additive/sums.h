@@ -2,9 +2,9 @@
 // block of vectors at a time, so that the sums stay in registers at any H and D.
 #pragma once
 
-#include "cpu/simd/plain/weights.h"
+#include "cpu/simd/additive/weights.h"
 
-namespace fastgat::cpu::FASTGAT_ISA::plain {
+namespace fastgat::cpu::FASTGAT_ISA::additive {
 
 // With the sums under the two kinds of `Weights`, a row gets each of these that is present:
 //
@@ -106,7 +106,7 @@ __attribute__((noinline)) void sum_block(const Summing<T>& shared, int64_t colum
       if (!is_aligned) __builtin_prefetch(ahead + block.last_column());
       unroll<B::kVectors>([&](auto v) FASTGAT_LAMBDA {
         const W lanes = block.get(other, v);
-        sums[v] = fma(block.factor(x.weights.plain + at, v), lanes, sums[v]);
+        sums[v] = fma(block.factor(x.weights.unsloped + at, v), lanes, sums[v]);
         if constexpr (kSloped)
           sloped_sums[v] = fma(block.factor(x.weights.sloped + at, v), lanes, sloped_sums[v]);
       });
@@ -164,4 +164,4 @@ void sum_features(const Summing<T>& x) {
   x.sloped ? sum_blocks<T, true>(x) : sum_blocks<T, false>(x);
 }
 
-}  // namespace fastgat::cpu::FASTGAT_ISA::plain
+}  // namespace fastgat::cpu::FASTGAT_ISA::additive

@@ -1,7 +1,7 @@
 // How the features of one vector of heads are cut into SIMD vectors.
 #pragma once
 
-#include "cpu/simd/pack.h"
+#include "cpu/simd/sparse/pack.h"
 
 namespace fastgat::cpu::FASTGAT_ISA {
 
