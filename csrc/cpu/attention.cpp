@@ -68,8 +68,8 @@ class Runner {
   Schedule schedule(const Rows& rows) const {
     const Problem& p = job.problem;
     const bool has_long_tiles = is_additive_ && p.heads * p.width <= kLongTileRow;
-    return {rows, p.batch, p.heads * (p.width + p.channels), job.partial.size, sum_bytes,
-            has_long_tiles ? kAdditiveTileEdges : kTileEdges,
+    return {rows, p.batch, p.heads * (p.width + p.channels + p.projected.features), job.partial.size,
+            sum_bytes, has_long_tiles ? kAdditiveTileEdges : kTileEdges,
             // Only the gradient of att is summed by task, so only its cuts must not follow the thread count.
             p.in.att ? Schedule::kMaxTasks : kTasksPerThread * threads_};
   }
@@ -132,7 +132,8 @@ class Runner {
     at.sloped_sum = 2 * pitch;
     at.value = kTargetFields * pitch;
     at.features = at.value + p.heads * p.width;
-    at.size = round_up(at.features + p.heads * (p.has_channels() ? p.channels : p.width), kMaxLanes);
+    at.attr = at.features + p.heads * (p.has_channels() ? p.channels : p.width);
+    at.size = round_up(at.attr + p.heads * p.projected.features, kMaxLanes);
     return {p, grads, {}, pitch, at, nullptr};
   }
 

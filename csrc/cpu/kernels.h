@@ -74,6 +74,7 @@ struct PartialLayout {
 
   int64_t value;     // H * D: the output, or the gradient of value
   int64_t features;  // H * C: the gradient of src or dst. The fast path keeps its second H * D sums here
+  int64_t attr;      // H * F: `Projected::sums`, or `Projected::d_query`
   int64_t size;
 };
 

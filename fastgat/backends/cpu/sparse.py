@@ -33,7 +33,7 @@ def _launching(is_additive: bool) -> Kernels:
         gradients = (d_out, d_attention, grads)
         cpu_module.backward(native.problem(call), gradients, is_additive, torch.get_num_threads())
 
-    return Kernels(forward, weights, backward, _padded_width)
+    return Kernels(forward, weights, backward, _padded_width, reads_projected=not is_additive)
 
 
 def _is_narrow(call: Call) -> bool:

@@ -57,11 +57,15 @@ struct Attend : Operation<true, false>, TargetScores<S> {
   };
 
   N* const maxima;
+  N* const scales;  // null, unless edge_attr's sums need each row's factor, and the weights in `swept`
   const PartialLayout partial;
 
   // Leaves the scores in `swept`, and each row's largest in `maxima`.
   FASTGAT_INLINE Attend(const Job& job, const Heads<S>& given, const Scratch& scratch)
-      : Base(job, given, scratch), maxima(static_cast<N*>(scratch.shifts)), partial(job.partial) {
+      : Base(job, given, scratch),
+        maxima(static_cast<N*>(scratch.shifts)),
+        scales(job.problem.projected.sums ? static_cast<N*>(scratch.inverse_sums) : nullptr),
+        partial(job.partial) {
     const Base scores = *this;
     const Tile tile = heads.tile;
     const int32_t* upcoming = tile.upcoming(kMaxPrefetchEdges);
@@ -83,7 +87,9 @@ struct Attend : Operation<true, false>, TargetScores<S> {
   FASTGAT_INLINE Edges begin(Row& row, P pack) const {
     const V weight = exp(pack.get(swept) - row.shift);
     pack.advance(row.sum, row.sum + weight);
-    return {heads.scaled(weight, pack)};
+    const V scaled = heads.scaled(weight, pack);
+    if (scales) pack.set(swept, scaled);
+    return {scaled};
   }
   FASTGAT_INLINE N end(const Row& row, int64_t r) const {
     const Softmax<N> softmax{maxima[r], narrowed(row.sum)};
@@ -93,6 +99,7 @@ struct Attend : Operation<true, false>, TargetScores<S> {
       return N{} + 1;
     }
     const N inverse_sum = softmax.inverse_sum();
+    if (scales) scales[r] = inverse_sum;
     if (this->shifts) {
       heads.set(this->shifts, heads.tile.first_row + r, part<0>(row.shift));
       heads.set(this->inverse_sums, heads.tile.first_row + r, inverse_sum);
@@ -111,7 +118,10 @@ void forward_tile(const Job& job, const Tile& tile, const Scratch& scratch) {
   const Operands x{{}, job.problem.in.value, job.problem.width, job.result, job.partial.value, job.streams};
   for_heads<S>(job, tile, false, [&](const auto& heads) FASTGAT_LAMBDA {
     find_scores(job, heads, scratch, false);
-    sweep<T>(Attend<S>(job, heads, scratch), x, scratch);
+    const Attend<S> op(job, heads, scratch);
+    sweep<T>(op, x, scratch);
+    const View& attr_sums = job.problem.projected.sums;
+    if (attr_sums) EdgeAttr<S>::sums(job, heads, op.swept, tile.partial ? nullptr : op.scales, attr_sums);
   });
 }
 
@@ -127,8 +137,12 @@ void forward_merge(const Job& job, const Hub& hub) {
       stats[p.stats.head_stride] = softmax.inverse_sum();
     }
     T* out = job.result.row<T>(hub.sample, hub.row) + head * p.width;
-    merge_chunks<S>(hub, job.partial.value + head * p.width, p.width, out,
-                    [&](const S* partial) { return partial[job.partial.max + head]; });
+    const auto factor = [&](const S* partial) { return partial[job.partial.max + head]; };
+    merge_chunks<S>(hub, job.partial.value + head * p.width, p.width, out, factor);
+    if (const int64_t features = p.projected.features) {
+      S* sums = p.projected.sums.row<S>(hub.sample, hub.row) + head * features;
+      merge_chunks<S>(hub, job.partial.attr + head * features, features, sums, factor);
+    }
   }
 }
 

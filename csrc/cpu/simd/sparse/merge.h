@@ -60,6 +60,10 @@ void gradients_merge(const Job& job, const Hub& hub) {
   if (kSources) {
     add_chunks<S>(hub, job.partial.value, p.heads * p.width, job.grads.in.value.row<T>(hub.sample, hub.row));
   }
+  if (!kSources && p.projected.features) {
+    add_chunks<S>(hub, job.partial.attr, p.heads * p.projected.features,
+                  p.projected.d_query.row<S>(hub.sample, hub.row));
+  }
   if (p.has_channels()) {
     add_chunks<S>(hub, job.partial.features, p.heads * p.channels, own.row<T>(hub.sample, hub.row));
   } else if (kSources) {

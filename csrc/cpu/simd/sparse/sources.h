@@ -23,7 +23,8 @@ struct PassBack : Operation<true, true> {
 
   const Heads<S> heads;
   const Target<N>* const targets;
-  N* const swept;  // scores with channels, which become their gradients
+  N* const swept;      // scores with channels, which become their gradients
+  N* const attr_dots;  // <d_sums, edge_attr>, or null
   const typename Heads<S>::Column src, d_src, d_attention;
   const int64_t partial;
 
@@ -31,6 +32,7 @@ struct PassBack : Operation<true, true> {
       : heads(heads),
         targets(targets_of<S, N>(job, heads.tile.sample, heads.first)),
         swept(static_cast<N*>(scratch.weights)),
+        attr_dots(job.problem.projected.features ? static_cast<N*>(scratch.g) : nullptr),
         src(heads.scores(job.problem.in.src)),
         d_src(heads.scores(job.grads.in.src)),
         d_attention(heads.column(job.grads.attention)),
@@ -59,6 +61,7 @@ struct PassBack : Operation<true, true> {
   }
   template <class P>
   FASTGAT_INLINE void take(Row& row, const Edges& edges, P pack, V dot) const {
+    if (attr_dots) dot += pack.get(attr_dots);
     if (d_attention) dot += heads.get_edges(d_attention, pack);
     const V d_score =
         edges.softmax * (dot * edges.factor - target(&Record::delta, pack) - target(&Record::rest, pack));
@@ -87,6 +90,8 @@ void sources_tile(const Job& job, const Tile& tile, const Scratch& scratch) {
     const PassBack<S> op(job, heads, scratch);
     if (replay(op, job.dots)) return;
     find_scores(job, heads, scratch, true);
+    if (op.attr_dots)
+      EdgeAttr<S>::dots(job, heads, true, job.problem.projected.d_sums, nullptr, op.attr_dots);
     sweep<T>(op, source_operands(job), scratch);
     find_channel_gradients(job, heads, scratch, true);
   });

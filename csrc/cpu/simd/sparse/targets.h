@@ -36,6 +36,7 @@ struct FindDeltas : Operation<false, true>, TargetScores<S> {
   Target<N>* const targets;
   N *const g, *const slopes;  // for each edge of the tile, beside its P in `swept`
   const typename Base::Column d_attention, d_weight, d_dst;
+  const bool has_attr;           // if so, `g` starts as <d_sums, edge_attr>
   const int64_t partial, pitch;  // of a chunk's `TargetSums`
 
   FASTGAT_INLINE FindDeltas(const Job& job, const Heads<S>& heads, const Scratch& scratch)
@@ -46,6 +47,7 @@ struct FindDeltas : Operation<false, true>, TargetScores<S> {
         d_attention(heads.column(job.grads.attention)),
         d_weight(heads.column(job.grads.in.edge_weight)),
         d_dst(heads.scores(job.grads.in.dst)),
+        has_attr(job.problem.projected.features),
         partial(job.partial.target_sums),
         pitch(job.pitch) {}
 
@@ -61,6 +63,7 @@ struct FindDeltas : Operation<false, true>, TargetScores<S> {
   FASTGAT_INLINE void take(Row& row, Edges, P pack, V dot) const {
     const auto [value, slope] = this->score(row.own, pack);
     const V softmax = exp(value - row.shift) * row.inverse_sum, kept = heads.dropped(splat<V>(1), pack);
+    if (has_attr) dot += pack.get(g);
     if (d_attention) dot += heads.get_edges(d_attention, pack);
     if (d_weight) heads.set_edges(d_weight, pack, softmax * (dot * kept));
     dot *= heads.weighted(kept, pack);  // to the same bits as in `PassBack`
@@ -101,6 +104,7 @@ template <class T>
 FASTGAT_INLINE auto find_deltas(const Job& job, const Heads<Sum<T>>& heads, const Scratch& scratch) {
   const FindDeltas<Sum<T>> op(job, heads, scratch);
   find_scores(job, heads, scratch, false);
+  if (op.has_attr) EdgeAttr<Sum<T>>::dots(job, heads, false, job.problem.projected.d_sums, nullptr, op.g);
   if (!replay(op, job.dots)) sweep<T>(op, {job.grads.out, job.problem.in.value, job.problem.width}, scratch);
   return op;
 }
@@ -119,16 +123,21 @@ void edges_tile(const Job& job, const Tile& tile, const Scratch& scratch) {
   for_heads<S>(job, tile, false, [&](const auto& heads) FASTGAT_LAMBDA {
     const auto op = find_deltas<T>(job, heads, scratch);
     const auto d_bias = heads.column(job.grads.in.edge_bias), d_term = heads.scores(job.grads.in.edge_term);
+    const bool has_d_attr = bool(job.grads.in.edge_attr);
+    Narrow<S>*d_scores = op.swept, *weights = op.g;  // what the loop leaves in the places of P and g
     for (int64_t r = 0; r < tile.rows; ++r) {
       const Wide<S> delta = for_each_edge(op.targets[r].delta), rest = for_each_edge(op.targets[r].rest);
       heads.for_packs(r, [&](auto pack) FASTGAT_LAMBDA {
-        const Wide<S> d_score = pack.get(op.swept) * (pack.get(op.g) - delta - rest);
-        pack.set(op.swept, d_score);
+        const Wide<S> softmax = pack.get(op.swept), d_score = softmax * (pack.get(op.g) - delta - rest);
+        pack.set(d_scores, d_score);
+        if (has_d_attr) pack.set(weights, heads.scaled(softmax, pack));
         if (d_bias) heads.set_edges(d_bias, pack, d_score);
         if (d_term) heads.set_edges(d_term, pack, d_score * pack.get(op.slopes));
       });
     }
     find_channel_gradients(job, heads, scratch, false);
+    if (op.has_attr) EdgeAttr<S>::sums(job, heads, d_scores, nullptr, job.problem.projected.d_query);
+    if (has_d_attr) EdgeAttr<S>::gradient(job, heads, d_scores, weights);
   });
 }
 
