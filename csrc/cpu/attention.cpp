@@ -1,9 +1,11 @@
 // Runs the passes of a call: finds memory for them, and hands their tiles to threads.
 #include "cpu/attention.h"
 
+#include <atomic>
 #include <cstring>
 #include <utility>
 
+#include "common/scores/scores.h"
 #include "cpu/doubts.h"
 #include "cpu/isa.h"
 #include "cpu/schedule.h"
@@ -27,6 +29,21 @@ bool keeps_dots(const Problem& p, const Gradients& grads, bool is_additive) {
   const int64_t targets = p.by_dst.count, features = p.batch * targets * p.heads * p.width;
   if (is_additive && is_worth_saving_sums(features, head_bytes, p.num_edges, targets)) return false;
   return is_worth_keeping_dots(head_bytes, p.num_edges, targets);
+}
+
+std::atomic<bool> may_keep_edges = true;
+
+// Whether backward keeps two numbers for each edge and head, as simd/sparse/kept_edges.h describes. That
+// spares the pass over sources its scores. For narrow rows it pays only while the numbers stay in a cache,
+// and a very large call keeps the memory instead. A score that usually reads the value's own rows has little
+// to gain.
+bool keeps_edges(const Problem& p) {
+  constexpr int64_t kWideChannels = 16, kCachedNumbers = 4 << 20, kMaxNumbers = 64 << 20;
+  const bool has_own_rows =
+      with_score(p, [](auto score) { return score.kHasChannels && !score.kSrcIsValue; });
+  const bool is_wide = p.channels >= kWideChannels || p.projected.features;
+  const int64_t numbers = 2 * p.batch * p.num_edges * p.heads;
+  return may_keep_edges && has_own_rows && 0 < numbers && numbers <= (is_wide ? kMaxNumbers : kCachedNumbers);
 }
 
 // A result that the cores' own caches cannot hold would only push the gathered rows out of them, and an
@@ -188,6 +205,8 @@ bool is_worth_saving_sums(int64_t features, int64_t head_bytes, int64_t edges, i
   return 8 * features <= 32 << 20;  // a larger call keeps the memory instead
 }
 
+bool allow_keeping_edges(bool allowed) { return may_keep_edges.exchange(allowed); }
+
 void forward(const Problem& problem, const View& out, bool is_additive, int threads) {
   Runner runner(problem, {}, is_additive, threads);
   runner.job.result = out;
@@ -220,6 +239,9 @@ void backward(const Problem& problem, const Gradients& grads, bool is_additive, 
     runner.job.dots = {dots.data(), dots_size, problem.heads, 1};
     runner.run(runner.passes.dots, by_src);
   }
+  const bool has_kept = keeps_edges(problem);
+  const Buffer kept(has_kept * problem.batch * 2 * dots_size * runner.sum_bytes);
+  if (has_kept) runner.job.kept = {kept.data(), 2 * dots_size, 2 * problem.heads, problem.heads};
   // The pass over edges finds the deltas of whole rows itself, but a chunk needs its hub's beforehand.
   const bool has_edge_pass = problem.has_channels() || grads.in.edge_term || grads.in.edge_bias;
   runner.run(runner.passes.deltas, by_dst, has_edge_pass);
@@ -230,7 +252,7 @@ void backward(const Problem& problem, const Gradients& grads, bool is_additive, 
     runner.run_on(doubtful.their_targets, runner.passes.exact_deltas, by_dst);
     return runner.run_on(doubtful.sources, runner.passes.exact_sources, by_src);
   }
-  runner.run(runner.passes.sources, by_src);
+  runner.run(has_kept ? runner.passes.kept_sources : runner.passes.sources, by_src);
 
   if (!problem.in.att) return;
   with_dtype(problem.dtype, [&](auto stored) {

@@ -9,6 +9,9 @@ namespace fastgat::cpu {
 // backward one of its two passes over the edges.
 bool is_worth_saving_sums(int64_t features, int64_t head_bytes, int64_t edges, int64_t targets);
 
+// For tests, which cannot afford a call so large that backward keeps nothing. Returns the previous setting.
+bool allow_keeping_edges(bool allowed);
+
 // `is_additive` asks for GAT's fast path. fastgat/backends/cpu/sparse.py and the router say which calls it
 // takes.
 void forward(const Problem& problem, const View& out, bool is_additive, int threads);

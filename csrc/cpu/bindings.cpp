@@ -45,6 +45,7 @@ bool has_sign_bit(const char* elements, int64_t size, int64_t count) {
 
 void bind_attention(py::module_& m) {
   m.def("is_worth_saving_sums", is_worth_saving_sums);
+  m.def("allow_keeping_edges", allow_keeping_edges);
   m.def("forward", [](py::handle problem, py::handle out, bool is_additive, int threads) {
     const Problem p = read_problem({problem});
     const View out_view = read_view({out}, 3);

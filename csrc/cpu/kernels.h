@@ -114,6 +114,7 @@ struct Job {
   PartialLayout partial;
   void* targets;  // backward's record of each target, [batch, num_dst, kTargetFields, pitch]
   View dots;      // <d_out, value> of each edge and head, if backward keeps them
+  View kept;      // [batch, edges, 2, H]: see simd/sparse/kept_edges.h, if backward keeps them
   bool streams;   // whether rows of features are written past the caches
   View doubts;    // [batch, num_src, H], in the fast path's backward: see cpu/doubts.h
 };
@@ -127,7 +128,7 @@ struct Pass {
 };
 
 struct AttentionKernels {
-  Pass forward, dots, deltas, edges, sources;
+  Pass forward, dots, deltas, edges, sources, kept_sources;
   Pass exact_deltas, exact_sources;  // the fast path's second try at the scores' gradients
 };
 

@@ -64,7 +64,7 @@ class Heads {
   }
   // As `column`, for src, dst, edge_term or a gradient of theirs. It is absent if the score has channels.
   FASTGAT_INLINE Column scores(const View& view) const { return has_channels ? Column{} : column(view); }
-  // The rows' shifts (part 0) or inverse sums (part 1).
+  // One part of a tensor [rows, 2, H]. In `Problem::stats`, these are the shifts and the inverse sums.
   FASTGAT_INLINE Column stats(const View& view, int part) const {
     if (!view) return {};
     return {view.row<S>(tile.sample, 0) + part * view.head_stride + first, view.row_stride, false};

@@ -13,6 +13,7 @@ AttentionKernels general_attention(const Problem& p) {
     k.deltas = {deltas_tile<T>, deltas_merge<Sum<T>>};
     k.edges = {edges_tile<T>, gradients_merge<T, false>};
     k.sources = {sources_tile<T>, gradients_merge<T, true>};
+    k.kept_sources = {kept_sources_tile<T>, gradients_merge<T, true>};
     return k;
   });
 }

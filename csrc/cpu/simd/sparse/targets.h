@@ -1,8 +1,8 @@
 // Backward's pass over targets. backward.h states the formulas.
 #pragma once
 
-#include "cpu/simd/sparse/backward.h"
 #include "cpu/simd/sparse/forward.h"
+#include "cpu/simd/sparse/kept_edges.h"
 
 namespace fastgat::cpu::FASTGAT_ISA {
 
@@ -123,6 +123,7 @@ void edges_tile(const Job& job, const Tile& tile, const Scratch& scratch) {
   for_heads<S>(job, tile, false, [&](const auto& heads) FASTGAT_LAMBDA {
     const auto op = find_deltas<T>(job, heads, scratch);
     const auto d_bias = heads.column(job.grads.in.edge_bias), d_term = heads.scores(job.grads.in.edge_term);
+    const KeptEdges<S> kept(job, heads);
     const bool has_d_attr = bool(job.grads.in.edge_attr);
     Narrow<S>*d_scores = op.swept, *weights = op.g;  // what the loop leaves in the places of P and g
     for (int64_t r = 0; r < tile.rows; ++r) {
@@ -130,7 +131,11 @@ void edges_tile(const Job& job, const Tile& tile, const Scratch& scratch) {
       heads.for_packs(r, [&](auto pack) FASTGAT_LAMBDA {
         const Wide<S> softmax = pack.get(op.swept), d_score = softmax * (pack.get(op.g) - delta - rest);
         pack.set(d_scores, d_score);
-        if (has_d_attr) pack.set(weights, heads.scaled(softmax, pack));
+        if (has_d_attr || kept.weights) {
+          const Wide<S> weight = softmax * heads.scaled(splat<Wide<S>>(1), pack);  // as in `PassBack`
+          pack.set(weights, weight);
+          if (kept.weights) kept.keep(heads, pack, weight, d_score);
+        }
         if (d_bias) heads.set_edges(d_bias, pack, d_score);
         if (d_term) heads.set_edges(d_term, pack, d_score * pack.get(op.slopes));
       });
