@@ -19,7 +19,7 @@ constexpr int64_t kMaxTileEdges = 2 * kChunkEdges;
 // Rows share a tile up to these limits, which keep its scratch in the first-level cache. GAT's fast path,
 // simd/additive, takes longer tiles of narrow rows, because it spends more on starting a tile.
 constexpr int64_t kTileEdges = 128, kAdditiveTileEdges = 512, kTileRows = 64;
-// The fast path sums a row in runs of this many edges. Shorter runs round less, and longer ones cost less.
+// Some kernels sum a row in runs of this many edges. Shorter runs round less, and longer ones cost less.
 constexpr int64_t kRunEdges = 64, kMaxRuns = kTileRows + kMaxTileEdges / kRunEdges;
 
 // A neighbour's row is requested about this many bytes before it is needed.

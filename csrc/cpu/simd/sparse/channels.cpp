@@ -101,6 +101,8 @@ struct FindGradients : ChannelOperation<T, Score, kTerm, kTargets, true> {
   using typename Base::Edges;
   using Weights = Wide<Sum<T>>;
   static constexpr bool kTotals = Score::kHasAtt && kTargets;
+  // Without an activation the summands are products with features, whose long sums round the most.
+  static constexpr bool kSumsInRuns = !Score::kIsActivated && !kTotals;
   // An activation has only two slopes. Unless z itself is needed, the loop then adds up just the weights at
   // which z > 0, and the sum of all weights gives the rest.
   static constexpr bool kSplitsWeights = Score::kIsActivated && !kTerm && !kTotals;

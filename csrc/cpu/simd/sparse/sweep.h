@@ -34,6 +34,8 @@ template <bool kWithSums, bool kWithDots>
 struct Operation {
   static constexpr bool kSums = kWithSums, kDots = kWithDots, kReadsOwn = kWithDots;
   static constexpr bool kTotals = false;  // whether edges add to the tile's totals, which are att's gradient
+  // Whether a row is summed in runs of kRunEdges, which rounds less. The runs' sums take the totals' place.
+  static constexpr bool kSumsInRuns = false;
 
   FASTGAT_INLINE void prefetch(int64_t) const {}
   template <class Edges, class V>
@@ -82,7 +84,18 @@ __attribute__((noinline)) void sweep_shape(const Op& shared_op, const Operands& 
       if constexpr (Op::kReadsOwn) __builtin_prefetch(x.own.row<T>(tile.sample, next) + column);
       if (Op::kSums && !x.streams) __builtin_prefetch(x.out.row<T>(tile.sample, next) + column);
     }
+    [[maybe_unused]] const int64_t first_run_end = tile.begin(r) + kRunEdges;
+    [[maybe_unused]] int64_t run_end = first_run_end;
     const auto visit = [&](auto first, auto packs) FASTGAT_LAMBDA {
+      if constexpr (Op::kSumsInRuns) {
+        if (first.first == run_end) {
+          for_places([&](Place at, auto) FASTGAT_LAMBDA {
+            totals[at.index] = run_end == first_run_end ? sums[at.index] : totals[at.index] + sums[at.index];
+            sums[at.index] = V{};
+          });
+          run_end += kRunEdges;
+        }
+      }
       constexpr int kInPack = decltype(first)::kCount, kPacks = packs, kCount = kPacks * kInPack;
       // Too many to stay in registers, the row's own features would be copied to the stack.
       if constexpr (Op::kReadsOwn && Op::kSums && Shape::kRegisters > 4) asm volatile("" : "+r"(own));
@@ -129,6 +142,11 @@ __attribute__((noinline)) void sweep_shape(const Op& shared_op, const Operands& 
 
     if constexpr (Op::kSums) for_places([&](Place at, auto) FASTGAT_LAMBDA { sums[at.index] = V{}; });
     for_groups<S, Shape::kGroup>(tile, r, visit);
+    if constexpr (Op::kSumsInRuns) {
+      static_assert(!Op::kTotals && kRunEdges % Shape::kGroup == 0);
+      if (run_end > first_run_end)
+        for_places([&](Place at, auto) FASTGAT_LAMBDA { sums[at.index] += totals[at.index]; });
+    }
     typename Shape::Factors scales;
     scales = for_each_edge(op.end(row, r));
     if constexpr (Op::kSums) {
