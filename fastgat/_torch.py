@@ -71,9 +71,15 @@ def _dynamo_translator() -> Any:
 
 
 @constant_when_compiled
+def _dynamo_has(setting: str) -> bool:
+    """After a graph break Dynamo compiles any function that names torch, constant or not. This names none."""
+    return bool(getattr(_dynamo_translator(), setting, False))
+
+
+@constant_when_compiled
 def is_exporting() -> bool:
     """Traced, `torch.compiler.is_exporting` is true under `torch.compile` too in older releases."""
-    return torch.compiler.is_exporting() or bool(getattr(_dynamo_translator(), "export", False))
+    return torch.compiler.is_exporting() or _dynamo_has("export")
 
 
 def is_equal(first: int, second: int) -> bool:
@@ -94,7 +100,7 @@ def new_dynamic_size() -> torch.SymInt:
     """In a fake kernel, a size that depends on data. `fullgraph=True` allows one, as it does from 2.10 on."""
     context = torch.library.get_ctx()
     shapes = context._shape_env
-    if _BEFORE_2_10 and shapes is not None and getattr(_dynamo_translator(), "one_graph", False):
+    if _BEFORE_2_10 and shapes is not None and _dynamo_has("one_graph"):
         shapes.settings = dataclasses.replace(shapes.settings, allow_dynamic_output_shape_ops=True)
     return context.new_dynamic_size()
 
