@@ -95,8 +95,8 @@ def _add_from_features(total: Tensor, sums: Tensor, weight: Tensor | None) -> No
     """total [..., H, C] += weight [H, C, F] times sums [..., H, F]."""
     if weight is not None:
         heads, width, features = weight.shape
-        rows = _rows(sums, features, sums.dtype)
-        product = torch.bmm(rows.transpose(0, 1), weight.mT, out=sums.new_empty((heads, len(rows), width)))
+        rows, matrices = _rows(sums, features, sums.dtype), weight.mT.contiguous()
+        product = torch.bmm(rows.transpose(0, 1), matrices, out=sums.new_empty((heads, len(rows), width)))
         total.flatten(0, -3)[..., :width].add_(product.transpose(0, 1))
 
 
