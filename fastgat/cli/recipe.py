@@ -97,9 +97,8 @@ class Classifier(nn.Module):
         names = ("layers", "dropout", "aggregator", "heads", "out_heads")
         options = {name: settings[name] for name in names if name in settings}
         is_mpnn = settings["model"] == "mpnn"
-        self.network = (
-            MPNN(*sizes, **options) if is_mpnn else GAT(*sizes, **_ATTENTIONS[settings["model"]], **options)
-        )
+        options |= _ATTENTIONS.get(settings["model"], {})
+        self.network = MPNN(*sizes, **options) if is_mpnn else GAT(*sizes, **options)
         self.biases = nn.ModuleList()
         if settings["diffusion"] != "none" and (not is_mpnn or settings["aggregator"] in ATTENTIONS):
             for layer in self.network.layers:
