@@ -134,7 +134,10 @@ class GraphTransformer(AttentionLayer):
         self.weight_key = new_parameter(*self.weight.shape)
 
     def _reset_score_parameters(self) -> None:
-        glorot(self.weight_key, self.out_features)
+        # A score is the product of two projections, so they start smaller than Glorot's, as `nn.Linear`'s do.
+        for weight in (self.weight, self.weight_dst, self.weight_key):
+            bound = weight.shape[1] ** -0.5
+            nn.init.uniform_(weight, -bound, bound)
         if self.bias_dst is not None:
             nn.init.zeros_(self.bias_dst)
 
