@@ -4,6 +4,8 @@
 #include <pthread.h>
 #include <pybind11/stl.h>
 
+#include <algorithm>
+#include <array>
 #include <atomic>
 #include <cstring>
 
@@ -71,6 +73,27 @@ void bind_attention(py::module_& m) {
           py::gil_scoped_release release;
           parallel_ranges(count, kGrain, threads, [&](int64_t begin, int64_t end) {
             build.drop_elements(DType(dtype), at<void>(x), at<void>(out), begin, end, dropout);
+          });
+        });
+}
+
+void bind_products(py::module_& m) {
+  using Given = std::pair<uintptr_t, std::array<int64_t, 4>>;
+  m.def("multiply",
+        [](Given a, Given b, Given c, std::array<int64_t, 5> sizes, bool is_double, bool adds, int threads) {
+          const auto read = [](const Given& given) {
+            const auto& s = given.second;
+            return Products::Matrices{at<void>(given.first), {s[0], s[1], s[2], s[3]}};
+          };
+          const Products p{read(a), read(b), read(c), sizes[1], sizes[4], sizes[3], is_double, adds};
+          const int64_t blocks = sizes[0], rows = sizes[2];
+          const int64_t grain = 8 * (kGrain / (p.heads * p.inner * p.columns + 1) + 1);
+          const Kernels& build = kernels();
+          py::gil_scoped_release release;
+          parallel_ranges(blocks * rows, grain, threads, [&](int64_t begin, int64_t end) {
+            for (int64_t block = begin / rows; block * rows < end; ++block)
+              build.multiply(p, block, std::max<int64_t>(begin - block * rows, 0),
+                             std::min(end - block * rows, rows));
           });
         });
 }
@@ -196,6 +219,7 @@ PYBIND11_MODULE(_cpu, m) {
   m.def("allow_streaming", allow_streaming);
   m.def("prefer_huge_pages", [](uintptr_t data, int64_t bytes) { prefer_huge_pages(at<void>(data), bytes); });
   bind_attention(m);
+  bind_products(m);
   bind_dense(m);
   bind_aggregate(m);
   bind_graphs(m);

@@ -139,6 +139,16 @@ struct EdgeTest {
   int64_t largest;    // leaves out NaN
 };
 
+// c = a b, or with `adds` c += a b, for each block and head. The columns of b and c are adjacent.
+struct Products {
+  struct Matrices {
+    void* data;
+    int64_t strides[4];  // of blocks, heads, rows and columns, in elements
+  } a, b, c;
+  int64_t heads, inner, columns;
+  bool is_double, adds;
+};
+
 struct GatherKernels;
 
 struct Kernels {
@@ -151,6 +161,7 @@ struct Kernels {
   void (*pack_row)(const void* row, int64_t element_size, int64_t count, const EdgeTest&, uint32_t* bits);
   int64_t (*count_bits)(const uint32_t* bits, int64_t words);
   GatherKernels (*gather)(const Gather&);
+  void (*multiply)(const Products&, int64_t block, int64_t first_row, int64_t end_row);
 };
 
 // The widest vector of any build, in sums.

@@ -1,5 +1,6 @@
 // The table of one instruction set's kernels.
 #include "cpu/simd/elementwise.h"
+#include "cpu/simd/products.h"
 
 namespace fastgat::cpu::FASTGAT_ISA {
 
@@ -9,8 +10,8 @@ Pass attention_weights(DType);
 DenseKernels dense(const Problem& p, bool is_backward);
 GatherKernels gather_kernels(const Gather&);
 
-extern const Kernels kKernels = {kNarrowBytes,  general_attention, additive_attention, attention_weights,
-                                 dense,         drop_elements,     pack_row,           count_bits,
-                                 gather_kernels};
+extern const Kernels kKernels = {kNarrowBytes,   general_attention, additive_attention, attention_weights,
+                                 dense,          drop_elements,     pack_row,           count_bits,
+                                 gather_kernels, multiply};
 
 }  // namespace fastgat::cpu::FASTGAT_ISA

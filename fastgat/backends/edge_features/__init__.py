@@ -14,10 +14,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fastgat.backends import memory
+from fastgat.backends.edge_features.products import multiply
 from fastgat.backends.interface import Call, Inputs, Kernels, Projected
 
-# Rows in one matrix product of a weight's gradient. The library adds up a longer one in an order that depends
-# on the number of threads.
+# Rows in one partial sum of a weight's gradient. Partial sums are added in a fixed order.
 _BLOCK_ROWS = 128
 
 
@@ -75,6 +75,11 @@ def _rows(tensor: Tensor, width: int, dtype: torch.dtype) -> Tensor:
     return tensor[..., :width].flatten(0, -3).to(dtype)
 
 
+def _by_head(rows: Tensor) -> Tensor:
+    """[rows, H, width] as one block of H matrices."""
+    return rows.transpose(0, 1).unsqueeze(0)
+
+
 def _onto_features(x: Tensor, weight: Tensor | None, attr: Tensor) -> Tensor:
     """x [..., H, C] times weight [H, C, F], as wide as `attr`. Without a weight, zeros."""
     shape = (*x.shape[:-1], attr.shape[-1])
@@ -82,22 +87,19 @@ def _onto_features(x: Tensor, weight: Tensor | None, attr: Tensor) -> Tensor:
         return attr.new_zeros(shape)
     result = attr.new_empty(shape)
     weight = F.pad(weight, (0, shape[-1] - weight.shape[-1]))
-    # Autocast leaves alone a product that is given its result.
-    torch.bmm(
-        _rows(x, weight.shape[1], attr.dtype).transpose(0, 1),
-        weight,
-        out=result.flatten(0, -3).transpose(0, 1),
-    )
+    multiply(_by_head(_rows(x, weight.shape[1], attr.dtype)), weight[None], _by_head(result.flatten(0, -3)))
     return result
 
 
 def _add_from_features(total: Tensor, sums: Tensor, weight: Tensor | None) -> None:
     """total [..., H, C] += weight [H, C, F] times sums [..., H, F]."""
     if weight is not None:
-        heads, width, features = weight.shape
-        rows, matrices = _rows(sums, features, sums.dtype), weight.mT.contiguous()
-        product = torch.bmm(rows.transpose(0, 1), matrices, out=sums.new_empty((heads, len(rows), width)))
-        total.flatten(0, -3)[..., :width].add_(product.transpose(0, 1))
+        _, width, features = weight.shape
+        rows = total.flatten(0, -3)[..., :width]
+        wide = rows.to(sums.dtype)  # the same tensor, unless it holds halves
+        multiply(_by_head(_rows(sums, features, sums.dtype)), weight.mT[None], _by_head(wide), adds=True)
+        if wide is not rows:
+            rows.copy_(wide)
 
 
 def _weight_gradient(call: Call, x: Tensor, sums: Tensor, total: Tensor) -> Tensor:
@@ -115,9 +117,8 @@ def _sum_outer_products(x: Tensor, y: Tensor, total: Tensor) -> Tensor:
     x, y = _rows(x, width, total.dtype), _rows(y, features, total.dtype)
     blocks = len(x) // _BLOCK_ROWS
     cut = blocks * _BLOCK_ROWS
-    shares = total.new_empty((heads, blocks + 1, width, features))
-    for head in range(heads):
-        left, right = (t[:cut, head].unflatten(0, (blocks, _BLOCK_ROWS)) for t in (x, y))
-        torch.bmm(left.mT, right, out=shares[head, :blocks])
-    torch.bmm(x[cut:].permute(1, 2, 0), y[cut:].transpose(0, 1), out=shares[:, blocks])
-    return total.copy_(memory.ordered_sum(shares, 1)[:, 0])
+    shares = total.new_empty((blocks + 1, heads, width, features))
+    left, right = (t[:cut].unflatten(0, (blocks, _BLOCK_ROWS)).transpose(1, 2) for t in (x, y))
+    multiply(left.mT, right, shares[:blocks])
+    multiply(_by_head(x[cut:]).mT, _by_head(y[cut:]), shares[blocks:])
+    return total.copy_(memory.ordered_sum(shares, 0)[0])
