@@ -85,7 +85,7 @@ def _onto_features(x: Tensor, weight: Tensor | None, attr: Tensor) -> Tensor:
     shape = (*x.shape[:-1], attr.shape[-1])
     if weight is None:
         return attr.new_zeros(shape)
-    result = attr.new_empty(shape)
+    result = memory.allocate(attr, shape, attr.dtype)
     weight = F.pad(weight, (0, shape[-1] - weight.shape[-1]))
     multiply(_by_head(_rows(x, weight.shape[1], attr.dtype)), weight[None], _by_head(result.flatten(0, -3)))
     return result
