@@ -1,4 +1,4 @@
-"""Fused drop-ins for DGL's `GATConv` and `GATv2Conv`.
+"""Fused drop-ins for DGL's `GATConv`, `GATv2Conv` and `DotGatConv`.
 
 Each is a subclass of the stock layer with no state of its own, so assigning `__class__` swaps either way.
 DGL puts further dimensions after the nodes, `[N, *, F]`, and the operators put them before.
@@ -15,15 +15,15 @@ from torch import Tensor, nn
 
 from fastgat._runtime import describe
 from fastgat._torch import is_traced, is_transformed
-from fastgat.compat.drop_in import DropIn, are_numbers, runs_stock_code
+from fastgat.compat.drop_in import DropIn, are_matrices, are_numbers, runs_stock_code
 from fastgat.compat.parts import add_to, heads_of, scores_only, values_and_scores
 from fastgat.compat.weights import for_each_head, output_and_weights, through_weights
 from fastgat.graph import Graph, as_graph
 from fastgat.nn.edges import check_edge_rows
 from fastgat.nn.submodules import is_untouched
-from fastgat.ops import feature_dropout, gat_attention, gatv2_attention
+from fastgat.ops import dot_attention, feature_dropout, gat_attention, gatv2_attention
 
-__all__ = ["GATConv", "GATv2Conv"]
+__all__ = ["DotGatConv", "GATConv", "GATv2Conv"]
 
 
 class GATConv(DropIn, stock.GATConv):
@@ -37,7 +37,7 @@ class GATConv(DropIn, stock.GATConv):
         edges = _fusable_graph(self, graph, feat)
         if edges is None or not (edge_weight is None or _is_for_each_edge(edge_weight, edges)):
             return super().forward(_as_dgl(graph), feat, edge_weight, get_attention)
-        h_src, h_dst = _inputs(self, graph, edges, feat)
+        h_src, h_dst = _inputs(partial(_drop, self.feat_drop), graph, edges, feat)
         fc_src, fc_dst = (self.fc_src, self.fc_dst) if "fc_src" in self._modules else (self.fc, self.fc)
         shape = (self._num_heads, self._out_feats)
         att_src, att_dst = for_each_head(self.attn_l, shape, h_src), for_each_head(self.attn_r, shape, h_src)
@@ -67,7 +67,7 @@ class GATv2Conv(DropIn, stock.GATv2Conv):
         edges = _fusable_graph(self, graph, feat)
         if edges is None:
             return super().forward(_as_dgl(graph), feat, get_attention)
-        h_src, h_dst = _inputs(self, graph, edges, feat)
+        h_src, h_dst = _inputs(partial(_drop, self.feat_drop), graph, edges, feat)
         shape = (self._num_heads, self._out_feats)
         src = heads_of(self.fc_src, h_src, shape)
         if isinstance(feat, tuple) or (not self.share_weights and is_untouched(self.fc_dst, nn.Linear)):
@@ -79,21 +79,42 @@ class GATv2Conv(DropIn, stock.GATv2Conv):
         return _finish(self, *_attend(self, operator, src, edges, get_attention), h_dst, None)
 
 
+class DotGatConv(DropIn, stock.DotGatConv):
+    """`dgl.nn.DotGatConv`, fused. `graph` may also be a `Graph`."""
+
+    _functions = ("edge_softmax",)
+
+    def forward(self, graph: Any, feat: Any, get_attention: bool = False) -> Any:
+        is_pair = isinstance(feat, tuple)
+        edges = _graph_of(self, graph, feat)
+        if edges is None or not are_matrices(*(feat if is_pair else (feat,))):
+            return super().forward(_as_dgl(graph), feat, get_attention)
+        h_src, h_dst = _inputs(lambda rows: rows, graph, edges, feat)
+        shape = (self._num_heads, self._out_feats)
+        src = heads_of(self.fc_src if is_pair else self.fc, h_src, shape)
+        dst = heads_of(self.fc_dst, h_dst, shape) if is_pair else _targets(src, edges)
+        out, weights = _results(partial(dot_attention, dst, src, graph=edges), src, edges, get_attention)
+        return out if weights is None else (out, weights)
+
+
 def _is_for_each_edge(weight: Any, edges: Graph) -> bool:
     """DGL also broadcasts a single weight, and tiles those of other shapes."""
     return isinstance(weight, Tensor) and weight.dim() == 1 and (weight.shape[0] != 1 or edges.num_edges == 1)
 
 
 def _fusable_graph(layer: Any, graph: Any, feat: Any) -> Graph | None:
+    """`_graph_of`, for a layer with a LeakyReLU and dropout on its attention."""
+    edges = _graph_of(layer, graph, feat)
+    are_stock = is_untouched(layer.leaky_relu, nn.LeakyReLU) and is_untouched(layer.attn_drop, nn.Dropout)
+    return edges if are_stock and are_numbers(layer.leaky_relu.negative_slope, layer.attn_drop.p) else None
+
+
+def _graph_of(layer: Any, graph: Any, feat: Any) -> Graph | None:
     """The edges of `graph`, or None for a call that the stock layer must run, or refuse in its own words."""
     _check_kinds(graph, feat)
     sides = feat if isinstance(feat, tuple) else (feat,)
-    if not (
-        is_untouched(layer.leaky_relu, nn.LeakyReLU)
-        and is_untouched(layer.attn_drop, nn.Dropout)
-        and are_numbers(layer.leaky_relu.negative_slope, layer.attn_drop.p)
-        and runs_stock_code(layer)
-        and all(isinstance(side, Tensor) and side.is_floating_point() and side.dim() >= 2 for side in sides)
+    if not runs_stock_code(layer) or not all(
+        isinstance(side, Tensor) and side.is_floating_point() and side.dim() >= 2 for side in sides
     ):
         return None
     if isinstance(graph, Graph):
@@ -152,12 +173,12 @@ def _as_dgl(graph: Any) -> Any:
     return dgl.create_block(tuple(graph.edge_index), graph.num_src, graph.num_dst, device=graph.device)
 
 
-def _inputs(layer: Any, graph: Any, edges: Graph, feat: Any) -> tuple[Tensor, Tensor]:
+def _inputs(drop: Callable[[Tensor], Tensor], graph: Any, edges: Graph, feat: Any) -> tuple[Tensor, Tensor]:
     """The features of the sources and of the targets, after dropout. A block's targets come first."""
     if isinstance(feat, tuple):
-        h_src, h_dst = _drop(layer.feat_drop, feat[0]), _drop(layer.feat_drop, feat[1])
+        h_src, h_dst = drop(feat[0]), drop(feat[1])
     else:
-        h_src = _drop(layer.feat_drop, feat)
+        h_src = drop(feat)
         h_dst = _targets(h_src, edges) if isinstance(graph, Graph) or graph.is_block else h_src
     if h_src.shape[0] != edges.num_src or h_dst.shape[0] != edges.num_dst:
         raise dgl.DGLError(
@@ -185,9 +206,16 @@ def _nodes_last(tensor: Tensor, tail: int) -> Tensor:
 def _attend(
     layer: Any, operator: Callable[..., Any], value: Tensor, edges: Graph, attention: bool
 ) -> tuple[Tensor, Tensor | None]:
-    """The output of an operator that has its scores and, if asked for, the weights `[E, *, H, 1]`."""
+    """`_results`, with the layer's slope and dropout."""
     slope, drop = layer.leaky_relu.negative_slope, layer.attn_drop
     operator = partial(operator, graph=edges, negative_slope=slope, dropout=drop.p if drop.training else 0.0)
+    return _results(operator, value, edges, attention)
+
+
+def _results(
+    operator: Callable[..., Any], value: Tensor, edges: Graph, attention: bool
+) -> tuple[Tensor, Tensor | None]:
+    """The output of an operator that lacks only its value and, if asked for, the weights `[E, *, H, 1]`."""
     if not attention:
         return operator(value=value), None
     out, weights = output_and_weights(operator, value)

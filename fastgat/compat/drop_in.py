@@ -22,9 +22,12 @@ class DropIn:
     _steps: ClassVar[tuple[str, ...]] = ()
     _functions: ClassVar[tuple[str, ...]] = ()
 
+    # Where the stock code runs because it is the faster, if anywhere.
+    _faster_stock: ClassVar[str | None] = None
+
     _drop_in: ClassVar[Any]
     _stock: ClassVar[Any]
-    _stock_module: ClassVar[Any]
+    _stock_module: ClassVar[Any]  # where `_functions` are: the stock layer's, unless a drop-in names another
     # The class whose `forward` the drop-in hides: the stock one, unless a subclass has put another between.
     _hidden: ClassVar[Any]
     _last_stock_code: ClassVar[tuple[Any, ...] | None] = None
@@ -35,10 +38,14 @@ class DropIn:
             return
         if not hasattr(cls, "_stock"):
             cls._drop_in, cls._stock = cls, cls.__bases__[1]
-            cls._stock_module = sys.modules[cls._stock.__module__]
+            cls._stock_module = getattr(cls, "_stock_module", sys.modules[cls._stock.__module__])
             cls.forward = _yielding_to_patches(cls.forward)  # type: ignore[method-assign]
         behind = cls.__mro__[cls.__mro__.index(cls._drop_in) + 1 :]
         cls._hidden = next(base for base in behind if "forward" in vars(base))
+
+    def _unfused_option(self) -> str | None:
+        """The setting of this layer, if any, with which every call runs the stock code."""
+        return None
 
 
 def _yielding_to_patches(fused: Any) -> Any:
@@ -70,6 +77,16 @@ def is_exporting_onnx() -> bool:
 def are_numbers(*settings: Any) -> bool:
     """Torch takes a tensor for a slope or a rate as well, and the operators do not."""
     return all(isinstance(setting, (float, int, Real)) for setting in settings)
+
+
+def are_matrices(*things: Any) -> bool:
+    """Whether each is a dense tensor of floats [rows, features]."""
+    for thing in things:
+        if not (isinstance(thing, torch.Tensor) and thing.layout == torch.strided):
+            return False
+        if thing.dim() != 2 or not thing.is_floating_point():
+            return False
+    return True
 
 
 def runs_stock_code(layer: Any) -> bool:

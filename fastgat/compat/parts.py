@@ -15,7 +15,7 @@ from fastgat.nn.projection import project, project_and_score, score_matrix
 from fastgat.nn.submodules import bare_weight
 
 
-def _bare_weight(linear: Any, kind: type) -> Tensor | None:
+def weight_alone(linear: Any, kind: type) -> Tensor | None:
     """The matrix that `linear` multiplies by, if it does nothing else."""
     weight = bare_weight(linear, kind)
     return weight if weight is not None and linear.bias is None else None
@@ -28,7 +28,7 @@ def heads_of(linear: Any, x: Tensor, shape: tuple[int, int]) -> Tensor:
 
 def values_and_scores(linear: Any, kind: type, x: Tensor, att: Tensor) -> tuple[Tensor, ...]:
     """`linear(x)` as `[..., H, D]`, then its scores `[..., H]` for each vector of `att [K, H, D]`."""
-    weight = _bare_weight(linear, kind)
+    weight = weight_alone(linear, kind)
     if weight is not None:
         return project_and_score(x, weight, att)
     value = linear(x)
@@ -38,7 +38,7 @@ def values_and_scores(linear: Any, kind: type, x: Tensor, att: Tensor) -> tuple[
 
 def scores_only(linear: Any, kind: type, x: Tensor, att: Tensor) -> Tensor:
     """The scores `[..., H]` of `linear(x)` for `att [1, H, D]`. Folding `att` in spares `[..., H, D]`."""
-    weight, matrix = _bare_weight(linear, kind), score_matrix(att)
+    weight, matrix = weight_alone(linear, kind), score_matrix(att)
     return F.linear(linear(x), matrix) if weight is None else project(x, matrix @ weight)
 
 

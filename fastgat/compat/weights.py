@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fastgat._torch import is_traced, is_transformed
 from fastgat.graph import Graph
-from fastgat.ops import aggregate
+from fastgat.ops import aggregate, feature_dropout
 
 
 def output_and_weights(attention: Callable[..., Any], value: Tensor) -> tuple[Tensor, Tensor]:
@@ -21,14 +21,32 @@ def output_and_weights(attention: Callable[..., Any], value: Tensor) -> tuple[Te
     return out.detach(), weights
 
 
-def through_weights(out: Tensor, weights: Tensor, value: Tensor, graph: Graph) -> Tensor:
-    """`out [..., N_dst, H, D]` again, now as the sum of `value` with `weights [..., E, H]`."""
+def weighted_sum(weights: Tensor, value: Tensor, graph: Graph) -> Tensor:
+    """The second step: `[..., N_dst, H, D]` from `weights [..., E, H]`."""
     by_head = aggregate(value.transpose(-2, -3), graph, "sum", edge_weight=weights.transpose(-1, -2))
-    total = by_head.transpose(-2, -3).contiguous()
-    if not (is_traced(total, out) or is_transformed()):
+    return by_head.transpose(-2, -3).contiguous()
+
+
+def through_weights(
+    out: Tensor, weights: Tensor, value: Tensor, graph: Graph, total: Any = weighted_sum
+) -> Tensor:
+    """`out` again, now from `weights`."""
+    again = total(weights, value, graph)
+    if not (is_traced(again, out) or is_transformed()):
         # The two round differently, and asking for the weights should not change the output.
-        total.detach().copy_(out)
-    return total
+        again.detach().copy_(out)
+    return again
+
+
+def with_undropped_weights(
+    attention: Callable[..., Any], value: Tensor, graph: Graph, rate: float, total: Any = None
+) -> tuple[Tensor, Tensor]:
+    """Both steps, for a layer that returns its weights from before dropout."""
+    out, weights = output_and_weights(attention, value)
+    total = total or weighted_sum
+    if rate:
+        return total(feature_dropout(weights, rate), value, graph), weights
+    return through_weights(out, weights, value, graph, total), weights
 
 
 def for_each_head(att: Tensor, shape: tuple[int, int], x: Tensor) -> Tensor:

@@ -43,7 +43,7 @@ def _build(
         with torch.inference_mode(False):
             return sort_edges(content, num_src, num_dst, self_loops)
 
-    return cache.lookup(tensor, (num_src, num_dst, self_loops), sort, source) if cached else sort(tensor)
+    return cache.lookup([tensor], (num_src, num_dst, self_loops), sort, source) if cached else sort(tensor)
 
 
 # The operator waits for the device, so compiled code must keep it out of CUDA graphs.

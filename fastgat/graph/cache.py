@@ -10,7 +10,7 @@ import atexit
 import os
 import threading
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -31,8 +31,8 @@ _MAX_SOURCES = 4
 
 
 class _Entry(NamedTuple):
-    key: Hashable
-    content: Tensor
+    key: object
+    contents: list[Tensor]
     structure: Structure
     nbytes: int
     owners: "list[weakref.ref[Any]]"  # edited only under the lock
@@ -74,19 +74,25 @@ def _owners(source: Any) -> list[Any]:
 
 
 def lookup(
-    content: Tensor, options: Hashable, build: Callable[[Tensor], Structure], source: Tensor | None = None
+    contents: Sequence[Tensor],
+    options: Hashable,
+    build: Callable[..., Structure],
+    source: Tensor | None = None,
 ) -> Structure:
-    """`build(content)`, or its earlier result for equal content and options. It stands for `source`."""
-    owners = _owners(content if source is None else source)
-    content = addressable(content).contiguous()
-    key = (content.shape, content.dtype, content.device, _stream(content.device), options)
+    """`build(*contents)`, or its earlier result for equal contents and options.
+
+    It stands for `source`, or else for the first of `contents`.
+    """
+    owners = _owners(contents[0] if source is None else source)
+    tensors = [addressable(content).contiguous() for content in contents]
+    key = ([(t.shape, t.dtype, t.device) for t in tensors], _stream(tensors[0].device), options)
     for entry in _entries:
-        if entry.key == key and _equal(entry.content, content):
+        if entry.key == key and all(map(_equal, entry.contents, tensors)):
             break
     else:
-        content = content.clone()
-        structure = build(content)
-        entry = _Entry(key, content, structure, sum(t.nbytes for t in (content, *structure.tensors())), [])
+        tensors = [tensor.clone() for tensor in tensors]
+        structure = build(*tensors)
+        entry = _Entry(key, tensors, structure, sum(t.nbytes for t in (*tensors, *structure.tensors())), [])
     _move_to_front(entry, owners)
     return entry.structure
 

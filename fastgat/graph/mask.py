@@ -149,7 +149,7 @@ class Mask(Record):
         if found.structure is None:
             sizes = (samples * self.num_src, samples * self.num_dst)
             structure = cache.lookup(
-                self.bits, ("mask", self.num_src), lambda _: sort_edges(self.edge_index(), *sizes, False)
+                [self.bits], ("mask", self.num_src), lambda _: sort_edges(self.edge_index(), *sizes, False)
             )
             cache.finish_queued_work(self.bits.device)
             found.structure = structure

@@ -125,7 +125,7 @@ def _counting_sort(edge_index: Tensor, num_src: int, num_dst: int, self_loops: b
     edges = (edge_index.data_ptr(), edge_index.element_size(), given, num_src, num_dst, self_loops)
     count = cpu_module.count_edges(*edges)
     if count < 0:
-        _raise_bad_id(edge_index, num_src, num_dst)
+        raise_bad_id(edge_index, num_src, num_dst)
     sizes = [num_dst + 1, count, count, num_src + 1, count, count] + [count] * self_loops
     tensors = [edge_index.new_empty(size, dtype=torch.int32) for size in sizes]
     empty_rows = cpu_module.sort_edges(*edges, [t.data_ptr() for t in tensors], torch.get_num_threads())
@@ -152,7 +152,7 @@ def _device_sort(edge_index: Tensor, num_src: int, num_dst: int, self_loops: boo
     counts = torch.stack([summand.sum() for summand in (is_bad, is_loop, in_degree == 0, *parts)])
     bad, loops, empty, dst_chunks, src_chunks = counts.tolist()
     if bad:
-        _raise_bad_id(edge_index, num_src, num_dst)
+        raise_bad_id(edge_index, num_src, num_dst)
     origin = None
     if self_loops:
         kept = is_loop.to(torch.uint8).argsort(stable=True)[: len(src) - loops]
@@ -169,7 +169,7 @@ def _device_sort(edge_index: Tensor, num_src: int, num_dst: int, self_loops: boo
     return Structure(by_dst, by_src, origin, empty > 0)
 
 
-def _raise_bad_id(edge_index: Tensor, num_src: int, num_dst: int) -> NoReturn:
+def raise_bad_id(edge_index: Tensor, num_src: int, num_dst: int) -> NoReturn:
     limits = torch.tensor([[num_src], [num_dst]], device=edge_index.device)
     row, column = ((edge_index < 0) | (edge_index >= limits)).nonzero()[0].tolist()
     raise IndexError(

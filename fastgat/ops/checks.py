@@ -113,7 +113,7 @@ def _check_edge_features(inputs: Inputs, value_name: str) -> tuple[Tensor, Tenso
     if attr.dim() < 2:
         raise ValueError(f"edge_attr must have shape [..., E, F], got {list(attr.shape)}")
 
-    def checked(matrix: Tensor | None, name: str, like: Tensor, axes: str) -> Tensor | None:
+    def checked(matrix: Any, name: str, like: Tensor, axes: str) -> Any:  # Dynamo 2.7 cannot trace a union
         if matrix is None:
             return None
         matrix = _match(matrix, name, value, value_name, False)

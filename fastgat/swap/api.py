@@ -62,6 +62,7 @@ def accelerate(model: Model, example_inputs: tuple[Any, ...] | None = None) -> M
             classes.install(row.layer, row.plan)
         elif row.drop_in is not None:
             libraries.install(row.layer, row.drop_in)
+            row.note = libraries.note(row.layer)
         else:
             classes.uninstall(row.layer)
     print(_table(rows))
@@ -102,20 +103,13 @@ def _survey(path: Path, module: nn.Module, seen: set[int]) -> list[_Row]:
     """A row for each layer at or below `module`. Nothing is changed yet."""
     seen.add(id(module))
     kind = original_class(module)
-    if kind.__module__.startswith(_OUR_LAYERS):
+    if not (pair := libraries.stock_class(module)) and kind.__module__.startswith(_OUR_LAYERS):
         return [_Row(path, module, True, "already fused")]
-    if pair := libraries.stock_class(module):
-        stock, drop_in = pair
-        if kind is stock:
-            return [_Row(path, module, True, drop_in.__module__, drop_in=drop_in)]
-        if isinstance(module, drop_in):
-            return [_Row(path, module, True, "already fused")]
-        return [
-            _Row(path, module, False, f"is a subclass of {stock.__name__}, and may compute something else")
-        ]
-
     children = _inside(path, attributes(module), seen, named=True)
     rows = [row for child in children for row in _survey(*child, seen)]
+    if pair:
+        # A gate or an aggregation may hold attention layers of its own.
+        return [_library_row(path, module, *pair), *(row for row in rows if row.fused)]
     is_stock = kind.__module__.partition(".")[0] in ("torch", "torch_geometric", "dgl", "fastgat")
     if is_stock or any(row.fused for row in rows) or not Reach(module).owned(Tensor):
         return rows
@@ -128,6 +122,14 @@ def _survey(path: Path, module: nn.Module, seen: set[int]) -> list[_Row]:
             return rows
         return [_Row(path, module, False, str(refusal), takes_graph=takes_graph)]
     return [_Row(path, module, True, "; ".join(_covered(plan)), plan)]
+
+
+def _library_row(path: Path, module: nn.Module, stock: type, drop_in: type) -> _Row:
+    if original_class(module) is stock:
+        return _Row(path, module, True, "", drop_in=drop_in)
+    if isinstance(module, drop_in):
+        return _Row(path, module, True, "already fused")
+    return _Row(path, module, False, f"is a subclass of {stock.__name__}, and may compute something else")
 
 
 def _covered(plan: Plan) -> Iterator[str]:

@@ -2,13 +2,18 @@
 
 import importlib
 import sys
+from typing import Any
 
 from torch import nn
 
 # The library's module, the drop-ins' module, and the classes that both have.
+_PYG = (
+    *("GATConv", "GATv2Conv", "DenseGATConv", "TransformerConv", "AGNNConv"),
+    *("HGTConv", "HANConv", "RGATConv", "GENConv", "AttentionalAggregation"),
+)
 _LIBRARIES = (
-    ("torch_geometric.nn", "fastgat.compat.pyg", ("GATConv", "GATv2Conv", "DenseGATConv")),
-    ("dgl.nn.pytorch", "fastgat.compat.dgl", ("GATConv", "GATv2Conv")),
+    ("torch_geometric.nn", "fastgat.compat.pyg", _PYG),
+    ("dgl.nn.pytorch", "fastgat.compat.dgl", ("GATConv", "GATv2Conv", "DotGatConv")),
 )
 # Marks a layer that `accelerate` swapped, as opposed to one that was built as a drop-in.
 _MARK = "_fastgat_swapped"
@@ -22,6 +27,14 @@ def stock_class(layer: nn.Module) -> tuple[type, type] | None:
             if stock is not None and isinstance(layer, stock):
                 return stock, getattr(importlib.import_module(ours), name)
     return None
+
+
+def note(layer: Any) -> str:
+    """What `accelerate` reports of a drop-in: where it will run the stock code, as far as is known."""
+    if option := layer._unfused_option():
+        return f"runs the stock code, as {option}"
+    home = ".".join(layer._drop_in.__module__.split(".")[:3])
+    return f"{home}; runs the stock code {layer._faster_stock}" if layer._faster_stock else home
 
 
 def install(layer: nn.Module, drop_in: type) -> None:

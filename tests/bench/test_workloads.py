@@ -78,7 +78,7 @@ def test_each_batch_is_new_and_has_32_graphs(collection_file):
     cache.clear()
     for _ in range(10):
         nodes = len(step.once()["output"])
-        assert nodes - cache._entries[0].content.shape[1] == 32  # a path has one node more than edges
+        assert nodes - cache._entries[0].contents[0].shape[1] == 32  # a path has one node more than edges
     assert len(cache._entries) == 10
 
 

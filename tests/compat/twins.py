@@ -5,7 +5,7 @@ import itertools
 
 import torch
 from torch.testing import assert_close
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_structure
 
 from tests.nn.helpers import EXACT, randomised
 
@@ -25,7 +25,9 @@ def twins(stock_class, our_class, *args, **options):
         with torch.random.fork_rng(devices=[]):
             layers.append(kind(*args, **options))
     stock, ours = layers
-    assert all(map(torch.equal, stock.parameters(), ours.parameters())), "one seed gave other weights"
+    for name, weight in stock.named_parameters():
+        # PyG leaves RGATConv's l2 as it was allocated.
+        assert name == "l2" or torch.equal(weight, ours.get_parameter(name)), "one seed gave other weights"
     assert vars(ours).keys() == vars(stock).keys()
     stock.double().load_state_dict(randomised(ours).state_dict(), strict=True)
     ours.load_state_dict(randomised(stock).state_dict(), strict=True)
@@ -39,7 +41,8 @@ def kernel_calls(result):
         if (node := stack.pop()) is not None and node not in seen:
             seen.add(node)
             stack += [parent for parent, _ in node.next_functions]
-    return sum(node.name() == "_FusedBackward" and node.constants[0].name == "attention" for node in seen)
+    names = [node.constants[0].name for node in seen if node.name() == "_FusedBackward"]
+    return names.count("attention") or names.count("aggregate")
 
 
 def assert_same_call(stock, ours, *args, fused=True, **kwargs):
@@ -50,7 +53,8 @@ def assert_same_call(stock, ours, *args, fused=True, **kwargs):
 
 
 def assert_same_results(stock, ours, expected, result, inputs):
-    expected, result = tree_leaves(expected), tree_leaves(result)
+    assert tree_structure(result) == tree_structure(expected)
+    expected, result = ([t for t in tree_leaves(tree) if t is not None] for tree in (expected, result))
     assert [(type(t), t.layout) for t in result] == [(type(t), t.layout) for t in expected]
     assert_close(result, expected, **EXACT)
     leaves = [t for t in tree_leaves(inputs) if isinstance(t, torch.Tensor) and t.requires_grad]
@@ -58,7 +62,7 @@ def assert_same_results(stock, ours, expected, result, inputs):
     upstream = [torch.randn_like(expected[i]) for i in kept]
 
     def gradients(layer, results):
-        wanted = [*leaves, *layer.parameters()]
+        wanted = [*leaves, *(p for p in layer.parameters() if p.requires_grad)]
         found = torch.autograd.grad([results[i] for i in kept], wanted, upstream, materialize_grads=True)
         return torch.cat([gradient.to_dense().flatten() for gradient in found])
 

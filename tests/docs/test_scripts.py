@@ -56,6 +56,20 @@ def test_attention_helps_to_forecast_on_metr_la(data_dir, capsys):
     assert float(attending.split()[-1]) < 0.8 * float(alone.split()[-1])
 
 
+@pytest.mark.parametrize(
+    ("name", "file", "epochs", "least"),
+    [("hetero_papers", "acm_hetero", 12, 60), ("molecules", "molbace", 2, 55)],
+)
+def test_the_accelerated_model_learns_what_the_stock_one_does(
+    data_dir, monkeypatch, capsys, name, file, epochs, least
+):
+    pytest.importorskip("torch_geometric")
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "examples")
+    example(name)["main"]([str(data_dir / f"{file}.npz"), "--epochs", str(epochs)])
+    stock, accelerated = (float(line.split()[-1]) for line in capsys.readouterr().out.splitlines()[-2:])
+    assert stock > least and accelerated == pytest.approx(stock, abs=1)
+
+
 def test_the_forecast_needs_no_file(capsys):
     example("traffic_forecast")["main"](["--steps", "1"])
     assert "synthetic road network" in capsys.readouterr().out

@@ -13,7 +13,7 @@ from fastgat._torch import constant_when_compiled
 from fastgat.compat.drop_in import are_numbers, runs_stock_code
 from fastgat.compat.parts import add_to, heads_of, scores_only, values_and_scores
 from fastgat.compat.pyg.edges import Edges, attention_result, read_edges
-from fastgat.compat.pyg.stock import MessagePassingDropIn, needs_stock
+from fastgat.compat.pyg.stock import MessagePassingDropIn, attention_dropout, needs_stock, sides
 from fastgat.compat.pyg.version import wants_attention
 from fastgat.compat.weights import for_each_head, output_and_weights, through_weights
 from fastgat.graph import Graph
@@ -42,7 +42,7 @@ class GATConv(MessagePassingDropIn, pyg.GATConv):
         edges = _fusable_edges(self, x, edge_index, edge_attr, size, attention)
         if edges is None:
             return _run_stock(self, x, edge_index, edge_attr, size, return_attention_weights)
-        x_src, x_dst = _sides(x)
+        x_src, x_dst = sides(x)
         skip = _skip(self, x_dst)
         lin, shape = self.lin, (self.heads, self.out_channels)
         att_src, att_dst = (
@@ -80,7 +80,7 @@ class GATv2Conv(MessagePassingDropIn, pyg.GATv2Conv):
         edge_attr: Tensor | None = None,
         return_attention_weights: bool | None = None,
     ) -> Any:
-        x_src, x_dst = _sides(x)
+        x_src, x_dst = sides(x)
         if x_dst is None and isinstance(x_src, Tensor):
             raise ValueError("x must hold the targets' features too: GATv2Conv cannot take (x_src, None)")
         # A user's own `edge_update` may have a use for it.
@@ -107,12 +107,8 @@ def _warn_of_unused_edge_attr() -> bool:
     return True
 
 
-def _sides(x: Any) -> tuple[Any, Any]:
-    return (x[0], x[1]) if isinstance(x, (tuple, list)) and len(x) == 2 else (x, x)
-
-
 def _fusable_edges(layer: Any, x: Any, given: Any, attr: Any, size: Any, attention: bool) -> Edges | None:
-    x_src, x_dst = _sides(x)
+    x_src, x_dst = sides(x)
     if needs_stock(layer) or not isinstance(x_src, Tensor) or not isinstance(x_dst, (Tensor, type(None))):
         return None
     if not x_src.is_floating_point() or not are_numbers(layer.negative_slope, layer.dropout):
@@ -141,7 +137,7 @@ def _attend(
     attention: bool,
 ) -> Any:
     """The layer's result from an operator that has its scores. Under autocast, PyG's has this `dtype`."""
-    dropout = layer.dropout if layer.training else 0.0
+    dropout = attention_dropout(layer)
     operator = partial(operator, graph=edges.graph, negative_slope=layer.negative_slope, dropout=dropout)
     if not attention:
         return _finish(layer, operator(value=value).to(dtype), skip)
@@ -163,7 +159,7 @@ def _finish(layer: Any, out: Tensor, skip: Tensor | None) -> Tensor:
 
 def _run_stock(layer: Any, x: Any, given: Any, attr: Any, *rest: Any) -> Any:
     """The stock forward, with what it lacks done around it: a `Graph`, and a batch sample by sample."""
-    x_src, x_dst = _sides(x)
+    x_src, x_dst = sides(x)
     if isinstance(given, Graph):
         if x_dst is None and rest[0] is None:
             rest = ((given.num_src, given.num_dst), *rest[1:])

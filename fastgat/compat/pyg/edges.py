@@ -23,11 +23,11 @@ class Edges(NamedTuple):
     attr: Tensor | None  # [..., graph.num_edges, edge_dim]
 
 
-def read_edges(
-    layer: Any, given: Any, attr: Any, x_src: Tensor, x_dst: Tensor | None, size: Any, attention: bool
-) -> Edges | None:
-    """The edges that the stock layer would attend over, or None where only it can tell."""
-    num_src, loops = x_src.shape[-2], layer.add_self_loops
+def _index_of(
+    given: Any, attr: Any, x_src: Tensor, x_dst: Tensor | None, size: Any, loops: bool, attention: bool
+) -> tuple[Any, Any, int] | None:
+    """The edges, the edges' features and the number of targets. None if only PyG can tell."""
+    num_src = x_src.shape[-2]
     declared, index = (None, None) if size is None else size, given
     if isinstance(given, Graph):
         declared = (given.num_src, given.num_dst)
@@ -63,6 +63,46 @@ def read_edges(
             f"edge_index has {given.num_src} sources and {given.num_dst} targets, "
             f"but x has {num_src} and {num_dst}"
         )
+    return index, attr, num_dst
+
+
+def bare_graph(
+    given: Any, x_src: Tensor, x_dst: Tensor | None, *, size: Any = None, loops: bool = False
+) -> Graph | None:
+    """The edges that the stock layer would attend over. None if only it can tell, or they have features."""
+    if isinstance(given, Tensor) and given.layout == torch.sparse_coo and not given.is_coalesced():
+        return None
+    found = _index_of(given, None, x_src, x_dst, size, loops, True)
+    if found is None or found[1] is not None:
+        return None
+    return as_graph(found[0], x_src.shape[-2], found[2], self_loops=loops, name="edge_index")
+
+
+def is_index(tensor: Any) -> bool:
+    is_dense = isinstance(tensor, Tensor) and tensor.layout == torch.strided and not tensor.is_meta
+    return is_dense and tensor.dtype in (torch.int64, torch.int32)
+
+
+def listed(given: Any) -> Any:
+    """The edges in a form that PyG knows."""
+    return given.edge_index if isinstance(given, Graph) else given
+
+
+def edge_list(given: Any) -> Tensor | None:
+    """The edges as an ordinary tensor [2, E], or None unless they were given as a list."""
+    given = given.as_tensor() if isinstance(given, EdgeIndex) else listed(given)
+    return given if is_index(given) and given.dim() == 2 and given.shape[0] == 2 else None
+
+
+def read_edges(
+    layer: Any, given: Any, attr: Any, x_src: Tensor, x_dst: Tensor | None, size: Any, attention: bool
+) -> Edges | None:
+    """As `bare_graph` for the GAT layers, with the edges' features and those of the layer's loops."""
+    num_src, loops = x_src.shape[-2], layer.add_self_loops
+    found = _index_of(given, attr, x_src, x_dst, size, loops, attention)
+    if found is None:
+        return None
+    index, attr, num_dst = found
     if attr is not None and layer.lin_edge is None:
         attr = None
     if isinstance(attr, Tensor) and _is_for_stock(layer, attr, index, x_src):

@@ -5,12 +5,12 @@ import functools
 import inspect
 import warnings
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, ClassVar
 
 from torch_geometric.nn import MessagePassing
 from torch_geometric.nn.aggr import SumAggregation
 
-from fastgat.compat.drop_in import DropIn, is_exporting_onnx, runs_stock_code
+from fastgat.compat.drop_in import DropIn, are_numbers, is_exporting_onnx, runs_stock_code
 from fastgat.compat.pyg.version import VERSION
 from fastgat.nn.submodules import is_untouched, keeps_method
 
@@ -18,10 +18,19 @@ from fastgat.nn.submodules import is_untouched, keeps_method
 class MessagePassingDropIn(DropIn):
     """The first base of a drop-in for a subclass of `MessagePassing`."""
 
-    _steps = (
+    _steps: ClassVar[tuple[str, ...]] = (
         *("edge_updater", "edge_update", "propagate", "message", "message_and_aggregate", "aggregate"),
         *("update", "_collect", "_lift", "_index_select"),
     )
+    # The one that the kernels stand in for.
+    _aggregation: ClassVar[type] = SumAggregation
+    aggr_module: Any
+    flow: str
+
+    def _unfused_option(self) -> str | None:
+        if type(self.aggr_module) is not self._aggregation:
+            return f"it aggregates with {type(self.aggr_module).__name__}"
+        return None if self.flow == "source_to_target" else f"flow is {self.flow!r}"
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -95,7 +104,8 @@ def needs_stock(layer: Any) -> bool:
     aggregation = layer.aggr_module
     return bool(
         layer._explain
-        or layer.flow != "source_to_target"
+        or layer._unfused_option()
+        or not are_numbers(layer.__dict__.get("dropout", 0))
         or layer._propagate_forward_pre_hooks
         or layer._propagate_forward_hooks
         or layer._message_forward_pre_hooks
@@ -104,8 +114,17 @@ def needs_stock(layer: Any) -> bool:
         or layer._aggregate_forward_hooks
         or layer._edge_update_forward_pre_hooks
         or layer._edge_update_forward_hooks
-        or not is_untouched(aggregation, SumAggregation)
-        or not keeps_method(aggregation, SumAggregation, "reduce")
+        or not is_untouched(aggregation, layer._aggregation)
+        or not keeps_method(aggregation, layer._aggregation, "reduce")
         or not runs_stock_code(layer)
         or is_exporting_onnx()
     )
+
+
+def sides(x: Any) -> tuple[Any, Any]:
+    """The features of the sources and of the targets."""
+    return (x[0], x[1]) if isinstance(x, (tuple, list)) and len(x) == 2 else (x, x)
+
+
+def attention_dropout(layer: Any) -> float:
+    return layer.dropout if layer.training else 0.0

@@ -24,6 +24,6 @@ def swapped(model):
     """A copy of `model` whose stock layers have had their `__class__` assigned."""
     model = copy.deepcopy(model)
     for module in model.modules():
-        if type(module) in (stock.GATConv, stock.GATv2Conv, stock.DenseGATConv):
+        if type(module) in [getattr(stock, name) for name in ours.__all__]:
             module.__class__ = getattr(ours, type(module).__name__)
     return model
