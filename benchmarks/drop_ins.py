@@ -8,9 +8,7 @@ Results are compared first. `--memory` gives each layer's peak above its inputs 
 """
 
 import argparse
-import contextlib
 import copy
-import io
 import os
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -124,8 +122,7 @@ def graphs_for(layer: str, arguments: argparse.Namespace) -> Iterator[tuple[str,
 def measure(problem: Problem, arguments: argparse.Namespace) -> list[float]:
     """The seconds or bytes of the stock layer and of the drop-in."""
     stock, inputs, call = problem
-    with contextlib.redirect_stdout(io.StringIO()):
-        layers = {"stock": stock, "drop-in": fastgat.accelerate(copy.deepcopy(stock))}
+    layers = {"stock": stock, "drop-in": fastgat.accelerate(copy.deepcopy(stock), verbose=False)}
     upstream: list[Tensor] = []
 
     def run(layer: nn.Module) -> Results:

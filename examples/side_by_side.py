@@ -1,9 +1,7 @@
 """What the examples share that train a stock model and its accelerated copy side by side."""
 
 import argparse
-import contextlib
 import copy
-import io
 import statistics
 from collections.abc import Callable, Iterable, Sequence
 from time import perf_counter
@@ -42,8 +40,7 @@ def compare(task: Task, metric: str, epochs: int, seeds: int) -> None:
     for seed in range(seeds):
         torch.manual_seed(seed)
         stock = task.make_model()
-        with contextlib.redirect_stdout(io.StringIO()) if seed else contextlib.nullcontext():
-            models = {"stock": stock, "accelerated": fastgat.accelerate(copy.deepcopy(stock))}
+        models = {"stock": stock, "accelerated": fastgat.accelerate(copy.deepcopy(stock), verbose=seed == 0)}
         optimizers = {
             name: torch.optim.Adam(model.parameters(), task.learning_rate, weight_decay=task.weight_decay)
             for name, model in models.items()

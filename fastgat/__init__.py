@@ -5,10 +5,10 @@ __version__ = "0.1.0"
 from fastgat import _startup, nn, testing  # noqa: F401  (_startup must precede torch)
 from fastgat.backends import available_backends, use_backend
 from fastgat.data import load_graph
-from fastgat.graph import Graph
+from fastgat.graph import Graph, cached_graph
 from fastgat.ops import aggregate, dot_attention, gat_attention, gatv2_attention
 from fastgat.sampling import NeighborLoader, k_hop, random_walks, sample_neighbors, walk_diffusion
-from fastgat.swap import accelerate, restore
+from fastgat.swap import accelerate, fusion_report, restore
 
 __all__ = [
     "Graph",
@@ -16,7 +16,9 @@ __all__ = [
     "accelerate",
     "aggregate",
     "available_backends",
+    "cached_graph",
     "dot_attention",
+    "fusion_report",
     "gat_attention",
     "gatv2_attention",
     "k_hop",

@@ -10,6 +10,9 @@ from typing import Any, ClassVar
 import torch
 
 from fastgat._torch import constant_when_compiled, is_traced
+from fastgat.compat.tally import TALLY
+
+_NEEDS_STOCK = "a hook, a patch, an explainer or the form of an argument needs the stock code"
 
 
 class DropIn:
@@ -41,7 +44,20 @@ class DropIn:
             cls._stock_module = getattr(cls, "_stock_module", sys.modules[cls._stock.__module__])
             cls.forward = _yielding_to_patches(cls.forward)  # type: ignore[method-assign]
         behind = cls.__mro__[cls.__mro__.index(cls._drop_in) + 1 :]
-        cls._hidden = next(base for base in behind if "forward" in vars(base))
+        cls._hidden = next(base for base in behind if "forward" in vars(base) and base is not DropIn)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """Where a drop-in's own `forward` hands a call to the stock code."""
+        self._count_stock_call()
+        return super().forward(*args, **kwargs)  # type: ignore[misc]
+
+    def _count_stock_call(self) -> None:
+        if not torch.compiler.is_compiling() and (tally := self.__dict__.get(TALLY)) is not None:
+            tally.fused_calls -= 1
+            option = self._unfused_option()
+            is_choice = option is None and self._faster_stock is not None
+            reason = f"the stock code is faster {self._faster_stock}, or is needed" if is_choice else option
+            tally.count_unfused(reason or _NEEDS_STOCK, is_smallness=is_choice)
 
     def _unfused_option(self) -> str | None:
         """The setting of this layer, if any, with which every call runs the stock code."""
@@ -49,14 +65,24 @@ class DropIn:
 
 
 def _yielding_to_patches(fused: Any) -> Any:
-    is_stock = is_stock_method  # `disguised` takes this module's globals away
+    is_stock, count = is_stock_method, _count  # `disguised` takes this module's globals away
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         kind = type(self)
         hidden = kind._hidden.forward
-        return (fused if is_stock(hidden, kind, "forward") else hidden)(self, *args, **kwargs)
+        is_fused = is_stock(hidden, kind, "forward")
+        count(self, is_fused)
+        return (fused if is_fused else hidden)(self, *args, **kwargs)
 
     return disguised(forward, fused)
+
+
+def _count(layer: Any, is_fused: bool) -> None:
+    if not torch.compiler.is_compiling() and (tally := layer.__dict__.get(TALLY)) is not None:
+        if is_fused:
+            tally.fused_calls += 1
+        else:
+            tally.count_unfused("the stock layer's forward is patched")
 
 
 def disguised(wrapper: Any, method: Any) -> Callable[..., Any]:

@@ -11,11 +11,24 @@ from fastgat._runtime import describe
 from fastgat._torch import is_traced, is_transformed
 from fastgat.graph import cache
 from fastgat.graph.adjacency import check_adjacency, is_scipy
-from fastgat.graph.graph import Graph, edge_graph, finished, mask_graph, matrix_graph
+from fastgat.graph.graph import Graph, edge_graph, finished, mask_graph, matrix_graph, node_counts
 from fastgat.graph.mask import Mask
 from fastgat.graph.shard import Shard
 
 _with_loops: "weakref.WeakKeyDictionary[Graph, Graph]" = weakref.WeakKeyDictionary()
+
+
+def cached_graph(edges: Any, num_nodes: int | tuple[int, int], *, self_loops: bool = False) -> Graph:
+    """The `Graph` of an integer edge_index [2, E] or of an adjacency, for use in a layer's `forward`.
+
+    Edges are sorted once: a call with equal content finds them again, and any edit is seen.
+    `num_nodes` is one count, or (num_src, num_dst). A `Graph` is checked against it and handed back.
+    """
+    if edges is None:
+        raise TypeError("edges must be an edge_index, an adjacency or a Graph, got None")
+    graph = as_graph(edges, *node_counts(num_nodes), self_loops=self_loops, name="edges")
+    assert graph is not None
+    return graph if isinstance(edges, Graph) else finished(graph, not isinstance(num_nodes, (tuple, list)))
 
 
 def as_graph(

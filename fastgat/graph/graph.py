@@ -176,7 +176,7 @@ class Graph:
         if state["version"] == 1:
             state = _from_version_1(state)
         if "bits" in state:
-            graph = mask_graph(Mask.from_stored(state["bits"], *_node_counts(state["num_nodes"])))
+            graph = mask_graph(Mask.from_stored(state["bits"], *node_counts(state["num_nodes"])))
         else:
             edges = Graph.from_edge_index(state["edge_index"], state["num_nodes"])
             graph = _with_origin(edges, state["edge_ids"], state["num_given_edges"])
@@ -240,14 +240,14 @@ def edge_graph(
     if type(edge_index).__name__ == "EdgeIndex":  # PyG's subclass
         edge_index = edge_index.as_tensor()  # type: ignore[attr-defined]
     self_loops = bool(self_loops)
-    counts = _node_counts(num_nodes)
+    counts = node_counts(num_nodes)
     structure = build(edge_index, *counts, self_loops=self_loops, cached=cached, source=source)
     given = edge_index.new_empty((edge_index.shape[1], 0), dtype=torch.int32)
     return Graph(structure, given, self_loops, False, _is_square(*counts))
 
 
 def matrix_graph(adj: Any, *, self_loops: bool, positive: bool, additive: bool, cached: bool) -> Graph:
-    num_src, num_dst = _node_counts((adj.shape[-1], adj.shape[-2]))
+    num_src, num_dst = node_counts((adj.shape[-1], adj.shape[-2]))
     self_loops = bool(self_loops)
     if isinstance(adj, Tensor) and adj.layout == torch.strided:
         mask = Mask.from_bits(pack(adj.detach(), positive, additive, self_loops), num_src)
@@ -272,7 +272,7 @@ def _is_integer(n: object) -> bool:
     return not isinstance(n, bool) and (isinstance(n, (int, torch.SymInt)) or hasattr(n, "__index__"))
 
 
-def _node_counts(num_nodes: Any) -> tuple[int, int]:
+def node_counts(num_nodes: Any) -> tuple[int, int]:
     counts = num_nodes if isinstance(num_nodes, (tuple, list)) else (num_nodes, num_nodes)
     if len(counts) != 2 or not all(_is_integer(n) for n in counts):
         raise TypeError(f"num_nodes must be an integer or a pair (num_src, num_dst), got {num_nodes!r}")

@@ -1,7 +1,7 @@
 """The operators: argument checks, autograd and torch.library."""
 
 from fastgat.ops.aggregate import aggregate
-from fastgat.ops.attention import dot_attention, gat_attention, gatv2_attention, two_slope_attention
+from fastgat.ops.attention import dot_attention, gat_attention, gatv2_attention
 from fastgat.ops.dropout import feature_dropout
 
 __all__ = [
@@ -10,5 +10,4 @@ __all__ = [
     "feature_dropout",
     "gat_attention",
     "gatv2_attention",
-    "two_slope_attention",
 ]

@@ -107,19 +107,3 @@ def dot_attention(
     scale = None if scale is None else check_number(scale, "scale")
     run, call, batch = prepare(DOT, inputs, graph, dropout, return_attention, scale=scale)
     return shaped(run(), call, batch)
-
-
-def two_slope_attention(
-    value: Tensor,
-    score_src: Tensor | None,
-    score_dst: Tensor | None,
-    graph: Graph | None,
-    *,
-    slopes: tuple[float, float],
-    dropout: float = 0.0,
-) -> Tensor:
-    """`gat_attention` with e = z * slopes[0] above zero, and z * slopes[1] elsewhere."""
-    inputs = Inputs(value, score_src, score_dst, None, None, None, None)
-    slopes = check_number(slopes[0], "slope"), check_number(slopes[1], "slope")
-    run, call, batch = prepare(ADDITIVE, inputs, graph, dropout, False, slopes)
-    return shaped(run(), call, batch)

@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from torch import Tensor
+
 from fastgat.backends import fused, reference, selection
 from fastgat.backends.interface import Call, Inputs, Options
 from fastgat.backends.scores import Score
@@ -42,8 +44,12 @@ def prepare(
     return_attention: bool,
     slopes: tuple[float, float] = (1.0, 1.0),
     scale: float | None = 1.0,
+    seed: Tensor | None = None,
 ) -> tuple[Callable[[], Tensors], Call, Sequence[int]]:
-    """Check the arguments. Returns what runs the call, the call, and the leading axes that it merges."""
+    """Check the arguments. Returns what runs the call, the call, and the leading axes that it merges.
+
+    With the `seed` of an earlier call, dropout draws that call's mask again.
+    """
     dropout = check_rate(dropout)
     if isinstance(graph, Shard):
         inputs = _with_remote_sources(score, inputs, graph)
@@ -59,7 +65,9 @@ def prepare(
     if scale is None:
         scale = 1 / math.sqrt(max(inputs.src.shape[-1], 1))  # type: ignore[union-attr]
     options = Options(*slopes, dropout, is_dense, bool(return_attention), score.name, backend, scale)
-    call = Call(inputs, structure, options, draw_seed(value.device) if dropout else None)
+    call = Call(
+        inputs, structure, options, (draw_seed(value.device) if seed is None else seed) if dropout else None
+    )
     return bind(ATTENTION, call), call, batch
 
 

@@ -1,6 +1,6 @@
-"""The class that a proved layer is given.
+"""The class that an accelerated module is given.
 
-Changing `__class__` reaches every reference to the layer, also those in plain lists, and leaves its
+Changing `__class__` reaches every reference to the module, also those in plain lists, and leaves its
 parameters and hooks where they are.
 """
 
@@ -8,21 +8,27 @@ import copyreg
 import functools
 from typing import Any
 
-import torch
 from torch import nn
 
-from fastgat.compat.drop_in import disguised, is_exporting_onnx
-from fastgat.swap.plan import Plan
-from fastgat.swap.reach import ORIGINAL, PLAN, original_class
+from fastgat.compat.drop_in import disguised
+from fastgat.compat.tally import TALLY, Tally
+from fastgat.swap.calls import call
+from fastgat.swap.stored import migrate
+
+_ORIGINAL = "_fastgat_original"
+
+
+def original_class(layer: Any) -> type:
+    kind = type(layer)
+    return kind.__dict__.get(_ORIGINAL, kind)
 
 
 @functools.cache
 def _fused_class(original: Any) -> type:
-    fused = _fused_result  # `disguised` takes this module's globals away
+    run = call  # `disguised` takes this module's globals away
 
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        out = fused(self, args, kwargs)
-        return original.forward(self, *args, **kwargs) if out is None else out
+        return run(self, original.forward, args, kwargs)
 
     def reduce(self: nn.Module, protocol: int) -> Any:
         # This class has no name to be imported by, so a pickle names the original.
@@ -31,17 +37,20 @@ def _fused_class(original: Any) -> type:
             return _new, (original, *arguments[1:]), *state
         return make, tuple(original if argument is type(self) else argument for argument in arguments), *state
 
-    method = disguised(forward, original.forward)
-    namespace = {"forward": method, "__reduce_ex__": reduce, "__module__": __name__, ORIGINAL: original}
-    return type(original)(original.__name__, (original,), {**namespace, "__doc__": original.__doc__})
+    def set_state(self: nn.Module, state: Any) -> None:
+        # PyG generates code for a layer's class here, and the subclass is to inherit it.
+        kind, self.__class__ = type(self), original
+        original.__setstate__(self, state)
+        self.__class__ = kind
+        migrate(self)
 
-
-def _fused_result(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """None where the layer's own code must run. A trace could not record the checks of each call."""
-    plan = getattr(layer, PLAN, None)
-    if plan is None or torch.jit.is_tracing() or is_exporting_onnx():
-        return None
-    return plan.run(layer, args, kwargs)
+    namespace = {
+        "forward": disguised(forward, original.forward),
+        "__reduce_ex__": reduce,
+        _ORIGINAL: original,
+    }
+    namespace |= {"__setstate__": set_state, "__module__": __name__, "__doc__": original.__doc__}
+    return type(original)(original.__name__, (original,), namespace)
 
 
 def _new(original: type, *arguments: Any) -> Any:
@@ -50,12 +59,12 @@ def _new(original: type, *arguments: Any) -> Any:
     return fused.__new__(fused, *arguments)
 
 
-def install(layer: nn.Module, plan: Plan) -> None:
+def install(layer: nn.Module, tally: Tally) -> None:
     layer.__class__ = _fused_class(original_class(layer))
-    vars(layer)[PLAN] = plan
+    vars(layer)[TALLY] = tally
 
 
 def uninstall(layer: nn.Module) -> None:
     if original_class(layer) is not type(layer):
         layer.__class__ = original_class(layer)
-    vars(layer).pop(PLAN, None)
+    vars(layer).pop(TALLY, None)

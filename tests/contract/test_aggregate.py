@@ -143,3 +143,21 @@ def test_gradcheck_twice(target, reduce):
 
     assert torch.autograd.gradcheck(function, inputs, fast_mode=True)
     assert torch.autograd.gradgradcheck(function, inputs, fast_mode=True, nondet_tol=1e-12)
+
+
+@pytest.mark.parametrize("reduce", ["sum", "max"])
+@pytest.mark.parametrize("weight_heads", [0, 1, 3])
+@pytest.mark.parametrize("is_dense", [False, True])
+def test_a_head_axis_gives_what_each_head_gives_alone(reduce, weight_heads, is_dense):
+    mask = torch.rand(2, 6, 7) < 0.5
+    graph = Graph.from_adjacency(mask if is_dense else mask[0].to_sparse())
+    value, edges = torch.randn(2, 7, 3, 4), (6, 7) if is_dense else (graph.num_edges,)
+    weight = torch.randn(*edges, weight_heads) if weight_heads else None
+    out = aggregate(value, graph, reduce, edge_weight=weight, heads=True)
+    for head in range(3):
+        own = None if weight is None else weight[..., head % weight_heads]
+        torch.testing.assert_close(
+            out[:, :, head], aggregate(value[:, :, head], graph, reduce, edge_weight=own)
+        )
+    with pytest.raises(ValueError, match="edge_weight must have a last axis of H = 3 or 1"):
+        aggregate(value, graph, edge_weight=torch.ones(*edges, 2), heads=True)

@@ -5,6 +5,7 @@ import pytest
 import scipy.sparse
 import torch
 
+import fastgat
 from fastgat import Graph, gat_attention
 from fastgat.graph import as_graph, cache
 from fastgat.graph.mask import Mask
@@ -147,3 +148,15 @@ def test_a_graph_gets_its_loops_once_and_is_not_kept_alive():
     del graph, looped
     gc.collect()
     assert ref() is None
+
+
+def test_cached_graph_finds_equal_edges_again_and_sees_an_edit():
+    edges = torch.tensor([[0, 1, 2], [1, 1, 0]])
+    first = fastgat.cached_graph(edges, 3)
+    assert fastgat.cached_graph(edges.clone(), 3)._structure is first._structure
+    edges.numpy()[1, 0] = 2
+    assert torch.equal(fastgat.cached_graph(edges, 3).edge_index, edges)
+    assert fastgat.cached_graph(torch.eye(2, 3), (3, 2)).num_edges == 2
+    assert fastgat.cached_graph(first, 3) is first
+    with pytest.raises(TypeError, match="edges must be"):
+        fastgat.cached_graph(None, 3)

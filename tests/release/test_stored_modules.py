@@ -10,6 +10,7 @@ import torch
 from torch.testing import assert_close
 
 import fastgat
+from fastgat.swap import calls
 from tests.release.modules import call, output_and_gradients
 
 STORED = Path(__file__).with_name("stored")
@@ -57,8 +58,10 @@ def is_fused(module, name):
 
 
 @pytest.mark.parametrize("name", [name for name in SAMPLES if name.startswith("accelerated")])
-def test_a_stored_accelerated_model_is_still_fused_and_can_be_restored(module, name):
+def test_a_stored_accelerated_model_is_still_fused_and_can_be_restored(module, name, monkeypatch):
+    monkeypatch.setattr(calls, "LIMITS", calls.Limits(0, 0, 4))  # the stored graph has seven nodes
     assert is_fused(module, name)
+    assert_as_stored(module, name)
     assert not is_fused(fastgat.restore(module), name)
     assert_as_stored(module, name)
 

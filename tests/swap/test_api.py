@@ -1,7 +1,6 @@
-"""What stays as it was around a swap, and which calls go back to the layer's own code."""
+"""What stays as it was around `accelerate`, and what it reports."""
 
 import copy
-import functools
 import inspect
 import os
 import pickle
@@ -18,19 +17,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import fastgat
 from tests.swap import layers
-from tests.swap.helpers import assert_same, features, fused_calls, graph
+from tests.swap.helpers import assert_same, features, fused_calls, graph, pair, results
 
 ROOT = Path(__file__).parents[2]
-
-
-@functools.cache
-def _proved(kind):
-    plain = kind().double().eval()
-    return plain, fastgat.accelerate(copy.deepcopy(plain))
-
-
-def pair(kind=layers.Model):
-    return copy.deepcopy(_proved(kind))
 
 
 def test_parameters_buffers_hooks_and_random_state_are_untouched(capsys):
@@ -45,13 +34,13 @@ def test_parameters_buffers_hooks_and_random_state_are_untouched(capsys):
     assert all(a is b for a, b in zip(parameters, model.parameters(), strict=True))
     assert all(p.grad is None for p in parameters) and model.training and not seen
     torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
-    with fused_calls() as calls:
-        model(x, adj)
-    assert calls.call_count == 3 and seen == ["last"]
-    assert [line.split()[:3] for line in capsys.readouterr().out.splitlines()] == [
-        ["layer", "class", "swapped"],
-        *([name, "Flat", "yes"] for name in ("head_0", "head_1", "last")),
-    ]
+    model(x, adj)
+    assert fused_calls(model) == 3 and seen == ["last"]
+    header, *rows = capsys.readouterr().out.splitlines()
+    assert header.split() == ["layer", "class", "note"] and all("found on the example" in row for row in rows)
+    assert [row.split()[:2] for row in rows] == [[name, "Flat"] for name in ("head_0", "head_1", "last")]
+    fastgat.accelerate(model, verbose=False)
+    assert not capsys.readouterr().out
 
 
 def test_twice_is_harmless_and_restore_undoes_it():
@@ -66,35 +55,35 @@ def test_twice_is_harmless_and_restore_undoes_it():
 
 
 def test_restore_reaches_heads_in_a_plain_list():
-    plain, fast = pair()
+    plain, fast = pair(layers.Model)
     for model in (plain, fast):
         del model.head_0
     assert_same(plain, fastgat.restore(fast), features(), graph(), fused=0)
 
 
 def test_a_pickle_is_still_fused_in_a_fresh_process(tmp_path):
-    plain, fast = pair()
+    plain, fast = pair(layers.Model)
     x, adj = features(), graph()
     assert_same(plain, pickle.loads(pickle.dumps(fast)), x, adj, fused=3)
     torch.save((plain, fast, x, adj), tmp_path / "model.pt")
     code = "import sys, torch; saved = torch.load(sys.argv[1], weights_only=False)\n"
+    code += "from fastgat.swap import calls; calls.LIMITS = calls.Limits(500)\n"
     code += "from tests.swap.helpers import assert_same; assert_same(*saved, fused=3)"
     environment = {**os.environ, "PYTHONPATH": str(ROOT)}
     subprocess.run([sys.executable, "-c", code, tmp_path / "model.pt"], check=True, env=environment)
 
 
 def test_ddp_trains_the_swapped_model():
-    plain, fast = pair()
+    plain, fast = pair(layers.Model)
     x, adj = features(), graph()
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     try:
         wrapped = nn.parallel.DistributedDataParallel(fast)
-        with fused_calls() as calls:
-            for model in (plain, wrapped) * 2:
-                model(x, adj).square().sum().backward()
+        for model in (plain, wrapped) * 2:
+            model(x, adj).square().sum().backward()
     finally:
         dist.destroy_process_group()
-    assert calls.call_count == 6
+    assert fused_calls(fast) == 6
     torch.testing.assert_close(*([p.grad for p in model.parameters()] for model in (fast, plain)))
 
 
@@ -108,12 +97,32 @@ def test_compiled_code_is_one_graph_and_sees_a_changed_setting():
         torch.testing.assert_close(compiled(x, adj), plain(x, adj))
 
 
+def test_compiled_code_that_may_break_its_graph_is_fused():
+    plain, fast = pair(layers.Model)
+    torch.compiler.reset()
+    compiled, x, adj = torch.compile(fast, backend="aot_eager"), features(), graph(empty=True)
+    for _ in range(2):
+        torch.testing.assert_close(results(compiled, x, adj), results(plain, x, adj))
+    assert fused_calls(fast) == 6
+
+
+def test_one_graph_and_an_exported_program_give_zeros_for_nan():
+    plain, fast = pair(layers.Linears)
+    inputs = graph(empty=True), features().detach()
+    torch.compiler.reset()
+    for program in (
+        torch.compile(fast, fullgraph=True, backend="eager"),
+        torch.export.export(fast, inputs).module(),
+    ):
+        torch.testing.assert_close(program(*inputs), plain(*inputs).nan_to_num())
+
+
 def test_autocast_is_fused_with_the_originals_type():
     plain, fast = (model.float() for model in pair(layers.Flat))
     x, adj = features().float(), graph()
-    with torch.autocast("cpu"), fused_calls() as calls:
+    with torch.autocast("cpu"):
         torch.testing.assert_close(fast(x, adj), plain(x, adj), rtol=0.05, atol=0.05)
-    assert calls.call_count == 1
+    assert fused_calls(fast) == 1
 
 
 def widen(layer):
@@ -130,53 +139,84 @@ CHANGES = {
     "submodule": lambda layer: setattr(layer, "act", nn.Tanh().eval()),
     "submodule's mode": lambda layer: layer.act.train(),
     "submodule's hook": lambda layer: layer.act.register_forward_hook(lambda _, __, out: -out),
-    "method": lambda layer: setattr(layer, "mix", lambda attention, wh: attention.mT @ wh),
+    "method": lambda layer: setattr(layer, "mix", lambda attention, wh: 2 * attention @ wh),
     "shape": widen,
 }
 
 
 @pytest.mark.parametrize("name", CHANGES)
-def test_a_changed_layer_runs_its_own_code(name):
+def test_a_changed_layer_is_still_fused(name):
     plain, fast = pair(layers.Written)
+    assert_same(plain, fast, features(), graph())
     for layer in (plain, fast):
         CHANGES[name](layer)
-    assert_same(plain, fast, features(), graph(), fused=0)
+    assert_same(plain, fast, features(), graph())
 
 
-def test_accelerating_again_proves_the_new_settings():
-    plain, fast = pair(layers.Flat)
-    plain.act.negative_slope = fast.act.negative_slope = 0.7
-    assert_same(plain, fastgat.accelerate(fast), features(), graph())
-
-
-def test_changed_globals_and_methods_run_the_original(monkeypatch):
-    with monkeypatch.context() as patch:
-        models = pair(layers.Split)
-        patch.setattr(layers.CONFIG, "slope", 0.9)
-        assert_same(*models, features(), graph(), fused=0)
-    models = pair(layers.Flat)
-    monkeypatch.setattr(layers.Dense, "mix", lambda self, attention, wh: attention.mT @ wh)
-    assert_same(*models, features(), graph(), fused=0)
-
-
-def test_a_global_that_shares_its_name_with_a_tensor_method_is_no_setting(monkeypatch):
-    monkeypatch.setattr(layers, "softmax", 0, raising=False)
-    models = pair(layers.Flat)
-    monkeypatch.setattr(layers, "softmax", 1)
-    assert_same(*models, features(), graph())
-
-
-def test_calls_outside_the_proof_run_the_original():
+def test_other_arguments_and_wrong_ones_behave_as_in_the_original():
     plain, fast = pair(layers.Split)
-    assert_same(plain, fast, features(), adj=graph(), return_attention=False)
-    assert_same(plain, fast, features(), fused=0)
-    assert_same(plain, fast, features(), graph()[:1], fused=0)
+    assert_same(plain, fast, features(), adj=graph(), return_attention=True)
+    assert_same(plain, fast, features())
+    assert_same(plain, fast, features(), graph()[:1])
     assert_same(plain, fast, features(nodes=1), graph(nodes=1), fused=0)
-    assert len(fast(features(), graph(), True)) == 2
     with pytest.raises(TypeError, match="multiple values"):
         fast(features(), graph(), adj=graph())
-    with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
-        fast(features(width=6), graph())
+    with pytest.raises(RuntimeError, match="must match the size"):
+        fast(features(), graph(nodes=30))
+
+
+def test_the_report_counts_calls_and_names_the_line_in_the_way():
+    def mix(self, attention, wh):
+        return (attention.cumsum(-1) if self.is_summed else attention) @ wh
+
+    model = nn.ModuleDict(
+        {"gat": layers.variant("Summing", layers.Flat, mix=mix, is_summed=False)().double()}
+    )
+    layer = fastgat.accelerate(model, verbose=False)["gat"]
+    assert fastgat.fusion_report(model) == [("gat", 0, 0, "no call was seen")]
+    (
+        layer(features(nodes=4), graph(nodes=4)),
+        layer(features(nodes=3), graph(nodes=3)),
+        layer(features(), graph()),
+    )
+    assert fastgat.fusion_report(model) == [("gat", 1, 2, "too small to gain")]
+    layer.is_summed = True
+    layer(features(), graph())
+    (row,) = report = fastgat.fusion_report(model)
+    assert (row.name, row.fused_calls, row.unfused_calls) == ("gat", 1, 3)
+    assert row.reason == f"`cumsum` needs the whole tensor, at {__file__}:{mix.__code__.co_firstlineno + 1}"
+    assert str(report).splitlines()[1].split()[:3] == ["gat", "1", "3"]
+
+    fastgat.accelerate(model, verbose=False, strict=True)
+    layer(features(nodes=4), graph(nodes=4))
+    with pytest.raises(RuntimeError, match="`cumsum` needs the whole tensor"):
+        layer(features(), graph())
+
+
+def test_a_small_call_runs_without_the_mode_once_one_as_large_has_been_seen(real_limits):
+    modes = []
+    layer = layers.Flat().double()
+    layer.act.register_forward_hook(lambda *_: modes.append(torch.overrides.has_torch_function((layer.W,))))
+    fastgat.accelerate(layer, verbose=False)
+    for nodes in (32, 32, 8, 400, 400, 32):
+        layer(features(nodes=nodes), graph(nodes=nodes))
+    assert modes == [True, False, False, True, True, False] and fused_calls(layer) == 2
+
+
+def test_a_models_own_dropout_of_large_features_keeps_no_mask(real_limits):
+    class Dropping(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer = layers.Flat(700).double()
+
+        def forward(self, x, adj):
+            self.dropped = nn.functional.dropout(x, 0.6)
+            return self.layer(self.dropped, adj)
+
+    model, x = fastgat.accelerate(Dropping(), verbose=False), features(nodes=200, width=700)
+    model(x, graph(nodes=200))
+    assert "Fused" in model.dropped.grad_fn.name() and 0.59 < (model.dropped == 0).double().mean() < 0.61
+    torch.testing.assert_close(model.dropped, x / 0.4 * (model.dropped != 0))
 
 
 class LargestFloat(TorchDispatchMode):
@@ -189,7 +229,7 @@ class LargestFloat(TorchDispatchMode):
         return out
 
 
-def test_no_square_tensor_is_made_by_the_proof_or_the_step():
+def test_no_square_tensor_is_made_by_the_example_or_the_step(real_limits):
     nodes = 10_242
     adj, ids = torch.zeros(nodes, nodes, dtype=torch.bool), torch.arange(nodes)
     adj[ids, ids.roll(1)] = adj[ids, ids.roll(-1)] = True
@@ -204,6 +244,6 @@ def test_a_model_without_attention_warns_and_bad_arguments_raise():
         fastgat.accelerate(nn.Linear(2, 2))
     with pytest.raises(TypeError, match="example_inputs must be a tuple"):
         fastgat.accelerate(layers.Flat(), features())
-    for function in (fastgat.accelerate, fastgat.restore):
+    for function in (fastgat.accelerate, fastgat.restore, fastgat.fusion_report):
         with pytest.raises(TypeError, match="model must be"):
             function(layers.Flat)

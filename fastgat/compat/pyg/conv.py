@@ -41,6 +41,7 @@ class GATConv(MessagePassingDropIn, pyg.GATConv):
         attention = wants_attention(return_attention_weights)
         edges = _fusable_edges(self, x, edge_index, edge_attr, size, attention)
         if edges is None:
+            self._count_stock_call()
             return _run_stock(self, x, edge_index, edge_attr, size, return_attention_weights)
         x_src, x_dst = sides(x)
         skip = _skip(self, x_dst)
@@ -89,6 +90,7 @@ class GATv2Conv(MessagePassingDropIn, pyg.GATv2Conv):
         attention = wants_attention(return_attention_weights)
         edges = _fusable_edges(self, x, edge_index, edge_attr, None, attention)
         if edges is None:
+            self._count_stock_call()
             return _run_stock(self, x, edge_index, edge_attr, return_attention_weights)
         skip = _skip(self, x_dst)
         shape = (self.heads, self.out_channels)

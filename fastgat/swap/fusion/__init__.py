@@ -1,0 +1,1 @@
+"""From the description of a weighted sum over pairs to one fused call."""

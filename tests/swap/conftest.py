@@ -1,0 +1,16 @@
+import pytest
+
+from fastgat.swap import calls
+from fastgat.swap.deferral.starts import Limits
+
+
+@pytest.fixture(autouse=True)
+def fused_when_small(request, monkeypatch):
+    """The sizes from which a call gains are too large for quick tests."""
+    if "real_limits" not in request.fixturenames:
+        monkeypatch.setattr(calls, "LIMITS", Limits(elements=500, edges=30))
+
+
+@pytest.fixture
+def real_limits():
+    pass

@@ -1,0 +1,257 @@
+"""Layers that a careless deferral gets wrong. Fused or not, each gives its author's result."""
+
+import copy
+import io
+import math
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+import fastgat
+from tests.swap import layers
+from tests.swap.helpers import NODES, assert_same, features, fused_calls, graph, pair, results
+from tests.swap.layers import Dense, Flat, variant
+
+
+class Halved(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad / 2
+
+
+class WrongProduct(layers.SparseProduct):
+    @staticmethod
+    def backward(ctx, grad):
+        return tuple(None if part is None else 2 * part for part in layers.SparseProduct.backward(ctx, grad))
+
+
+def scripted(e):
+    return torch.jit.CompilationUnit("def f(e: Tensor):\n    return e.sin() * 2\n").f(e)
+
+
+def weights(function):
+    return variant("Weights", normalise=lambda self, e, adj: function(partial(Dense.normalise, self), e, adj))
+
+
+def mixing(function):
+    return variant("Mixing", Flat, mix=function)
+
+
+def edited_through_a_view(softmax, e, adj):
+    e.diagonal().add_(1)
+    return softmax(e, adj)
+
+
+def edited_through_data(softmax, e, adj):
+    e = e * 1
+    e.data.masked_fill_(adj < 0, -3)
+    return softmax(e, adj)
+
+
+def assigned_by_mask(softmax, e, adj):
+    e = e * 1
+    e[adj == 0] = -1e9
+    return e.softmax(-1)
+
+
+def adjacency_edited_early(softmax, e, adj):
+    adj = adj.clone()
+    attention = softmax(e, adj)
+    adj.fill_(1)
+    return attention
+
+
+def edited_after_use(softmax, e, adj):
+    later = e * 2
+    e.cumsum(0)
+    e.zero_()
+    return softmax(later, adj)
+
+
+def expanded_then_edited(softmax, e, adj):
+    row = torch.linspace(0, 1, len(adj), dtype=e.dtype)
+    view = row.expand(adj.shape)
+    before = e + view
+    row.mul_(3)
+    return softmax(before + view, adj)
+
+
+def first_read_without_grad(self, attention, wh):
+    with torch.no_grad():
+        self.largest = float(attention.max())
+    return attention @ wh
+
+
+def alone_keeps_itself(self, attention, wh):
+    out = attention @ wh
+    return torch.where(out.isnan(), wh, out)
+
+
+def padded_by_a_product(softmax, e, adj):
+    is_real = (torch.arange(len(adj)) > 0).to(e.dtype)
+    return (e + (1 - is_real[:, None] * is_real) * -1e4).softmax(-1)
+
+
+def wrong_sparse():
+    layer = layers.Sparse()
+    layer.product = variant("Wrong", nn.Module, forward=lambda self, *args: WrongProduct.apply(*args))()
+    return layer
+
+
+LOOPS = torch.eye(NODES)
+# The layer, and whether it is fused.
+TRAPS = {
+    "custom Function": (weights(lambda f, e, adj: f(Halved.apply(e), adj)), False),
+    "custom Function on the weights": (mixing(lambda self, a, wh: Halved.apply(a) @ wh), False),
+    "a sparse product with another gradient": (wrong_sparse, False),
+    "TorchScript": (weights(lambda f, e, adj: f(scripted(e), adj)), False),
+    "edited through a view": (weights(edited_through_a_view), False),
+    "edited through data": (weights(edited_through_data), False),
+    "assigned by a mask": (weights(assigned_by_mask), True),
+    "adjacency edited before the sum": (weights(adjacency_edited_early), True),
+    "scores edited after their use": (weights(edited_after_use), False),
+    "an expanded tensor edited": (weights(expanded_then_edited), True),
+    "first read without grad": (mixing(first_read_without_grad), False),
+    "half detached": (weights(lambda f, e, adj: f((e + e.detach()) / 2, adj)), True),
+    "detached weights": (mixing(lambda self, a, wh: a.detach() @ wh), False),
+    "symmetrised": (weights(lambda f, e, adj: f(e + e.T, adj + adj.T)), True),
+    "loops added": (weights(lambda f, e, adj: f(e, adj.abs() + LOOPS)), True),
+    "scores times adjacency": (weights(lambda f, e, adj: f(e * adj, adj)), True),
+    "clamped": (weights(lambda f, e, adj: f(e.clamp(max=0.5), adj)), True),
+    "scores below the fill": (
+        weights(lambda f, e, adj: f(e - 1e16 * LOOPS[0, :, None].double(), adj)),
+        False,
+    ),
+    "a fill of zero": (partial(Flat, fill=0.0), False),
+    "padding by a product": (weights(padded_by_a_product), None),
+    "the best sources": (
+        weights(lambda f, e, adj: f(e.masked_fill(e < e.topk(3)[0][:, 2:], -9.0), adj)),
+        False,
+    ),
+    "squared weights": (mixing(lambda self, a, wh: (a * a) @ wh), None),
+    "two hops": (mixing(lambda self, a, wh: a @ (a @ wh)), True),
+    "transposed weights": (mixing(lambda self, a, wh: a.T @ wh), None),
+    "NaN replaced": (lambda: mixing(alone_keeps_itself)(fill=-math.inf), None),
+    "NaN cleaned": (lambda: mixing(lambda self, a, wh: a.nan_to_num() @ wh)(fill=-math.inf), True),
+    "degrees": (mixing(lambda self, a, wh: a @ wh / (1 + (a > 0).sum(1, keepdim=True))), True),
+}
+
+
+@pytest.mark.parametrize("name", TRAPS)
+def test_a_trap_gives_the_authors_result(name):
+    make, is_fused = TRAPS[name]
+    plain, fast = pair(make)
+    assert_same(plain, fast, features(), graph(), fused=is_fused)
+    if make is not wrong_sparse:  # it asserts that no row is empty
+        x, adj = features(), graph(empty=True)
+        assert_close(results(fast, x, adj), results(plain, x, adj), equal_nan=True)
+    if is_fused is False:
+        assert ".py:" in fastgat.fusion_report(fast)[0].reason
+
+
+class Keeping(Flat):
+    def __init__(self):
+        super().__init__()
+        self.scale = nn.Parameter(torch.tensor(2.0))
+
+    def forward(self, h, adj):
+        wh = h @ self.W
+        self.attention = self.normalise(self.scale * self.score(wh), adj) * adj
+        return self.mix(self.attention, wh)
+
+
+@pytest.mark.parametrize("nodes", [NODES, 300], ids=["copied", "packed"])
+def test_stored_attention_is_computed_when_read_from_the_values_of_its_call(nodes):
+    (plain, fast), x, adj = pair(Keeping), features(nodes=nodes), graph(nodes=nodes)
+    plain(x, adj), fast(x, adj).sum().backward(retain_graph=True)
+    assert fast.attention.shape == (nodes, nodes) and fast.attention.node.value is None
+    expected = torch.autograd.grad(plain.attention.square().sum(), plain.a)
+    adj.zero_(), fast.scale.data.fill_(7)
+    with torch.inference_mode():
+        assert_close(fast.attention.sum(), plain.attention.sum())
+    assert_close(fast.attention, plain.attention)
+    assert_close(torch.autograd.grad(fast.attention.square().sum(), fast.a), expected)
+
+
+def test_a_layer_with_stored_attention_can_be_copied_and_saved():
+    (plain, fast), x, adj, file = pair(Keeping), features(), graph(), io.BytesIO()
+    with torch.no_grad():
+        plain(x, adj), fast(x, adj)
+        copied = copy.deepcopy(fast)
+        fast(x, adj)
+    torch.save(fast, file)
+    for layer in (copied, torch.load(io.BytesIO(file.getvalue()), weights_only=False)):
+        assert type(layer.attention) is torch.Tensor
+        assert_close(layer.attention, plain.attention)
+
+
+def test_the_gradient_of_the_loss_for_stored_attention_is_the_originals():
+    x, adj, found = features(), graph(), []
+    for layer in pair(Keeping):
+        loss = layer(x, adj).square().sum()
+        (direct,) = torch.autograd.grad(loss, layer.attention, retain_graph=True)
+        layer.attention.retain_grad()
+        loss.backward()
+        found.append((direct, layer.attention.grad, layer.W.grad))
+    assert_close(*found)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("inside", [False, True], ids=["around the layer", "inside it"])
+def test_a_checkpoint_repeats_the_same_dropout(reentrant, inside):
+    run = partial(checkpoint, use_reentrant=reentrant)
+    kind = (
+        variant("Saving", Flat, forward=lambda self, h, adj: run(Flat.forward, self, h, adj))
+        if inside
+        else Flat
+    )
+    layer, x, adj = pair(partial(kind, slope=1.0))[1].train(), features(), graph()
+    nn.init.zeros_(layer.a)
+    # With equal scores the layer before its ELU is linear in x, and its gradient shows the mask.
+    out = layer(x, adj) if inside else run(layer, x, adj)
+    total = torch.where(out > 0, out, (1 + out).log()).sum()
+    total.backward()
+    assert_close((x.grad * x).sum(), total)
+    assert bool(fused_calls(layer)) != inside
+
+
+def test_two_hops_share_one_mask_of_dropout():
+    def forward(self, h, adj):
+        wh = h @ self.W
+        attention = F.dropout(self.normalise(self.score(wh), adj), 0.5)
+        return attention @ (attention @ wh), attention, wh
+
+    out, attention, wh = pair(variant("Hops", forward=forward))[1](features(), graph(empty=True))
+    assert_close(out, attention @ (attention @ wh))
+
+
+def test_second_derivatives_are_the_originals():
+    x, adj, found = features(), graph(), []
+    for layer in pair(weights(lambda f, e, adj: f(e.tanh(), adj))):
+        (grad,) = torch.autograd.grad(layer(x, adj).square().sum(), x, create_graph=True)
+        found.append(torch.autograd.grad(grad.square().sum(), list(layer.parameters())))
+    assert_close(*found)
+
+
+def test_scores_of_one_module_and_the_sum_of_another_are_fused_at_every_call():
+    class Whole(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.scores = variant("Scores", forward=lambda self, h: Dense.score(self, h @ self.W))()
+            self.sum = variant("Sum", forward=lambda self, e, h, adj: self.normalise(e, adj) @ h)()
+
+        def forward(self, h, adj):
+            return self.sum(self.scores(h), h, adj)
+
+    models = pair(Whole)
+    for _ in range(2):
+        assert_same(*models, features(), graph())
