@@ -10,8 +10,9 @@ from typing import Any, ClassVar
 import torch
 
 from fastgat._torch import constant_when_compiled, is_traced
-from fastgat.compat.tally import TALLY
+from fastgat.compat.tally import TALLY, TOO_SMALL
 
+_HEEDS_SIZES = True  # tests of small layers turn it off
 _NEEDS_STOCK = "a hook, a patch, an explainer or the form of an argument needs the stock code"
 
 
@@ -51,13 +52,16 @@ class DropIn:
         self._count_stock_call()
         return super().forward(*args, **kwargs)  # type: ignore[misc]
 
-    def _count_stock_call(self) -> None:
+    def _forward_small(self, *args: Any) -> Any:
+        """The stock code, for a call at whose size it is the faster."""
+        self._count_stock_call(is_smallness=True)
+        return super().forward(*args)  # type: ignore[misc]
+
+    def _count_stock_call(self, is_smallness: bool = False) -> None:
         if not torch.compiler.is_compiling() and (tally := self.__dict__.get(TALLY)) is not None:
             tally.fused_calls -= 1
-            option = self._unfused_option()
-            is_choice = option is None and self._faster_stock is not None
-            reason = f"the stock code is faster {self._faster_stock}, or is needed" if is_choice else option
-            tally.count_unfused(reason or _NEEDS_STOCK, is_smallness=is_choice)
+            reason = TOO_SMALL if is_smallness else self._unfused_option() or _NEEDS_STOCK
+            tally.count_unfused(reason, is_smallness)
 
     def _unfused_option(self) -> str | None:
         """The setting of this layer, if any, with which every call runs the stock code."""
@@ -98,6 +102,11 @@ def disguised(wrapper: Any, method: Any) -> Callable[..., Any]:
 
 def is_exporting_onnx() -> bool:
     return is_traced() and torch.onnx.is_in_onnx_export()
+
+
+def is_small(elements: int, least: int) -> bool:
+    """Whether the stock layer's tensors are so small that it is the faster. Compiled code takes no side."""
+    return not torch.compiler.is_compiling() and _HEEDS_SIZES and elements < least
 
 
 def are_numbers(*settings: Any) -> bool:

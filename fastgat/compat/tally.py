@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 TALLY = "_fastgat_tally"
+TOO_SMALL = "too small to gain"
 
 
 @dataclass(eq=False)

@@ -109,6 +109,7 @@ def _with_heads(value: Tensor, graph: Graph | None, reduce: str, weight: Any) ->
         )
         return out.unflatten(-1, value.shape[-2:])
     weight = weight.movedim(-1, -3 if is_dense else -2)
+    weight = weight[(None,) * (value.dim() - 1 + is_dense - weight.dim())]
     if isinstance(graph, Graph) and isinstance(mask := graph._structure, Mask) and mask.batch_shape:
         graph = mask_graph(mask._replace(bits=mask.bits.unsqueeze(-3)))
     return (

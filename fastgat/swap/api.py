@@ -15,6 +15,9 @@ from fastgat.swap.report import FusionReport, Row, table
 
 Model = TypeVar("Model", bound=nn.Module)
 _OUR_LAYERS = ("fastgat.nn.attention", "fastgat.compat.")
+_INTERNAL = frozenset(vars(nn.Module()))
+# A longer list holds data, and is not searched for layers.
+_MAX_ITEMS = 4096
 _STOCK = ("torch", "torch_geometric", "dgl", "fastgat")
 
 
@@ -94,14 +97,11 @@ def _children(name: str, module: nn.Module, seen: set[int]) -> Iterator[tuple[st
             seen.add(id(item))
             if isinstance(item, nn.Module):
                 yield path, item
-            else:
+            elif len(item) <= _MAX_ITEMS:
                 inside = item.items() if isinstance(item, dict) else enumerate(item)
                 pending += [
                     (f"{path}[{k!r}]", v) for k, v in inside if isinstance(v, nn.Module | list | tuple | dict)
                 ]
-
-
-_INTERNAL = frozenset(vars(nn.Module()))
 
 
 def _modules(model: nn.Module) -> list[tuple[str, nn.Module]]:

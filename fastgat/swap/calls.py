@@ -10,14 +10,13 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from fastgat._torch import is_recorded, may_break_graph, never_compiled
-from fastgat.compat.tally import TALLY, Tally
+from fastgat.compat.tally import TALLY, TOO_SMALL, Tally
 from fastgat.swap.deferral.mode import Deferral
 from fastgat.swap.deferral.nans import softmax_without_nan
 from fastgat.swap.deferral.starts import Limits
 from fastgat.swap.deferral.tensor import Deferred, replaced, value_of
 from fastgat.swap.deferral.visit import Visit
 
-TOO_SMALL = "too small to gain"
 LIMITS = Limits()
 _ANY_SIZE = Limits(0, 1, 1)
 _MAX_SIGNATURES = 64
@@ -68,7 +67,7 @@ def _measure(things: Any, kinds: list[Any], sizes: list[int]) -> bool:
     """Adds what decides whether a call has attention, and how large. False if an object hides its size."""
     is_measured = True
     for thing in things:
-        if isinstance(thing, Tensor):
+        if isinstance(thing, Tensor) and not thing.is_nested:
             sizes += (shape := thing.shape)
             kinds.append(len(shape) + 2)
         elif thing is None or type(thing) is bool or type(thing) is str:
@@ -156,6 +155,8 @@ def _conclude(tally: Tally, visit: Visit, signature: Any, is_measured: bool, was
     visit.refusal = visit.refusal or (None if visit.fused else visit.unless_fused)
     if visit.fused or visit.refusal or visit.needs_mode:
         tally.least_busy = min(tally.least_busy, size)
+        if tally.idle:
+            tally.idle = {known: idle for known, idle in tally.idle.items() if sum(known[1]) < size}
     # A call that once needed the mode must always get it: a checkpoint repeats it, and expects the same.
     elif size < tally.least_busy and (is_measured or not visit.has_small_attention):
         if len(tally.idle) >= _MAX_SIGNATURES:

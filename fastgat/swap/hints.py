@@ -25,10 +25,10 @@ def package_of(thing: Any) -> str:
 def hints_of(layer: nn.Module) -> Hints:
     names: set[str] = set()
     seen: set[int] = set()
-    members = [member for kind in type(layer).__mro__ if _is_read(kind) for member in vars(kind).values()]
-    for member in (*members, *vars(layer).values()):
-        if getattr(member, "__name__", None) != "__init__":
-            names.update(_names(member, seen, _DEPTH))
+    for members in [*[vars(kind) for kind in type(layer).__mro__ if _is_read(kind)], vars(layer)]:
+        for name, member in members.items():
+            if name != "__init__":
+                names.update(_names(member, seen, _DEPTH))
     names.update(type(part).__name__ for part in _stock_parts(layer))
     lowered = {name.lower().replace("_", "") for name in names}
     normalises = any(name == "exp" or ("softmax" in name and "logsoftmax" not in name) for name in lowered)

@@ -6,7 +6,8 @@ from torch import nn
 from torch.testing import assert_close
 
 import fastgat
-from tests.swap.composed import HEADS, WIDTH, OnEdges, OnMask
+from fastgat.swap import calls
+from tests.swap.composed import BATCH, HEADS, WIDTH, OnEdges, OnMask
 from tests.swap.helpers import NODES, assert_same, largest_saved, pair
 
 pytestmark = pytest.mark.parametrize("kind", [OnMask, OnEdges])
@@ -55,3 +56,10 @@ def test_nothing_of_the_size_of_the_messages_is_saved(kind, real_limits):
         # With no mask, a bias for each pair and head is itself that large.
         assert is_dense_table or largest_saved(layer, *inputs) < messages / 2, layer.choices
         assert fastgat.fusion_report(layer)[0].unfused_calls == 0
+
+
+@pytest.mark.parametrize("nodes", [BATCH, HEADS, WIDTH, 2 * WIDTH, HEADS * WIDTH])
+def test_as_many_nodes_as_another_axis_has_mislead_no_result(kind, nodes, monkeypatch):
+    monkeypatch.setattr(calls, "LIMITS", calls.Limits(0, 0, 1))
+    for seed in range(20):
+        assert_same(*pair(lambda seed=seed: Tensors(kind(seed), 2)), *kind.inputs(nodes), fused=None)

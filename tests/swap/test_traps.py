@@ -57,6 +57,12 @@ def edited_through_data(softmax, e, adj):
     return softmax(e, adj)
 
 
+def masked_through_data(softmax, e, adj):
+    e = e * 1
+    e.data.masked_fill_((adj == 0) & (LOOPS == 0), -math.inf)
+    return torch.dropout(e.softmax(-1), 0.5, train=False)
+
+
 def assigned_by_mask(softmax, e, adj):
     e = e * 1
     e[adj == 0] = -1e9
@@ -116,6 +122,16 @@ TRAPS = {
     "TorchScript": (weights(lambda f, e, adj: f(scripted(e), adj)), False),
     "edited through a view": (weights(edited_through_a_view), False),
     "edited through data": (weights(edited_through_data), False),
+    "masked through data": (weights(masked_through_data), True),
+    "a fill for each pair": (
+        weights(lambda f, e, adj: e.where(adj > 0, -1e9 * (LOOPS * 0 + 1)).softmax(1)),
+        None,
+    ),
+    "a fill of ones": (
+        weights(lambda f, e, adj: e.where(adj > 0, -1e9 * torch.ones(NODES, NODES)).softmax(1)),
+        True,
+    ),
+    "PReLU": (weights(lambda f, e, adj: f(F.prelu(e, torch.tensor([0.3], dtype=e.dtype)), adj)), True),
     "assigned by a mask": (weights(assigned_by_mask), True),
     "adjacency edited before the sum": (weights(adjacency_edited_early), True),
     "scores edited after their use": (weights(edited_after_use), False),
@@ -126,6 +142,8 @@ TRAPS = {
     "symmetrised": (weights(lambda f, e, adj: f(e + e.T, adj + adj.T)), True),
     "loops added": (weights(lambda f, e, adj: f(e, adj.abs() + LOOPS)), True),
     "scores times adjacency": (weights(lambda f, e, adj: f(e * adj, adj)), True),
+    "a maximum with its places": (weights(lambda f, e, adj: f(e - e.flatten().max(0)[0], adj)), None),
+    "arguments by name": (weights(lambda f, e, adj: torch.softmax(input=e, dim=1)), True),
     "clamped": (weights(lambda f, e, adj: f(e.clamp(max=0.5), adj)), True),
     "scores below the fill": (
         weights(lambda f, e, adj: f(e - 1e16 * LOOPS[0, :, None].double(), adj)),

@@ -88,6 +88,12 @@ def listed(given: Any) -> Any:
     return given.edge_index if isinstance(given, Graph) else given
 
 
+def edge_count(given: Any) -> int:
+    """Of a plain `edge_index`. Other forms count as many, since the stock layers are slow on them."""
+    is_plain = type(given) is Tensor and given.layout == torch.strided and given.dim() == 2
+    return given.shape[1] if is_plain else 1 << 40
+
+
 def edge_list(given: Any) -> Tensor | None:
     """The edges as an ordinary tensor [2, E], or None unless they were given as a list."""
     given = given.as_tensor() if isinstance(given, EdgeIndex) else listed(given)

@@ -8,13 +8,17 @@ import torch.nn.functional as F
 import torch_geometric.nn as pyg
 from torch import Tensor
 
-from fastgat.compat.drop_in import are_matrices, are_numbers
+from fastgat.compat.drop_in import are_matrices, are_numbers, is_small
 from fastgat.compat.parts import heads_of, weight_alone
-from fastgat.compat.pyg.edges import bare_graph, edge_list, listed
+from fastgat.compat.pyg.edges import bare_graph, edge_count, edge_list, listed
 from fastgat.compat.pyg.stock import MessagePassingDropIn, attention_dropout, needs_stock
 from fastgat.graph.joined import Place, join
 from fastgat.nn.projection import score_matrix
+from fastgat.nn.submodules import is_untouched
 from fastgat.ops import dot_attention, gat_attention
+
+# With fewer in its messages, PyG's HANConv is the faster.
+_MIN_ELEMENTS_OF_A_RELATION = 1 << 14
 
 
 class HGTConv(MessagePassingDropIn, pyg.HGTConv):
@@ -81,7 +85,8 @@ def _with_skip(layer: Any, kind: str, out: Tensor, x: Tensor) -> Tensor:
 class HANConv(MessagePassingDropIn, pyg.HANConv):
     """`torch_geometric.nn.HANConv`: `gat_attention` for each relation, whose edges may also be a `Graph`."""
 
-    _functions = ("softmax",)
+    _faster_stock = "on small graphs"
+    _functions = ("softmax", "group")
 
     def forward(
         self,
@@ -89,6 +94,9 @@ class HANConv(MessagePassingDropIn, pyg.HANConv):
         edge_index_dict: dict[Any, Any],
         return_semantic_attention_weights: bool = False,
     ) -> Any:
+        counts = [edge_count(edges) for edges in edge_index_dict.values()]
+        if is_small(sum(counts) * self.out_channels, _MIN_ELEMENTS_OF_A_RELATION * len(counts)):
+            return self._forward_small(x_dict, edge_index_dict, return_semantic_attention_weights)
         graphs: list[Any] = [None]
         if _is_fusable(self, x_dict, edge_index_dict) and are_numbers(self.negative_slope):
             graphs = [bare_graph(edges, x_dict[r[0]], x_dict[r[2]]) for r, edges in edge_index_dict.items()]
@@ -107,8 +115,14 @@ class HANConv(MessagePassingDropIn, pyg.HANConv):
             out = gat_attention(values[src], score_src, score_dst, graph, **options)
             received[dst].append(out.to(att_src.dtype).relu_().flatten(1))
 
+        # A softmax over one relation is 1. Some type must still call it, for its parameters' gradients.
+        is_spared = not return_semantic_attention_weights and is_untouched(self.k_lin, torch.nn.Linear)
+        is_spared = is_spared and any(len(outs) > 1 for outs in received.values())
         grouped = {
-            kind: self._stock_module.group(outs, self.q, self.k_lin) for kind, outs in received.items()
+            kind: (outs[0], None)
+            if is_spared and len(outs) == 1
+            else self._stock_module.group(outs, self.q, self.k_lin)
+            for kind, outs in received.items()
         }
         outputs = {kind: out for kind, (out, _) in grouped.items()}
         if return_semantic_attention_weights:

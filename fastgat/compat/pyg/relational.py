@@ -8,9 +8,9 @@ import torch.nn.functional as F
 import torch_geometric.nn as pyg
 from torch import Tensor
 
-from fastgat.compat.drop_in import are_matrices, are_numbers
+from fastgat.compat.drop_in import are_matrices, are_numbers, is_small
 from fastgat.compat.parts import weight_alone
-from fastgat.compat.pyg.edges import edge_list, is_index, listed
+from fastgat.compat.pyg.edges import edge_count, edge_list, is_index, listed
 from fastgat.compat.pyg.stock import MessagePassingDropIn, attention_dropout, needs_stock
 from fastgat.compat.weights import with_undropped_weights
 from fastgat.graph.joined import by_relation
@@ -21,7 +21,7 @@ class RGATConv(MessagePassingDropIn, pyg.RGATConv):
     """`torch_geometric.nn.RGATConv`, fused."""
 
     _functions = ("softmax",)
-    _faster_stock = "on graphs with far fewer edges than relations × nodes"
+    _faster_stock = "on small graphs, and on those with far fewer edges than relations × nodes"
 
     def _unfused_option(self) -> str | None:
         if self.mod is not None:
@@ -39,6 +39,8 @@ class RGATConv(MessagePassingDropIn, pyg.RGATConv):
         size: tuple[int, int] | None = None,
         return_attention_weights: Any = None,
     ) -> Any:
+        if are_matrices(x) and _is_stock_faster(self, edge_count(edge_index), *x.shape):
+            return self._forward_small(x, edge_index, edge_type, edge_attr, size, return_attention_weights)
         edges = edge_list(edge_index)
         if edges is None or edge_type is None or not _is_fusable(self, x, edges, edge_type, edge_attr, size):
             return super().forward(
@@ -77,10 +79,13 @@ def _is_fusable(layer: Any, x: Any, edges: Tensor, edge_type: Any, attr: Any, si
     count, nodes = edges.shape[1], x.shape[0]
     if edge_type.shape != (count,) or not (size is None or all(n in (None, nodes) for n in size)):
         return False
-    if attr is not None and (layer.lin_edge is None or attr.dim() not in (1, 2) or attr.shape[0] != count):
-        return False
-    # We project every node under every relation. The stock layer gathers a whole matrix for each edge.
-    return torch.compiler.is_compiling() or 8 * layer.num_relations * nodes <= count * (16 + x.shape[1])
+    return attr is None or (layer.lin_edge is not None and attr.dim() in (1, 2) and attr.shape[0] == count)
+
+
+def _is_stock_faster(layer: Any, count: int, nodes: int, width: int) -> bool:
+    """We project every node under every relation. The stock layer gathers a whole matrix for each edge."""
+    gathered = count * width * layer.heads * layer.out_channels
+    return is_small(gathered, 1 << 18) or is_small(count * (16 + width), 8 * layer.num_relations * nodes)
 
 
 def _weights(layer: Any) -> Tensor:

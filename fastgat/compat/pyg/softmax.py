@@ -8,8 +8,8 @@ from torch import Tensor
 from torch_geometric.nn.aggr import basic
 
 from fastgat._torch import is_traced, is_transformed
-from fastgat.compat.drop_in import DropIn, are_matrices, is_exporting_onnx, runs_stock_code
-from fastgat.compat.pyg.edges import bare_graph, is_index, listed
+from fastgat.compat.drop_in import DropIn, are_matrices, is_exporting_onnx, is_small, runs_stock_code
+from fastgat.compat.pyg.edges import bare_graph, edge_count, is_index, listed
 from fastgat.compat.pyg.stock import MessagePassingDropIn, needs_stock, sides
 from fastgat.graph import Graph
 from fastgat.graph.joined import pooling
@@ -17,6 +17,8 @@ from fastgat.ops import aggregate, gat_attention
 
 # Below this many elements of x, PyG's few passes over them take less time than our call.
 _MIN_POOLED_ELEMENTS = 1 << 18
+# The same for the messages of GENConv.
+_MIN_MESSAGE_ELEMENTS = 40_000
 
 
 def _is_narrow(scores: Tensor) -> bool:
@@ -50,6 +52,7 @@ class GENConv(MessagePassingDropIn, pyg.GENConv):
 
     _aggregation = basic.SoftmaxAggregation
     _stock_module = basic
+    _faster_stock = "on small graphs"
     _functions = ("softmax",)
 
     def _unfused_option(self) -> str | None:
@@ -58,6 +61,8 @@ class GENConv(MessagePassingDropIn, pyg.GENConv):
     def forward(
         self, x: Any, edge_index: Any, edge_attr: Tensor | None = None, size: tuple[int, int] | None = None
     ) -> Tensor:
+        if is_small(edge_count(edge_index) * self.out_channels, _MIN_MESSAGE_ELEMENTS):
+            return self._forward_small(x, edge_index, edge_attr, size)
         x_src, x_dst = sides(x)
         is_fusable = edge_attr is None and not needs_stock(self) and self.out_channels > 0
         is_fusable = is_fusable and are_matrices(x_src) and (x_dst is None or are_matrices(x_dst))
@@ -98,8 +103,9 @@ class AttentionalAggregation(DropIn, pyg.AttentionalAggregation):
         dim_size: int | None = None,
         dim: int = -2,
     ) -> Tensor:
+        if isinstance(x, Tensor) and is_small(x.numel(), _MIN_POOLED_ELEMENTS):
+            return self._forward_small(x, index, ptr, dim_size, dim)
         is_fusable = are_matrices(x) and dim in (0, -2) and dim_size is not None
-        is_fusable = is_fusable and (torch.compiler.is_compiling() or x.numel() >= _MIN_POOLED_ELEMENTS)
         groups = _groups(index, ptr, x.shape[0]) if is_fusable else None
         if groups is None or dim_size is None or not runs_stock_code(self) or is_exporting_onnx():
             return super().forward(x, index, ptr, dim_size, dim)

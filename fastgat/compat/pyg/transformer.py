@@ -8,9 +8,9 @@ import torch.nn.functional as F
 import torch_geometric.nn as pyg
 from torch import Tensor
 
-from fastgat.compat.drop_in import are_matrices
+from fastgat.compat.drop_in import are_matrices, is_small
 from fastgat.compat.parts import heads_of, weight_alone
-from fastgat.compat.pyg.edges import bare_graph, listed
+from fastgat.compat.pyg.edges import bare_graph, edge_count, listed
 from fastgat.compat.pyg.stock import MessagePassingDropIn, attention_dropout, needs_stock, sides
 from fastgat.compat.weights import with_undropped_weights
 from fastgat.graph import Graph
@@ -27,11 +27,7 @@ class TransformerConv(MessagePassingDropIn, pyg.TransformerConv):
 
     @property
     def _faster_stock(self) -> str | None:  # type: ignore[override]
-        return (
-            None
-            if self.lin_edge is None
-            else "on small graphs, and on those with few edges for their features"
-        )
+        return None if self.lin_edge is None else "on small graphs, and on those with few edges for each node"
 
     def forward(
         self,
@@ -41,6 +37,11 @@ class TransformerConv(MessagePassingDropIn, pyg.TransformerConv):
         return_attention_weights: bool | None = None,
     ) -> Any:
         (x_src, x_dst), shape = sides(x), (self.heads, self.out_channels)
+        if not torch.compiler.is_compiling() and are_matrices(edge_attr, x_dst) and self.lin_edge is not None:
+            # We make a row of features for each target and head, and PyG a row of channels for each edge.
+            ours = max(x_dst.shape[0] * self.heads * edge_attr.shape[1], _MIN_EDGE_ELEMENTS)  # type: ignore[union-attr]
+            if is_small(edge_count(edge_index) * self.heads * self.out_channels, ours):
+                return self._forward_small(x, edge_index, edge_attr, return_attention_weights)
         is_fusable = not needs_stock(self) and are_matrices(x_src, x_dst)
         graph = bare_graph(edge_index, x_src, x_dst) if is_fusable else None
         features = None if graph is None else _edge_features(self, edge_attr, graph)
@@ -57,20 +58,12 @@ class TransformerConv(MessagePassingDropIn, pyg.TransformerConv):
         return _with_root(self, out, x_dst), (listed(edge_index), weights)
 
 
-def _gains(stock_elements: int, our_elements: int) -> bool:
-    return stock_elements >= max(_MIN_EDGE_ELEMENTS, our_elements)
-
-
 def _edge_features(layer: Any, attr: Any, graph: Graph) -> dict[str, Any] | None:
     """The operator's arguments, or None unless `lin_edge` is one bare product of a row for each edge."""
     if layer.lin_edge is None:
         return {} if attr is None else None  # the stock layer adds `attr` to the values as it is
     weight = weight_alone(layer.lin_edge, pyg.Linear)
     if weight is None or not are_matrices(attr) or attr.shape != (graph.num_edges, weight.shape[1]):
-        return None
-    # Each target gets a row of features for each head, and the stock layer a row of channels for each edge.
-    stock, ours = graph.num_edges * weight.shape[0], graph.num_dst * layer.heads * weight.shape[1]
-    if not torch.compiler.is_compiling() and not _gains(stock, ours):
         return None
     matrix = torch.unflatten(weight, 0, (layer.heads, layer.out_channels))
     return {"edge_attr": attr, "edge_key": matrix, "edge_value": matrix}

@@ -32,7 +32,7 @@ class Guard:
 
     def before(self, func: Any, args: Any, kwargs: dict[str, Any]) -> None:
         """Call this before any operation on real tensors."""
-        if not self.wrappers:
+        if not (self.wrappers or self._cells):
             return
         for target in (
             args[0] if args and (is_edit(func) or kwargs.get("inplace")) else None,
@@ -68,10 +68,9 @@ class Guard:
 
     def finish(self) -> None:
         """What is still deferred may be read after an optimiser's step, or any other edit."""
-        if alive := self._alive():
-            with as_plain_tensors():
-                self.protect(None)
-        for wrapper in alive:
+        with as_plain_tensors():
+            self.protect(None)
+        for wrapper in self._alive():
             wrapper.node.siblings = self.wrappers
             for node in wrapper.node.ancestry():
                 node.visit = None

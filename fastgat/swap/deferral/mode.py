@@ -34,9 +34,10 @@ _ORDINARY = (Tensor, nn.Parameter, Deferred)
 _EXPS = frozenset(functions("exp exp_"))
 _TAKE_A_SHAPE = frozenset(functions("expand_as view_as reshape_as type_as to"))
 _TAKE_A_TYPE = frozenset(functions("new_zeros new_ones new_full new_empty new_tensor"))
+_PRODUCTS = frozenset(functions("mm matmul __matmul__"))
 _LIKES = frozenset(functions("zeros_like ones_like full_like"))
-# From this size on, `feature_dropout` gains more than the mode costs.
-_MIN_DROPPED_ELEMENTS = 1 << 17
+# From this many elements on, faster dropout and projections of features gain more than the mode costs.
+_MIN_FEATURES = 1 << 17
 _HIDDEN = "it runs inside a checkpoint, a custom autograd Function or saved-tensor hooks"
 
 
@@ -63,6 +64,8 @@ class Deferral(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if not args and "input" in kwargs:
+            args = (kwargs.pop("input"),)
         if func is torch.broadcast_tensors and len(args) > 1:
             shape = torch.broadcast_shapes(*[tensor.shape for tensor in args])
             return tuple(self.__torch_function__(Tensor.expand, (type(t),), (t, shape)) for t in args)
@@ -76,7 +79,7 @@ class Deferral(TorchFunctionMode):
         if -math.inf in [arg for arg in (*args, *kwargs.values()) if type(arg) is float]:
             visit.may_give_nan = True
         if (start := starts.STARTS.get(func)) and not kwargs.get("inplace") and "out" not in kwargs:
-            node = _described(func, args, kwargs) if start[0](args) else None
+            node = _described(func, args, kwargs, start[0])
             if node is not None and (found := start[1](node)) and self._starts(node, found):
                 return self._deferred(func, node, None)
         if func in SOFTMAXES or func in _EXPS:
@@ -86,6 +89,9 @@ class Deferral(TorchFunctionMode):
         elif func is F.dropout and self._drops_faster(args[0], **kwargs):
             visit.needs_mode = True
             return feature_dropout(args[0], kwargs["p"])
+        elif func in _PRODUCTS and not kwargs and _is_narrow_projection(*args):
+            # The same product. The weight's gradient takes a much faster path if its features are adjacent.
+            return func(args[0], args[1].t().contiguous().t())
         self.guard.before(func, args, kwargs)
         return func(*args, **kwargs)
 
@@ -111,7 +117,7 @@ class Deferral(TorchFunctionMode):
     def _drops_faster(self, x: Tensor, p: Any = None, training: bool = True, inplace: bool = False) -> bool:
         if not (training and type(p) is float and 0 < p < 1 and not inplace and type(x) in _ORDINARY):
             return False
-        is_large = x.is_cpu and x.layout == torch.strided and x.numel() >= _MIN_DROPPED_ELEMENTS
+        is_large = x.is_cpu and x.layout == torch.strided and x.numel() >= _MIN_FEATURES
         is_unfused = self.visit.obstacle or self.visit.refusal or starts.is_square(x.shape)
         return is_large and not is_unfused and recording_context() == self.visit.context
 
@@ -180,6 +186,16 @@ class Deferral(TorchFunctionMode):
         unknown, target = Unfusable(f"`{_name(func)}` needs the whole tensor"), None
         if func is Tensor.__setitem__ and getattr(args[1], "dtype", None) == torch.bool:
             func = Tensor.masked_fill_ if args[1].shape == args[0].shape else func
+        if func is Tensor.masked_fill_ and (owner := _owner_of_data(*args)) is not None:
+            # Behind a fill of -inf no gradient flows, so it does not matter that autograd is not told of it.
+            alias = args[0].node
+            alias.aliases[:] = [ref for ref in alias.aliases if ref is not alias.wrapper]
+            try:
+                self._continued(func, (owner, *args[1:]), kwargs)
+            finally:
+                owner.node.aliases.append(alias.wrapper)
+            args[0].node = replace(alias, operands=[owner.node], aliases=owner.node.aliases)
+            return args[0]
         if func in OUT_OF_PLACE or kwargs.get("inplace"):
             func, target = OUT_OF_PLACE.get(func, func), args[0]
             kwargs = {**kwargs, "inplace": False} if "inplace" in kwargs else kwargs
@@ -219,7 +235,8 @@ class Deferral(TorchFunctionMode):
                 owner = owner.around(operand.visit) if type(operand) is Node else owner
             elif operand == -math.inf:
                 self.visit.may_give_nan = True
-        is_cut = func in operations.DETACHES or node.kind == "constant" or not node.dtype.is_floating_point
+        node.is_detached = func in operations.DETACHES
+        is_cut = node.is_detached or node.kind == "constant" or not node.dtype.is_floating_point
         node.requires_grad &= torch.is_grad_enabled() and not is_cut
         node.autocast, node.context = autocast_of(node.device), self.visit.context
         node.site, node.visit = user_site(), owner
@@ -231,11 +248,7 @@ class Deferral(TorchFunctionMode):
 
     def _deferred(self, func: Any, node: Node, target: Tensor | None) -> Any:
         given = self.record(func, node)
-        if (
-            node.kind == "max"
-            and func.__name__ == "max"
-            and len(node.detail[0]) < len(node.operands[0].shape)
-        ):
+        if node.kind == "max" and node.detail[2]:
             both = node.run
             places = replace(
                 node, kind="other", run=lambda t: both(t)[1], dtype=torch.int64, requires_grad=False
@@ -259,8 +272,10 @@ class Deferral(TorchFunctionMode):
         try:
             out, spared = fuse(node, self._gives_zero_for_nan)
         except Unfusable as refusal:
-            is_secondary = refusal.site is None and visit.obstacle
-            self._refuse(visit.obstacle if is_secondary else _at(refusal, refusal.site or node.site))
+            # A further sum under fused attention, or one without a softmax, is no fault of the layer.
+            if node.stage >= Stage.MASS and not any(n.is_spent and n.stage == Stage.WEIGHTS for n in nodes):
+                earlier = visit.obstacle if refusal.site is None else None
+                self._refuse(earlier or _at(refusal, refusal.site or node.site))
             raise
         if (
             visit.largest >= spared
@@ -278,6 +293,32 @@ class Deferral(TorchFunctionMode):
             if wrapper is not None and part.requires_grad and out.grad_fn is not None:
                 wrapper.uses += ((node, out.grad_fn),)
         return out
+
+
+def _is_narrow_projection(x: Any, weight: Any) -> bool:
+    if (
+        type(x) is not Tensor
+        or type(weight) is not nn.Parameter
+        or weight.dim() != 2
+        or not weight.requires_grad
+    ):
+        return False
+    return x.is_cpu and x.layout == torch.strided and weight.shape[1] <= 16 and x.numel() >= _MIN_FEATURES
+
+
+def _owner_of_data(target: Tensor, mask: Any = None, fill: Any = None) -> Deferred | None:
+    """`scores`, in `scores.data.masked_fill_(mask, -inf)`."""
+    if (
+        type(target) is not Deferred
+        or not target.node.is_detached
+        or type(fill) is not float
+        or fill != -math.inf
+    ):
+        return None
+    source = target.node.operands[0]
+    owner = source.wrapper and source.wrapper()
+    is_tracked = source.requires_grad <= torch.is_grad_enabled()
+    return owner if type(owner) is Deferred and owner.node is source and is_tracked else None
 
 
 def _may_become(target: Tensor, node: Node) -> bool:
@@ -298,11 +339,11 @@ def _stand_in(wrapper: Deferred) -> Tensor:
     return torch.empty((), dtype=wrapper.node.dtype, device=wrapper.node.device).expand(wrapper.node.shape)
 
 
-def _described(func: Any, args: Any, kwargs: dict[str, Any]) -> Node | None:
+def _described(func: Any, args: Any, kwargs: dict[str, Any], is_worth_it: Any = bool) -> Node | None:
     """None also for a call that is wrong, which then runs and gives torch's own error."""
     node = None
     with contextlib.suppress(TypeError, ValueError, IndexError, AttributeError, RuntimeError):
-        node = RULES[func](func, args, kwargs) if func in RULES else None
+        node = RULES[func](func, args, kwargs) if func in RULES and is_worth_it(args) else None
     for operand in node.operands if node else ():
         if isinstance(operand, Tensor) and (
             type(operand) not in _ORDINARY or operand.layout != torch.strided

@@ -142,6 +142,7 @@ class Node:
     is_wide: bool = False  # weights times something with more axes, which will be the values
     is_reduced: bool = False  # summed over nodes or edges
     requires_grad: bool = False
+    is_detached: bool = False  # it is `detach()` or `data` of its operand
     autocast: torch.dtype | None = None
     context: Any = None
     site: Site | None = None

@@ -11,7 +11,7 @@ lookup     ids, table
 gather     table, index            the axis
 contract   factors, maybe a bias   `Contraction`
 softmax    the input               the axis
-max        the input               the axes, and whether they are kept
+max        the input               the axes, whether they are kept, and whether places are returned too
 scatter    base, index, input      the axis, and "sum", "max" or "other"
 """
 
@@ -123,6 +123,9 @@ for _name, _spellings, _keywords in [
 RULES[Tensor.where] = lambda _, args, kwargs: _where_method(
     args[0], *_bound(args, kwargs, condition=0, other=0)
 )
+RULES[F.prelu] = lambda func, args, kwargs: (
+    pointwise(None, (), func, args, kwargs) if args[1].numel() == 1 else None
+)
 RULES[F.gelu] = partial(pointwise, "activation", ("input", "approximate"))
 OUT_OF_PLACE[F.leaky_relu_] = F.leaky_relu
 OUT_OF_PLACE |= {Tensor.__iand__: Tensor.__and__, Tensor.__ior__: Tensor.__or__}
@@ -161,6 +164,7 @@ _register("zeros_like ones_like full_like", _constant)
 
 
 def _dropout(func: Any, args: Any, kwargs: Any) -> Node | None:
+    kwargs = {"training" if key == "train" else key: value for key, value in kwargs.items()}
     rate, training, _ = _bound(args, kwargs, p=0.5, training=True, inplace=False)
     if not (isinstance(rate, (int, float)) and 0 <= rate <= 1):
         return None
@@ -410,7 +414,8 @@ def _max(func: Any, args: Any, kwargs: Any) -> Node | None:
     shape = [
         1 if axis in axes else size for axis, size in enumerate(args[0].shape) if keeps or axis not in axes
     ]
-    return Node("max", _rest(func, args, kwargs), args[:1], shape, args[0].dtype, (axes, keeps))
+    has_places = func.__name__ == "max" and len(args) + len(kwargs) > 1
+    return Node("max", _rest(func, args, kwargs), args[:1], shape, args[0].dtype, (axes, keeps, has_places))
 
 
 SOFTMAXES = frozenset([*functions("softmax"), torch.special.softmax])

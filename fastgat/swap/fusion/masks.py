@@ -47,10 +47,11 @@ class Masks:
         additive = []
         for c, term in parts:
             condition, chosen, other = choice(term) or (None, None, None)
-            blocks = [(value := number(arg)) is not None and c * value <= -MASKING for arg in (chosen, other)]
+            values = [self._constant(arg) for arg in (chosen, other)]
+            blocks = [value is not None and c * value <= -MASKING for value in values]
             if condition is not None and sum(blocks) == 1:
-                fill, kept = (chosen, other) if blocks[0] else (other, chosen)
-                self.fills.append(c * number(fill))  # type: ignore[operator]
+                fill, kept = (values[0], other) if blocks[0] else (values[1], chosen)
+                self.fills.append(c * fill)  # type: ignore[operator]
                 self.replaces &= is_whole
                 self.add_condition(condition, blocks[1])
                 if isinstance(kept, Term):
@@ -60,6 +61,18 @@ class Masks:
         for c, term in additive:
             if not self._add_additive(c, term):
                 self.scores.append((c, term))
+
+    def _constant(self, thing: Any) -> float | None:
+        """Also of a fill that was made as a tensor over all pairs, such as `-9e15 * torch.ones(n, n)`."""
+        if (
+            not isinstance(thing, Term)
+            or not thing.labels
+            or thing.holds - {"leaf", "map", "mul", "neg", "cast", None}
+        ):
+            return number(thing)
+        if _needs_grad(thing) or any(leaf.amin() != leaf.amax() for leaf in _leaves(thing)):
+            return None
+        return float(Rows(self.form, 0, 1).value(thing).tensor.flatten()[0])
 
     def _add_additive(self, c: float, term: Term) -> bool:
         """Whether the term was only a mask."""

@@ -225,7 +225,7 @@ class Reading:
         return Term("sum", flat, labels, node.dtype, over=over) if over else quotient(flat, ())
 
     def _max(self, node: Node, axes: Axes) -> Term:
-        (reduced, keeps), source = node.detail, node.operands[0]
+        (reduced, keeps, _), source = node.detail, node.operands[0]
         own = iter(axes)
         inner: list[Any] = [
             next(own) if keeps or axis not in reduced else () for axis in range(len(source.shape))

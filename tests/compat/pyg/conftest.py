@@ -3,5 +3,4 @@ import pytest
 
 @pytest.fixture
 def fused_when_small(monkeypatch):
-    monkeypatch.setattr("fastgat.compat.pyg.softmax._MIN_POOLED_ELEMENTS", 0)
-    monkeypatch.setattr("fastgat.compat.pyg.transformer._gains", lambda *_: True)
+    monkeypatch.setattr("fastgat.compat.drop_in._HEEDS_SIZES", False)

@@ -13,6 +13,7 @@ VERSION = importlib.import_module("fastgat.compat.pyg.version").VERSION
 # Options for a residual connection, in the versions that have one.
 RESIDUAL = {"residual": True} if VERSION >= (2, 6) else {}
 
+GATS = ("DenseGATConv", "GATConv", "GATv2Conv")
 both_layers = pytest.mark.parametrize("name", ["GATConv", "GATv2Conv"])
 
 

@@ -16,8 +16,9 @@ from tests.compat.pyg.layers import METADATA, RELATIONS, WIDTHS, build, edges, i
 from tests.compat.twins import assert_same_call, kernel_calls
 from tests.nn.helpers import EXACT, LargestFloat, leaf
 
+pytestmark = pytest.mark.usefixtures("fused_when_small")
 
-@pytest.mark.usefixtures("fused_when_small")
+
 @pytest.mark.parametrize("flag", [True, False])
 @pytest.mark.parametrize("rate", [0.0, 1.0])
 @pytest.mark.parametrize(
@@ -87,11 +88,6 @@ def test_a_transformer_makes_no_tensor_of_messages():
     assert largest.numel == 3000 * 3
 
 
-def test_few_edges_with_features_run_the_stock_code():
-    layers = build("TransformerConv")
-    assert_same_call(*layers, *inputs_of("TransformerConv", layers[0]), fused=False)
-
-
 def test_gen_is_right_where_scores_are_too_far_apart_for_one_shift():
     layers, x = make("GENConv", 4, 4, t=300.0), leaf(9, 4)
     assert_same_call(*layers, x, edges(9, 9))
@@ -139,12 +135,6 @@ def test_an_id_that_would_land_among_other_nodes_is_refused():
         layer(x, index, kind + 1)
 
 
-def test_many_relations_with_few_edges_run_the_stock_code():
-    layers = build("RGATConv", num_relations=50)
-    assert_same_call(*layers, *inputs_of("RGATConv", layers[0]), fused=False)
-
-
-@pytest.mark.usefixtures("fused_when_small")
 def test_pooling_by_ptr_and_of_everything():
     layers, x = build("AttentionalAggregation"), leaf(9, 5)
     assert_same_call(*layers, x)
@@ -154,12 +144,6 @@ def test_pooling_by_ptr_and_of_everything():
         assert_same_call(*layers, leaf(2, 9, 5), torch.randint(3, (9,)), fused=False)
     with pytest.raises(ValueError, match="invalid 'dim_size'"):
         layers[1](x, torch.arange(9), dim_size=3)
-
-
-def test_a_small_pooling_runs_the_stock_code():
-    layers = build("AttentionalAggregation")
-    assert_same_call(*layers, *inputs_of("AttentionalAggregation", layers[0]), fused=False)
-    assert_same_call(*layers, leaf(60_000, 5), torch.randint(50, (60_000,)))
 
 
 def test_lazy_layers_are_swapped_after_to_hetero():

@@ -5,7 +5,7 @@ import torch
 from torch.testing import assert_close
 
 from fastgat import Graph
-from tests.compat.pyg.helpers import RESIDUAL, VERSION, both_layers, make, ours, stock
+from tests.compat.pyg.helpers import GATS, RESIDUAL, VERSION, both_layers, make, ours, stock
 from tests.compat.twins import arguments, assert_same_call, assert_same_results, kernel_calls, product
 from tests.nn.helpers import EXACT, LargestFloat, leaf, random_edges
 
@@ -19,7 +19,7 @@ def edges(num_src=9, num_dst=9):
     return torch.cat([torch.tensor([[2, 0, 2, 0], [2, 1, 2, 1]]), random_edges(num_src, num_dst - 1, 27)], 1)
 
 
-@pytest.mark.parametrize("name", ours.__all__)
+@pytest.mark.parametrize("name", GATS)
 def test_signatures_and_repr_are_the_stock_layers(name):
     theirs, mine = make(name, 5, 4, heads=3)
     assert isinstance(mine, type(theirs)) and repr(mine) == repr(theirs)

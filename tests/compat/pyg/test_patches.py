@@ -10,7 +10,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from tests.compat.pyg.helpers import both_layers, make, ours, stock, swapped
+from tests.compat.pyg.helpers import GATS, both_layers, make, ours, stock, swapped
 from tests.compat.twins import assert_same_call
 from tests.nn.helpers import EXACT, leaf, random_edges
 
@@ -46,7 +46,7 @@ def test_a_patch_runs_until_it_is_undone(name, target, monkeypatch):
     assert_same_call(theirs, mine, *inputs())
 
 
-@pytest.mark.parametrize("name", ours.__all__)
+@pytest.mark.parametrize("name", GATS)
 def test_a_patched_forward_may_have_its_own_arguments(name, monkeypatch):
     theirs, mine = make(name, 5, 4, 3)
     original = type(theirs).forward
@@ -57,7 +57,7 @@ def test_a_patched_forward_may_have_its_own_arguments(name, monkeypatch):
     assert_same_call(theirs, mine, *inputs(name), gain=3, fused=False)
 
 
-@pytest.mark.parametrize("name", ours.__all__)
+@pytest.mark.parametrize("name", GATS)
 def test_a_patch_of_the_linear_class_runs_on_the_fused_path(name, monkeypatch):
     patch(monkeypatch, stock.Linear, "forward")
     assert_same_call(*make(name, 5, 4, 3), *inputs(name))

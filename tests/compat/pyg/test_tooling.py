@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
-from tests.compat.pyg.helpers import VERSION, both_layers, make, ours, stock, swapped
+from tests.compat.pyg.helpers import GATS, VERSION, both_layers, make, ours, stock, swapped
 from tests.compat.twins import assert_same_call, assert_same_results, kernel_calls
 from tests.nn.helpers import EXACT, leaf, random_edges, randomised
 
@@ -304,7 +304,7 @@ def test_torch_export_takes_other_edges(name):
     assert_close(exported(*call), theirs(*call), **EXACT)
 
 
-@pytest.mark.parametrize("name", ours.__all__)
+@pytest.mark.parametrize("name", GATS)
 def test_onnx_export_uses_standard_operators(name):
     if VERSION < (2, 6) and name != "DenseGATConv":
         pytest.skip("PyG 2.5's own layers cannot be exported")
