@@ -27,7 +27,6 @@ from fastgat.swap.deferral.tensor import (
     value_of,
     wrap,
 )
-from fastgat.swap.deferral.visit import Visit
 from fastgat.swap.fusion.kernels import fuse
 
 _ORDINARY = (Tensor, nn.Parameter, Deferred)
@@ -59,7 +58,7 @@ class Deferral(TorchFunctionMode):
     def __init__(self, limits: starts.Limits, is_mending: bool = False) -> None:
         super().__init__()
         self.limits, self.is_mending = limits, is_mending
-        self.visit: Visit = None  # type: ignore[assignment]  # set for each call
+        self.visit: Any = None  # the `Visit` of the innermost layer that is running
         self.guard = Guard()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -123,9 +123,7 @@ for _name, _spellings, _keywords in [
 RULES[Tensor.where] = lambda _, args, kwargs: _where_method(
     args[0], *_bound(args, kwargs, condition=0, other=0)
 )
-RULES[F.prelu] = lambda func, args, kwargs: (
-    pointwise(None, (), func, args, kwargs) if args[1].numel() == 1 else None
-)
+RULES[F.prelu] = lambda func, args, kwargs: pointwise(None, (), func, (args[0], args[1].view(())), kwargs)
 RULES[F.gelu] = partial(pointwise, "activation", ("input", "approximate"))
 OUT_OF_PLACE[F.leaky_relu_] = F.leaky_relu
 OUT_OF_PLACE |= {Tensor.__iand__: Tensor.__and__, Tensor.__ior__: Tensor.__or__}
