@@ -63,6 +63,13 @@ def masked_through_data(softmax, e, adj):
     return torch.dropout(e.softmax(-1), 0.5, train=False)
 
 
+def edited_without_grad(softmax, e, adj):
+    e = e * 1
+    with torch.no_grad():
+        e -= 1
+    return softmax(e, adj)
+
+
 def assigned_by_mask(softmax, e, adj):
     e = e * 1
     e[adj == 0] = -1e9
@@ -132,6 +139,7 @@ TRAPS = {
         True,
     ),
     "PReLU": (weights(lambda f, e, adj: f(F.prelu(e, torch.tensor([0.3], dtype=e.dtype)), adj)), True),
+    "edited without grad": (weights(edited_without_grad), False),
     "assigned by a mask": (weights(assigned_by_mask), True),
     "adjacency edited before the sum": (weights(adjacency_edited_early), True),
     "scores edited after their use": (weights(edited_after_use), False),

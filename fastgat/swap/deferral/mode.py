@@ -182,7 +182,7 @@ class Deferral(TorchFunctionMode):
         return value_of(wrapper)
 
     def _continued(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        unknown, target = Unfusable(f"`{_name(func)}` needs the whole tensor"), None
+        name, target = _name(func), None
         if func is Tensor.__setitem__ and getattr(args[1], "dtype", None) == torch.bool:
             func = Tensor.masked_fill_ if args[1].shape == args[0].shape else func
         if func is Tensor.masked_fill_ and (owner := _owner_of_data(*args)) is not None:
@@ -200,7 +200,7 @@ class Deferral(TorchFunctionMode):
             kwargs = {**kwargs, "inplace": False} if "inplace" in kwargs else kwargs
         node = None if "out" in kwargs else _described(func, args, kwargs)
         if node is None:
-            raise unknown
+            raise Unfusable(f"`{name}` needs the whole tensor")
         parents = [operand.node for operand in node.operands if type(operand) is Deferred]
         if not parents:  # the deferred tensor only lent its dtype
             return on_real_tensors(func, args, kwargs)
@@ -208,7 +208,9 @@ class Deferral(TorchFunctionMode):
             return args[0]
         if not classify(node, parents, self.visit.has_exp):
             if target is not None and not _may_become(target, node):
-                raise Unfusable(f"`{_name(func)}` edits in place a tensor that is real or has views")
+                raise Unfusable(
+                    f"`{name}` edits a tensor that is real, has views, or is hidden from autograd"
+                )
             return self._deferred(func, node, target)
         self.record(func, node)
         out = self._fused(node)
@@ -276,14 +278,11 @@ class Deferral(TorchFunctionMode):
                 earlier = visit.obstacle if refusal.site is None else None
                 self._refuse(earlier or _at(refusal, refusal.site or node.site))
             raise
-        if (
-            visit.largest >= spared
-            if node.pairs.is_listed
-            else visit.obstacle and visit.largest >= node.pairs.total
-        ):
-            self._refuse(
-                visit.obstacle or _at("the softmax is written in a way that is not followed", node.site)
-            )
+        # Tensors as large as those that were spared may have been computed on the way.
+        if node.pairs.is_listed and visit.largest >= spared:
+            self._refuse(visit.obstacle or _at("the softmax is written in an unknown way", node.site))
+        elif not node.pairs.is_listed and visit.obstacle and visit.largest >= node.pairs.total:
+            self._refuse(visit.obstacle)
         else:
             visit.fused += 1
         for part in nodes[1:]:
@@ -295,29 +294,19 @@ class Deferral(TorchFunctionMode):
 
 
 def _is_narrow_projection(x: Any, weight: Any) -> bool:
-    if (
-        type(x) is not Tensor
-        or type(weight) is not nn.Parameter
-        or weight.dim() != 2
-        or not weight.requires_grad
-    ):
+    if type(x) is not Tensor or type(weight) is not nn.Parameter or weight.dim() != 2:
         return False
-    return x.is_cpu and x.layout == torch.strided and weight.shape[1] <= 16 and x.numel() >= _MIN_FEATURES
+    is_large = x.is_cpu and x.layout == torch.strided and x.numel() >= _MIN_FEATURES
+    return is_large and weight.requires_grad and weight.shape[1] <= 16
 
 
 def _owner_of_data(target: Tensor, mask: Any = None, fill: Any = None) -> Deferred | None:
     """`scores`, in `scores.data.masked_fill_(mask, -inf)`."""
-    if (
-        type(target) is not Deferred
-        or not target.node.is_detached
-        or type(fill) is not float
-        or fill != -math.inf
-    ):
+    if type(target) is not Deferred or not target.node.is_detached or type(fill) is not float:
         return None
     source = target.node.operands[0]
     owner = source.wrapper and source.wrapper()
-    is_tracked = source.requires_grad <= torch.is_grad_enabled()
-    return owner if type(owner) is Deferred and owner.node is source and is_tracked else None
+    return owner if fill == -math.inf and type(owner) is Deferred and owner.node is source else None
 
 
 def _may_become(target: Tensor, node: Node) -> bool:
@@ -325,13 +314,10 @@ def _may_become(target: Tensor, node: Node) -> bool:
     if (tuple(node.shape), node.dtype) != (target.shape, target.dtype):
         return False
     if type(target) is Deferred:
-        return all(ref and (ref() is None or ref() is target) for ref in target.node.aliases)
-    return (
-        node.kind == "scatter"
-        and type(target) is Tensor
-        and not target.requires_grad
-        and has_own_memory(target)
-    )
+        is_tracked = torch.is_grad_enabled() or not target.node.requires_grad
+        return is_tracked and all(ref and (ref() is None or ref() is target) for ref in target.node.aliases)
+    is_fresh = type(target) is Tensor and not target.requires_grad
+    return node.kind == "scatter" and is_fresh and has_own_memory(target)
 
 
 def _stand_in(wrapper: Deferred) -> Tensor:

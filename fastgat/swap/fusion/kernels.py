@@ -248,12 +248,11 @@ def _in_kernel(
         return None if term is None else own(domain.value(term).arranged(*nodes, *tail))
 
     def on_pairs(term: Term | None, *last: list[Label]) -> Tensor | None:
+        if term is None:
+            return None
         spared = [*range(len(domain.pairs) - 2), len(domain.pairs)]
-        return (
-            None
-            if term is None
-            else domain.on_pairs(domain.value(term)).arranged(*domain.pairs, *last, spared=spared)
-        )
+        tensor = domain.on_pairs(domain.value(term)).arranged(*domain.pairs, *last, spared=spared)
+        return own(tensor) if type(domain) is Edges else tensor
 
     tensors = [
         values,
@@ -265,7 +264,7 @@ def _in_kernel(
         on_pairs(quotient(top, bottom) if top or bottom else None, heads),
     ]
     dtype = functools.reduce(torch.promote_types, [t.dtype for t in tensors if t is not None])
-    inputs = Inputs(*[None if t is None else t.to(dtype) for t in tensors])  # type: ignore[arg-type]
+    inputs = Inputs(*[None if t is None else t.to(values.device, dtype) for t in tensors])  # type: ignore[arg-type]
     graph, rate = domain.graph, dropouts[0].node.detail if dropouts else 0.0  # type: ignore[union-attr]
     if graph is None and inputs.dst is None:  # it says how many targets there are
         inputs = inputs._replace(dst=on_nodes(Leaf(values.new_zeros((), dtype=dtype), ()), domain.targets))
