@@ -24,11 +24,12 @@ class Model(nn.Module):
     def __init__(self, words: int, classes: int, metadata: Any) -> None:
         super().__init__()
         self.embed = nn.EmbeddingBag(words, WIDTH, mode="sum", include_last_offset=True)
+        nn.init.normal_(self.embed.weight, std=0.02)
         self.layers = nn.ModuleList(HGTConv(WIDTH, WIDTH, metadata, heads=HEADS) for _ in range(2))
         self.classify = nn.Linear(WIDTH, classes)
 
     def forward(self, words: tuple[Tensor, ...], graphs: dict[str, fastgat.Graph], edges: Any) -> Tensor:
-        papers = self.embed(*words)
+        papers = F.layer_norm(self.embed(*words), (WIDTH,))
         # An author or a subject starts as the mean of its papers.
         x = {"paper": papers, **{kind: fastgat.aggregate(papers, graph) for kind, graph in graphs.items()}}
         for layer in self.layers:
@@ -37,7 +38,7 @@ class Model(nn.Module):
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    arguments = parse(__doc__, "acm_hetero.npz", 40, argv)
+    arguments = parse(__doc__, "acm_hetero.npz", 20, argv)
     with np.load(arguments.file) as file:
         data = {name: torch.from_numpy(array) for name, array in file.items()}
     words, y = (data["x_indices"], data["x_indptr"], data["x_data"]), data["y"].long()

@@ -58,7 +58,7 @@ def test_attention_helps_to_forecast_on_metr_la(data_dir, capsys):
 
 @pytest.mark.parametrize(
     ("name", "file", "epochs", "least"),
-    [("hetero_papers", "acm_hetero", 12, 60), ("molecules", "molbace", 2, 55)],
+    [("hetero_papers", "acm_hetero", 6, 70), ("molecules", "molbace", 2, 55)],
 )
 def test_the_accelerated_model_learns_what_the_stock_one_does(
     data_dir, monkeypatch, capsys, name, file, epochs, least
