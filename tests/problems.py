@@ -48,9 +48,8 @@ class Problem:
     options: dict = field(default_factory=dict)
 
     def __call__(self, **replaced):
-        operator = next(
-            (OPERATORS[name] for name in self.tensors if name in OPERATORS), fastgat.gat_attention
-        )
+        named = [OPERATORS[name] for name in self.tensors if name in OPERATORS]
+        operator = named[0] if named else fastgat.gat_attention
         result = operator(graph=self.graph, **self.options, **{**self.tensors, **replaced})
         return result if isinstance(result, tuple) else (result,)
 

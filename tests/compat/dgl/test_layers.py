@@ -78,7 +78,7 @@ def test_further_dimensions_follow_the_nodes(dgl, make, name, extra, num_dst):
     theirs, mine = make(residual=True)
     call = {"get_attention": True, **({"edge_weight": leaf(30)} if name == "GATConv" else {})}
     samples = [theirs(graph, sample, **call) for sample in feat.flatten(1, -2).unbind(1)]
-    expected = [torch.stack(parts, 1).unflatten(1, extra) for parts in zip(*samples, strict=True)]
+    expected = tuple(torch.stack(parts, 1).unflatten(1, extra) for parts in zip(*samples, strict=True))
     result = mine(graph, feat, **call)
     assert all(tensor.is_contiguous() for tensor in result)
     assert_same_results(theirs, mine, expected, result, (feat, call))
