@@ -37,7 +37,7 @@ class HGTConv(MessagePassingDropIn, pyg.HGTConv):
         key, value = _by_relation(self, keys, values, edge_index_dict)
 
         counts = {kind: query.shape[0] for kind, query in queries.items()}
-        first_dst = dict(zip(counts, accumulate([0, *counts.values()]), strict=False))
+        first_dst = dict(zip(counts, list(accumulate([0, *counts.values()]))[:-1], strict=True))
         places, first_src = [], 0
         for src, _, dst in edge_index_dict:
             places.append(Place(first_src, counts[src], first_dst[dst], counts[dst]))

@@ -28,3 +28,9 @@ def swapped(model):
         if type(module) in [getattr(stock, name) for name in ours.__all__]:
             module.__class__ = getattr(ours, type(module).__name__)
     return model
+
+
+def to_hetero(*args, **options):
+    if VERSION < (2, 6):
+        pytest.skip("PyG 2.5's own to_hetero does not work with torch 2.7 or later")
+    return stock.to_hetero(*args, **options)

@@ -11,7 +11,7 @@ import fastgat
 from fastgat import Graph
 from fastgat.compat.pyg.version import VERSION
 from fastgat.graph import cache, joined
-from tests.compat.pyg.helpers import make, ours, stock
+from tests.compat.pyg.helpers import make, ours, stock, to_hetero
 from tests.compat.pyg.layers import METADATA, RELATIONS, WIDTHS, build, edges, inputs_of
 from tests.compat.twins import assert_same_call, kernel_calls
 from tests.nn.helpers import EXACT, LargestFloat, leaf
@@ -156,10 +156,7 @@ def test_lazy_layers_are_swapped_after_to_hetero():
             return self.conv(x, edge_index)
 
     metadata = (METADATA[0][:2], RELATIONS[:3])
-    try:
-        plain = stock.to_hetero(Model(), metadata).double()
-    except (TypeError, AttributeError):
-        pytest.skip("this PyG's to_hetero does not work with this torch")
+    plain = to_hetero(Model(), metadata).double()
     fast = fastgat.accelerate(copy.deepcopy(plain))
     x = {"a": leaf(9, WIDTHS["a"]), "b": leaf(9, WIDTHS["b"])}
     relations, results = {relation: edges(9, 9) for relation in metadata[1]}, []

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
-from tests.compat.pyg.helpers import GATS, VERSION, both_layers, make, ours, stock, swapped
+from tests.compat.pyg.helpers import GATS, VERSION, both_layers, make, ours, stock, swapped, to_hetero
 from tests.compat.twins import assert_same_call, assert_same_results, kernel_calls
 from tests.nn.helpers import EXACT, leaf, random_edges, randomised
 
@@ -79,7 +79,7 @@ def test_to_hetero_with_lazy_layers(name):
     built, results = [], []
     for module in (stock, ours):
         torch.manual_seed(1)
-        built.append(stock.to_hetero(Two(getattr(module, name)), (list(x), list(edges))).double())
+        built.append(to_hetero(Two(getattr(module, name)), (list(x), list(edges))).double())
         results.append(built[-1](x, edges))
     assert kernel_calls(results[1]) == 4
     assert_same_results(*built, *results, x)
