@@ -40,7 +40,7 @@ def _is_read(kind: type) -> bool:
     module = kind.__module__
     if module.startswith("torch_geometric.nn.") and not module.endswith("message_passing"):
         return True
-    return package_of(kind) not in ("torch", "torch_geometric", "fastgat", "builtins")
+    return package_of(kind) not in ("torch", "torch_geometric", "fastgat")
 
 
 def _stock_parts(layer: nn.Module) -> Iterator[nn.Module]:
@@ -58,7 +58,7 @@ def _names(thing: Any, seen: set[int], depth: int) -> Iterator[str]:
     seen.add(id(thing))
     if isinstance(name := getattr(thing, "__name__", None), str):
         yield name
-    if not depth or package_of(thing) in ("torch", "fastgat", "builtins", "numpy"):
+    if not depth or package_of(thing) in ("torch", "fastgat", "numpy"):
         return
     if isinstance(thing, type) and not issubclass(thing, nn.Module):
         reached = list(vars(thing).values())

@@ -247,3 +247,9 @@ def test_a_model_without_attention_warns_and_bad_arguments_raise():
     for function in (fastgat.accelerate, fastgat.restore, fastgat.fusion_report):
         with pytest.raises(TypeError, match="model must be"):
             function(layers.Flat)
+
+
+def test_a_layer_that_exec_has_defined_is_found():
+    names = {}
+    exec(inspect.getsource(layers).replace("__name__", "'x'"), names)
+    assert_same(*pair(names["Split"]), features(), graph())

@@ -37,7 +37,7 @@ def is_tested() -> bool:
 
 def is_in_library() -> bool:
     """Whether the running line is in PyG's softmax, which gives no NaN."""
-    return any(frame.f_globals["__name__"].startswith("torch_geometric.utils") for frame in _frames())
+    return any(frame.f_globals.get("__name__", "").startswith("torch_geometric.utils") for frame in _frames())
 
 
 def softmax_without_nan(func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor:
