@@ -97,7 +97,7 @@ def _watched(
         visit = Visit(mode.visit)
     try:
         out = run() if visit is None else _under(mode, visit, run)
-        is_broken = _may_mend(idle, visit) and _has_nan(out)
+        is_broken = _may_mend(visit) and _has_nan(out)
     except AssertionError:
         if not ((visit or idle).may_give_nan and not (outer and outer.is_mending)):  # type: ignore[union-attr]
             raise
@@ -127,7 +127,7 @@ def _under(mode: Deferral, visit: Visit, run: Callable[[], Any]) -> Any:
             mode.guard.finish()
 
 
-def _may_mend(idle: _Idle | None, visit: Visit | None) -> bool:
+def _may_mend(visit: Visit | None) -> bool:
     """A call that would have been fused but for its size gives zero for NaN too."""
     if visit is None:
         return True
