@@ -7,6 +7,7 @@ examples:
   python benchmarks/suite.py --workloads operator forward --graphs tolokers --peers none
   python benchmarks/suite.py dropout odd large bfloat16 --output results/others.json
   python benchmarks/suite.py pyg molecules molecules-edges dgl
+  python benchmarks/suite.py citations-step deep-step molecules-step
 """
 
 import argparse
@@ -114,7 +115,9 @@ def _plan(args: argparse.Namespace) -> dict[Case, list[str]]:
     for chosen in itertools.chain(*args.presets or [_presets("suite")]):
         preset = replace(chosen, **changes)
         if lacks_data and not preset.graphs[0].startswith(SYNTHETIC):
-            preset = replace(preset, graphs=() if "batches" in preset.workloads else (SYNTHETIC,))
+            preset = replace(
+                preset, graphs=() if {"batches", "molecules"} & {*preset.workloads} else (SYNTHETIC,)
+            )
         for case in preset.cases(args.data, str(args.device)):
             plan[case] = select([*plan.get(case, []), *preset.peers], case.workload)
     return plan

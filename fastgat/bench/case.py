@@ -12,7 +12,13 @@ from fastgat.data import GraphData, load_graph_or_dataset, synthetic_citations
 from fastgat.graph import Graph
 
 DENSE_WORKLOADS = ("dense", "dense-layer")
-WORKLOADS = ("operator", "forward", "projected", "layer", "cold", "batches", "train", *DENSE_WORKLOADS)
+# The whole training steps, with the heads, the width of a head and the dropout that define each.
+STEPS = {"citations": (8, 8, 0.6), "deep": (4, 48, 0.3), "molecules": (4, 16, 0.0)}
+WORKLOADS = (
+    *("operator", "forward", "projected", "layer", "cold", "batches", "train"),
+    *DENSE_WORKLOADS,
+    *STEPS,
+)
 LAYER_WORKLOADS = ("layer", "cold", "batches")
 DROP_INS = ("pyg", "dgl")
 DROP_IN_SCORES = ("gat", "gatv2")
@@ -23,6 +29,8 @@ GENERATED = re.compile(r"synthetic-([1-9]\d*)x([1-9]\d*)")
 
 IN_FEATURES = 64
 BATCH_SIZE = 32
+DEEP_FEATURES = 100
+MOLECULES_IN_BATCH = 50
 
 
 @dataclass(frozen=True)
@@ -78,6 +86,8 @@ class Case:
             raise ValueError(
                 "workload 'train' is pyGAT's model, which has only GAT's score and no edge terms"
             )
+        if self.workload in STEPS and self.edge_terms:
+            raise ValueError(f"workload {self.workload!r} is a whole model, to which no edge terms are added")
         if self.workload == "projected" and self.score != "gat":
             raise ValueError(
                 "workload 'projected' is for GAT: the other scores' operators start there already"

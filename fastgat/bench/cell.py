@@ -17,6 +17,7 @@ from fastgat.bench.contenders import CONTENDERS, OURS
 from fastgat.bench.contenders.base import Skipped
 from fastgat.bench.machine import watch_stolen_time
 from fastgat.bench.memory import needs_fresh_process, peak, server_starting
+from fastgat.bench.profile import profile_step
 from fastgat.bench.timing import interleave, time_once
 from fastgat.bench.workload import Results, Step
 from fastgat.bench.workloads import make_workload
@@ -35,6 +36,7 @@ class Entry:
     peak_bytes: int | None = None
     error: float | None = None
     note: str | None = None
+    profile: dict[str, float] | None = None  # seconds in each part of a step
 
     def record(self, samples: Sequence[float]) -> None:
         low, self.seconds, high = statistics.quantiles(samples, n=4, method="inclusive")
@@ -119,6 +121,7 @@ def measure(
     *,
     budget: float,
     memory: bool = False,
+    profile: bool = False,
     progress: Progress = lambda names, label: names,
 ) -> Cell:
     """Measure fastgat and the named `others`, timing for about `budget` seconds in all.
@@ -129,28 +132,30 @@ def measure(
         raise ValueError(f"budget must be a finite number of seconds, at least 0, got {budget}")
     entries = {name: Entry() for name in (OURS, *others)}
     with server_starting() if memory and needs_fresh_process(case) else nullcontext():
-        timers = _enter_all(case, entries, progress)
+        steps = _enter_all(case, entries, progress)
     stolen_share = watch_stolen_time()
-    timings, stolen = interleave(timers, budget), stolen_share()
+    timings = interleave(
+        {name: partial(time_once, step, case.device) for name, step in steps.items()}, budget
+    )
+    stolen = stolen_share()
     for name, samples in timings.items():
         entries[name].record(samples)
+        entries[name].profile = profile_step(steps[name]) if profile else None
 
-    timed = list(timers)
-    del timers  # Frees the inputs, of which each measurement of memory makes its own.
+    timed = list(steps)
+    del steps  # Frees the inputs, of which each measurement of memory makes its own.
     for name in progress(timed, "memory") if memory else ():
         with _noting(name, entries[name], "memory "):
             entries[name].peak_bytes = peak(case, name)
     return Cell(case, case.graph_name, case.num_nodes, case.num_edges, entries, stolen)
 
 
-def _enter_all(case: Case, entries: dict[str, Entry], progress: Progress) -> dict[str, Callable[[], float]]:
-    contest = Contest(case)
-    timers: dict[str, Callable[[], float]] = {}
+def _enter_all(case: Case, entries: dict[str, Entry], progress: Progress) -> dict[str, Step]:
+    contest, steps = Contest(case), {}
     for name in progress(list(entries), "compare"):
         with _noting(name, entries[name]):
-            step, entries[name].error = contest.enter(name)
-            timers[name] = partial(time_once, step, case.device)
-    return timers
+            steps[name], entries[name].error = contest.enter(name)
+    return steps
 
 
 @contextmanager

@@ -32,3 +32,13 @@ def adjacency(edge_index: Tensor, num_nodes: int, dtype: torch.dtype) -> Tensor:
     adj = torch.eye(num_nodes, dtype=dtype, device=edge_index.device)
     adj[edge_index[1], edge_index[0]] = 1
     return adj
+
+
+def pick_graphs(
+    owner: Tensor, edge_index: Tensor, count: int, generator: torch.Generator
+) -> tuple[Tensor, Tensor, Tensor]:
+    """A random batch of a collection: masks of its nodes and of its edges, and those edges renumbered."""
+    graphs = owner.unique()
+    nodes = torch.isin(owner, graphs[torch.randperm(len(graphs), generator=generator)[:count]])
+    edges = nodes[edge_index].all(0)
+    return nodes, edges, (nodes.cumsum(0) - 1)[edge_index[:, edges]]

@@ -4,7 +4,7 @@ import itertools
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from fastgat.bench.case import DENSE_WORKLOADS, DROP_IN_SCORES, GENERATED, Case, Pairs
+from fastgat.bench.case import DENSE_WORKLOADS, DROP_IN_SCORES, GENERATED, STEPS, Case, Pairs
 from fastgat.bench.contenders import PEERS
 
 SYNTHETIC = "synthetic"
@@ -67,7 +67,19 @@ _DENSE = Preset(workloads=("dense",), graphs=(SYNTHETIC,), peers=("plain", "plai
 _PYG = Preset(workloads=("layer", "cold"), scores=DROP_IN_SCORES, drop_in="pyg", peers=("pyg",))
 _MOLECULES = replace(_PYG, workloads=("batches",), graphs=("mutag",))
 
+
+def _step(workload: str, *graphs: str) -> Preset:
+    heads, dim, dropout = STEPS[workload]
+    peers = ("pyg", "pyg-compiled")
+    return Preset(
+        workloads=(workload,), graphs=graphs, shapes=((heads, dim),), dropouts=(dropout,), peers=peers
+    )
+
+
 PRESETS = {
+    "citations-step": _step("citations", "cora", "citeseer", "pubmed"),
+    "deep-step": _step("deep", "pubmed", "amazon_photo"),
+    "molecules-step": _step("molecules", "molbace", "mutag"),
     "suite": Preset(),
     "dropout": Preset(workloads=("operator",), dropouts=(0.6,), peers=("no-dropout",)),
     "odd": Preset(workloads=("operator",), shapes=((1, 7), (3, 20), (6, 121), (4, 256))),

@@ -3,7 +3,14 @@
 from collections.abc import Mapping
 from typing import Any
 
-from fastgat.bench.case import BATCH_SIZE, IN_FEATURES, LAYER_WORKLOADS, Case
+from fastgat.bench.case import (
+    BATCH_SIZE,
+    DEEP_FEATURES,
+    IN_FEATURES,
+    LAYER_WORKLOADS,
+    MOLECULES_IN_BATCH,
+    Case,
+)
 
 MISSING = "-"
 # Threads wait for each other, so even this share of lost CPU time can double a short call.
@@ -19,6 +26,9 @@ WORKLOAD_TITLES = {
     "train": "training step of pyGAT's model",
     "dense": "operator, forward + backward, new dense masks or all pairs",
     "dense-layer": f"layer from {IN_FEATURES} features, forward + backward, new dense masks or all pairs",
+    "citations": "training step of a PyG model, two layers on dense features",
+    "deep": f"training step of a PyG model, three layers from {DEEP_FEATURES} features",
+    "molecules": f"training step of a PyG model, three layers on batches of {MOLECULES_IN_BATCH} molecules",
 }
 
 

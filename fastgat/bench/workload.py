@@ -75,6 +75,19 @@ class Workload:
         spec = self.case.spec
         return self._tensors({**spec.weights, **(spec.edge_weights if self.case.edge_terms else {})})
 
+    def _labelled_nodes(self) -> tuple[Tensor, Tensor]:
+        """The nodes to train on, and their classes."""
+        data, nodes = self.case.data, self.case.num_nodes
+        if data.x is None or data.y is None or data.y.shape != (nodes,) or data.y.is_floating_point():
+            raise ValueError(
+                f"workload {self.case.workload!r} needs features and a class for each node: "
+                f"{data.name} lacks them"
+            )
+        labelled = data.y >= 0
+        if data.train_mask is not None:
+            labelled &= data.train_mask.reshape(nodes, -1)[:, 0]
+        return labelled.nonzero().flatten(), data.y[labelled]
+
     def _require(self, elements: int, what: str) -> None:
         try:
             require_memory(elements * self.case.torch_dtype.itemsize, self.case.device)

@@ -12,7 +12,8 @@ from fastgat.bench.case import BATCH_SIZE, IN_FEATURES, Case
 from fastgat.bench.contenders import CONTENDERS, OURS
 from fastgat.bench.contenders.base import Contender
 from fastgat.bench.dense_workloads import DenseLayer, DenseOperator
-from fastgat.bench.edges import add_loops, adjacency, sort_by_target
+from fastgat.bench.edges import add_loops, adjacency, pick_graphs, sort_by_target
+from fastgat.bench.step_workloads import Citations, Deep, Molecules
 from fastgat.bench.workload import Results, Step, Workload
 from fastgat.graph import cache
 
@@ -118,16 +119,14 @@ class Batches(Layer):
 
     def _step(self, contender: Contender) -> Step:
         layer = contender.layer(self.case, self.weights)
-        generator, graphs = torch.Generator().manual_seed(0), self.owner.unique()
+        generator = torch.Generator().manual_seed(0)
         batch: list[Any] = []
 
         def collate() -> None:
-            chosen = graphs[torch.randperm(len(graphs), generator=generator)[:BATCH_SIZE]]
-            nodes = torch.isin(self.owner, chosen)
-            edges = nodes[self.edge_index].all(0)
+            nodes, edges, edge_index = pick_graphs(self.owner, self.edge_index, BATCH_SIZE, generator)
             batch[:] = (
                 self.x.detach()[nodes].requires_grad_(),
-                (nodes.cumsum(0) - 1)[self.edge_index[:, edges]],
+                edge_index,
                 None if self.edge_attr is None else self.edge_attr[edges],
                 self.upstream[nodes],
             )
@@ -150,25 +149,13 @@ class Train(_OnGraph):
     def __init__(self, case: Case, precision: torch.dtype) -> None:
         super().__init__(case, precision)
         data = case.data
-        if (
-            data.x is None
-            or data.y is None
-            or data.y.shape != (case.num_nodes,)
-            or data.y.is_floating_point()
-        ):
-            raise ValueError(
-                f"workload 'train' needs features and a class for each node: {data.name} lacks them"
-            )
+        self.nodes, self.labels = (t.to(case.device, torch.int64) for t in self._labelled_nodes())
+        assert data.x is not None and data.y is not None
         self._require(
             case.num_nodes * (case.num_nodes + data.x.shape[1]), "the dense x and adj of this graph"
         )
         self.x = F.normalize(data.x.to_dense().float(), p=1).to(case.device, case.torch_dtype)
         self.adj = adjacency(self.edge_index, case.num_nodes, case.torch_dtype)
-        labelled = data.y >= 0
-        if data.train_mask is not None:
-            labelled &= data.train_mask.reshape(case.num_nodes, -1)[:, 0]
-        self.nodes = labelled.nonzero().flatten().to(case.device)
-        self.labels = data.y[labelled].to(case.device, torch.int64)
         self.sizes = self.x.shape[1], int(data.y.max()) + 1
         shapes = CONTENDERS[OURS].model(case, *self.sizes).state_dict()
         self.weights = {
@@ -202,6 +189,9 @@ _KINDS = {
     "train": Train,
     "dense": DenseOperator,
     "dense-layer": DenseLayer,
+    "citations": Citations,
+    "deep": Deep,
+    "molecules": Molecules,
 }
 
 

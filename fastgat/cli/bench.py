@@ -5,6 +5,7 @@ medians. Memory is the peak above the inputs, in a fresh process.
 
 examples:
   fastgat bench                                    one layer on a synthetic citation graph
+  fastgat bench --workload citations --profile     a PyG model's whole step, before and after accelerate
   fastgat bench cora.npz --workload train --heads 8 --dropout 0.6 --peers dense
   fastgat bench pubmed.npz --workload operator --heads 8 --dim 32 --peers all
   fastgat bench pubmed.npz --workload operator --score dot --edge-terms
@@ -17,9 +18,10 @@ import sys
 
 from fastgat.bench import report
 from fastgat.bench.agreement import Mismatch
-from fastgat.bench.case import DTYPES, WORKLOADS, Case, Pairs
+from fastgat.bench.case import DTYPES, STEPS, WORKLOADS, Case, Pairs
 from fastgat.bench.cell import Cell, measure
 from fastgat.bench.contenders import CHOICES, select
+from fastgat.bench.contenders.base import Skipped
 from fastgat.bench.machine import describe
 from fastgat.bench.scores import SCORES
 from fastgat.cli import arguments
@@ -38,8 +40,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="; ".join(f"{name}: {text}" for name, text in report.WORKLOAD_TITLES.items())
         + " (default: layer)",
     )
-    add("--heads", type=arguments.positive_int, default=1, metavar="H", help="heads (default: 1)")
-    add("--dim", type=arguments.positive_int, default=8, metavar="D", help="width of a head (default: 8)")
+    of_steps = "or a training step's own"
+    add("--heads", type=arguments.positive_int, metavar="H", help=f"heads (default: 1, {of_steps})")
+    add("--dim", type=arguments.positive_int, metavar="D", help=f"width of a head (default: 8, {of_steps})")
     for name, kind, meaning in (
         ("batch", arguments.positive_int, "samples"),
         ("nodes", arguments.positive_int, "nodes of a sample"),
@@ -48,7 +51,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         text = f"dense workloads: {meaning} (default: {getattr(Pairs, name)})"
         add(f"--{name}", type=kind, default=argparse.SUPPRESS, help=text)
     add("--dtype", choices=DTYPES, default="float32", help="of inputs and weights (default: float32)")
-    add("--dropout", type=arguments.dropout_rate, default=0.0, metavar="P", help="dropout rate (default: 0)")
+    add("--dropout", type=arguments.dropout_rate, metavar="P", help=f"its rate (default: 0, {of_steps})")
     add("--score", choices=SCORES, default="gat", help="the attention function (default: gat)")
     add(
         "--edge-terms",
@@ -71,18 +74,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="time to share among the contenders, each of which runs at least three times (default: 2)",
     )
     add("--no-memory", action="store_true", help="measure time only")
+    add("--profile", action="store_true", help="also say where each contender's time on the host goes")
 
 
 def run(args: argparse.Namespace) -> int:
     sizes = {name: getattr(args, name) for name in ("batch", "nodes", "density") if name in args}
+    heads, dim, dropout = STEPS.get(args.workload, (1, 8, 0.0))
     case = Case(
         path=args.data,
         pairs=Pairs(**sizes) if sizes else None,
         workload=args.workload,
-        heads=args.heads,
-        dim=args.dim,
+        heads=args.heads or heads,
+        dim=args.dim or dim,
         dtype=args.dtype,
-        dropout=args.dropout,
+        dropout=dropout if args.dropout is None else args.dropout,
         score=args.score,
         edge_terms=args.edge_terms,
         device=str(args.device),
@@ -92,8 +97,15 @@ def run(args: argparse.Namespace) -> int:
     others += [name for name in args.peers or () if name not in (*others, "all", "none")]
     machine = describe(case.device)
     try:
-        cell = measure(case, others, budget=args.budget, memory=not args.no_memory, progress=progress)
-    except Mismatch as error:
+        cell = measure(
+            case,
+            others,
+            budget=args.budget,
+            memory=not args.no_memory,
+            profile=args.profile,
+            progress=progress,
+        )
+    except (Mismatch, Skipped) as error:
         print(f"fastgat bench: error: {error}", file=sys.stderr)
         return 1
     if args.json:
@@ -106,6 +118,7 @@ def run(args: argparse.Namespace) -> int:
         )
         print(*report.machine_lines(machine), "", sep="\n")
         _print_entries(cell)
+        _print_profiles(cell)
     return 0
 
 
@@ -126,3 +139,12 @@ def _print_entries(cell: Cell) -> None:
     notes += report.disturbances(cell.stolen)
     if notes:
         print("", *notes, sep="\n")
+
+
+def _print_profiles(cell: Cell) -> None:
+    profiles = {name: entry.profile for name, entry in cell.entries.items() if entry.profile}
+    if profiles:
+        parts = dict.fromkeys(part for profile in profiles.values() for part in profile)
+        rows = [(part, *(report.milliseconds(p.get(part)) for p in profiles.values())) for part in parts]
+        print()
+        print_table(("under the profiler (ms)", *profiles), rows)

@@ -51,6 +51,11 @@ class Operation:
     # Whether forward and backward are the registered operators, which any tracer can follow.
     is_recorded: bool = False
 
+    def __post_init__(self) -> None:
+        # A Function of its own gives the operation its name in profiles and in `grad_fn`.
+        name = "Fused" + self.name.title().replace("_", "")
+        self.apply = direct_apply(type(name, (_Fused,), {}))
+
 
 def bind(operation: Operation, call: Any) -> Callable[[], Tensors]:
     """The function that gives the call's results, so that the public operator is their direct caller."""
@@ -60,7 +65,7 @@ def bind(operation: Operation, call: Any) -> Callable[[], Tensors]:
     if is_traced(*inputs):
         return functools.partial(_by_registered_operator, operation, call)
     if needs_gradients(inputs):
-        return functools.partial(apply, operation, call, *inputs)
+        return functools.partial(operation.apply, operation, call, *inputs)
     return functools.partial(_without_gradients, operation, call)
 
 
@@ -128,9 +133,6 @@ class _Fused(torch.autograd.Function):
                 call = call._replace(inputs=inputs._make(hooks.exact_inputs(tensors, inputs, receipt)))
             grads = operation.backward(call, tensors[1:first_input], upstream, needed)
         return None, None, *grads
-
-
-apply = direct_apply(_Fused)
 
 
 def _reference_gradients(

@@ -19,7 +19,7 @@ from fastgat._torch import below_autograd, never_compiled
 from fastgat.backends import selection
 from fastgat.backends.interface import Saving
 from fastgat.graph.graph import structure_of
-from fastgat.ops.differentiable import Operation, Tensors, apply, arguments_of, needs_gradients
+from fastgat.ops.differentiable import Operation, Tensors, arguments_of, needs_gradients
 from fastgat.ops.hooks import BITS, as_bits, raise_changed
 
 _LIBRARY = torch.library.Library("fastgat", "FRAGMENT")
@@ -96,7 +96,7 @@ class _Operators:
 
     def differentiate(self, *arguments: Any) -> Any:
         call = self._call(arguments)
-        outputs = apply(self.recorded, call, *call.inputs)
+        outputs = self.recorded.apply(self.recorded, call, *call.inputs)
         return outputs[0] if len(outputs) == 1 else outputs
 
     def backward(self, *arguments: Any) -> list[Tensor]:

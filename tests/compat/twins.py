@@ -41,7 +41,7 @@ def kernel_calls(result):
         if (node := stack.pop()) is not None and node not in seen:
             seen.add(node)
             stack += [parent for parent, _ in node.next_functions]
-    names = [node.constants[0].name for node in seen if node.name() == "_FusedBackward"]
+    names = [node.constants[0].name for node in seen if node.name().startswith("Fused")]
     return names.count("attention") or names.count("aggregate")
 
 

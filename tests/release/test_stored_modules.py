@@ -54,7 +54,7 @@ def test_a_stored_module_trains(module, name):
 def is_fused(module, name):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         call(module, SAMPLES[name]["inputs"], INPUTS)
-    return any(event.name == "_Fused" for event in profile.events())
+    return any(event.name == "FusedAttention" for event in profile.events())
 
 
 @pytest.mark.parametrize("name", [name for name in SAMPLES if name.startswith("accelerated")])

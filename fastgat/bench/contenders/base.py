@@ -68,6 +68,15 @@ class Contender:
         """A model with the interface and `state_dict` of pyGAT's `GAT`."""
         raise NotImplementedError
 
+    def stock_model(
+        self, case: Case, build: Callable[..., nn.Module]
+    ) -> tuple[nn.Module, Callable[..., Any]]:
+        """The model that `build` makes from PyG's layer for the case's score, as this contender runs it.
+
+        With it comes what is done, untimed, to each (edge_index, edge_attr, nodes) before the model gets it.
+        """
+        raise NotImplementedError
+
 
 def import_peer(name: str) -> Any:
     """Import a peer's module, or raise `Skipped` if the peer is not installed."""

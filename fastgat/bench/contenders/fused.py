@@ -3,12 +3,13 @@
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fastgat import Graph
-from fastgat.bench.case import IN_FEATURES, WORKLOADS, Case
+from fastgat import Graph, accelerate
+from fastgat.bench.case import IN_FEATURES, STEPS, WORKLOADS, Case
 from fastgat.bench.contenders.base import Contender, Layer, Role, load_weights
 from fastgat.bench.contenders.dgl import DGL
 from fastgat.bench.contenders.pyg import PyG
@@ -30,7 +31,7 @@ _DROP_INS = {"pyg": PyG(compiled=False, module="fastgat.compat.pyg"), "dgl": DGL
 class Fused(Contender):
     name = "fastgat"
     role: Role = "ours"
-    workloads = WORKLOADS
+    workloads: tuple[str, ...] = WORKLOADS
 
     def dropout(self, case: Case) -> float:
         return case.dropout
@@ -74,12 +75,19 @@ class Fused(Contender):
     def model(self, case: Case, features: int, classes: int) -> nn.Module:
         return pygat.GAT(features, case.dim, classes, self.dropout(case), NEGATIVE_SLOPE, case.heads)
 
+    def stock_model(
+        self, case: Case, build: Callable[..., nn.Module]
+    ) -> tuple[nn.Module, Callable[..., Any]]:
+        model, prepare = PyG(compiled=False).stock_model(case, build)
+        return accelerate(model, verbose=False), prepare
+
 
 class FusedWithoutDropout(Fused):
     """Timed beside `Fused` in a case with dropout, this shows what the dropout costs."""
 
     name = "no-dropout"
     role = "yardstick"
+    workloads = tuple(name for name in WORKLOADS if name not in STEPS)
 
     def dropout(self, case: Case) -> float:
         return 0.0

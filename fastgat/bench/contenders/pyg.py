@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
-from fastgat.bench.case import IN_FEATURES, LAYER_WORKLOADS, Case
+from fastgat.bench.case import IN_FEATURES, LAYER_WORKLOADS, STEPS, Case
 from fastgat.bench.contenders.base import Contender, Layer, edge_bytes, import_peer, load_weights
 from fastgat.bench.scores import NEGATIVE_SLOPE
 
@@ -53,6 +53,15 @@ def _with_edge_terms(
     from torch_geometric.utils import softmax
 
     return F.dropout(softmax(score + edge_bias, edge_index[1], None, nodes), conv.dropout) * edge_weight
+
+
+def _with_loops(conv: Any, edge_index: Tensor, edge_attr: Tensor | None, nodes: int) -> tuple[Tensor, Any]:
+    """The edges for a layer, with a loop at each node unless it adds them itself."""
+    if getattr(conv, "add_self_loops", False):
+        return edge_index, edge_attr
+    utils = import_peer("torch_geometric.utils")
+    edges = utils.remove_self_loops(edge_index, edge_attr)
+    return utils.add_self_loops(*edges, fill_value="mean", num_nodes=nodes)
 
 
 class _Score(NamedTuple):
@@ -105,6 +114,7 @@ class PyG(Contender):
             "forward",
             "layer",
             "cold",
+            *STEPS,
             *(() if compiled else ("batches", "projected")),
         )
         self.name = "pyg-compiled" if compiled else "pyg"
@@ -112,6 +122,8 @@ class PyG(Contender):
     def footprint(self, case: Case) -> int:
         eager = _SCORES[case.score].messages + (case.edge_terms and case.workload in LAYER_WORKLOADS)
         messages = eager / 2 if self.compiled or case.workload == "forward" else eager
+        if case.workload in STEPS:  # Each further layer keeps two, and a batch of molecules is small.
+            return 0 if case.workload == "molecules" else edge_bytes(case, messages=messages + 4, scores=24)
         return edge_bytes(case, messages=messages + (case.workload == "forward"), scores=8)
 
     def operator(self, case: Case, edge_index: Tensor) -> Callable[..., Tensor]:
@@ -128,16 +140,7 @@ class PyG(Contender):
             conv.lin_skip.requires_grad_(False)
         names = {**_SCORES[case.score].parameters, "edge": "lin_edge.weight"}
         parameters = load_weights(conv, case, weights, names)
-        utils = import_peer("torch_geometric.utils")
-
-        def with_loops(
-            edge_index: Tensor, edge_attr: Tensor | None, nodes: int
-        ) -> tuple[Tensor, Tensor | None]:
-            if getattr(conv, "add_self_loops", False):
-                return edge_index, edge_attr
-            edges = utils.remove_self_loops(edge_index, edge_attr)
-            return utils.add_self_loops(*edges, fill_value="mean", num_nodes=nodes)
-
+        with_loops = partial(_with_loops, conv)
         if case.workload == "batches":  # Only the features tell how many nodes a batch has.
             return Layer(
                 lambda x, index, attr: conv(x, *with_loops(index, attr, len(x))),
@@ -146,20 +149,25 @@ class PyG(Contender):
             )
         return Layer(self._finish(conv), parameters, partial(with_loops, nodes=case.num_nodes))
 
-    def _conv(self, case: Case) -> Any:
+    def stock_model(
+        self, case: Case, build: Callable[..., nn.Module]
+    ) -> tuple[nn.Module, Callable[..., Any]]:
+        model: Any = build(self._layers(case))
+        if self.compiled:
+            torch.compiler.reset()
+            model.compile(fullgraph=True, dynamic=case.workload == "molecules")
+        return model, partial(_with_loops, model.layers[0])
+
+    def _layers(self, case: Case) -> Callable[..., Any]:
         import_peer("torch_geometric")
         score = _SCORES[case.score]
         # Removing loops gives a tensor of unknown size, which would break the compiled graph.
         loops = {"add_self_loops": not self.compiled} if score.adds_loops else {}
-        return getattr(import_peer(self.module), score.layer)(
-            IN_FEATURES,
-            case.dim,
-            case.heads,
-            dropout=case.dropout,
-            edge_dim=case.edge_dim,
-            **score.options,
-            **loops,
-        )
+        layer = getattr(import_peer(self.module), score.layer)
+        return partial(layer, dropout=case.dropout, **score.options, **loops)
+
+    def _conv(self, case: Case) -> Any:
+        return self._layers(case)(IN_FEATURES, case.dim, case.heads, edge_dim=case.edge_dim)
 
     def _finish(self, function: Callable[..., Tensor]) -> Callable[..., Tensor]:
         if not self.compiled:
