@@ -6,7 +6,7 @@ from fastgat import _startup, nn, testing  # noqa: F401  (_startup must precede 
 from fastgat.backends import available_backends, use_backend
 from fastgat.data import load_graph
 from fastgat.graph import Graph, cached_graph
-from fastgat.ops import aggregate, dot_attention, gat_attention, gatv2_attention
+from fastgat.ops import aggregate, dot_attention, feature_dropout, gat_attention, gatv2_attention
 from fastgat.sampling import NeighborLoader, k_hop, random_walks, sample_neighbors, walk_diffusion
 from fastgat.swap import accelerate, fusion_report, restore
 
@@ -18,6 +18,7 @@ __all__ = [
     "available_backends",
     "cached_graph",
     "dot_attention",
+    "feature_dropout",
     "fusion_report",
     "gat_attention",
     "gatv2_attention",

@@ -36,6 +36,15 @@ flash_attention_backward = torch.ops.aten._scaled_dot_product_flash_attention_fo
 enter_cuda_device, restore_cuda_device = torch.cuda._exchange_device, torch.cuda._maybe_exchange_device
 # Contexts in which calls skip the `__torch_function__` of tensor subclasses, and in which they do not.
 as_plain_tensors, as_tensor_subclasses = torch._C.DisableTorchFunctionSubclass, torch._C._EnableTorchFunction
+# A context that names its time in a profile, and costs next to nothing without a profiler.
+profiled_as = torch._C._profiler._RecordFunctionFast
+# A context without the innermost `TorchFunctionMode`.
+pop_function_mode = torch.overrides._pop_mode_temporarily
+
+
+def top_function_mode() -> object:
+    depth = torch._C._len_torch_function_stack()
+    return torch._C._get_function_stack_at(depth - 1) if depth else None
 
 
 def never_compiled(function: _Function) -> _Function:

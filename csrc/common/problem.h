@@ -105,6 +105,9 @@ struct Problem {
   DropoutRule dropout;
 
   FASTGAT_INLINE bool has_channels() const { return channels > 0; }
+  FASTGAT_INLINE bool is_plain() const {
+    return !in.edge_term && !in.edge_bias && !in.edge_weight && !in.edge_attr;
+  }
 };
 
 struct Gradients {

@@ -1,6 +1,7 @@
 add_compile_options(-Wall -Wno-psabi $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
 
-pybind11_add_module(_cpu NO_EXTRAS bindings.cpp aggregate.cpp attention.cpp dense.cpp graph.cpp interrupt.cpp isa.cpp)
+pybind11_add_module(_cpu NO_EXTRAS bindings.cpp aggregate.cpp attention.cpp dense.cpp features.cpp graph.cpp interrupt.cpp isa.cpp
+                    layer.cpp)
 target_sources(_cpu PRIVATE sampling/bindings.cpp sampling/neighbors.cpp sampling/node2vec.cpp sampling/reach.cpp
                             sampling/table.cpp sampling/walks.cpp)
 

@@ -22,12 +22,11 @@ bool is_worth_keeping_dots(int64_t head_bytes, int64_t edges, int64_t targets) {
 // Whether backward keeps <d_out, value> for each edge, as simd/sparse/kept_dots.h describes. This does not
 // ask whether forward did save its sums: a compiled call saves none, and must give the same bits.
 bool keeps_dots(const Problem& p, const Gradients& grads, bool is_additive) {
-  const bool has_terms = p.in.edge_term || p.in.edge_bias || p.in.edge_weight || grads.attention;
-  if (p.dtype == DType::kFloat64 || p.has_channels() || has_terms) return false;
+  if (p.dtype == DType::kFloat64 || p.has_channels() || !p.is_plain() || grads.attention) return false;
   const int64_t head_bytes =
       with_dtype(p.dtype, [&](auto stored) { return p.width * int64_t(sizeof stored); });
   const int64_t targets = p.by_dst.count, features = p.batch * targets * p.heads * p.width;
-  if (is_additive && is_worth_saving_sums(features, head_bytes, p.num_edges, targets)) return false;
+  if (is_additive && is_worth_saving_sums(features, head_bytes, p.num_edges, targets, true)) return false;
   return is_worth_keeping_dots(head_bytes, p.num_edges, targets);
 }
 
@@ -64,16 +63,19 @@ void finish_streaming() {
 
 // More tasks balance the threads better, but each begins with a search, and with its rows not yet requested.
 constexpr int64_t kTasksPerThread = 32;
+// Each task holds a gradient of edge_key, so there are fewer of those.
+constexpr int64_t kKeyTasks = 128;
 
 // The fast path takes its longer tiles if a row has up to this many features.
 constexpr int64_t kLongTileRow = 128;
 
 class Runner {
  public:
-  Runner(const Problem& p, const Gradients& grads, bool is_additive, int threads)
+  Runner(const Problem& p, const GivenKey& key, const Gradients& grads, bool is_additive, int threads)
       : build_(kernels()),
         passes(is_additive ? build_.additive(p) : build_.general(p)),
         sum_bytes(p.dtype == DType::kFloat64 ? 8 : 4),
+        layouts(p, key),
         job(make_job(p, grads)),
         threads_(threads),
         is_additive_(is_additive),
@@ -85,15 +87,28 @@ class Runner {
   Schedule schedule(const Rows& rows) const {
     const Problem& p = job.problem;
     const bool has_long_tiles = is_additive_ && p.heads * p.width <= kLongTileRow;
-    return {rows, p.batch, p.heads * (p.width + p.channels + p.projected.features), job.partial.size,
-            sum_bytes, has_long_tiles ? kAdditiveTileEdges : kTileEdges,
-            // Only the gradient of att is summed by task, so only its cuts must not follow the thread count.
-            p.in.att ? Schedule::kMaxTasks : kTasksPerThread * threads_};
+    // Only the parameters' gradients are summed by task, so only their cuts must not follow the thread count.
+    const int64_t tasks = job.key.features ? kKeyTasks
+                          : p.in.att       ? Schedule::kMaxTasks
+                                           : kTasksPerThread * threads_;
+    return {rows,
+            p.batch,
+            p.heads * (p.width + p.channels + p.projected.features),
+            job.partial.size,
+            sum_bytes,
+            has_long_tiles ? kAdditiveTileEdges : kTileEdges,
+            tasks};
   }
 
-  // `d_att`, if given, takes H * C sums from each task.
+  // The sums in a task's share of the parameters' gradients: `Scratch::d_att`.
+  int64_t share_size() const {
+    const Problem& p = job.problem;
+    return p.in.att ? p.heads * p.channels + job.key.has_gradient * layouts.size() : 0;
+  }
+
+  // `d_att`, if given, takes each task's share.
   void run(const Pass& pass, const Schedule& schedule, bool hubs_only = false, char* d_att = nullptr) const {
-    const int64_t att_bytes = job.problem.heads * job.problem.channels * sum_bytes;
+    const int64_t att_bytes = share_size() * sum_bytes;
     parallel_for(schedule.num_tasks(hubs_only), threads_, [&](int64_t task, int thread) {
       Scratch scratch = scratch_of(thread);
       if (d_att) scratch.d_att = std::memset(d_att + task * att_bytes, 0, att_bytes);
@@ -119,16 +134,16 @@ class Runner {
 
   // Only on the rows that `flags` [batch, rows] marks.
   void run_on(const std::vector<uint8_t>& flags, const Pass& pass, const Schedule& schedule) const {
-    const auto is_marked = [&, rows = flags.size() / job.problem.batch](int64_t sample, int64_t row) {
-      return flags[sample * rows + row];
+    const auto flag = [&, rows = flags.size() / job.problem.batch](int64_t sample, int64_t row) {
+      return &flags[sample * rows + row];
     };
     for_each_tile(schedule, [&](const Tile& tile, const Scratch& scratch, int) {
-      for (int64_t r = 0; r < tile.rows; ++r) {
-        if (is_marked(tile.sample, tile.first_row + r)) pass.tile(job, tile.only_row(r), scratch);
-      }
+      const uint8_t *first = flag(tile.sample, tile.first_row), *end = first + tile.rows;
+      for (const uint8_t* at = first; (at = next_marked(at, end)) < end; ++at)
+        pass.tile(job, tile.only_row(at - first), scratch);
     });
     schedule.for_each_hub(threads_, [&](const Hub& hub) {
-      if (is_marked(hub.sample, hub.row)) pass.merge(job, hub);
+      if (*flag(hub.sample, hub.row)) pass.merge(job, hub);
     });
   }
 
@@ -138,6 +153,7 @@ class Runner {
  public:
   const AttentionKernels passes;
   const int64_t sum_bytes;
+  const KeyLayouts layouts;
   Job job;
 
  private:
@@ -151,7 +167,9 @@ class Runner {
     at.features = at.value + p.heads * p.width;
     at.attr = at.features + p.heads * (p.has_channels() ? p.channels : p.width);
     at.size = round_up(at.attr + p.heads * p.projected.features, kMaxLanes);
-    return {p, grads, {}, pitch, at, nullptr};
+    Job made{p, grads, {}, pitch, at, nullptr};
+    made.key = layouts.key;
+    return made;
   }
 
   template <class F>
@@ -180,10 +198,16 @@ class Runner {
     if (is_additive_) {
       take(per_edge, s.dropout_words);
       for (void*& field : s.neighbor_fields) take(per_edge, field);
+      for (int i = 0; i < 3 && !p.is_plain(); ++i) take(per_edge, s.terms[i], s.term_factors[i]);
       take(per_row, s.scales, s.centres, s.offsets);
       take(kMaxRuns * features, s.sums, s.sloped_sums);
     } else {
       take(features, s.sums, s.tile_d_att);
+      if (job.key.features || (p.has_channels() && p.in.edge_term)) {
+        const int64_t edges = std::min(p.num_edges, kMaxTileEdges);
+        take(round_up(edges * p.channels * build_.vector_bytes, 64), s.edge_terms, s.d_edge_terms);
+        take(round_up(edges * job.key.features * sum_bytes, 64), s.edge_attr);
+      }
     }
     return {s, used};
   }
@@ -199,30 +223,42 @@ class Runner {
 
 }  // namespace
 
-bool is_worth_saving_sums(int64_t features, int64_t head_bytes, int64_t edges, int64_t targets) {
+bool suits_fast_path(bool is_double, int64_t heads, int64_t width, int64_t edges, int64_t targets,
+                     bool is_plain) {
+  // A wider row in 8 heads costs far more than its scores.
+  constexpr int64_t kMaxRow = 256;
+  // With fewer edges for each target, edge terms cost less than the sums that the fast path saves.
+  constexpr int64_t kMinDegreeWithTerms = 4;
+  const bool has_edges = is_plain || width < 8 || edges >= kMinDegreeWithTerms * targets;
+  return !is_double && has_edges && std::min<int64_t>(heads, 8) * width <= kMaxRow;
+}
+
+bool is_worth_saving_sums(int64_t features, int64_t head_bytes, int64_t edges, int64_t targets,
+                          bool is_plain) {
   // Kept dots also gather once, and with so few edges they are less to write and read than the sums.
-  if (edges <= 8 * targets && is_worth_keeping_dots(head_bytes, edges, targets)) return false;
+  if (is_plain && edges <= 8 * targets && is_worth_keeping_dots(head_bytes, edges, targets)) return false;
   return 8 * features <= 32 << 20;  // a larger call keeps the memory instead
 }
 
 bool allow_keeping_edges(bool allowed) { return may_keep_edges.exchange(allowed); }
 
-void forward(const Problem& problem, const View& out, bool is_additive, int threads) {
-  Runner runner(problem, {}, is_additive, threads);
+void forward(const Problem& problem, const GivenKey& key, const View& out, bool is_additive, int threads) {
+  Runner runner(problem, key, {}, is_additive, threads);
   runner.job.result = out;
   runner.run(runner.passes.forward, runner.schedule(problem.by_dst));
 }
 
-void weights(const Problem& problem, const View& attention, int threads) {
-  Runner runner(problem, {}, false, threads);
+void weights(const Problem& problem, const GivenKey& key, const View& attention, int threads) {
+  Runner runner(problem, key, {}, false, threads);
   runner.job.result = attention;
   runner.run(kernels().weights(problem.dtype), runner.schedule(problem.by_dst));
 }
 
-void backward(const Problem& problem, const Gradients& grads, bool is_additive, int threads) {
+void backward(const Problem& problem, const GivenKey& key, const Gradients& grads, bool is_additive,
+              int threads) {
   const bool has_dots = keeps_dots(problem, grads, is_additive);
   is_additive = is_additive && !has_dots;
-  Runner runner(problem, grads, is_additive, threads);
+  Runner runner(problem, key, grads, is_additive, threads);
   const Buffer targets((problem.batch * problem.by_dst.count * kTargetFields * runner.job.pitch + kMaxLanes) *
                        runner.sum_bytes);
   runner.job.targets = targets.data();
@@ -231,7 +267,7 @@ void backward(const Problem& problem, const Gradients& grads, bool is_additive, 
   // Both passes over sources use this one, as the first leaves its hubs' partial d_value for the second to
   // merge.
   const Schedule by_src = runner.schedule(problem.by_src);
-  const int64_t att_size = problem.in.att ? problem.heads * problem.channels : 0, shares = by_dst.num_tasks();
+  const int64_t att_size = runner.share_size(), shares = by_dst.num_tasks();
   const Buffer d_att(shares * att_size * runner.sum_bytes);
   const int64_t dots_size = problem.num_edges * problem.heads;
   const Buffer dots(has_dots * problem.batch * dots_size * runner.sum_bytes);
@@ -243,7 +279,8 @@ void backward(const Problem& problem, const Gradients& grads, bool is_additive, 
   const Buffer kept(has_kept * problem.batch * 2 * dots_size * runner.sum_bytes);
   if (has_kept) runner.job.kept = {kept.data(), 2 * dots_size, 2 * problem.heads, problem.heads};
   // The pass over edges finds the deltas of whole rows itself, but a chunk needs its hub's beforehand.
-  const bool has_edge_pass = problem.has_channels() || grads.in.edge_term || grads.in.edge_bias;
+  const bool has_edge_pass =
+      !is_additive && (problem.has_channels() || grads.in.edge_term || grads.in.edge_bias);
   runner.run(runner.passes.deltas, by_dst, has_edge_pass);
   if (has_edge_pass) runner.run(runner.passes.edges, by_dst, false, att_size ? d_att.data() : nullptr);
   if (is_additive) {
@@ -257,7 +294,11 @@ void backward(const Problem& problem, const Gradients& grads, bool is_additive, 
   if (!problem.in.att) return;
   with_dtype(problem.dtype, [&](auto stored) {
     using S = Sum<decltype(stored)>;
-    add_shares(d_att.data<S>(), shares, att_size, grads.in.att.row<S>(0, 0));
+    std::vector<S> total(att_size);
+    add_shares(d_att.data<S>(), shares, att_size, total.data());
+    const int64_t channels = problem.heads * problem.channels;
+    std::copy_n(total.data(), channels, grads.in.att.row<S>(0, 0));
+    if (key.gradient) runner.layouts.set_gradient(total.data() + channels);
   });
 }
 

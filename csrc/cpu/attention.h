@@ -1,21 +1,28 @@
 // Sparse attention on the CPU.
 #pragma once
 
-#include "common/problem.h"
+#include "cpu/edge_key.h"
 
 namespace fastgat::cpu {
 
+// Whether GAT's fast path is the faster for a sparse graph. It takes any head that is narrower than 8, unless
+// in float64.
+bool suits_fast_path(bool is_double, int64_t heads, int64_t width, int64_t edges, int64_t targets,
+                     bool is_plain);
+
 // Whether forward on GAT's fast path should save two sums for each of the output's `features`, which spares
 // backward one of its two passes over the edges.
-bool is_worth_saving_sums(int64_t features, int64_t head_bytes, int64_t edges, int64_t targets);
+bool is_worth_saving_sums(int64_t features, int64_t head_bytes, int64_t edges, int64_t targets,
+                          bool is_plain);
 
 // For tests, which cannot afford a call so large that backward keeps nothing. Returns the previous setting.
 bool allow_keeping_edges(bool allowed);
 
 // `is_additive` asks for GAT's fast path. fastgat/backends/cpu/sparse.py and the router say which calls it
 // takes.
-void forward(const Problem& problem, const View& out, bool is_additive, int threads);
-void weights(const Problem& problem, const View& attention, int threads);
-void backward(const Problem& problem, const Gradients& grads, bool is_additive, int threads);
+void forward(const Problem& problem, const GivenKey& key, const View& out, bool is_additive, int threads);
+void weights(const Problem& problem, const GivenKey& key, const View& attention, int threads);
+void backward(const Problem& problem, const GivenKey& key, const Gradients& grads, bool is_additive,
+              int threads);
 
 }  // namespace fastgat::cpu

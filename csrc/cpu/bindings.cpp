@@ -13,8 +13,10 @@
 #include "cpu/attention.h"
 #include "cpu/buffer.h"
 #include "cpu/dense.h"
+#include "cpu/features.h"
 #include "cpu/graph.h"
 #include "cpu/isa.h"
+#include "cpu/layer.h"
 #include "cpu/sampling/bindings.h"
 #include "cpu/threads.h"
 
@@ -45,26 +47,114 @@ bool has_sign_bit(const char* elements, int64_t size, int64_t count) {
   return all & (size == 2 ? 0x8000800080008000 : size == 4 ? 0x8000000080000000 : 0x8000000000000000);
 }
 
+// From a problem's inputs, and perhaps their gradients. The dot product's edge_key comes as `Projected`.
+GivenKey read_key(const Problem& p, Item problem, py::handle gradients = {}) {
+  constexpr int kInputs = 5, kEdgeKey = 8;
+  const Item key = problem[kInputs][kEdgeKey];
+  if (key.is_none() || p.projected.features) return {};
+  const py::object shape = key.object.attr("shape");
+  const Item gradient = gradients ? Item{gradients}[2][kEdgeKey] : Item{py::none()};
+  return {key.data<void>(), gradient.is_none() ? nullptr : gradient.data<void>(), Item{shape}[1].integer(),
+          Item{shape}[2].integer()};
+}
+
 void bind_attention(py::module_& m) {
+  m.def("suits_fast_path", suits_fast_path);
   m.def("is_worth_saving_sums", is_worth_saving_sums);
   m.def("allow_keeping_edges", allow_keeping_edges);
   m.def("forward", [](py::handle problem, py::handle out, bool is_additive, int threads) {
     const Problem p = read_problem({problem});
     const View out_view = read_view({out}, 3);
+    const GivenKey key = read_key(p, {problem});
     py::gil_scoped_release release;
-    forward(p, out_view, is_additive, threads);
+    forward(p, key, out_view, is_additive, threads);
   });
   m.def("weights", [](py::handle problem, py::handle attention, int threads) {
     const Problem p = read_problem({problem});
     const View view = read_view({attention}, 2);
+    const GivenKey key = read_key(p, {problem});
     py::gil_scoped_release release;
-    weights(p, view, threads);
+    weights(p, key, view, threads);
   });
   m.def("backward", [](py::handle problem, py::handle gradients, bool is_additive, int threads) {
     const Problem p = read_problem({problem});
     const Gradients grads = read_gradients({gradients}, p.has_channels());
+    const GivenKey key = read_key(p, {problem}, gradients);
     py::gil_scoped_release release;
-    backward(p, grads, is_additive, threads);
+    backward(p, key, grads, is_additive, threads);
+  });
+}
+
+LayerTensors read_layer_tensors(Item addresses) {
+  const auto at = [&](int i) { return addresses[i].address<void>(); };
+  return {at(0), at(1), at(2), at(3), at(4), at(5), at(6)};
+}
+
+Layer read_layer(Item item) {
+  const Item sizes = item[0], flags = item[1], graph = item[4];
+  Problem p{flags[0].integer() ? DType::kFloat64 : DType::kFloat32};
+  p.batch = 1, p.num_edges = graph[0][2].elements(), p.heads = sizes[1].integer(),
+  p.width = sizes[2].integer();
+  p.by_dst = read_rows(graph[0], sizes[0].integer()), p.by_src = read_rows(graph[1], sizes[0].integer());
+  p.slope_above = p.scale = 1, p.slope_below = item[2].real(), p.dropout = read_dropout(item[3]);
+  return {p,
+          graph[2].is_none() ? nullptr : graph[2].data<int32_t>(),
+          sizes[3].integer(),
+          sizes[4].integer(),
+          flags[1].integer() != 0,
+          flags[2].integer() != 0,
+          read_layer_tensors(item[5])};
+}
+
+void bind_layer(py::module_& m) {
+  m.def("layer_workspace", [](py::handle layer) { return workspace_size(read_layer({layer})); });
+  m.def("layer_forward", [](py::handle given, uintptr_t workspace, uintptr_t out, int threads) {
+    const Layer layer = read_layer({given});
+    py::gil_scoped_release release;
+    forward(layer, at<void>(workspace), at<void>(out), threads);
+  });
+  m.def("layer_backward",
+        [](py::handle given, uintptr_t workspace, uintptr_t d_out, py::handle gradients, int threads) {
+          const Layer layer = read_layer({given});
+          const LayerTensors grads = read_layer_tensors({gradients});
+          py::gil_scoped_release release;
+          backward(layer, at<void>(workspace), at<void>(d_out), grads, threads);
+        });
+}
+
+void bind_features(py::module_& m) {
+  const auto without_gil = py::call_guard<py::gil_scoped_release>();
+  m.def(
+      "elu",
+      [](uintptr_t x, uintptr_t d_out, uintptr_t result, int64_t count, float alpha, int threads) {
+        const Kernels& build = kernels();
+        parallel_ranges(count, kGrain / 4, threads, [&](int64_t begin, int64_t end) {
+          build.elu(at<float>(x) + begin, d_out ? at<float>(d_out) + begin : nullptr,
+                    at<float>(result) + begin, end - begin, alpha);
+        });
+      },
+      without_gil);
+  // `allocate(count)` gives the addresses to fill. It is not called if there are more than `limit`.
+  m.def("list_non_zeros",
+        [](uintptr_t matrix, std::array<int64_t, 4> sizes, int64_t limit, py::handle allocate, int threads) {
+          py::gil_scoped_release release;
+          const NonZeros found(at<char>(matrix), sizes[0], sizes[1], sizes[2], sizes[3], limit, threads);
+          if (found.count() < 0) return;
+          const auto [entries, values] = [&] {
+            py::gil_scoped_acquire acquire;
+            return allocate(found.count()).cast<std::pair<uintptr_t, uintptr_t>>();
+          }();
+          found.write(at<int32_t>(entries), at<char>(values), threads);
+        });
+  m.def("add_loops", [](py::handle by_dst, int64_t targets, std::array<uintptr_t, 3> tensors,
+                        int64_t features, bool is_double, int threads) {
+    const Rows rows = read_rows({by_dst}, targets);
+    py::gil_scoped_release release;
+    const auto run = [&](auto zero) {
+      using S = decltype(zero);
+      add_loops(rows, at<int32_t>(tensors[0]), features, at<S>(tensors[1]), at<S>(tensors[2]), threads);
+    };
+    is_double ? run(0.0) : run(0.0f);
   });
   m.def("drop_elements",
         [](int dtype, uintptr_t x, uintptr_t out, int64_t count, py::handle rule, int threads) {
@@ -219,6 +309,8 @@ PYBIND11_MODULE(_cpu, m) {
   m.def("allow_streaming", allow_streaming);
   m.def("prefer_huge_pages", [](uintptr_t data, int64_t bytes) { prefer_huge_pages(at<void>(data), bytes); });
   bind_attention(m);
+  bind_layer(m);
+  bind_features(m);
   bind_products(m);
   bind_dense(m);
   bind_aggregate(m);

@@ -7,10 +7,12 @@
 #pragma once
 
 #include <cmath>
+#include <cstring>
 #include <vector>
 
 #include "cpu/buffer.h"
 #include "cpu/kernels.h"
+#include "cpu/threads.h"
 
 namespace fastgat::cpu {
 
@@ -18,6 +20,13 @@ namespace fastgat::cpu {
 struct DoubtfulRows {
   std::vector<uint8_t> sources, their_targets;
 };
+
+// The first flag that is set, or `end`.
+template <class Flag>
+Flag* next_marked(Flag* begin, Flag* end) {
+  const void* found = std::memchr(begin, true, end - begin);
+  return found ? begin + (static_cast<const uint8_t*>(found) - begin) : end;
+}
 
 class Doubts {
  public:
@@ -55,10 +64,10 @@ class Doubts {
       const float* largest = all + sample * 2 * job_.pitch;
       if (!is_doubtful(largest + job_.pitch, largest)) continue;
       rows.sources.resize(p_.batch * by_src.count), rows.their_targets.resize(p_.batch * p_.by_dst.count);
-      for (int64_t source = 0; source < by_src.count; ++source) {
-        if (!is_doubtful(view().row<float>(sample, source), largest)) continue;
-        rows.sources[sample * by_src.count + source] = true;
-        for (int64_t slot = by_src.ptr[source]; slot < by_src.ptr[source + 1]; ++slot)
+      uint8_t* sources = &rows.sources[sample * by_src.count];
+      mark_sources(view().row<float>(sample, 0), largest, sources);
+      for (uint8_t *at = sources, *end = at + by_src.count; (at = next_marked(at, end)) < end; ++at) {
+        for (int64_t slot = by_src.ptr[at - sources]; slot < by_src.ptr[at - sources + 1]; ++slot)
           rows.their_targets[sample * p_.by_dst.count + by_src.neighbor[slot]] = true;
       }
     }
@@ -74,6 +83,24 @@ class Doubts {
     int count = 0;
     for (int64_t head = 0; head < p_.heads; ++head) count += doubts[head] > kMaxRatio * largest[head];
     return count;
+  }
+
+  // Few rows are doubtful, so several are first compared at once with the least of the heads' limits.
+  void mark_sources(const float* doubts, const float* largest, uint8_t* flags) const {
+    constexpr int64_t kRows = 8, kTaskRows = 4096;
+    const int64_t heads = p_.heads;
+    const float least = kMaxRatio * *std::min_element(largest, largest + heads);
+    parallel_ranges(p_.by_src.count, kTaskRows, threads_, [&](int64_t begin, int64_t end) {
+      for (int64_t first = begin; first < end; first += kRows) {
+        const int64_t last = std::min(first + kRows, end);
+        int above = last - first < kRows;
+        for (int64_t head = 0; head < heads && last - first == kRows; ++head) {
+          for (int i = 0; i < kRows; ++i) above |= doubts[first * heads + head * kRows + i] > least;
+        }
+        for (int64_t row = first; above && row < last; ++row)
+          flags[row] = is_doubtful(doubts + row * heads, largest);
+      }
+    });
   }
 
   const Job& job_;

@@ -88,6 +88,7 @@ struct Scratch {
   void* slopes;   // the activation's slopes. The fast path keeps them times the weights
   void* g;        // the gradients of the softmax weights
   void *dropout_words, *neighbor_fields[kNeighborFields];  // the fast path only
+  void *terms[3], *term_factors[3];  // the fast path with edge terms: see simd/additive/terms.h
 
   // A vector of heads for each row of a tile, or for each run.
   void *shifts, *inverse_sums;
@@ -98,12 +99,23 @@ struct Scratch {
   void* sloped_sums;  // the fast path only
   void* tile_d_att;   // the tile's share of att's gradient
 
-  void* d_att;   // the running task's share of att's gradient, H * C
+  // For each edge of a tile, a vector of heads' channels twice, and its features: see
+  // simd/sparse/edge_terms.h.
+  void *edge_terms, *d_edge_terms, *edge_attr;
+
+  void* d_att;   // the running task's share of att's gradient, H * C, and then of edge_key's, F * H * C
   float* peaks;  // this thread's part of `Doubts`, [batch, 2, pitch]
 };
 
 // The numbers that backward records for each target and head.
 constexpr int64_t kTargetFields = 5;
+
+// GATv2's edge_key in the sum type, as [F, H * C] and as [H * C, F].
+struct EdgeKey {
+  void *by_feature, *by_channel;
+  int64_t features;
+  bool has_gradient;
+};
 
 // Everything that the tiles of one call share.
 struct Job {
@@ -117,6 +129,7 @@ struct Job {
   View kept;      // [batch, edges, 2, H]: see simd/sparse/kept_edges.h, if backward keeps them
   bool streams;   // whether rows of features are written past the caches
   View doubts;    // [batch, num_src, H], in the fast path's backward: see cpu/doubts.h
+  EdgeKey key;
 };
 
 using TileKernel = void (*)(const Job&, const Tile&, const Scratch&);
@@ -149,6 +162,14 @@ struct Products {
   bool is_double, adds;
 };
 
+// Contiguous tensors, all of float32 or all of float64.
+struct NodeScores {
+  const void *value, *att_src, *att_dst;  // [rows, H, D], and [H, D] twice
+  void *scores, *d_value;                 // [2, rows, H], and in backward [rows, H, D]
+  int64_t rows, heads, width;
+  bool is_double;
+};
+
 struct GatherKernels;
 
 struct Kernels {
@@ -162,6 +183,8 @@ struct Kernels {
   int64_t (*count_bits)(const uint32_t* bits, int64_t words);
   GatherKernels (*gather)(const Gather&);
   void (*multiply)(const Products&, int64_t block, int64_t first_row, int64_t end_row);
+  void (*node_scores)(const NodeScores&, int64_t first_row, int64_t end_row, void* d_att);
+  void (*elu)(const float* x, const float* d_out, float* result, int64_t count, float alpha);
 };
 
 // The widest vector of any build, in sums.

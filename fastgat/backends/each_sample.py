@@ -5,6 +5,7 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from fastgat.backends.interface import Call, Inputs, Kernels, Projected
@@ -22,13 +23,16 @@ def each_sample(kernels: Kernels) -> Kernels:
             kernels.weights(part, attention[sample])
 
     def backward(call: Call, d_out: Tensor, d_attention: Tensor | None, grads: Inputs) -> None:
-        if grads.att is not None:
-            grads.att.zero_()
+        # All samples add to the parameters' gradients. With `call.projected`, the caller finds edge_key's.
+        shared = {"att": grads.att, "edge_key": None if call.projected else grads.edge_key}
+        totals = {name: total.zero_() for name, total in shared.items() if total is not None}
         for sample, part in enumerate(_samples(call)):
-            own = _pick(grads, sample)._replace(att=None if grads.att is None else grads.att.clone())
-            kernels.backward(part, d_out[sample], _at(d_attention, sample), own)
-            if grads.att is not None and own.att is not None:
-                grads.att.add_(own.att)
+            shares: dict[str, Any] = {name: torch.empty_like(total) for name, total in totals.items()}
+            kernels.backward(
+                part, d_out[sample], _at(d_attention, sample), _pick(grads, sample)._replace(**shares)
+            )
+            for name, total in totals.items():
+                total.add_(shares[name])
 
     return dataclasses.replace(kernels, forward=forward, weights=weights, backward=backward, saves_sums=None)
 
@@ -52,4 +56,4 @@ def _at(tensor: Tensor | None, sample: int) -> Any:
 
 def _pick(inputs: Inputs, sample: int) -> Inputs:
     batched = inputs._replace(att=None, edge_key=None, edge_value=None)
-    return Inputs._make(_at(t, sample) for t in batched)._replace(att=inputs.att)
+    return Inputs._make(_at(t, sample) for t in batched)._replace(att=inputs.att, edge_key=inputs.edge_key)

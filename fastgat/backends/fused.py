@@ -29,7 +29,7 @@ def forward(call: Call, saving: Saving) -> tuple[Tensors, Tensors]:
     stats = sums = attr_sums = attention = None
     if saving or options.return_attention:
         stats = memory.allocate(value, (*batch, num_dst, 2, heads), sum_dtype(dtype))
-    if inputs.edge_attr is not None:
+    if inputs.edge_attr is not None and SCORES[options.score].is_linear:
         attr_sums = memory.allocate(
             value, (*batch, num_dst, heads, inputs.edge_attr.shape[-1]), sum_dtype(dtype)
         )
@@ -87,9 +87,9 @@ def backward(call: Call, saved: Sequence[Any], upstream: Sequence[Any], needed: 
         if d_out is None:
             d_out = value.new_zeros((*stats.shape[:-2], *value.shape[-2:]))
         d_attention = None if d_attention is None else _numbers(d_attention, wide)
-        sums = None if sums is None else _as_saved(sums, torch.float32)
-        attr_sums = None if attr_sums is None else _as_saved(attr_sums, wide)
-        ready = Call(inputs, structure, options, seed, _as_saved(stats, wide), sums, attr_sums)
+        sums = None if sums is None else as_saved(sums, torch.float32)
+        attr_sums = None if attr_sums is None else as_saved(attr_sums, wide)
+        ready = Call(inputs, structure, options, seed, as_saved(stats, wide), sums, attr_sums)
         kernels.backward(ready, _features(kernels, d_out), d_attention, Inputs._make(views))
 
     for i, original in enumerate(given):
@@ -106,7 +106,7 @@ def shapes(call: Call) -> list[tuple[tuple[int, ...], torch.dtype] | None]:
     *batch, _, heads, width = value.shape
     attention = ((*batch, call.num_edge_ids(), heads), value.dtype) if call.options.return_attention else None
     stats = (*batch, num_dst, 2, heads), sum_dtype(value.dtype)
-    attr = call.inputs.edge_attr
+    attr = call.inputs.edge_attr if SCORES[call.options.score].is_linear else None
     attr_sums = None if attr is None else ((*batch, num_dst, heads, attr.shape[-1]), sum_dtype(value.dtype))
     return [((*batch, num_dst, heads, width), value.dtype), attention, stats, None, attr_sums]
 
@@ -135,8 +135,10 @@ def _lay_out(kernels: Kernels, call: Call) -> Inputs:
         elif term is not None:
             term = _numbers(term, dtype).expand(shape)
         if attr is not None:
-            attr = attr.to(dtype).expand(*shape[:-1], -1)
-            edge_key, edge_value = (t if t is None else t.to(dtype) for t in (edge_key, edge_value))
+            attr = _adjacent(attr.to(dtype)).expand(*shape[:-1], -1)
+            edge_key, edge_value = (
+                t if t is None else addressable(t.to(dtype)).contiguous() for t in (edge_key, edge_value)
+            )
     # One copy at most, which also lets a kernel see that the value is `src`, and gather it once.
     value = src if value is given.src else _features(kernels, value)
     return Inputs(value, src, dst, att, term, bias, weight, attr, edge_key, edge_value)
@@ -165,7 +167,13 @@ def _numbers(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor if tensor.stride()[-1] <= 1 else tensor.clone(memory_format=torch.contiguous_format)
 
 
-def _as_saved(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+def _adjacent(tensor: Tensor) -> Tensor:
+    """With no gaps or repeats along the last axis."""
+    tensor = addressable(tensor)
+    return tensor if tensor.stride(-1) == 1 else tensor.clone(memory_format=torch.contiguous_format)
+
+
+def as_saved(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     """What forward allocated. If it comes as bits, it has been through hooks or a compiled program."""
     return tensor if tensor.dtype is dtype else addressable(tensor).contiguous().view(dtype)
 

@@ -122,8 +122,8 @@ class Kernels:
     # Tiles differ in one thing. Their gradients of edge terms have the sum dtype, and stride 0 along the
     # batch or head axis where the input was shared: they add to these, in a fixed order.
     is_tiled: bool = False
-    # Whether they take `edge_attr` with `call.projected`. They never read `edge_key` and `edge_value`.
-    reads_projected: bool = False
+    # Whether they take `edge_attr`: with `call.projected` for a linear score, and otherwise with `edge_key`.
+    reads_edge_attr: bool = False
 
 
 class AggregateInputs(NamedTuple):
@@ -166,7 +166,7 @@ class Backend(Protocol):
     """The package of a fused backend. Its functions fill contiguous tensors, in a fixed order."""
 
     GENERAL: Kernels  # for any call on a sparse graph. `gather` and `edge_dots` share their layout
-    ADDITIVE: Kernels | None  # GAT's fast path, for plain calls on a sparse graph
+    ADDITIVE: Kernels | None  # GAT's fast path, for the calls on a sparse graph to which it applies
     TILES: Kernels | None  # for dense graphs, with the scores of GAT and GATv2
     DOT_TILES: Kernels | None  # for dense graphs, with the dot product
 

@@ -9,8 +9,9 @@ from fastgat.backends import selection, sorting
 from fastgat.backends.each_sample import each_sample
 from fastgat.backends.edge_features import projecting
 from fastgat.backends.edge_features.gathers import by_gathers
+from fastgat.backends.edge_features.terms import as_edge_term
 from fastgat.backends.interface import Call, Kernels
-from fastgat.backends.scores import ADDITIVE, DOT
+from fastgat.backends.scores import ADDITIVE, DOT, SCORES
 from fastgat.graph.mask import Mask
 
 
@@ -19,20 +20,22 @@ def route(call: Call, has_d_attention: bool = False) -> tuple[Kernels, Any]:
     structure, options = call.structure, call.options
     backend = selection.backend(options.backend)
     kernels = backend.GENERAL
-    is_plain_gat = options.score == ADDITIVE.name and call.inputs.is_plain() and not has_d_attention
-    if is_plain_gat and backend.ADDITIVE and backend.ADDITIVE.applies(call):
+    is_gat = options.score == ADDITIVE.name and not has_d_attention
+    if is_gat and backend.ADDITIVE and backend.ADDITIVE.applies(call):
         kernels = backend.ADDITIVE
     has_attr = call.inputs.edge_attr is not None
-    if has_attr and not kernels.reads_projected:
-        kernels = by_gathers(kernels, backend)
+    is_projected = has_attr and SCORES[options.score].is_linear
+    if has_attr and not kernels.reads_edge_attr:
+        kernels = by_gathers(kernels, backend) if is_projected else as_edge_term(kernels)
     if isinstance(structure, Mask):
+        is_plain_gat = is_gat and call.inputs.is_plain()
         if is_plain_gat and sorting.is_faster(call, bool(backend.TILES)) and sorting.KERNELS.applies(call):
             return sorting.KERNELS, structure
         tiles = backend.DOT_TILES if options.score == DOT.name else backend.TILES
-        if tiles and tiles.applies(call):
+        if tiles and not has_attr and tiles.applies(call):
             return tiles, structure
         if structure.batch_shape:
             kernels = each_sample(kernels)
         else:
             structure = structure.structure()
-    return projecting(kernels) if has_attr else kernels, structure
+    return projecting(kernels) if is_projected else kernels, structure

@@ -28,7 +28,8 @@ def with_saved_sums(general: Kernels, max_head_bytes: float = math.inf) -> Kerne
         *batch, _, heads, width = value.shape
         num_dst, itemsize = structure.num_dst, value.itemsize
         return (
-            structure.num_edges * itemsize >= MIN_GATHERED_BYTES * num_dst
+            call.inputs.is_plain()
+            and structure.num_edges * itemsize >= MIN_GATHERED_BYTES * num_dst
             and width * itemsize <= max_head_bytes
             and 8 * math.prod(batch) * num_dst * heads * width <= MAX_SAVED_BYTES
         )

@@ -28,6 +28,8 @@ class Score:
     dst: str
     edge_term: str | None = None
     att: str | None = None
+    # Whether it is linear in `src`, so that the projection of `edge_attr` can move to the nodes.
+    is_linear: bool = False
 
 
 def _activated_sum(src: Tensor, dst: Tensor, term: Tensor | None, options: Options) -> Tensor:
@@ -50,6 +52,6 @@ def _dot(src: Tensor, dst: Tensor, term: Tensor | None, att: Tensor | None, opti
 
 ADDITIVE = Score("additive", _additive, False, "score_src", "score_dst", "edge_score")
 GATV2 = Score("gatv2", _gatv2, True, "x_src", "x_dst", "edge_feat", "att")
-DOT = Score("dot", _dot, True, "key", "query")
+DOT = Score("dot", _dot, True, "key", "query", is_linear=True)
 
 SCORES = {score.name: score for score in (ADDITIVE, GATV2, DOT)}

@@ -85,7 +85,7 @@ def lookup(
     """
     owners = _owners(contents[0] if source is None else source)
     tensors = [addressable(content).contiguous() for content in contents]
-    key = ([(t.shape, t.dtype, t.device) for t in tensors], _stream(tensors[0].device), options)
+    key = (options, [(t.shape, t.dtype, t.device) for t in tensors], _stream(tensors[0].device))
     for entry in _entries:
         if entry.key == key and all(map(_equal, entry.contents, tensors)):
             break
@@ -134,7 +134,8 @@ def _trim(_freed: object = None) -> None:
         kept: list[_Entry] = []
         nbytes = orphan_bytes = 0
         for entry in _entries:
-            entry.owners[:] = [ref for ref in tuple(entry.owners) if ref() is not None]
+            if entry.owners:
+                entry.owners[:] = [ref for ref in tuple(entry.owners) if ref() is not None]
             orphaned = 0 if entry.owners else entry.nbytes
             fits = not kept or (len(kept) < MAX_ENTRIES and nbytes + entry.nbytes <= MAX_BYTES)
             if fits and orphan_bytes + orphaned <= MAX_ORPHAN_BYTES:

@@ -102,7 +102,7 @@ class GraphAttentionV2(AttentionLayer):
         src = torch.unflatten(project(x_src, self.weight), -1, shape)
         dst = torch.unflatten(project(x_dst, self.weight_dst, self.bias_dst), -1, shape)
         if edges is not None and self.weight_edge is not None:
-            edges = torch.unflatten(F.linear(edges, self.weight_edge), -1, shape)
+            options.update(edge_attr=edges, edge_key=torch.unflatten(self.weight_edge, 0, shape))
         value = self._drop_values(src) if self.training and self.value_dropout else None
         return gatv2_attention(
             src,
@@ -110,7 +110,6 @@ class GraphAttentionV2(AttentionLayer):
             self.att,
             graph,
             value=value,
-            edge_feat=edges,
             negative_slope=self.negative_slope,
             **options,
         )

@@ -9,13 +9,18 @@ from torch import Tensor
 
 from fastgat._torch import is_traced, is_transformed
 from fastgat.backends import selection
+from fastgat.backends.cpu.features import non_zeros
+from fastgat.backends.native import DTYPES
 from fastgat.graph import Graph, cache
-from fastgat.graph.graph import edge_graph, matrix_graph
+from fastgat.graph.graph import edge_graph
 from fastgat.ops import aggregate, feature_dropout
 from fastgat.ops.dropout import draw_seed, drop_at
+from fastgat.ops.linear import linear
 
-# Listing the non-zeros of a dense matrix pays if it is this large and wide, and this share of it is not zero.
-_MIN_ELEMENTS, _MIN_COLUMNS, _MAX_DENSITY = 1 << 18, 128, 0.03
+# Listing the non-zeros of a dense matrix pays if it is this large and wide, and at most this share of it is
+# not zero. A dense product takes longer for each output, so the share grows with them, up to a limit.
+_MIN_ELEMENTS, _MIN_COLUMNS = 1 << 18, 128
+_LEAST_DENSITY, _DENSITY_PER_OUTPUT, _MAX_DENSITY = 0.03, 0.002, 0.12
 _SAMPLED_ROWS = 16
 # A larger sparse matrix would push the graphs themselves out of their cache.
 _MAX_CACHED_ENTRIES = 1 << 21
@@ -27,7 +32,7 @@ def project(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         out = aggregate(weight.t(), listed[0], "sum", edge_weight=listed[1])
         return out if bias is None else out + bias
     if x.layout == torch.strided:
-        return F.linear(x, weight, bias)
+        return linear(x, weight, bias)
     device = x.device.type
     autocast = torch.is_autocast_enabled(device) and x.dtype != torch.float64
     dtype = torch.get_autocast_dtype(device) if autocast else x.dtype
@@ -42,9 +47,9 @@ def dropped_for(x: Tensor, weight: Tensor, rate: float) -> Tensor:
     """`feature_dropout(x, rate)`, but as a sparse matrix if `project` would list its non-zeros anyway."""
     if not rate or x.layout != torch.strided or (entries := _few_entries(x, weight)) is None:
         return feature_dropout(x, rate)
-    indices = entries.flip(0).long()
+    indices = entries[0].flip(0).long()
     positions = indices[0] * x.shape[1] + indices[1]
-    values = drop_at(x.take(positions), positions, draw_seed(x.device), rate)
+    values = drop_at(entries[1], positions, draw_seed(x.device), rate)
     return torch.sparse_coo_tensor(indices, values, x.shape, is_coalesced=True, check_invariants=False)
 
 
@@ -53,7 +58,7 @@ def _listed(x: Tensor, weight: Tensor) -> tuple[Graph, Tensor] | None:
     if x.layout == torch.strided:
         if (entries := _few_entries(x, weight)) is None:
             return None
-        return Graph.from_edge_index(entries, (x.shape[1], x.shape[0])), x[entries[1], entries[0]]
+        return edge_graph(entries[0], x.shape[::-1], self_loops=False, cached=False, name="x"), entries[1]
     if not _suits_kernels(x, weight):
         return None
     # Dropout changes the values from step to step, but not their places, which the cache knows.
@@ -65,24 +70,30 @@ def _listed(x: Tensor, weight: Tensor) -> tuple[Graph, Tensor] | None:
 
 
 def _suits_kernels(x: Tensor, weight: Tensor) -> bool:
-    if x.requires_grad or x.dim() != 2 or not x.is_cpu or is_traced(x, weight) or is_transformed():
+    if x.requires_grad or is_traced() or x.numel() < _MIN_ELEMENTS:
         return False
-    if x.numel() < _MIN_ELEMENTS or weight.shape[1] != x.shape[1]:
+    if (
+        x.dim() != 2
+        or not x.is_cpu
+        or is_traced(x, weight)
+        or is_transformed()
+        or weight.shape[1] != x.shape[1]
+    ):
         return False
     if x.dtype != weight.dtype or not weight.is_cpu or torch.is_autocast_enabled("cpu"):
         return False
     return selection.select("cpu") == "cpu"
 
 
-def _few_entries(x: Tensor, weight: Tensor) -> Tensor | None:
-    """(column, row) of each non-zero, where a constant `x` is nearly all zeros, as bags of words are."""
-    if not _suits_kernels(x, weight) or x.shape[1] < _MIN_COLUMNS:
+def _few_entries(x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor] | None:
+    """The `non_zeros` of a constant `x` that is mostly zeros, as bags of words are."""
+    if not _suits_kernels(x, weight) or x.shape[1] < _MIN_COLUMNS or x.dtype not in DTYPES:
         return None
+    density = min(max(_LEAST_DENSITY, _DENSITY_PER_OUTPUT * len(weight)), _MAX_DENSITY)
     sample = x[:: max(len(x) // _SAMPLED_ROWS, 1)]
-    if sample.count_nonzero() > 2 * _MAX_DENSITY * sample.numel():
+    if sample.count_nonzero() > 2 * density * sample.numel():
         return None
-    mask = matrix_graph(x, self_loops=False, positive=False, additive=False, cached=False)._structure
-    return mask.edge_index() if mask.num_edges <= _MAX_DENSITY * x.numel() else None
+    return non_zeros(x, int(density * x.numel()))
 
 
 def score_matrix(att: Tensor) -> Tensor:

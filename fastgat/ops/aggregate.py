@@ -24,7 +24,7 @@ AGGREGATE = register(
         "aggregate",
         AggregateCall,
         AggregateInputs,
-        AggregateOptions,
+        option_type=AggregateOptions,
         num_results=1,
         num_saved=1,
         reference=aggregation.aggregate,

@@ -57,6 +57,8 @@ def gatv2_attention(
     negative_slope: float = 0.2,
     dropout: float = 0.0,
     edge_feat: Tensor | None = None,
+    edge_attr: Tensor | None = None,
+    edge_key: Tensor | None = None,
     edge_bias: Tensor | None = None,
     edge_weight: Tensor | None = None,
     return_attention: bool = False,
@@ -70,8 +72,13 @@ def gatv2_attention(
         att: [H, C].
         value: [..., N_src, H, D]; `x_src` by default.
         edge_feat: shaped like the other edge terms, with a last axis C.
+        edge_attr, edge_key: [..., E, F] and [H, C, F], in place of `edge_feat = edge_key @ edge_attr[ij]`.
+            On the CPU, that E×H×C tensor is then never formed.
     """
-    inputs = Inputs(x_src if value is None else value, x_src, x_dst, att, edge_feat, edge_bias, edge_weight)
+    if edge_attr is not None and (edge_feat is not None or edge_key is None):
+        raise ValueError("edge_attr needs edge_key, and the two take the place of edge_feat")
+    per_edge = edge_feat, edge_bias, edge_weight, edge_attr, edge_key
+    inputs = Inputs(x_src if value is None else value, x_src, x_dst, att, *per_edge)
     slopes = 1.0, check_number(negative_slope, "negative_slope")
     run, call, batch = prepare(GATV2, inputs, graph, dropout, return_attention, slopes)
     return shaped(run(), call, batch)

@@ -23,7 +23,7 @@ ATTENTION = register(
         "attention",
         Call,
         Inputs,
-        Options,
+        option_type=Options,
         num_results=2,
         num_saved=3,
         reference=reference.attention,
@@ -85,7 +85,7 @@ def _with_remote_sources(score: Score, inputs: Inputs, shard: Shard) -> Inputs:
     value, src = shard.fetch(inputs.value, -3, name=value_name_of(score, inputs)), inputs.src
     if src is not None:
         src = value if src is inputs.value else shard.fetch(src, -2 - score.has_channels, name=score.src)
-    return Inputs(value, src, inputs.dst, inputs.att, inputs.edge_term, inputs.edge_bias, inputs.edge_weight)
+    return Inputs(value, src, *list(inputs)[2:])
 
 
 def _flattened(score: Score, inputs: Inputs, is_dense: bool) -> Inputs:

@@ -1,4 +1,4 @@
-"""The one autograd wrapper, which attention, aggregation and dropout share.
+"""The one autograd wrapper, which all operations share.
 
 A call is a tuple that begins (inputs, structure, options, seed): the differentiable tensors, the graph or
 None, constants that include the backend's name, and dropout's seed or None.
@@ -18,6 +18,7 @@ from fastgat._torch import (
     is_traced,
     is_transformed,
     may_have_saved_tensor_hooks,
+    profiled_as,
 )
 from fastgat.backends.interface import Saving
 from fastgat.ops import hooks
@@ -32,7 +33,6 @@ class Operation:
     name: str
     call_type: Any
     input_type: Any
-    option_type: Any
     num_results: int
     num_saved: int
     # The results, by torch's own operations.
@@ -42,19 +42,22 @@ class Operation:
     # (call, saved, upstream, needed) to the inputs' gradients. None for an operation that is linear and its
     # own transpose: its backward is the same call on the upstream gradients, and it saves no input.
     backward: Callable[[Any, Tensors, Tensors, Sequence[bool]], Tensors] | None
-    # The shape and dtype of each result and each saved tensor, or None for one that is absent.
-    shapes: Callable[[Any], Sequence[tuple[Sequence[int], torch.dtype] | None]]
-    # Whether the tensors fit each other. A recorded program skips the public operator's checks.
-    fits: Callable[[Any], bool]
     # The inputs that backward needs to the last bit: see hooks.py.
     exact: tuple[int, ...] = ()
+
+    # The rest is for an operation that is registered.
+    option_type: Any = None
+    # The shape and dtype of each result and each saved tensor, or None for one that is absent.
+    shapes: Callable[[Any], Sequence[tuple[Sequence[int], torch.dtype] | None]] = lambda call: ()
+    # Whether the tensors fit each other. A recorded program skips the public operator's checks.
+    fits: Callable[[Any], bool] = lambda call: True
     # Whether forward and backward are the registered operators, which any tracer can follow.
     is_recorded: bool = False
 
     def __post_init__(self) -> None:
         # A Function of its own gives the operation its name in profiles and in `grad_fn`.
-        name = "Fused" + self.name.title().replace("_", "")
-        self.apply = direct_apply(type(name, (_Fused,), {}))
+        self.title = "Fused" + self.name.title().replace("_", "")
+        self.apply = direct_apply(type(self.title, (_Fused,), {}))
 
 
 def bind(operation: Operation, call: Any) -> Callable[[], Tensors]:
@@ -66,7 +69,7 @@ def bind(operation: Operation, call: Any) -> Callable[[], Tensors]:
         return functools.partial(_by_registered_operator, operation, call)
     if needs_gradients(inputs):
         return functools.partial(operation.apply, operation, call, *inputs)
-    return functools.partial(_without_gradients, operation, call)
+    return functools.partial(without_gradients, operation, call)
 
 
 def needs_gradients(inputs: Tensors) -> bool:
@@ -87,8 +90,9 @@ def _by_registered_operator(operation: Operation, call: Any) -> Tensors:
     return (results,) if isinstance(results, Tensor) else results[: operation.num_results]
 
 
-def _without_gradients(operation: Operation, call: Any) -> Tensors:
-    return operation.forward(call, Saving.NOTHING)[0]
+def without_gradients(operation: Operation, call: Any) -> Tensors:
+    with profiled_as(operation.title):
+        return operation.forward(call, Saving.NOTHING)[0]
 
 
 class _Fused(torch.autograd.Function):

@@ -5,9 +5,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fastgat._runtime import cpu_module
+from fastgat._runtime import cpu_module, describe
 from fastgat._torch import is_traced, is_transformed, never_compiled
-from fastgat.backends import cpu, reference, selection
+from fastgat.backends import reference, selection
+from fastgat.backends.cpu import features
 from fastgat.backends.interface import Saving, sum_dtype
 from fastgat.backends.native import DTYPES
 from fastgat.graph import cache
@@ -38,8 +39,13 @@ def draw_seed(device: torch.device) -> Tensor:
 
 
 def feature_dropout(x: Tensor, p: float, training: bool = True) -> Tensor:
-    """`F.dropout`, several times faster on the CPU. Of a sparse tensor it drops the stored values."""
-    if check_rate(p) == 0 or not training:
+    """`F.dropout`'s distribution, many times faster on the CPU, where it stores no mask.
+
+    Of a sparse tensor it drops the stored values.
+    """
+    if not isinstance(x, Tensor) or not x.is_floating_point():
+        raise TypeError(f"x must be a floating-point tensor, got {describe(x)}")
+    if check_rate(p, "p") == 0 or not training:
         return x
     if x.layout != torch.strided:
         return _drop_stored(x, p)
@@ -51,7 +57,7 @@ def feature_dropout(x: Tensor, p: float, training: bool = True) -> Tensor:
 
 
 def _has_kernel(x: Tensor) -> bool:
-    return x.is_cpu and cpu_module is not None and x.dtype in DTYPES
+    return x.is_cpu and cpu_module is not None and x.dtype in DTYPES and not x.is_nested
 
 
 @never_compiled  # torch.compile fails on the values of a sparse tensor
@@ -82,7 +88,7 @@ def _reference(call: _Call) -> tuple[Tensor]:
 def _forward(call: _Call, saving: Saving) -> tuple[tuple[Tensor], tuple[()]]:
     # An exported program may since have moved to another device.
     x = call.inputs.x
-    out = cpu.drop_elements(x, call.seed, call.options.rate) if _has_kernel(x) else _reference(call)[0]
+    out = features.drop_elements(x, call.seed, call.options.rate) if _has_kernel(x) else _reference(call)[0]
     return (out.contiguous(),), ()
 
 
@@ -91,13 +97,12 @@ DROP_ELEMENTS = register(
         "drop_elements",
         _Call,
         _Inputs,
-        _Options,
+        option_type=_Options,
         num_results=1,
         num_saved=0,
         reference=_reference,
         forward=_forward,
         backward=None,
         shapes=lambda call: [(call.inputs.x.shape, call.inputs.x.dtype)],
-        fits=lambda call: True,
     )
 )

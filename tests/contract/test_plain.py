@@ -1,4 +1,4 @@
-"""GAT without edge terms, for which the CPU has kernels of its own."""
+"""GAT without edge terms, on the fast path that the CPU has for narrow heads."""
 
 import pytest
 import torch

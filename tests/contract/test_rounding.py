@@ -69,14 +69,14 @@ def test_a_source_with_most_of_the_attention(target, route, nodes):
     problem = gat_problem(route, around_a_hub(nodes, 4), nodes, nodes, target.device)
     problem.tensors["value"] += 3
     problem.tensors["score_src"][0] = 8
-    assert_within_bound(problem, torch.randn(problem.tensors["value"].shape) + 1, "score_src", "score_dst")
+    assert_within_bound(problem, torch.randn(problem.tensors["value"].shape) + 1, *list(problem.tensors)[1:])
 
 
 @routes
 def test_values_that_share_a_large_mean(target, route):
     problem = gat_problem(route, random_edges(12, 150, 900), 12, 150, target.device)
     problem.tensors["value"] += 100
-    assert_within_bound(problem, torch.randn(150, *ROUTES[route][:2]) + 1, "score_src", "score_dst")
+    assert_within_bound(problem, torch.randn(150, *ROUTES[route][:2]) + 1, *list(problem.tensors)[1:])
 
 
 @pytest.mark.parametrize("is_dense", [False, True], ids=["sparse", "dense"])

@@ -1,4 +1,4 @@
-// Streaming kernels: dropout of features, and an adjacency's rows as bits.
+// Streaming kernels: dropout and ELU of features, and an adjacency's rows as bits.
 #pragma once
 
 #include "common/dropout.h"
@@ -7,24 +7,51 @@
 
 namespace fastgat::cpu::FASTGAT_ISA {
 
+// Calls f(i, load) for the vector at each i from `begin` to `end`, and stores what it gives.
+template <class V, class T, class F>
+FASTGAT_INLINE void map_elements(T* out, int64_t begin, int64_t end, F f) {
+  int64_t i = begin;
+  for (; i + kLanes<V> <= end; i += kLanes<V>)
+    store(out + i, f(i, [&](const T* from) FASTGAT_LAMBDA { return load<V>(from + i); }));
+  if (i == end) return;
+  const auto rest = [&](const T* from) FASTGAT_LAMBDA { return load_first<V>(from + i, end - i); };
+  store_first(out + i, f(i, rest), end - i);
+}
+
+// ELU of x or, given d_out, its gradient.
+inline void elu(const float* x, const float* d_out, float* result, int64_t count, float alpha) {
+  using V = Wide<float>;
+  if (d_out) {
+    return map_elements<V>(result, 0, count, [=](int64_t, auto get) FASTGAT_LAMBDA {
+      const V z = get(x), upstream = get(d_out);
+      return z > 0 ? upstream : upstream * alpha * exp(smaller(V{}, z));
+    });
+  }
+  map_elements<V>(result, 0, count, [=](int64_t, auto get) FASTGAT_LAMBDA {
+    // Near zero, exp(z) - 1 would cancel. There its series is exact to an ulp.
+    constexpr float kSeries[] = {1 / 5040.0f, 1 / 720.0f, 1 / 120.0f, 1 / 24.0f, 1 / 6.0f, 1 / 2.0f, 1};
+    const V z = get(x);
+    V series = splat<V>(1 / 40320.0f);
+    unroll<7>([&](auto i) FASTGAT_LAMBDA { series = fma(series, z, splat<V>(kSeries[i])); });
+    const V below = z > -0.6f ? series * z : exp(smaller(V{}, z)) - 1;
+    return z > 0 ? z : below * alpha;
+  });
+}
+
 // An element's position stands for the edge id. The range must not cross a multiple of 2^32.
 inline void drop_elements(DType dtype, const void* x, void* out, int64_t begin, int64_t end,
                           const DropoutRule& rule) {
   with_dtype(dtype, [&](auto stored) {
     using T = decltype(stored);
-    using V = Narrow<Sum<T>>;
+    using V = Wide<Sum<T>>;
     using U = Vec<uint32_t, kLanes<V>>;
     const T* from = static_cast<const T*>(x);
-    T* to = static_cast<T*>(out);
     const U salt = dropout_salt(*rule.seed, 0, U{}), steps = lane_numbers<U>() * kGolden;
     const V scale = splat<V>(rule.scale);
     const uint32_t threshold = rule.threshold;
-    const auto factors = [&](int64_t i) FASTGAT_LAMBDA {
-      return where_kept(dropout_hash(salt, steps + dropout_word(i)), threshold, scale);
-    };
-    int64_t i = begin;
-    for (; i + kLanes<V> <= end; i += kLanes<V>) store(to + i, load<V>(from + i) * factors(i));
-    if (i < end) store_first(to + i, load_first<V>(from + i, end - i) * factors(i), end - i);
+    map_elements<V>(static_cast<T*>(out), begin, end, [=](int64_t i, auto get) FASTGAT_LAMBDA {
+      return get(from) * where_kept(dropout_hash(salt, steps + dropout_word(i)), threshold, scale);
+    });
   });
 }
 

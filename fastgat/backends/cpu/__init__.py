@@ -5,15 +5,10 @@ import functools
 import os
 from collections.abc import Iterator
 
-import torch
-from torch import Tensor
-
-from fastgat._runtime import addressable, cpu_missing, cpu_module
-from fastgat.backends import native
+from fastgat._runtime import cpu_missing, cpu_module
 from fastgat.backends.cpu.flash import FLASH as DOT_TILES
 from fastgat.backends.cpu.sparse import ADDITIVE, GENERAL, edge_dots, gather
 from fastgat.backends.cpu.tiles import TILES
-from fastgat.backends.interface import dropout_rule
 
 __all__ = ["ADDITIVE", "DOT_TILES", "GENERAL", "TILES", "edge_dots", "gather", "missing"]
 
@@ -56,13 +51,3 @@ def _obey_environment() -> None:
     """On first use and not on import, so that the command can report a bad value in one line."""
     if cpu_module and os.environ.get("FASTGAT_ISA"):
         _select(os.environ["FASTGAT_ISA"], "FASTGAT_ISA")
-
-
-def drop_elements(x: Tensor, seed: Tensor, rate: float) -> Tensor:
-    """Dropout of each element by the hash of its position."""
-    x = addressable(x).contiguous()
-    out = torch.empty_like(x)
-    rule = (seed.data_ptr(), *dropout_rule(rate))
-    threads = torch.get_num_threads()
-    cpu_module.drop_elements(native.DTYPES[x.dtype], x.data_ptr(), out.data_ptr(), x.numel(), rule, threads)
-    return out

@@ -12,8 +12,6 @@ from fastgat.backends.interface import Call, Gather, Inputs, Kernels
 
 # The general kernels load whole vectors from inside a head, so narrower heads are padded.
 MIN_WIDTH = 8
-# GAT's fast path takes up to this many features in 8 heads. A wider row costs far more than its scores.
-_MAX_ADDITIVE_ROW = 256
 
 
 def _padded_width(width: int, dtype: torch.dtype) -> int:
@@ -33,13 +31,15 @@ def _launching(is_additive: bool) -> Kernels:
         gradients = (d_out, d_attention, grads)
         cpu_module.backward(native.problem(call), gradients, is_additive, torch.get_num_threads())
 
-    return Kernels(forward, weights, backward, _padded_width, reads_projected=not is_additive)
+    return Kernels(forward, weights, backward, _padded_width, reads_edge_attr=not is_additive)
 
 
-def _is_narrow(call: Call) -> bool:
-    value = call.inputs.value
-    heads, width = value.shape[-2:]
-    return min(heads, 8) * width <= _MAX_ADDITIVE_ROW and value.dtype is not torch.float64
+def _suits_fast_path(call: Call) -> bool:
+    value, structure, is_plain = call.inputs.value, call.structure, call.inputs.is_plain()
+    if call.options.is_dense and not is_plain:  # it finds an edge's terms by its position
+        return False
+    sizes = *value.shape[-2:], 0 if is_plain else structure.num_edges, structure.num_dst
+    return cpu_module.suits_fast_path(value.dtype is torch.float64, *sizes, is_plain)
 
 
 def _saves_sums(call: Call) -> bool:
@@ -47,7 +47,8 @@ def _saves_sums(call: Call) -> bool:
     *batch, _, heads, width = value.shape
     targets = structure.num_dst
     elements = math.prod(batch) * targets * heads * width
-    return cpu_module.is_worth_saving_sums(elements, width * value.itemsize, structure.num_edges, targets)
+    sizes = elements, width * value.itemsize, structure.num_edges, targets
+    return cpu_module.is_worth_saving_sums(*sizes, call.inputs.is_plain())
 
 
 GENERAL = _launching(is_additive=False)
@@ -56,7 +57,7 @@ ADDITIVE = dataclasses.replace(
     padded_width=lambda width, dtype: (
         width if width and dtype is torch.float32 else _padded_width(width, dtype)
     ),
-    applies=_is_narrow,
+    applies=_suits_fast_path,
     saves_sums=_saves_sums,
 )
 

@@ -19,29 +19,37 @@ FASTGAT_INLINE N fixed_dots(const T* a, B b) {
   return part<0>(Shape::Dots::sum(&dots, 1));
 }
 
-template <int kPitch, class T, class U>
-FASTGAT_INLINE N head_dots(const T* a, const U* b, int64_t heads, int64_t width) {
+// Of row `a` with each of the rows `b`, kPitch lanes apart. With fewer rows than fill a vector, they repeat.
+template <int kPitch, int kRows, class T, class U>
+FASTGAT_INLINE N dots_with_each(const T* a, const U* const (&b)[kRows], int64_t heads, int64_t width) {
   if constexpr (kIsDirect<kPitch>) {
-    const auto of_b = [&](Place at) FASTGAT_LAMBDA { return load<V>(b + at.column); };
+    const auto of_b = [&](Place at) FASTGAT_LAMBDA { return load<V>(b[0] + at.column); };
     if (heads == kPitch && width == 8) return fixed_dots<Eights<float>>(a, of_b);
     if constexpr (kLanes<V> == 16) {
       if (heads == kPitch && width == 32) return fixed_dots<WideHeads<V>>(a, of_b);
     }
   }
-  N dots[kLanes<N>];
+  constexpr int kDots = kRows * kPitch;
+  N dots[kLanes<N>] = {};
   int64_t first[kPitch], column = 0;
-  unroll<kPitch>([&](auto h)
-                     FASTGAT_LAMBDA { dots[h] = N{}, first[h] = std::min<int64_t>(h, heads - 1) * width; });
+  unroll<kPitch>([&](auto h) FASTGAT_LAMBDA { first[h] = std::min<int64_t>(h, heads - 1) * width; });
   const auto add = [&](auto get) FASTGAT_LAMBDA {
-    unroll<kPitch>([&](auto h) FASTGAT_LAMBDA {
-      dots[h] = fma(get(a + first[h] + column), get(b + first[h] + column), dots[h]);
+    unroll<kDots>([&](auto i) FASTGAT_LAMBDA {
+      const int64_t at = first[i % kPitch] + column;
+      dots[i] = fma(get(a + at), get(b[i / kPitch] + at), dots[i]);
     });
   };
   for (; column + kLanes<N> <= width; column += kLanes<N>)
     add([](auto* at) FASTGAT_LAMBDA { return load<N>(at); });
   if (column < width) add([&](auto* at) FASTGAT_LAMBDA { return load_first<N>(at, width - column); });
-  unroll<kLanes<N>>([&](auto h) FASTGAT_LAMBDA { dots[h] = dots[h % kPitch]; });
+  unroll<kLanes<N>>([&](auto i) FASTGAT_LAMBDA { dots[i] = dots[i % kDots]; });
   return sum_each(dots);
+}
+
+template <int kPitch, class T, class U>
+FASTGAT_INLINE N head_dots(const T* a, const U* b, int64_t heads, int64_t width) {
+  const U* const rows[] = {b};
+  return dots_with_each<kPitch>(a, rows, heads, width);
 }
 
 }  // namespace fastgat::cpu::FASTGAT_ISA::additive

@@ -1,6 +1,6 @@
-// GAT's fast path, for plain calls with narrow heads. A score's gradient is linear in the features, so the
-// dot products of sparse/backward.h move out of the loop over edges. With P the softmax and k dropout's
-// factor:
+// GAT's fast path, for calls with narrow heads. A score's gradient is linear in the features, so the
+// dot products of sparse/backward.h move out of the loop over edges. With P the softmax and k the product of
+// dropout's factor and edge_weight:
 //
 //   delta_i       = <d_out_i, Σ_j P_ij k_ij value_j>
 //   d_score_dst_i = (slope_above - slope_below) <d_out_i, Σ_j (a_ij - Σ_l P_il a_il) P_ij k_ij value_j>
@@ -11,6 +11,7 @@
 #include "cpu/simd/additive/exact.h"
 #include "cpu/simd/additive/merged.h"
 #include "cpu/simd/additive/sums.h"
+#include "cpu/simd/additive/term_gradients.h"
 #include "cpu/simd/sparse/merge.h"
 
 namespace fastgat::cpu::FASTGAT_ISA {
@@ -36,6 +37,7 @@ void attend(const Job& job, const Heads<float, kPitch>& heads, const Scratch& sc
   const Tile& tile = heads.tile;
   RowSums rows[kTileRows];
   Summing<T> x = summing<T>(job, heads, job.problem.in.value, scratch);
+  copy_terms(job, heads, scratch);
   if (tile.partial) {
     weigh_targets(job, heads, scratch, rows);
     heads.partial(job.partial.max) = rows->shift;
@@ -48,8 +50,11 @@ void attend(const Job& job, const Heads<float, kPitch>& heads, const Scratch& sc
   }
   x.result = rows_of<T>(out, tile.sample, tile.first_row, heads.first * x.width, job.streams);
   if constexpr (kMayMerge<T, kPitch>) {
-    if (are_eights(job, heads) && has_whole_scores(job, heads))
-      return (found.raw ? attend_merged<true> : attend_merged<false>)(job, heads, scratch, x.result, found);
+    if (are_eights(job, heads) && has_whole_scores(job, heads)) {
+      const auto plain = found.raw ? attend_merged<true, false> : attend_merged<false, false>;
+      const auto with_terms = found.raw ? attend_merged<true, true> : attend_merged<false, true>;
+      return (Terms(job, scratch).change_scores() ? with_terms : plain)(job, heads, scratch, x.result, found);
+    }
   }
   weigh_targets(job, heads, scratch, rows);
   N *scale = static_cast<N*>(scratch.scales), *centre = static_cast<N*>(scratch.centres);
@@ -162,51 +167,67 @@ FASTGAT_INLINE void note_peaks(const Job& job, const Heads<float, kPitch>& heads
   store(peaks, largest), store(peaks + job.pitch, doubt);
 }
 
+// Writes d_value, d_score_src and the doubts of a tile of sources.
+template <class T, int kPitch>
+FASTGAT_INLINE void pass_to_sources(const Job& job, const Heads<float, kPitch>& heads, const Scratch& scratch,
+                                    const Runs& runs) {
+  if constexpr (kMayMerge<T, kPitch>) {
+    const auto merged = backward_has_terms(job, scratch) ? sources_merged<true> : sources_merged<false>;
+    if (are_eights(job, heads)) return merged(job, heads, scratch, runs);
+  }
+  const Tile& tile = heads.tile;
+  N* offsets = static_cast<N*>(scratch.offsets);
+  Summing<T> x = summing<T>(job, heads, job.grads.out, scratch);
+  const int64_t column = heads.first * x.width, columns = x.heads * x.width;
+  const auto d_value = rows_of<T>(job.grads.in.value, tile.sample, tile.first_row, column, job.streams);
+  const Found of_runs = Found::in_scratch(scratch, columns);
+  x.tile.ptr = runs.ptr, x.tile.rows = runs.count, x.sloped = of_runs.centred;
+  if (runs.count == tile.rows && !tile.partial) {
+    x.result = d_value;
+  } else {
+    x.raw = of_runs.raw;
+  }
+  const auto value = rows_of<const T>(job.problem.in.value, tile.sample, tile.first_row, column);
+  x.wanted = value, x.row_of = runs.row;
+  weigh_sources(job, heads, scratch, runs, offsets);
+  sum_features(x);
+
+  const auto d_src = heads.scores(job.grads.in.src), doubts = heads.scores(job.doubts);
+  for (int64_t r = 0, run = 0; r < tile.rows; ++r) {
+    const int64_t first = run;
+    SourceScore score{};
+    do {
+      score.add_run(head_dots<kPitch>(value[r], x.sloped[run], x.heads, x.width), offsets[run]);
+    } while (runs.ptr[++run] < tile.end(r));
+    const auto add_runs = [&](auto* to) {
+      add_chunks<float>({0, 0, run - first, x.raw[first], columns}, 0, columns, to);
+    };
+    if (tile.partial) {
+      heads.partial(job.partial.d_score) = score.gradient;
+      heads.partial(job.partial.doubt) = score.doubt;
+      add_runs(Found::in_partial(job, tile.partial, heads.first).raw.data);
+    } else {
+      heads.set(d_src, tile.first_row + r, tile.begin(r) < tile.end(r) ? score.gradient : N{});
+      heads.set(doubts, tile.first_row + r, score.doubt);
+      if (x.raw) add_runs(d_value[r]);
+    }
+  }
+}
+
 template <class T, int kPitch>
 void sources_tile(const Job& job, const Tile& tile, const Scratch& scratch) {
   const Runs runs(tile);
-  N* offsets = static_cast<N*>(scratch.offsets);
   for_heads<float, kPitch>(job, tile, true, [&](const auto& heads) FASTGAT_LAMBDA {
-    if constexpr (kMayMerge<T, kPitch>) {
-      if (are_eights(job, heads))
-        return sources_merged(job, heads, scratch, runs), note_peaks(job, heads, scratch);
-    }
-    Summing<T> x = summing<T>(job, heads, job.grads.out, scratch);
-    const int64_t column = heads.first * x.width, columns = x.heads * x.width;
-    const auto d_value = rows_of<T>(job.grads.in.value, tile.sample, tile.first_row, column, job.streams);
-    const Found of_runs = Found::in_scratch(scratch, columns);
-    x.tile.ptr = runs.ptr, x.tile.rows = runs.count, x.sloped = of_runs.centred;
-    if (runs.count == tile.rows && !tile.partial) {
-      x.result = d_value;
-    } else {
-      x.raw = of_runs.raw;
-    }
-    const auto value = rows_of<const T>(job.problem.in.value, tile.sample, tile.first_row, column);
-    x.wanted = value, x.row_of = runs.row;
-    weigh_sources(job, heads, scratch, runs, offsets);
-    sum_features(x);
-
-    const auto d_src = heads.scores(job.grads.in.src), doubts = heads.scores(job.doubts);
-    for (int64_t r = 0, run = 0; r < tile.rows; ++r) {
-      const int64_t first = run;
-      SourceScore score{};
-      do {
-        score.add_run(head_dots<kPitch>(value[r], x.sloped[run], x.heads, x.width), offsets[run]);
-      } while (runs.ptr[++run] < tile.end(r));
-      const auto add_runs = [&](auto* to) {
-        add_chunks<float>({0, 0, run - first, x.raw[first], columns}, 0, columns, to);
-      };
-      if (tile.partial) {
-        heads.partial(job.partial.d_score) = score.gradient;
-        heads.partial(job.partial.doubt) = score.doubt;
-        add_runs(Found::in_partial(job, tile.partial, heads.first).raw.data);
-      } else {
-        heads.set(d_src, tile.first_row + r, tile.begin(r) < tile.end(r) ? score.gradient : N{});
-        heads.set(doubts, tile.first_row + r, score.doubt);
-        if (x.raw) add_runs(d_value[r]);
-      }
-    }
+    copy_terms(job, heads, scratch);
+    pass_to_sources<T>(job, heads, scratch, runs);
     note_peaks(job, heads, scratch);
+    if (!TermFactors::are_wanted(job)) return;
+    const int64_t width = job.problem.width, column = heads.first * width;
+    float* dots = static_cast<float*>(scratch.g);
+    find_edge_dots<T, kPitch>(
+        tile, rows_of<const T>(job.problem.in.value, tile.sample, tile.first_row, column),
+        rows_of<const T>(job.grads.out, tile.sample, 0, column), heads.count, width, dots);
+    pass_to_terms(job, heads, scratch, dots);
   });
 }
 

@@ -25,7 +25,8 @@ struct MergedSums {
   const Heads<float> heads;
   const Strided<const float> features;
   const int32_t* const upcoming;
-  float* const kept;  // dropout's factors
+  float* const kept;  // dropout's factors, times edge_weight
+  const bool is_scaled;
   V sums[Shape::kRegisters], sloped_sums[Shape::kRegisters];
 
   FASTGAT_INLINE MergedSums(const Job& job, const Heads<float>& heads, const Scratch& scratch,
@@ -33,8 +34,10 @@ struct MergedSums {
       : heads(heads),
         features(rows_of<const float>(view, heads.tile.sample, 0, heads.first * Shape::width)),
         upcoming(heads.tile.upcoming(kMaxPrefetchEdges)),
-        kept(Weights(scratch).unsloped) {
-    for_kept(job, heads, scratch, [&](int64_t at, V factors) FASTGAT_LAMBDA { store(kept + at, factors); });
+        kept(Weights(scratch).unsloped),
+        is_scaled(heads.has_dropout || job.problem.in.edge_weight) {
+    for_factors(job, heads, scratch,
+                [&](int64_t at, V factors) FASTGAT_LAMBDA { store(kept + at, factors); });
   }
 
   template <class F>
@@ -60,7 +63,7 @@ struct MergedSums {
 
   template <int kPitch, bool kIsFull>
   FASTGAT_INLINE void add(Step<kPitch, kIsFull> step, V weight, V sloped) {
-    if (__builtin_expect(heads.has_dropout, false)) {
+    if (__builtin_expect(is_scaled, false)) {
       const V factors = load<V>(kept + step.e * kPitch);
       weight *= factors, sloped *= factors;
     }
@@ -134,17 +137,18 @@ struct MergedSources : MergedSums<true> {
 };
 
 // For whole rows. `found` has sums exactly if kSloped.
-template <bool kSloped>
+template <bool kSloped, bool kHasTerms>
 __attribute__((noinline)) void attend_merged(const Job& job, const Heads<float>& heads,
                                              const Scratch& scratch, Strided<float> result,
                                              const Found& found) {
   MergedTargets<kSloped> sink{{job, heads, scratch, job.problem.in.value}, result, found};
-  const Weigher<kLanes<N>> weigher(job, heads, scratch);
+  const Weigher<kLanes<N>, kHasTerms> weigher(job, heads, scratch);
   weigher.template forward<true>(sink);
 }
 
-__attribute__((noinline)) inline void sources_merged(const Job& job, const Heads<float>& heads,
-                                                     const Scratch& scratch, const Runs& runs) {
+template <bool kHasTerms>
+__attribute__((noinline)) void sources_merged(const Job& job, const Heads<float>& heads,
+                                              const Scratch& scratch, const Runs& runs) {
   const Tile& tile = heads.tile;
   const int64_t column = heads.first * job.problem.width;
   const auto gradient = [&](const View& view, int64_t partial_offset, int64_t first) {
@@ -157,7 +161,7 @@ __attribute__((noinline)) inline void sources_merged(const Job& job, const Heads
                      gradient(job.grads.in.value, job.partial.value, column),
                      gradient(job.grads.in.src, job.partial.d_score, heads.first),
                      gradient(job.doubts, job.partial.doubt, heads.first)};
-  Weigher<kLanes<N>>(job, heads, scratch).backward(runs, sink);
+  Weigher<kLanes<N>, kHasTerms>(job, heads, scratch).backward(runs, sink);
 }
 
 }  // namespace fastgat::cpu::FASTGAT_ISA::additive

@@ -44,7 +44,7 @@ FASTGAT_INLINE void for_steps(int64_t e, int64_t end, F f) {
   }
 }
 
-// Calls take(step, fields, exp(exponent(fields))) with the neighbours' fields of each step.
+// Calls take(step, fields, exp(exponent(step, fields))) with the neighbours' fields of each step.
 template <int kPitch, int kMostSteps, class Neighbors, class Exponent, class Take>
 FASTGAT_INLINE void for_exponentials(int64_t begin, int64_t end, Neighbors neighbors, Exponent exponent,
                                      Take take) {
@@ -52,8 +52,9 @@ FASTGAT_INLINE void for_exponentials(int64_t begin, int64_t end, Neighbors neigh
     constexpr int kSteps = steps;
     decltype(neighbors(step)) fields[kSteps];
     V x[kSteps];
-    unroll<kSteps>([&](auto i)
-                       FASTGAT_LAMBDA { fields[i] = neighbors(step.moved(i)), x[i] = exponent(fields[i]); });
+    unroll<kSteps>([&](auto i) FASTGAT_LAMBDA {
+      fields[i] = neighbors(step.moved(i)), x[i] = exponent(step.moved(i), fields[i]);
+    });
     exp_each(x);
     unroll<kSteps>([&](auto i) FASTGAT_LAMBDA { take(step.moved(i), fields[i], x[i]); });
   });

@@ -2,11 +2,16 @@
 #pragma once
 
 #include "cpu/simd/additive/rows.h"
+#include "cpu/simd/additive/terms.h"
 
 namespace fastgat::cpu::FASTGAT_ISA::additive {
 
-// For each of a tile's edges, with dropout's factor: its weight, and that times the activation's slope. The
-// pass over targets takes the slopes as 1 above the bend and 0 below, and `record` makes up for it.
+// A number times its rounded inverse is 1 or this.
+constexpr float kWhole = 1 - 0x1p-24f;
+
+// For each of a tile's edges, with dropout's factor and edge_weight: its weight, and that times the
+// activation's slope. The pass over targets takes the slopes as 1 above the bend and 0 below, and `record`
+// makes up for it.
 struct Weights {
   float *unsloped, *sloped;
 
@@ -34,13 +39,15 @@ struct Runs {
 //
 //   kSteps                         how many steps it has registers for
 //   start(r)                       before the edges of row or run r, and again if they are weighed again
-//   add(step, weight, sloped)      for each step, without dropout's factor
+//   add(step, weight, sloped)      for each step, without dropout's factor and edge_weight
 //   finish(r, sums)                after them, with forward's `RowSums` or backward's offset
-template <int kPitch>
+//
+// With kHasTerms, it reads the tile's `Terms`, and backward leaves the `TermFactors`.
+template <int kPitch, bool kHasTerms = false>
 class Weigher {
  public:
   FASTGAT_INLINE Weigher(const Job& job, const Heads<float, kPitch>& heads, const Scratch& scratch)
-      : job_(job), heads_(heads), scratch_(scratch) {}
+      : job_(job), heads_(heads), scratch_(scratch), terms_(job, scratch) {}
 
   // exp(score - shift) on a tile of targets. With kIsWhole, the sources' scores fill whole vectors.
   template <bool kIsWhole, class Sink>
@@ -60,19 +67,26 @@ class Weigher {
     const auto targets = neighbors<kPitch, kFields>(
         heads_.tile, scratch_, [&](int64_t node) FASTGAT_LAMBDA { return records + node * kFields * kPitch; },
         [](const float* at) FASTGAT_LAMBDA { return load<N>(at); });
+    const TermFactors factors(scratch_);
     for (int64_t run = 0; run < runs.count; ++run) {
       const V own = own_scores(src, runs.row[run]);
       V offset{};
-      const auto exponent = [&](const auto& target) FASTGAT_LAMBDA {
-        return heads_.constants.activation(own + target[kScore]) - target[kShift];
+      const auto exponent = [&](auto step, const auto& target) FASTGAT_LAMBDA {
+        return score_of(step, own + target[kScore]) - target[kShift];
       };
       const auto take = [&](auto step, const auto& target, V weight) FASTGAT_LAMBDA {
-        const V z = own + target[kScore], softmax = weight * target[kInverseSum];
+        const V slope = heads_.constants.activation.slope(z_of(step, own + target[kScore]));
+        const V softmax = weight * target[kInverseSum];
         // The score of a source with all of a target's attention has no gradient, where the sums would leave
         // their rounding.
-        const V sloped = softmax >= kWhole ? V{} : softmax * heads_.constants.activation.slope(z);
+        const V sloped = softmax >= kWhole ? V{} : softmax * slope;
         offset = step.own_lanes(fma(sloped, target[kDelta], offset), offset);
         sink.add(step, softmax, sloped);
+        if constexpr (kHasTerms) {
+          const int64_t at = step.e * kPitch;
+          store(factors.softmax + at, softmax), store(factors.delta + at, target[kDelta]);
+          store(factors.slope + at, slope);
+        }
       };
       sink.start(run);
       for_exponentials<kPitch, Sink::kSteps>(runs.ptr[run], runs.ptr[run + 1], targets, exponent, take);
@@ -84,8 +98,16 @@ class Weigher {
   // Wider limits spare more rows a second pass, but let less extreme values overflow or flush to zero.
   static constexpr float kLeastSum = 0x1p-16f, kLargestSum = 0x1p22f, kLargestScore = 64;
 
-  // A number times its rounded inverse is 1 or this.
-  static constexpr float kWhole = 1 - 0x1p-24f;
+  // An edge's z, from the sum of its nodes' scores, and its score.
+  template <class S>
+  FASTGAT_INLINE V z_of(S step, V of_nodes) const {
+    return kHasTerms && terms_.score ? of_nodes + load<V>(terms_.score + step.e * kPitch) : of_nodes;
+  }
+  template <class S>
+  FASTGAT_INLINE V score_of(S step, V of_nodes) const {
+    const V activated = heads_.constants.activation(z_of(step, of_nodes));
+    return kHasTerms && terms_.bias ? activated + load<V>(terms_.bias + step.e * kPitch) : activated;
+  }
 
   // A shift of 0 needs no pass to find it. A head whose sum this leaves too large or too small is weighed
   // again, with its largest score as the shift.
@@ -98,11 +120,10 @@ class Weigher {
       RowSums row{};
       const auto weigh = [&](auto shifted) FASTGAT_LAMBDA {
         V sum{}, sloped_sum{};
-        const auto exponent = [&](const auto& source) FASTGAT_LAMBDA {
-          return shifted(heads_.constants.activation(own + source[0]));
-        };
+        const auto exponent = [&](auto step, const auto& source)
+                                  FASTGAT_LAMBDA { return shifted(score_of(step, own + source[0])); };
         const auto take = [&](auto step, const auto& source, V weight) FASTGAT_LAMBDA {
-          const V z = own + source[0];
+          const V z = z_of(step, own + source[0]);
           weight = step.own_lanes(weight, V{});
           const V sloped = z > 0 ? weight : V{};
           sum += weight, sloped_sum += sloped;
@@ -117,7 +138,7 @@ class Weigher {
       if (__builtin_expect(any(is_off), false)) {
         V max = Softmax<V>::empty().max;
         for_steps<kPitch, 1>(begin, end, [&](auto step, auto) FASTGAT_LAMBDA {
-          max = larger(step.own_lanes(heads_.constants.activation(own + sources(step)[0]), max), max);
+          max = larger(step.own_lanes(score_of(step, own + sources(step)[0]), max), max);
         });
         row.shift = is_off ? fold<kPitch>(max, [](N a, N b) FASTGAT_LAMBDA { return larger(a, b); }) : N{};
         const V shift = for_each_edge(Softmax<N>{row.shift}.shift());
@@ -138,6 +159,7 @@ class Weigher {
   const Job& job_;
   const Heads<float, kPitch> heads_;
   const Scratch& scratch_;
+  const Terms terms_;
 };
 
 // A sink that leaves a tile's weights in scratch, and passes what ends a row on to `finish`.
@@ -174,11 +196,23 @@ FASTGAT_INLINE void for_kept(const Job& job, const Heads<float, kPitch> heads, c
   }
 }
 
+// As `for_kept`, with the product of dropout's factors and edge_weight, if there is either.
+template <int kPitch, class F>
+FASTGAT_INLINE void for_factors(const Job& job, const Heads<float, kPitch>& heads, const Scratch& scratch,
+                                F f) {
+  const float* weight = Terms(job, scratch).weight;
+  for_kept(job, heads, scratch,
+           [&](int64_t at, V kept) FASTGAT_LAMBDA { f(at, weight ? kept * load<V>(weight + at) : kept); });
+  if (heads.has_dropout || !weight) return;
+  for (int64_t at = 0, end = heads.tile.begin(heads.tile.rows) * kPitch; at < end; at += kLanes<V>)
+    f(at, load<V>(weight + at));
+}
+
 template <int kPitch>
-FASTGAT_INLINE void drop(const Job& job, const Heads<float, kPitch>& heads, const Scratch& scratch) {
-  for_kept(job, heads, scratch, [weights = Weights(scratch)](int64_t at, V kept) FASTGAT_LAMBDA {
-    store(weights.unsloped + at, load<V>(weights.unsloped + at) * kept);
-    store(weights.sloped + at, load<V>(weights.sloped + at) * kept);
+FASTGAT_INLINE void scale(const Job& job, const Heads<float, kPitch>& heads, const Scratch& scratch) {
+  for_factors(job, heads, scratch, [weights = Weights(scratch)](int64_t at, V factor) FASTGAT_LAMBDA {
+    store(weights.unsloped + at, load<V>(weights.unsloped + at) * factor);
+    store(weights.sloped + at, load<V>(weights.sloped + at) * factor);
   });
 }
 
@@ -193,17 +227,26 @@ __attribute__((noinline)) void weigh_targets(const Job& job, const Heads<float, 
                                              const Scratch& scratch, RowSums* rows) {
   const auto finish = [=](int64_t r, RowSums row) FASTGAT_LAMBDA { rows[r] = row; };
   const Stored<kPitch, decltype(finish)> sink{Weights(scratch), finish};
-  const Weigher<kPitch> weigher(job, heads, scratch);
-  has_whole_scores(job, heads) ? weigher.template forward<true>(sink) : weigher.template forward<false>(sink);
-  drop(job, heads, scratch);
+  if (Terms(job, scratch).change_scores()) {
+    Weigher<kPitch, true>(job, heads, scratch).template forward<false>(sink);
+  } else if (has_whole_scores(job, heads)) {
+    Weigher<kPitch>(job, heads, scratch).template forward<true>(sink);
+  } else {
+    Weigher<kPitch>(job, heads, scratch).template forward<false>(sink);
+  }
+  scale(job, heads, scratch);
 }
 template <int kPitch>
 __attribute__((noinline)) void weigh_sources(const Job& job, const Heads<float, kPitch>& heads,
                                              const Scratch& scratch, const Runs& runs, N* offsets) {
   const auto finish = [=](int64_t run, N offset) FASTGAT_LAMBDA { offsets[run] = offset; };
   const Stored<kPitch, decltype(finish)> sink{Weights(scratch), finish};
-  Weigher<kPitch>(job, heads, scratch).backward(runs, sink);
-  drop(job, heads, scratch);
+  if (backward_has_terms(job, scratch)) {
+    Weigher<kPitch, true>(job, heads, scratch).backward(runs, sink);
+  } else {
+    Weigher<kPitch>(job, heads, scratch).backward(runs, sink);
+  }
+  scale(job, heads, scratch);
 }
 
 }  // namespace fastgat::cpu::FASTGAT_ISA::additive

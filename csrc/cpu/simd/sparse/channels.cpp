@@ -1,6 +1,7 @@
 // The operations of a sweep that compute a score with channels, and its gradients, from the score's policy.
 #include "cpu/simd/sparse/channels.h"
 
+#include "cpu/simd/sparse/edge_terms.h"
 #include "cpu/simd/sparse/sweep.h"
 
 namespace fastgat::cpu::FASTGAT_ISA {
@@ -14,40 +15,33 @@ struct ChannelOperation : Operation<kSums, !kSums> {
   static constexpr bool kReadsOwn = true, kIsRare = kTerm;
   struct Edges {
     Wide<S> weight;
-    const T* term[kPackEdges];
-    T* d_term[kPackEdges];
+    int64_t terms[kPackEdges];  // where each edge's lie in scratch
   };
 
   const Heads<S> heads;
   Narrow<S>* const scores;  // for each edge of the tile: its score, or that score's gradient
   const int64_t offset;     // of these heads' features
-  const int64_t requested;  // so much of an upcoming edge_term; the processor finds the rest by itself
+  const int64_t columns;
   const S* const att;
   const ScoreConstants<S> numbers;
-  const View term, d_term;
+  S *const terms, *const d_terms;
 
   FASTGAT_INLINE ChannelOperation(const Job& job, const Heads<S>& heads, const Scratch& scratch)
       : heads(heads),
         scores(static_cast<Narrow<S>*>(scratch.weights)),
         offset(heads.first * job.problem.channels),
-        requested(std::min<int64_t>(heads.count * job.problem.channels, 256 / sizeof(T))),
+        columns(heads.count * job.problem.channels),
         att(Score::kHasAtt ? job.problem.in.att.template row<S>(0, 0) + offset : nullptr),
         numbers(ScoreConstants<S>::template of<S>(job.problem)),
-        term(job.problem.in.edge_term),
-        d_term(job.grads.in.edge_term) {}
+        terms(static_cast<S*>(scratch.edge_terms)),
+        d_terms(static_cast<S*>(scratch.d_edge_terms)) {}
 
   FASTGAT_INLINE int start(int64_t) const { return 0; }
   template <int kCount>
   FASTGAT_INLINE Edges begin(int, Pack<S, kCount> pack) const {
     Edges edges{};
     if constexpr (kSums) edges.weight = pack.get(scores);
-    for (int i = 0; kTerm && i < kCount; ++i) {
-      const int64_t sample = heads.tile.sample, id = heads.edge_id(pack.r, pack.first + i);
-      edges.term[i] = term.row<T>(sample, id) + offset;
-      const T* ahead = term.row<T>(sample, heads.upcoming_id(pack.r, pack.first + i)) + offset;
-      for (int64_t at = 0; at < requested; at += 64 / sizeof(T)) __builtin_prefetch(ahead + at);
-      if (d_term) edges.d_term[i] = d_term.row<T>(sample, id) + offset;
-    }
+    for (int i = 0; kTerm && i < kCount; ++i) edges.terms[i] = (pack.first + i) * columns;
     return edges;
   }
   FASTGAT_INLINE Narrow<S> end(int, int64_t) const { return Narrow<S>{}; }
@@ -61,7 +55,7 @@ struct ChannelOperation : Operation<kSums, !kSums> {
   template <class V>
   FASTGAT_INLINE Channel<V> channel(const Edges& edges, int i, Place at, V own, V other) const {
     const V dst = kTargets ? own : other, src = kTargets ? other : own;
-    return kTerm ? Channel<V>(dst, src, load<V>(edges.term[i] + at.column)) : Channel<V>(dst, src);
+    return kTerm ? Channel<V>(dst, src, load<V>(terms + edges.terms[i] + at.column)) : Channel<V>(dst, src);
   }
   template <class V>
   FASTGAT_INLINE V att_at(Place at) const {
@@ -125,9 +119,8 @@ struct FindGradients : ChannelOperation<T, Score, kTerm, kTargets, true> {
       const V sloped = Score::times_slope(k, channel, weight);
       sum += sloped;
       if constexpr (kTotals) total = fma(sloped, channel.z, total);
-      if constexpr (kTargets && kTerm) {
-        if (edges.d_term[i]) store(edges.d_term[i] + at.column, sloped * this->template factor<V>(at));
-      }
+      if constexpr (kTargets && kTerm)
+        store(this->d_terms + edges.terms[i] + at.column, sloped * this->template factor<V>(at));
     } else {
       sum = fma(weight, kTargets ? Score::by_dst(k, channel) : Score::by_src(k, channel), sum);
       if constexpr (kTotals) total = fma(weight * Score::by_src(k, channel), channel.z, total);
@@ -147,7 +140,8 @@ struct FindGradients : ChannelOperation<T, Score, kTerm, kTargets, true> {
 // Calls f(storage type, policy, whether there is an edge_term, whether the rows are targets), the last two as
 // constants.
 template <class F>
-FASTGAT_INLINE void with_variant(const Problem& p, bool by_src, F f) {
+FASTGAT_INLINE void with_variant(const Job& job, bool by_src, F f) {
+  const Problem& p = job.problem;
   with_score(p, [&](auto score) {
     using Score = decltype(score);
     static_assert(Score::kHasChannels || std::is_same_v<Score, ScalarScore>, "see heads.h");
@@ -159,7 +153,7 @@ FASTGAT_INLINE void with_variant(const Problem& p, bool by_src, F f) {
         });
       };
       if constexpr (Score::kIsActivated) {
-        if (p.in.edge_term) return with_rows(std::true_type{});
+        if (p.in.edge_term || job.key.features) return with_rows(std::true_type{});
       }
       with_rows(std::false_type{});
     }
@@ -175,22 +169,26 @@ FASTGAT_INLINE Operands operands(const Job& job, bool by_src) {
 }  // namespace
 
 void sweep_scores(const Job& job, const Tile& tile, int64_t first_head, const Scratch& scratch, bool by_src) {
-  with_variant(job.problem, by_src, [&](auto stored, auto score, auto has_term, auto are_targets) {
+  with_variant(job, by_src, [&](auto stored, auto score, auto has_term, auto are_targets) {
     using T = decltype(stored);
     using Score = decltype(score);
     using Op = FindScores<T, Score, has_term, are_targets || Score::kIsSymmetric>;
-    sweep<T>(Op(job, {job, tile, first_head, by_src}, scratch), operands(job, by_src), scratch);
+    const Op op(job, {job, tile, first_head, by_src}, scratch);
+    if constexpr (has_term) EdgeTerms<T>(job, op.heads, scratch).find();
+    sweep<T>(op, operands(job, by_src), scratch);
   });
 }
 
 void sweep_gradients(const Job& job, const Tile& tile, int64_t first_head, const Scratch& scratch,
                      bool by_src) {
-  with_variant(job.problem, by_src, [&](auto stored, auto score, auto has_term, auto are_targets) {
+  with_variant(job, by_src, [&](auto stored, auto score, auto has_term, auto are_targets) {
     using T = decltype(stored);
     using Score = decltype(score);
     constexpr bool kPassesAreAlike = Score::kIsSymmetric && !Score::kHasAtt && !has_term;
     using Op = FindGradients<T, Score, has_term, are_targets || kPassesAreAlike>;
-    sweep<T>(Op(job, {job, tile, first_head, by_src}, scratch), operands(job, by_src), scratch);
+    const Op op(job, {job, tile, first_head, by_src}, scratch);
+    sweep<T>(op, operands(job, by_src), scratch);
+    if constexpr (has_term && are_targets) EdgeTerms<T>(job, op.heads, scratch).pass_back();
   });
 }
 

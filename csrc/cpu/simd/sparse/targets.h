@@ -124,7 +124,7 @@ void edges_tile(const Job& job, const Tile& tile, const Scratch& scratch) {
     const auto op = find_deltas<T>(job, heads, scratch);
     const auto d_bias = heads.column(job.grads.in.edge_bias), d_term = heads.scores(job.grads.in.edge_term);
     const KeptEdges<S> kept(job, heads);
-    const bool has_d_attr = bool(job.grads.in.edge_attr);
+    const bool has_d_attr = op.has_attr && job.grads.in.edge_attr;
     Narrow<S>*d_scores = op.swept, *weights = op.g;  // what the loop leaves in the places of P and g
     for (int64_t r = 0; r < tile.rows; ++r) {
       const Wide<S> delta = for_each_edge(op.targets[r].delta), rest = for_each_edge(op.targets[r].rest);
