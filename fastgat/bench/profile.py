@@ -15,10 +15,10 @@ REST = "Python and autograd"
 _PARTS = {
     "optimizer": ("Optimizer.",),
     "attention, fused": ("FusedAttention", "FusedProjectedAttention"),
-    "sparse products": ("FusedAggregate",),
+    "sparse products": ("FusedAggregate", "FusedNonZeros"),
     "dropout": ("dropout", "FusedDropElements"),
     "ELU": ("aten::elu", "FusedElu"),
-    "matrix products": ("aten::mm", "aten::addmm", "aten::bmm"),
+    "matrix products": ("aten::mm", "aten::addmm", "aten::bmm", "FusedLinear"),
     "gathers and scatters": ("aten::index", "aten::scatter", "aten::gather", "aten::embedding"),
 }
 _OTHER = "other operations"

@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 import torch
 
 from fastgat._torch import constant_when_compiled, is_traced
+from fastgat.compat.routing import without_routing
 from fastgat.compat.tally import TALLY, TOO_SMALL
 
 _HEEDS_SIZES = True  # tests of small layers turn it off
@@ -69,14 +70,18 @@ class DropIn:
 
 
 def _yielding_to_patches(fused: Any) -> Any:
-    is_stock, count = is_stock_method, _count  # `disguised` takes this module's globals away
+    is_stock, count, run = (
+        is_stock_method,
+        _count,
+        without_routing,
+    )  # `disguised` takes this module's globals away
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         kind = type(self)
         hidden = kind._hidden.forward
         is_fused = is_stock(hidden, kind, "forward")
         count(self, is_fused)
-        return (fused if is_fused else hidden)(self, *args, **kwargs)
+        return run(fused if is_fused else hidden, self, *args, **kwargs)
 
     return disguised(forward, fused)
 

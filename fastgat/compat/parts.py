@@ -26,20 +26,30 @@ def heads_of(linear: Any, x: Tensor, shape: tuple[int, int]) -> Tensor:
     return torch.unflatten(linear(x), -1, shape)
 
 
+def projected(linear: Any, kind: type, x: Tensor) -> Tensor:
+    """`linear(x)`, which skips the zeros of features that are mostly zeros."""
+    weight = bare_weight(linear, kind)
+    return linear(x) if weight is None else project(x, weight, linear.bias)
+
+
 def values_and_scores(linear: Any, kind: type, x: Tensor, att: Tensor) -> tuple[Tensor, ...]:
     """`linear(x)` as `[..., H, D]`, then its scores `[..., H]` for each vector of `att [K, H, D]`."""
     weight = weight_alone(linear, kind)
-    if weight is not None:
-        return project_and_score(x, weight, att)
-    value = linear(x)
+    return with_scores(linear(x), att) if weight is None else project_and_score(x, weight, att)
+
+
+def with_scores(value: Tensor, att: Tensor) -> tuple[Tensor, ...]:
+    """The same from `value [..., H·D]`."""
     scores = F.linear(value, score_matrix(att))
     return torch.unflatten(value, -1, att.shape[1:]), *scores.chunk(att.shape[0], -1)
 
 
 def scores_only(linear: Any, kind: type, x: Tensor, att: Tensor) -> Tensor:
     """The scores `[..., H]` of `linear(x)` for `att [1, H, D]`. Folding `att` in spares `[..., H, D]`."""
-    weight, matrix = weight_alone(linear, kind), score_matrix(att)
-    return F.linear(linear(x), matrix) if weight is None else project(x, matrix @ weight)
+    weight = weight_alone(linear, kind)
+    if weight is None:
+        return F.linear(linear(x), score_matrix(att))
+    return project(x, score_matrix(att) @ weight)
 
 
 def add_to(out: Tensor, term: Tensor | None) -> Tensor:

@@ -9,11 +9,12 @@ TOO_SMALL = "too small to gain"
 
 @dataclass(eq=False)
 class Tally:
-    """A copy or a pickle keeps the three settings, and counts and learns anew."""
+    """A copy or a pickle keeps the four settings, and counts and learns anew."""
 
     is_strict: bool = False
     holds_attention: bool = False  # in its own code, by its source or by what it has done
     tests_for_nan: bool = False
+    only_routes: bool = False  # it has no attention of its own, but dropout or ELU: see routing.py
     fused_calls: int = 0
     unfused_calls: int = 0
     reason: str = ""
@@ -22,7 +23,7 @@ class Tally:
     least_busy: float = float("inf")
 
     def __reduce__(self) -> Any:
-        return Tally, (self.is_strict, self.holds_attention, self.tests_for_nan)
+        return Tally, (self.is_strict, self.holds_attention, self.tests_for_nan, self.only_routes)
 
     def count_unfused(self, reason: str, is_smallness: bool = False) -> None:
         """A real obstacle is worth more to the reader than a small call, and only it offends `strict`."""

@@ -43,6 +43,8 @@ def accelerate(
         )
     rows: list[tuple[str, nn.Module, str]] = []
     _install("", model, {id(model)}, bool(strict), rows)
+    if rows:
+        _route(model, {id(model)})
     if verbose:
         modules = [module for _, module in _modules(model)]
         seen = rehearse(model, modules, tuple(example_inputs)) if example_inputs else {}
@@ -135,3 +137,14 @@ def _install(name: str, module: nn.Module, seen: set[int], strict: bool, rows: l
     if is_layer:
         rows.append((name, module, "hand-written: its attention is fused at each call that is large enough"))
     return True
+
+
+def _route(module: nn.Module, seen: set[int]) -> None:
+    """Gives faster dropout and ELU to the modules around attention layers. Watched modules have them."""
+    kind, tally = classes.original_class(module), vars(module).get(TALLY)
+    if (tally and not tally.only_routes) or any(package_of(base) == "fastgat" for base in kind.__mro__):
+        return
+    if kind in (nn.Dropout, nn.ELU) or (package_of(kind) not in _STOCK and hints_of(module).routes):
+        classes.install(module, Tally(only_routes=True))
+    for _, child in list(_children("", module, seen)):
+        _route(child, seen)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from fastgat._torch import is_recorded, may_break_graph, never_compiled
+from fastgat.compat.routing import Routing, without_routing
 from fastgat.compat.tally import TALLY, TOO_SMALL, Tally
 from fastgat.swap.deferral.mode import Deferral
 from fastgat.swap.deferral.nans import softmax_without_nan
@@ -44,7 +45,16 @@ def call(layer: nn.Module, forward: Callable[..., Any], args: tuple[Any, ...], k
         return _compiled(tally, layer, forward, args, kwargs)
     if tally is None or is_recorded():
         return forward(layer, *args, **kwargs)
-    return _eager(tally, layer, forward, args, kwargs)
+    if not tally.only_routes:
+        return _eager(tally, layer, forward, args, kwargs)
+    if not layer.training:  # a mode would turn off the fast paths that torch's layers have for inference
+        return forward(layer, *args, **kwargs)
+    return without_routing(_routed, layer, forward, args, kwargs)
+
+
+def _routed(layer: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    with Routing():
+        return forward(layer, *args, **kwargs)
 
 
 def _eager(tally: Tally, layer: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:

@@ -15,11 +15,13 @@ _DEPTH = 4  # of helpers that call helpers
 class Hints(NamedTuple):
     normalises: bool
     tests_for_nan: bool
+    routes: bool  # whether it names dropout or ELU
 
 
 def package_of(thing: Any) -> str:
     name = thing.__name__ if isinstance(thing, types.ModuleType) else getattr(thing, "__module__", None)
-    return (name or "").partition(".")[0]
+    # The benchmarks' models stand for a user's.
+    return "" if not name or name.startswith("fastgat.bench.") else name.partition(".")[0]
 
 
 def hints_of(layer: nn.Module) -> Hints:
@@ -32,7 +34,7 @@ def hints_of(layer: nn.Module) -> Hints:
     names.update(type(part).__name__ for part in _stock_parts(layer))
     lowered = {name.lower().replace("_", "") for name in names}
     normalises = any(name == "exp" or ("softmax" in name and "logsoftmax" not in name) for name in lowered)
-    return Hints(normalises, not TESTS.isdisjoint(names))
+    return Hints(normalises, not TESTS.isdisjoint(names), not lowered.isdisjoint(("dropout", "elu")))
 
 
 def _is_read(kind: type) -> bool:

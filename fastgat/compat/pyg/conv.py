@@ -11,14 +11,24 @@ from torch import Tensor
 
 from fastgat._torch import constant_when_compiled
 from fastgat.compat.drop_in import are_numbers, runs_stock_code
-from fastgat.compat.parts import add_to, heads_of, scores_only, values_and_scores
-from fastgat.compat.pyg.edges import Edges, attention_result, read_edges
+from fastgat.compat.parts import (
+    add_to,
+    heads_of,
+    projected,
+    scores_only,
+    values_and_scores,
+    weight_alone,
+    with_scores,
+)
+from fastgat.compat.pyg.edges import Edges, attention_result, attr_rows, is_mean, read_edges
 from fastgat.compat.pyg.stock import MessagePassingDropIn, attention_dropout, needs_stock, sides
 from fastgat.compat.pyg.version import wants_attention
 from fastgat.compat.weights import for_each_head, output_and_weights, through_weights
 from fastgat.graph import Graph
 from fastgat.nn.submodules import is_untouched
 from fastgat.ops import gat_attention, gatv2_attention
+from fastgat.ops.eager import suits_cpu
+from fastgat.ops.projected_attention import LayerInputs, projected_attention
 
 _FUNCTIONS = ("softmax", "add_self_loops", "remove_self_loops")
 
@@ -52,9 +62,15 @@ class GATConv(MessagePassingDropIn, pyg.GATConv):
         )
         score_dst: Tensor | None = None
         if lin is not None and x_dst is x_src and (x is x_src or is_untouched(lin, pyg.Linear)):
-            value, score_src, score_dst = values_and_scores(
-                lin, pyg.Linear, x_src, torch.cat([att_src, att_dst])
-            )
+            if x_src.dim() == 2 and suits_cpu(x_src):
+                value = projected(lin, pyg.Linear, x_src)
+                if not attention and (out := _in_one_step(self, value, att_src, att_dst, edges)) is not None:
+                    return out if skip is None else out + skip
+                value, score_src, score_dst = with_scores(value, torch.cat([att_src, att_dst]))
+            else:
+                value, score_src, score_dst = values_and_scores(
+                    lin, pyg.Linear, x_src, torch.cat([att_src, att_dst])
+                )
         else:
             value, score_src = values_and_scores(
                 self.lin_src if lin is None else lin, pyg.Linear, x_src, att_src
@@ -62,9 +78,10 @@ class GATConv(MessagePassingDropIn, pyg.GATConv):
             if x_dst is not None:
                 score_dst = scores_only(self.lin_dst if lin is None else lin, pyg.Linear, x_dst, att_dst)
         edge_score: Tensor | None = None
-        if edges.attr is not None:
-            att_edge = for_each_head(self.att_edge, shape, x_src)
-            edge_score = scores_only(self.lin_edge, pyg.Linear, edges.attr, att_edge)
+        if (attr := attr_rows(self, edges)) is not None:
+            edge_score = scores_only(
+                self.lin_edge, pyg.Linear, attr, for_each_head(self.att_edge, shape, x_src)
+            )
         operator = partial(gat_attention, score_src=score_src, score_dst=score_dst, edge_score=edge_score)
         return _attend(self, operator, value, edges, skip, att_src.dtype, attention)
 
@@ -95,10 +112,17 @@ class GATv2Conv(MessagePassingDropIn, pyg.GATv2Conv):
         skip = _skip(self, x_dst)
         shape = (self.heads, self.out_channels)
         att = for_each_head(self.att, shape, x_src).squeeze(0)
-        src = heads_of(self.lin_l, x_src, shape)
-        dst = src if self.share_weights and isinstance(x, Tensor) else heads_of(self.lin_r, x_dst, shape)
-        edge_feat = None if edges.attr is None else heads_of(self.lin_edge, edges.attr, shape)
-        operator = partial(gatv2_attention, src, dst, att, edge_feat=edge_feat)
+        src = torch.unflatten(projected(self.lin_l, pyg.Linear, x_src), -1, shape)
+        dst = src
+        if not (self.share_weights and isinstance(x, Tensor)):
+            dst = torch.unflatten(projected(self.lin_r, pyg.Linear, x_dst), -1, shape)
+        operator = partial(gatv2_attention, src, dst, att)
+        if (attr := attr_rows(self, edges)) is not None:
+            weight = weight_alone(self.lin_edge, pyg.Linear)
+            if weight is not None and weight.dtype == attr.dtype and weight.shape[1] == attr.shape[-1]:
+                operator = partial(operator, edge_attr=attr, edge_key=torch.unflatten(weight, 0, shape))
+            else:
+                operator = partial(operator, edge_feat=heads_of(self.lin_edge, attr, shape))
         return _attend(self, operator, src, edges, skip, att.dtype, attention)
 
 
@@ -127,6 +151,19 @@ def _skip(layer: Any, x_dst: Tensor | None) -> Tensor | None:
     """The residual term. It comes first, so that lazy weights are drawn in the stock layer's order."""
     res = getattr(layer, "res", None)  # PyG 2.5 has none
     return None if res is None or x_dst is None else res(x_dst)
+
+
+def _in_one_step(layer: Any, value: Tensor, att_src: Tensor, att_dst: Tensor, edges: Edges) -> Tensor | None:
+    """`GATConv` from its projected features [N, H·D], or None where `projected_attention` does not apply."""
+    inputs = LayerInputs(value, att_src, att_dst, layer.bias)
+    if edges.attr is not None:
+        if layer.add_self_loops and not is_mean(layer.fill_value):
+            return None
+        inputs = LayerInputs(
+            *inputs[:4], edges.attr, weight_alone(layer.lin_edge, pyg.Linear), layer.att_edge
+        )
+    averages = not layer.concat and layer.heads > 1
+    return projected_attention(inputs, edges.graph, averages, layer.negative_slope, attention_dropout(layer))
 
 
 def _attend(

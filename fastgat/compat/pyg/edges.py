@@ -9,10 +9,12 @@ from torch_geometric.nn import Linear
 from torch_geometric.utils import scatter
 
 from fastgat._torch import is_traced, is_transformed
+from fastgat.backends.cpu.features import features_with_loops
 from fastgat.compat.pyg.version import VERSION
 from fastgat.graph import Graph, as_graph, cache
 from fastgat.nn.edges import check_edge_rows
 from fastgat.nn.submodules import is_untouched
+from fastgat.ops.eager import suits_cpu
 
 _SPARSE = (torch.sparse_coo, torch.sparse_csr)
 
@@ -20,7 +22,8 @@ _SPARSE = (torch.sparse_coo, torch.sparse_csr)
 class Edges(NamedTuple):
     given: Any  # as the caller gave them
     graph: Graph  # with the layer's loops
-    attr: Tensor | None  # [..., graph.num_edges, edge_dim]
+    index: Any  # the same as a list, if they have features
+    attr: Tensor | None  # [..., edges as given, edge_dim]
 
 
 def _index_of(
@@ -103,7 +106,7 @@ def edge_list(given: Any) -> Tensor | None:
 def read_edges(
     layer: Any, given: Any, attr: Any, x_src: Tensor, x_dst: Tensor | None, size: Any, attention: bool
 ) -> Edges | None:
-    """As `bare_graph` for the GAT layers, with the edges' features and those of the layer's loops."""
+    """As `bare_graph` for the GAT layers, with the edges' features."""
     num_src, loops = x_src.shape[-2], layer.add_self_loops
     found = _index_of(given, attr, x_src, x_dst, size, loops, attention)
     if found is None:
@@ -119,9 +122,18 @@ def read_edges(
     if attr is not None:
         attr = attr.unsqueeze(-1) if isinstance(attr, Tensor) and attr.dim() == 1 else attr
         check_edge_rows(attr, "edge_attr", (index.shape[1],), x_src.device)
-        if loops:
-            attr = _with_loops(attr, index, graph, layer.fill_value)
-    return Edges(given, graph, attr)
+    return Edges(given, graph, index, attr)
+
+
+def attr_rows(layer: Any, edges: Edges) -> Tensor | None:
+    """The edges' features in the order of their graph, with those of the layer's loops."""
+    if edges.attr is None or not layer.add_self_loops:
+        return edges.attr
+    return _with_loops(edges.attr, edges.index, edges.graph, layer.fill_value)
+
+
+def is_mean(fill_value: Any) -> bool:
+    return isinstance(fill_value, str) and fill_value == "mean"
 
 
 def _is_for_stock(layer: Any, attr: Tensor, index: Tensor, x_src: Tensor) -> bool:
@@ -138,6 +150,14 @@ def _is_for_stock(layer: Any, attr: Tensor, index: Tensor, x_src: Tensor) -> boo
 
 def _with_loops(attr: Tensor, index: Tensor, graph: Graph, fill_value: Any) -> Tensor:
     """The rows of `attr` in the order of `graph`: without the old loops, and with filled new ones."""
+    if (
+        is_mean(fill_value)
+        and attr.dim() == 2
+        and not attr.requires_grad
+        and index.is_cpu
+        and suits_cpu(attr)
+    ):
+        return features_with_loops(attr, graph._rows())
     given, loops = index.shape[1], min(graph.num_src, graph.num_dst)
     shape = (*attr.shape[:-2], loops, attr.shape[-1])
     drops = is_traced() or graph.num_edges != given + loops

@@ -7,12 +7,11 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from fastgat._torch import as_plain_tensors, has_own_memory, recording_context
-from fastgat.ops import feature_dropout
+from fastgat.compat.routing import ROUTED, routed
 from fastgat.swap.deferral import nans, operations, sparse, starts
 from fastgat.swap.deferral.edits import Guard
 from fastgat.swap.deferral.nodes import Cell, Node, Site, Stage, Unfusable, autocast_of, user_site
@@ -35,7 +34,7 @@ _TAKE_A_SHAPE = frozenset(functions("expand_as view_as reshape_as type_as to"))
 _TAKE_A_TYPE = frozenset(functions("new_zeros new_ones new_full new_empty new_tensor"))
 _PRODUCTS = frozenset(functions("mm matmul __matmul__"))
 _LIKES = frozenset(functions("zeros_like ones_like full_like"))
-# From this many elements on, faster dropout and projections of features gain more than the mode costs.
+# From this many elements on, faster dropout, ELU and projections of features gain more than the mode costs.
 _MIN_FEATURES = 1 << 17
 _HIDDEN = "it runs inside a checkpoint, a custom autograd Function or saved-tensor hooks"
 
@@ -85,9 +84,13 @@ class Deferral(TorchFunctionMode):
             self._see_real_softmax(func, args[0])
             if self.is_mending and func in SOFTMAXES:
                 return nans.softmax_without_nan(func, args, kwargs)
-        elif func is F.dropout and self._drops_faster(args[0], **kwargs):
+        elif (
+            func in ROUTED
+            and self._may_route(args[0], kwargs)
+            and (out := routed(func, args, kwargs)) is not None
+        ):
             visit.needs_mode = True
-            return feature_dropout(args[0], kwargs["p"])
+            return out
         elif func in _PRODUCTS and not kwargs and _is_narrow_projection(*args):
             # The same product. The weight's gradient takes a much faster path if its features are adjacent.
             return func(args[0], args[1].t().contiguous().t())
@@ -113,11 +116,9 @@ class Deferral(TorchFunctionMode):
             visit.has_small_attention = True
             visit.may_give_nan |= func in _EXPS and not nans.is_in_library()
 
-    def _drops_faster(self, x: Tensor, p: Any = None, training: bool = True, inplace: bool = False) -> bool:
-        if not (training and type(p) is float and 0 < p < 1 and not inplace and type(x) in _ORDINARY):
-            return False
-        is_large = x.is_cpu and x.layout == torch.strided and x.numel() >= _MIN_FEATURES
+    def _may_route(self, x: Tensor, kwargs: dict[str, Any]) -> bool:
         is_unfused = self.visit.obstacle or self.visit.refusal or starts.is_square(x.shape)
+        is_large = x.numel() >= _MIN_FEATURES and not kwargs.get("inplace")
         return is_large and not is_unfused and recording_context() == self.visit.context
 
     def _refuse(self, reason: str) -> None:
