@@ -45,6 +45,12 @@ def modelled_traffic(sent: int, remote: int) -> int:
 
 
 def modelled_memory(nodes: int, remote: int, edges: int) -> int:
+    """Bytes at a rank's peak.
+
+    The edges are sorted both ways, with and without self-loops. A node has its features, their dropped-out
+    copy, and the activations and gradients that are alive together. A remote node has its row, that row's
+    gradient and the exchange's buffer. On a CPU, a layer may add up to 32 MiB of saved sums.
+    """
     hidden = HEADS * WIDTH
     return 36 * edges + 4 * (nodes * (2 * FEATURES + 5 * hidden + 10 * HEADS) + remote * 3 * (hidden + HEADS))
 

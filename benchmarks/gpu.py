@@ -4,6 +4,22 @@
     quick       fastgat alone in a few cells, with one figure by which to rank builds
     table       fastgat and its peers, as Markdown on stdout and beside the JSON file
 
+Everything is compared with the reference backend before it is timed. A graph that is not in FASTGAT_DATA is
+replaced by a generated one of its size. Wall time includes the host's work, and replay time is that of the
+step captured as a CUDA graph, which a step that waits for the GPU lacks. The share of bandwidth is the time
+in which a copy moves the bytes that must move, over the replay time. A small graph stays in the L2 cache,
+which the copy does not.
+
+`table` saves after every cell. Each peer follows fastgat in a process of its own, with a share of the time
+that is left, so one that fails or hangs loses only its own entries. `--device cpu --small` is a rehearsal.
+
+The peer cudnn needs libcudnn_ext.so.9 of version 9.29, from the package nvidia-cudnn-cu13 or at the path in
+FASTGAT_CUDNN. It compiles its kernels on first use, with NVRTC and the headers of the CUDA toolkit in
+CUDA_HOME or /usr/local/cuda.
+
+The JSON file has bytes_per_second for `bandwidth`; cells and geomean_seconds for `quick`; and cells, planned,
+bytes_per_second and summary for `table`.
+
 The exit status is 1 if fastgat fails or is wrong in any cell, and 2 if the device or the backend cannot run.
 """
 

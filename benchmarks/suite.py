@@ -1,6 +1,16 @@
 """Run benchmark presets: Markdown tables on stdout, and one JSON file that is rewritten after each cell.
 
-Each option replaces that part of the chosen presets. docs/benchmarking.md gives the method.
+Each option replaces that part of the chosen presets. docs/benchmarking.md gives the method, and
+fastgat/bench/presets.py the cases of each preset. A graph may also be synthetic-NxDEGREE, a generated
+power-law graph of N nodes. With `--peers none`, nothing checks fastgat's results.
+
+keys of the JSON file:
+  machine    hardware, threads, backend and versions
+  complete   whether every planned cell was measured
+  cells      each cell's case, graph, nodes, edges, entries, stolen, best_peer, and speedup over that peer.
+             An entry is a contender's median seconds, quartiles, repeats, peak_bytes, its relative error in
+             the comparison, and a note if it was skipped or failed.
+  summary    the geometric mean, minimum and maximum of each ratio in the tables
 
 examples:
   python benchmarks/suite.py --workloads operator

@@ -1,4 +1,9 @@
-"""The presets under pytest-benchmark: a group for each case, and in it a row for each contender."""
+"""The presets under pytest-benchmark: a group for each case, and in it a row for each contender.
+
+A test is named PRESET-WORKLOAD-GRAPH-HxD-CONTENDER, with the score before the contender where a preset has
+several. It uses the GPU if there is one, and the synthetic graph if FASTGAT_DATA is unset. Contenders run one
+after another and not in turns, so take the ratios between them from suite.py.
+"""
 
 import os
 from dataclasses import replace

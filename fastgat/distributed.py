@@ -2,6 +2,17 @@
 
 `make_shard` and `shard_graph` are collective: every rank of the group calls them, and if one has bad
 arguments, all raise.
+
+In float32, a rank with r remote nodes that sends s rows sends these bytes in a training step, and receives as
+many. The parameters' gradients are all-reduced besides.
+
+    GAT           4 (s + r)(H·D + H)
+    GATv2         4 (s + r) H·D, and twice that with `value_dropout`
+    dot product   8 (s + r) H·D
+    aggregate     4 (s + r) F
+
+The limit of 2³¹ - 2 nodes and edges applies to each shard. Between machines, GLOO_SOCKET_IFNAME or
+NCCL_SOCKET_IFNAME picks the network interface.
 """
 
 import contextlib

@@ -1,4 +1,10 @@
-"""The workloads on a graph file, and the choice among all workloads."""
+"""The workloads on a graph file, and the choice among all workloads.
+
+In `layer`, fastgat and eager PyG get the file's `edge_index` on every call, so fastgat's cache look-up and
+PyG's adding of loops count. `cold` renumbers the nodes before each call, so that no cache helps and
+everyone's work from the edge list onwards counts. In `batches`, a batch is put together before the clock
+starts. `projected` exists because cuDNN cannot be handed scores.
+"""
 
 import itertools
 from collections.abc import Callable

@@ -123,7 +123,8 @@ class _Head(nn.Module):
 class GraphAttentionLayer(_Head):
     """pyGAT's dense layer: node `i` attends to `j` where `adj[i, j] > 0`. `concat` means "apply ELU".
 
-    A row of `adj` with no edge attends equally to all nodes, as it does in the original.
+    A row of `adj` with no edge attends equally to all nodes, as it does in the original. With dropout, each
+    such row costs time in proportion to the number of nodes.
     """
 
     _positive_edges = True

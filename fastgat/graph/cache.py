@@ -45,6 +45,7 @@ _lock = threading.RLock()
 
 
 def clear() -> None:
+    """Free all cached graphs."""
     global _entries, _lock
     _entries, _lock = (), threading.RLock()
 

@@ -23,6 +23,10 @@ def cached_graph(edges: Any, num_nodes: int | tuple[int, int], *, self_loops: bo
 
     Edges are sorted once: a call with equal content finds them again, and any edit is seen.
     `num_nodes` is one count, or (num_src, num_dst). A `Graph` is checked against it and handed back.
+
+    The cache is the layers' own, one for the process. It keeps the 32 graphs used last, up to 512 MiB with
+    a copy of each input, and the newest whatever its size. Of those whose input no longer exists it keeps
+    8 MiB. On a GPU the comparison waits for the device, and is refused while a CUDA graph is captured.
     """
     if edges is None:
         raise TypeError("edges must be an edge_index, an adjacency or a Graph, got None")

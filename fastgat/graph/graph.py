@@ -26,13 +26,22 @@ class Graph:
 
     Make one with `from_edge_index` or `from_adjacency`. It owns its data: editing the input afterwards
     changes nothing. Sizes are read from the shapes of tensors, so compiled code can treat them as dynamic.
+
+    It takes 16 bytes an edge, or 20 with `self_loops`, and 8 a node; a dense one takes a bit for each pair.
+    A pickle holds the edges or bits, the sizes and a format version, and loading sorts the edges again.
+    A newer format is refused. `tree_map` may move a graph, but casting its tensors raises.
+
+    Attributes:
+        is_dense: whether it was made from a dense adjacency.
+        targets_are_sources: whether target i is known to be source i. That holds with one node count, and in
+            a loader's blocks and in shards. A matrix that is merely square does not count.
     """
 
     _structure: Structure | Mask  # a Mask exactly if `is_dense`
     _given: Tensor  # [edges of the input, 0]; empty on a dense graph
     _looped: bool  # whether loops were replaced, so that replacing them again would change nothing
     is_dense: bool
-    targets_are_sources: bool  # whether target i is source i, as it is not between two kinds of node
+    targets_are_sources: bool
     _has_repeats: bool = False  # whether edges are sums of a matrix's entries
     _lookalike: Lookalike | None = None
     _seal: Tensor | None = None  # None until a graph is handed to a user
@@ -61,6 +70,11 @@ class Graph:
 
         `adj` is torch.sparse, SciPy, or a dense tensor, whose leading dimensions give each sample a mask.
         In an additive mask, of 0 and -inf or a value like it, i attends to j where the entry is 0.
+        One that also holds biases is refused, or on a GPU gives only its pattern. A dense float `adj` of
+        zeros alone has no edges, and warns on the CPU.
+
+        A dense adjacency's edges go row by row. A sparse one's go as they are stored, so its own values serve
+        as per-edge inputs, unless it stores zeros or repeats entries, or `self_loops` is set.
         """
         check_adjacency(adj, "adj")
         graph = matrix_graph(adj, self_loops=self_loops, positive=False, additive=True, cached=False)
@@ -88,6 +102,7 @@ class Graph:
 
     @property
     def batch_shape(self) -> torch.Size:
+        """The leading dimensions of a dense adjacency that has a mask for each sample."""
         return self._structure.batch_shape
 
     @property

@@ -21,6 +21,9 @@ _ORDER, _NEIGHBORS = 0, 1
 class NeighborLoader:
     """Mini-batches of nodes, each with a sampled bipartite block for every layer of a model.
 
+    Ranks do not communicate. Their shuffle depends only on `seed` (0 if not given) and the epoch, so they
+    agree on it even if their generators differ.
+
     Args:
         graph: not bipartite. Batches are on its device.
         fanouts: incoming edges drawn for each target, first layer first; -1 or None takes them all.
@@ -28,7 +31,7 @@ class NeighborLoader:
         nodes: the ids, or a boolean mask, of the nodes to compute. None is all.
         batch_size: output nodes in a batch; the last may have fewer.
         shuffle: take the nodes in a new order each epoch.
-        replace, weight: as in `sample_neighbors`.
+        replace, weight: as in `sample_neighbors`. The weights are read once, when the loader is made.
         num_workers: processes that sample ahead. They change no batch.
         seed: makes the batches a function of it and the epoch, whatever the state of torch's generator.
         rank, world_size: this process's share of the nodes. They default to those of `torch.distributed`

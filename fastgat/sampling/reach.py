@@ -1,4 +1,8 @@
-"""Neighbourhoods wider than one step: by distance, or by the visits of random walks."""
+"""Neighbourhoods wider than one step: by distance, or by the visits of random walks.
+
+A result that is far too large is refused at once, after a trial on a few targets. Otherwise the search stops
+when it passes the limit.
+"""
 
 from collections.abc import Callable
 from typing import Any

@@ -19,7 +19,9 @@ def random_walks(
     """Walk `length` steps along the edges, from source to target.
 
     Having come from t, a walk takes an edge to x in proportion to its weight times 1/p if x is t,
-    1 if there is an edge from t to x, and 1/q otherwise.
+    1 if there is an edge from t to x, and 1/q otherwise. Steps are drawn by rejection, with no table for
+    pairs of edges. Once the rejections have cost as much as comparing the two nodes' neighbours, a step does
+    that instead, so extreme p and q stay exact and its cost stays bounded by the degrees.
 
     Args:
         graph: not bipartite.

@@ -29,6 +29,10 @@ def accelerate(
     PyG's and DGL's layers become their drop-ins. A hand-written layer runs its own code, and the attention
     in it is fused at each call. Parameters, hooks and `state_dict` stay as they are.
 
+    Attention that a layer returns or stores is a subclass of `Tensor`, computed when it is first read. Until
+    then it holds copies of the tensors that it depends on. A hook that is added to it after the call sees its
+    gradient, but cannot change it. A subclass of a library's layer counts as hand-written.
+
     Args:
         model: a model or a single layer.
         example_inputs: a tuple of arguments for `model`. Only their shapes and types are used, to tell in

@@ -4,6 +4,8 @@
     python -m tests.cuda.counts --time    the host's time for a step whose kernels do nothing
 
 It runs on the full-size emulation. With FASTGAT_DATA it counts on the suite's graphs too.
+Useful slots are the share of forward's edge slots that hold an edge, where a block keeps its slots until its
+longest warp is done.
 """
 
 import argparse

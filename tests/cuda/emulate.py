@@ -9,6 +9,9 @@ folder on it. It does so twice, unless one run is named:
     --sanitized   under ASan and UBSan, on small problems and grids, with the threads in forward order
     --full-size   at a GPU's sizes and grids, with the threads in reverse order and a plan for every graph
 
+Both runs find shuffles that part of a warp misses, missing barriers, and launches on the wrong stream. They
+need GCC 12 or later, and give each CUDA thread a fiber.
+
 The second runs any program with the emulated module as the cuda backend for CPU tensors. It takes the build
 that FASTGAT_CUDA_EMULATOR names, or else makes the full-size one.
 

@@ -7,7 +7,17 @@ commands (with none, all three in turn):
 
 Each command builds what it needs. The build options in CMAKE_ARGS and the tiles in
 FASTGAT_TRITON_TILES are where it starts. If no option and no tile is given, `report`
-takes the winners that `tune` left in --out.
+takes the winners that `tune` left in --out. A setting must gain 2% to win. The line that
+`tune` prints also goes before `pip install .`; keep FASTGAT_TRITON_TILES set at run time.
+
+It needs torch, Triton, pytest, pybind11, setuptools, CMake, ninja and nvcc, and for
+`report` PyG, and first names any that is missing. It uses pytest-xdist and
+compute-sanitizer if they are there, and leaves the installed modules alone. With
+FASTGAT_DATA, ten seeds on cora.npz must average 82%.
+
+After each stage it saves COMMAND.json and COMMAND.log, and `report` adds table.md. At the
+deadline, or on Ctrl-C or SIGTERM, it kills all that it started. A missing backend fails,
+and so does a test run that skips everything. A rehearsal's timings mean nothing.
 """
 
 import argparse

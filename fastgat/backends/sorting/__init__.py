@@ -1,10 +1,35 @@
-"""Exact all-pairs GAT in O(N log N + N·D), on any device. docs/dense.md derives it.
+"""Exact all-pairs GAT in O(N log N + N·D), on any device.
 
-With s a target's score and t a source's, a pair lies on one side of t = -s, where its score is k (s + t)
-for that side's slope k. So its weight is a product u_j c_i, and a target's sums are two partial sums over
-the sources in sorted order. An axis of size 2 holds the sides: below, then above.
+Take one head, with s_i a target's score, t_j a source's and v_j its value. A pair lies below the bend if
+t_j <= -s_i, and else above. Its score is k (s_i + t_j) for that side's slope k, so its weight is a product:
 
-Each head of each sample is a group.
+    exp(k (s_i + t_j) - m_i) = u_jk c_ik     u_jk = exp(k (t_j - t*_k))     c_ik = exp(k (s_i + t*_k) - m_i)
+
+Here t*_k is the source score with the largest k t, and m_i the larger of the two k (s_i + t*_k). If the slope
+below is at most that above, the activation is the maximum of its two lines, and m_i is the row's largest
+score. Then no factor exceeds 1 and the row's sum is at least 1, so what underflows is negligible.
+
+With the sources sorted by t, a target's lower side is a prefix and its upper side the remaining suffix. So
+one running sum from each end serves all targets. With sums over the j on side k of i:
+
+    V_ik = c_ik Σ u_jk v_j     Z_ik = c_ik Σ u_jk     Z_i = Σ_k Z_ik     out_i = Σ_k V_ik / Z_i
+
+In backward, with g_i the gradient of out_i, a side holds the share p_ik = Z_ik / Z_i of the softmax, and the
+part q_ik = g_i · V_ik / Z_i of delta_i = g_i · out_i. The gradient of a pair's score is its weight times
+g_i · v_j - delta_i, and the sum of that over a row gives
+
+    ds_i = (slope_above - slope_below) (q_i,above p_i,below - q_i,below p_i,above)
+
+Seen from a source, the targets split at s_i = -t_j in the same way. With sums over the i on side k of j:
+
+    G_jk = u_jk Σ (c_ik / Z_i) g_i     R_jk = u_jk Σ (c_ik / Z_i) delta_i
+    dv_j = Σ_k G_jk                    dt_j = Σ_k k (v_j · G_jk - R_jk)
+
+An axis of size 2 holds the sides: below, then above. Each head of each sample is a group. The factors are
+computed in float64, and scratch memory is a few times the values of the groups that are taken together.
+
+Related work: Theorem 1 of "How Attentive are Graph Attention Networks?" (arXiv 2105.14491), by which GAT
+ranks the sources alike for every target, and sliced ReLU attention (arXiv 2512.11411).
 """
 
 import contextlib

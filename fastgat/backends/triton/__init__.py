@@ -1,4 +1,9 @@
-"""The Triton kernels. This module does not import Triton; the first call of a kernel does."""
+"""The Triton kernels. This module does not import Triton; the first call of a kernel does.
+
+A kernel is compiled at its first use, for the score, the dtype, H, D, C, the options present and whether sums
+are saved, and Triton caches it on disk. Nothing is autotuned. Sparse graphs take the passes of csrc/cuda and
+follow the same plan. Every result has one writer, so there are no atomics.
+"""
 
 import functools
 import importlib

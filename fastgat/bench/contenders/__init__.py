@@ -1,4 +1,15 @@
-"""Everything that can compete in a workload, by name."""
+"""Everything that can compete in a workload, by name.
+
+pyg, pyg-compiled       PyG's layer, whose `edge_updater` and `propagate` are the operator. The compiled
+                        one has `fullgraph=True`, the cell's exact sizes, and its loops added beforehand.
+dgl                     DGL's layer, whose sparse calls are the operator, on a graph with all its formats
+dense, dense-pairwise   the plain layers of `fastgat.testing`, one for each head: N×N and N×N×2d'
+plain, plain-compiled   PyTorch with all samples and heads in one tensor
+flex                    compiled FlexAttention, on a GPU, without dropout or edge terms
+cudnn                   cuDNN's graph attention, on a GPU, with its default backward, which uses atomics
+floor                   no attention, only the movement of the data
+no-dropout              fastgat on the same case without its dropout
+"""
 
 from collections.abc import Iterable
 
