@@ -11,7 +11,7 @@ from torch.testing import assert_close
 from fastgat.compat import pygat
 from fastgat.graph import Graph
 from tests.compat import plain_pygat
-from tests.nn.helpers import EXACT, assert_same_with_gradients, leaf, run_page
+from tests.nn.helpers import EXACT, assert_same_with_gradients, leaf
 
 LAYERS, MODELS = ["GraphAttentionLayer", "SpGraphAttentionLayer"], ["GAT", "SpGAT"]
 every_class = pytest.mark.parametrize("name", LAYERS + MODELS)
@@ -278,6 +278,14 @@ def test_bad_settings_are_named(name, option, value):
         build(name, **{option: value})
 
 
-def test_the_example_in_the_docs_learns():
-    names = run_page("pygat.md")
-    assert names["accuracy"] > 0.9
+def test_the_model_learns_three_communities():
+    labels = torch.arange(150) % 3
+    features = nn.functional.one_hot(labels, 16) + 0.5 * torch.randn(150, 16)
+    adj = (torch.rand(150, 150) < 0.2) * (labels[:, None] == labels) + torch.eye(150)
+    model = pygat.GAT(nfeat=16, nhid=8, nclass=3, dropout=0.6, alpha=0.2, nheads=8)
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.005, weight_decay=5e-4)
+    for _ in range(200):
+        optimizer.zero_grad()
+        nn.functional.nll_loss(model(features, adj)[:60], labels[:60]).backward()
+        optimizer.step()
+    assert (model.eval()(features, adj).argmax(1) == labels)[60:].float().mean() > 0.9

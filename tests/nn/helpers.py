@@ -1,8 +1,5 @@
 """Comparisons and probes for the tests of layers."""
 
-import re
-from pathlib import Path
-
 import torch
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -37,15 +34,6 @@ def leaf(*shape):
 
 def random_edges(num_src, num_dst, count):
     return torch.stack([torch.randint(num_src, (count,)), torch.randint(num_dst, (count,))])
-
-
-def run_page(name):
-    """Run the Python blocks of a page under docs/ in order, and return the names they define."""
-    page = (Path(__file__).parents[2] / "docs" / name).read_text(encoding="utf-8")
-    names = {}
-    for block in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
-        exec(block, names)
-    return names
 
 
 class LargestFloat(TorchDispatchMode):

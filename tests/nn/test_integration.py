@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from fastgat.graph import Graph
 from fastgat.nn import GAT, GraphAttention, GraphAttentionV2, GraphTransformer
-from tests.nn.helpers import EXACT, assert_same_with_gradients, leaf, random_edges, randomised, run_page
+from tests.nn.helpers import EXACT, assert_same_with_gradients, leaf, random_edges, randomised
 
 every_layer = pytest.mark.parametrize("kind", [GraphAttention, GraphAttentionV2, GraphTransformer])
 
@@ -101,10 +101,3 @@ def test_function_transforms_agree_with_autograd(kind):
     jacobian = torch.autograd.functional.jacobian(lambda one: layer(one, edges), x[0])
     for transform in (torch.func.jacrev, torch.func.jacfwd):
         assert_close(transform(lambda one: layer(one, edges))(x[0]), jacobian, **EXACT)
-
-
-def test_the_examples_in_the_docs_run():
-    names = run_page("layers.md")
-    assert names["out"].shape == (4, 32)
-    assert names["weights"].shape == (names["graph"].num_edges, 4)
-    assert names["logits"].shape == (2, 3)

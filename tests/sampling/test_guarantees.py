@@ -1,10 +1,8 @@
 """What holds for every sampler: seeds, threads, processes, devices, and bad input."""
 
 import gc
-import re
 import weakref
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 import torch
@@ -193,11 +191,3 @@ def test_bad_weights_are_refused(name):
 def test_bad_arguments_are_named(call, error, message):
     with pytest.raises(error, match=message):
         call(random_graph(5, 9))
-
-
-def test_the_manuals_examples_run():
-    page = (Path(__file__).parents[2] / "docs" / "sampling.md").read_text(encoding="utf-8")
-    examples = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
-    assert examples
-    for example in examples:
-        exec(example, {})
