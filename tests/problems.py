@@ -1,5 +1,6 @@
 """Random attention problems, and the comparison of a backend with the reference."""
 
+import random
 from dataclasses import dataclass, field, replace
 from unittest import mock
 
@@ -111,6 +112,21 @@ def make_problem(
             tensors["edge_score"] = normal(*edges)
     tensors |= {name: normal(*edges) for name in terms if name != "edge_term"}
     return Problem(graph, tensors, options)
+
+
+def seeded_draws(target, seed: int, slow_seeds: int) -> random.Random:
+    """Seeds torch, and returns a generator for a test's own choices. A slow target skips the later seeds."""
+    if target.is_slow and seed >= slow_seeds:
+        pytest.skip("emulation runs the first seeds")
+    torch.manual_seed(seed)
+    return random.Random(seed)
+
+
+def random_sizes(target, rng: random.Random) -> tuple[Graph, int, int]:
+    """The first arguments of `make_problem`: a sparse graph, the number of heads and their width."""
+    nodes, edges = (12, 50) if target.is_slow else (300, 2000)
+    graph = random_graph(rng.randint(1, nodes), rng.randint(1, nodes), rng.randint(0, edges), target.device)
+    return graph, rng.choice([1, 2, 3, 4, 8, 9, 16]), rng.choice([1, 4, 8, 9, 16, 24, 32, 33, 64])
 
 
 def largest(tensor):

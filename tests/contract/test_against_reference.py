@@ -1,7 +1,5 @@
 """Outputs and gradients of every fused backend, against the float64 reference."""
 
-import random
-
 import pytest
 import torch
 
@@ -15,6 +13,8 @@ from tests.problems import (
     hub_graph,
     make_problem,
     random_graph,
+    random_sizes,
+    seeded_draws,
 )
 
 all_dtypes = pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -61,7 +61,8 @@ def test_scores_may_be_none(target, absent):
 @pytest.mark.parametrize("slope", [0.0, -0.5, 1.0, 2.5])
 def test_any_slope_also_at_zero(target, score, slope):
     problem = make_problem(random_graph(device=target.device), score=score, negative_slope=slope)
-    problem.tensors = {name: tensor.round() for name, tensor in problem.tensors.items()}  # many z are 0
+    # With whole numbers, many edges lie exactly on the activation's bend.
+    problem.tensors = {name: tensor.round() for name, tensor in problem.tensors.items()}
     assert_matches_reference(problem)
 
 
@@ -194,16 +195,9 @@ def test_empty_dimensions(target, score, empty):
 
 @pytest.mark.parametrize("seed", range(60))
 def test_random_problems(target, seed):
-    if target.is_slow and seed >= 15:
-        pytest.skip("emulation runs the first seeds")
-    torch.manual_seed(seed)
-    rng = random.Random(seed)
-    nodes, edges = (12, 50) if target.is_slow else (300, 2000)
-    graph = random_graph(rng.randint(1, nodes), rng.randint(1, nodes), rng.randint(0, edges), target.device)
+    rng = seeded_draws(target, seed, slow_seeds=15)
     problem = make_problem(
-        graph,
-        rng.choice([1, 2, 3, 4, 8, 9, 16]),
-        rng.choice([1, 4, 8, 9, 16, 24, 32, 33, 64]),
+        *random_sizes(target, rng),
         score="gatv2" if rng.random() < 0.5 else "gat",
         channels=rng.choice([None, 2, 8, 17]),
         terms=[term for term in TERMS if rng.random() < 0.3],

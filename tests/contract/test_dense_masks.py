@@ -1,7 +1,5 @@
 """Dense masks and all pairs, on every fused backend, against the float64 reference."""
 
-import random
-
 import pytest
 import torch
 
@@ -16,6 +14,7 @@ from tests.problems import (
     assert_same_bits_at_any_thread_count,
     every_score,
     make_problem,
+    seeded_draws,
 )
 
 EVERYTHING = {"terms": TERMS, "dropout": 0.3, "return_attention": True}
@@ -123,7 +122,8 @@ def test_large_scores(target, scale, slope):
 @pytest.mark.parametrize("slope", [0.0, -0.5, 1.0, 2.5])
 def test_any_slope_also_at_zero(target, score, slope):
     problem = make_problem(random_mask(9, 12, device=target.device), 2, 3, score=score, negative_slope=slope)
-    problem.tensors = {name: tensor.round() for name, tensor in problem.tensors.items()}  # many z are 0
+    # With whole numbers, many edges lie exactly on the activation's bend.
+    problem.tensors = {name: tensor.round() for name, tensor in problem.tensors.items()}
     assert_matches_reference(problem)
 
 
@@ -155,10 +155,7 @@ def test_same_bits_at_any_thread_count(target, score):
 
 @pytest.mark.parametrize("seed", range(40))
 def test_random_problems(target, seed):
-    if target.is_slow and seed >= 6:
-        pytest.skip("emulation runs the first seeds")
-    torch.manual_seed(seed)
-    rng = random.Random(seed)
+    rng = seeded_draws(target, seed, slow_seeds=6)
     batch = rng.choice([(), (2,), (1, 2)])
     shape = (*rng.choice([(), batch]), *(rng.randint(1, size) for size in sizes(target)))
     problem = make_problem(

@@ -1,7 +1,5 @@
 """What only `dot_attention` has: a scale, edge features, and torch's fused attention for dense graphs."""
 
-import random
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -21,6 +19,8 @@ from tests.problems import (
     hub_graph,
     make_problem,
     random_graph,
+    random_sizes,
+    seeded_draws,
 )
 
 
@@ -125,16 +125,9 @@ def test_edge_features_give_the_same_bits_at_any_thread_count(target):
 
 @pytest.mark.parametrize("seed", range(24))
 def test_random_problems(target, seed):
-    if target.is_slow and seed >= 5:
-        pytest.skip("slow emulation runs the first seeds")
-    torch.manual_seed(seed)
-    rng = random.Random(seed)
-    nodes, edges = (12, 50) if target.is_slow else (300, 2000)
-    graph = random_graph(rng.randint(1, nodes), rng.randint(1, nodes), rng.randint(0, edges), target.device)
+    rng = seeded_draws(target, seed, slow_seeds=5)
     problem = make_problem(
-        graph,
-        rng.choice([1, 2, 3, 4, 8, 9, 16]),
-        rng.choice([1, 4, 8, 9, 16, 24, 32, 33, 64]),
+        *random_sizes(target, rng),
         score="dot",
         channels=rng.choice([None, 2, 8, 17]),
         features=rng.choice([1, 8, 16, 21]),

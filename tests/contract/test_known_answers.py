@@ -107,7 +107,8 @@ def test_every_half_is_read_and_rounded_as_torch_does(target, dtype, width):
 @pytest.mark.native
 def test_more_than_two_to_the_31_elements(target):
     nodes, heads, width = 2**21 + 3, 4, 256
-    value = torch.empty(nodes, heads, width, dtype=torch.float16, device=target.device)  # mostly untouched
+    # Only the last rows are touched, so the rest takes address space and no memory.
+    value = torch.empty(nodes, heads, width, dtype=torch.float16, device=target.device)
     value[-2:] = torch.randn(2, heads, width)
     edges = torch.tensor([[nodes - 2, nodes - 1], [0, 1]], device=target.device)
     assert torch.equal(gat_attention(value, None, None, Graph.from_edge_index(edges, (nodes, 2))), value[-2:])

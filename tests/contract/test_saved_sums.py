@@ -58,7 +58,8 @@ def test_sums_found_again_give_the_same_bits(target, monkeypatch):
     torch.testing.assert_close(problem.differentiate(), expected, atol=0, rtol=0)
 
 
-@pytest.mark.filterwarnings("ignore:invalid value:RuntimeWarning")  # from the interpreter's NumPy
+# Triton's interpreter computes with NumPy, which warns of the NaN that this test makes.
+@pytest.mark.filterwarnings("ignore:invalid value:RuntimeWarning")
 def test_saved_sums_keep_an_empty_rows_upstream_gradient_out(target):
     problem = make_problem(with_degrees([0, 40], target.device), 2, 8)
     leaves = [t.requires_grad_() for t in problem.tensors.values()]

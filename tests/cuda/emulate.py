@@ -35,7 +35,8 @@ TESTS = [
 ]
 # The folder of the build, in the processes that this script starts.
 BUILD = os.environ.get("FASTGAT_CUDA_EMULATOR")
-STREAM = 0x57  # emulator::kStream
+# The one stream on which the emulator accepts launches: `emulator::kStream` in its C++.
+STREAM = 0x57
 
 
 def build(folder, *cmake_options, sanitize=True):

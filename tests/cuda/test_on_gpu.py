@@ -69,9 +69,8 @@ def keep_stream_busy():
 @pytest.mark.parametrize("width", [8, 7])
 def test_a_prepared_graph_never_syncs(backend, score, options, width):
     step(problem_on("cuda", width, score=score, dropout=0.5, **options))  # compiles and loads the kernels
-    problem = problem_on(
-        "cuda", width, score=score, dropout=0.5, **options
-    )  # a graph's first call counts too
+    # The graph is a new one, because its first call must not wait either.
+    problem = problem_on("cuda", width, score=score, dropout=0.5, **options)
     with syncs_are("error"):
         step(problem)
 

@@ -45,7 +45,8 @@ def assert_same_as_one_process(module, graph, shard, batch=(), **per_edge):
 
     own = x.detach()[..., shard.nodes, :].requires_grad_()
     out = part(own, shard, **{name: term[shard.edge_ids] for name, term in per_edge.items()})
-    size = dist.get_world_size()  # DDP averages
+    # DDP averages the parameters' gradients over the ranks, and this factor makes that their sum.
+    size = dist.get_world_size()
     out.backward(upstream[..., shard.nodes, :] * size)
     assert_close(out, expected[..., shard.nodes, :], **EXACT)
     assert_close(own.grad / size, x.grad[..., shard.nodes, :], **EXACT)

@@ -28,7 +28,7 @@ def export_for_every_size(subject, form, **options):
         sizes = torch.export.AdditionalInputs()
         sizes.add(inputs)
         sizes.add(larger)
-    else:  # torch 2.7
+    else:  # torch 2.7 has no AdditionalInputs
         sizes = torch.export.ShapesCollection()
         for a, b in zip(tree_leaves(inputs), tree_leaves(larger), strict=True):
             if a is not None:

@@ -133,7 +133,8 @@ def test_workers_change_no_batch_and_no_later_draw(workers, context, persistent)
 @pytest.mark.filterwarnings("ignore:.*use of fork")
 def test_sample_serves_as_a_collate_function():
     graph = random_graph(20, 90)
-    sample = pickle.loads(pickle.dumps(NeighborLoader(graph, [-1, -1]).sample))  # as spawning does
+    # A spawned worker gets its collate function through a pickle.
+    sample = pickle.loads(pickle.dumps(NeighborLoader(graph, [-1, -1]).sample))
     batches = DataLoader(
         torch.arange(20), 8, collate_fn=sample, num_workers=1, multiprocessing_context="fork"
     )

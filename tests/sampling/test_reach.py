@@ -128,4 +128,5 @@ def test_top_k_keeps_the_most_visited_with_their_shares():
 def test_top_k_favours_no_ids_in_a_tie():
     clique = Graph.from_adjacency(1 - torch.eye(300))
     sources = walk_diffusion(clique, 1, 5, top_k=1)[0].edge_index[0]
-    assert abs(sources.float().mean() - 149.5) < 25  # five deviations
+    # If ties favour no node, the mean of 300 ids is 149.5 with a standard deviation of 5.
+    assert abs(sources.float().mean() - 149.5) < 25

@@ -9,7 +9,8 @@ from triton.runtime import interpreter
 
 
 def speed_up():
-    if not triton.__version__.startswith("3.6."):  # these are its internals
+    # What follows patches the interpreter's internals, which another version may arrange otherwise.
+    if not triton.__version__.startswith("3.6."):
         return
 
     # It patches the whole language again for each call of a device function, after the launch has done so.

@@ -151,7 +151,8 @@ def test_only_hubs_cost_launches_and_scratch(degrees, min_edges, monkeypatch):
     launches = launches_of(make_problem(graph, 8, 32))
     assert [launch.name for launch in launches] == (SPARSE if degrees else DENSE)
     chunks = graph._structure.by_dst.num_chunks
-    assert sizes == [chunks * 8 * (32 + 2), 400 * 8 + chunks * 8 * (32 + 2)]  # backward also keeps delta
+    # Each pass keeps a partial result for each chunk, and backward also a delta for each target and head.
+    assert sizes == [chunks * 8 * (32 + 2), 400 * 8 + chunks * 8 * (32 + 2)]
 
 
 # Between them, these take every branch that a constant decides.

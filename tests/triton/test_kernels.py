@@ -90,7 +90,8 @@ def test_aggregating_more_features_than_a_program_holds(target, reduce):
 
 def test_the_first_largest_wins_across_a_hubs_chunks(target):
     chunk = plan.chunk_length()
-    degree = 9 * chunk + 5  # merging takes two steps
+    # A step of the merge takes at most eight chunks, so nine need a second one.
+    degree = 9 * chunk + 5
     sources = torch.arange(degree, device=target.device)
     graph = Graph.from_edge_index(torch.stack([sources, sources * 0]), (degree, 1))
     value = torch.zeros(degree, 3, device=target.device)
@@ -170,7 +171,8 @@ def test_tiles_keep_more_of_a_weight_than_one_half_holds(target, dtype):
     assert out.item() == pytest.approx(expected.item(), rel=2 * torch.finfo(dtype).eps)
 
 
-@pytest.mark.filterwarnings("ignore:invalid value:RuntimeWarning")  # from the interpreter's NumPy
+# Triton's interpreter computes with NumPy, which warns of the NaN that this test makes.
+@pytest.mark.filterwarnings("ignore:invalid value:RuntimeWarning")
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 def test_tiles_pass_on_an_infinite_half(target, dtype):
     (out,) = one_target(target.device, dtype, torch.zeros(2), torch.tensor([torch.inf, 1]))()

@@ -140,7 +140,8 @@ def test_pooling_by_ptr_and_of_everything():
     assert_same_call(*layers, x)
     ptr = torch.tensor([0, 2, 2, 9])
     assert_close(layers[1](x, ptr=ptr), layers[0](x, torch.repeat_interleave(ptr.diff())), **EXACT)
-    if VERSION >= (2, 6):  # before, PyG refuses a batch
+    # Earlier versions of PyG refuse a batch.
+    if VERSION >= (2, 6):
         assert_same_call(*layers, leaf(2, 9, 5), torch.randint(3, (9,)), fused=False)
     with pytest.raises(ValueError, match="invalid 'dim_size'"):
         layers[1](x, torch.arange(9), dim_size=3)
