@@ -1,4 +1,4 @@
-"""What the examples share that train a stock model and its accelerated copy side by side."""
+"""Trains a stock model and its accelerated copy side by side, for hetero_papers.py and molecules.py."""
 
 import argparse
 import copy

@@ -60,7 +60,7 @@ class Forecaster(nn.Module):
         return self.head(hidden.transpose(1, 2).flatten(2)).squeeze(-1)
 
 
-def error(adj: Tensor, visible: Tensor, steps: int, held_out: Sequence[Tensor]) -> float:
+def train_and_test(adj: Tensor, visible: Tensor, steps: int, held_out: Sequence[Tensor]) -> float:
     """Train a model that may attend only where `visible`, and return its root mean square error."""
     model = Forecaster()
     optimizer = torch.optim.Adam(model.parameters(), RATE)
@@ -88,15 +88,15 @@ def main(arguments: Sequence[str] | None = None) -> None:
     torch.manual_seed(options.seed)
     try:
         adj, name = road_network(options.graph)
-    except (OSError, ValueError) as problem:
-        parser.error(str(problem))
+    except (OSError, ValueError) as error:
+        parser.error(str(error))
     held_out = simulate(adj, 4 * BATCH)
     print(f"SYNTHETIC signals on {name}: {len(adj)} nodes, {int(adj.sum())} edges. Held-out RMSE:")
     for label, visible in (
         ("each sensor alone", torch.eye(len(adj), dtype=torch.bool)),
         ("with attention", adj),
     ):
-        print(f"  {label:18} {error(adj, visible, options.steps, held_out):.3f}")
+        print(f"  {label:18} {train_and_test(adj, visible, options.steps, held_out):.3f}")
 
 
 if __name__ == "__main__":

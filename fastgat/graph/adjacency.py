@@ -72,7 +72,7 @@ def sparse_edges(adj: Any, positive: bool, additive: bool, loops_last: bool) -> 
 
 
 def _row_order(edge_index: Tensor, columns: int) -> tuple[Tensor | None, bool]:
-    """What sorts the entries row by row, unless they are sorted, and whether any of them repeat."""
+    """The order that sorts the entries row by row, or None if they are sorted, and whether any repeat."""
     place = edge_index[1] * columns + edge_index[0]
     if (place[1:] > place[:-1]).all():
         return None, False
@@ -100,7 +100,7 @@ def _torch_entries(adj: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def _scipy_entries(adj: Any) -> tuple[Tensor, Tensor, Tensor]:
-    """Likewise. Every format but DIA converts to COO entry by entry."""
+    """As `_torch_entries`, for SciPy. Every format but DIA converts to COO entry by entry."""
     if adj.format != "dia":
         return _coo_tensors(adj.tocoo(copy=True))
     column = np.broadcast_to(np.arange(adj.data.shape[1]), adj.data.shape)

@@ -67,6 +67,7 @@ def build_graph(
         )
     if max(num_src, num_dst) > MAX_COUNT:
         raise ValueError(f"num_nodes must be between 0 and {MAX_COUNT:,}, got {(num_src, num_dst)}")
+    # `Structure.tensors` gives the layout: six arrays of rows, then two plans, then `origin`.
     tensors = _build(tensor, num_src, num_dst, self_loops, cached, source).tensors()
     # The number of results was recorded, and the program may since have moved to another device.
     plans = tensors[6:8] if len(tensors) >= 8 else [tensors[0].new_empty((0, 4)) for _ in range(2 * planned)]

@@ -38,12 +38,12 @@ class Graph:
     """
 
     _structure: Structure | Mask  # a Mask exactly if `is_dense`
-    _given: Tensor  # [edges of the input, 0]; empty on a dense graph
+    _given: Tensor  # [edges of the input, 0], a shape that holds their count; empty on a dense graph
     _looped: bool  # whether loops were replaced, so that replacing them again would change nothing
     is_dense: bool
     targets_are_sources: bool
     _has_repeats: bool = False  # whether edges are sums of a matrix's entries
-    _lookalike: Lookalike | None = None
+    _lookalike: Lookalike | None = None  # how to recognise a matrix's values in the wrong order
     _seal: Tensor | None = None  # None until a graph is handed to a user
 
     def __post_init__(self) -> None:
@@ -201,7 +201,7 @@ class Graph:
 
 
 def _from_version_1(state: dict[str, Any]) -> dict[str, Any]:
-    """It did not say whether the targets are sources. They are in all that may be a loader's block."""
+    """Format 1 lacks `targets_are_sources`. It is set for every graph that may have been a loader's block."""
     num_src, num_dst = state["num_nodes"]
     may_be_block = state.get("edge_ids") is not None and num_src > num_dst
     targets_are_sources = num_src == num_dst or state["self_loops"] or may_be_block
@@ -226,6 +226,7 @@ def finished(graph: Graph, targets_are_sources: bool) -> Graph:
 
 
 def _with_origin(graph: Graph, origin: Tensor | None, num_given: int) -> Graph:
+    """The graph whose `edge_ids` are `origin`, as positions among `num_given` entries."""
     structure = graph._rows()._replace(origin=origin)
     return replace(graph, _structure=structure, _given=graph._given.new_empty((num_given, 0)))
 
@@ -236,7 +237,8 @@ def structure_of(tensors: list[Tensor], has_empty_rows: bool = True) -> Structur
 
 
 def mask_graph(mask: Mask, has_loops: bool = False) -> Graph:
-    return Graph(mask, mask.sources.new_empty(0), has_loops, True, _is_square(mask.num_src, mask.num_dst))
+    is_square = _is_square(mask.num_src, mask.num_dst)
+    return Graph(mask, mask.sources.new_empty(0), has_loops, is_dense=True, targets_are_sources=is_square)
 
 
 def edge_graph(
@@ -248,6 +250,7 @@ def edge_graph(
     name: str = "edge_index",
     source: Tensor | None = None,
 ) -> Graph:
+    """The graph of an edge list, not yet `finished`. If cached, it is kept as `build` says."""
     if not isinstance(edge_index, Tensor) or edge_index.dtype not in (torch.int32, torch.int64):
         raise TypeError(f"{name} must be an int32 or int64 tensor [2, E], got {describe(edge_index)}")
     if edge_index.layout != torch.strided or edge_index.dim() != 2 or edge_index.shape[0] != 2:
@@ -258,10 +261,11 @@ def edge_graph(
     counts = node_counts(num_nodes)
     structure = build(edge_index, *counts, self_loops=self_loops, cached=cached, source=source)
     given = edge_index.new_empty((edge_index.shape[1], 0), dtype=torch.int32)
-    return Graph(structure, given, self_loops, False, _is_square(*counts))
+    return Graph(structure, given, self_loops, is_dense=False, targets_are_sources=_is_square(*counts))
 
 
 def matrix_graph(adj: Any, *, self_loops: bool, positive: bool, additive: bool, cached: bool) -> Graph:
+    """The graph of a checked adjacency, not yet `finished`. `pack` explains `positive` and `additive`."""
     num_src, num_dst = node_counts((adj.shape[-1], adj.shape[-2]))
     self_loops = bool(self_loops)
     if isinstance(adj, Tensor) and adj.layout == torch.strided:

@@ -72,7 +72,7 @@ def _derived(
 
     structure = cache.lookup(tensors, (options, num_src, num_dst), build)
     given = structure.by_dst.ptr.new_empty((structure.num_edges, 0))
-    return Graph(structure, given, False, False, False)
+    return Graph(structure, given, _looped=False, is_dense=False, targets_are_sources=False)
 
 
 def _is_recorded(*tensors: Tensor) -> bool:
@@ -80,7 +80,10 @@ def _is_recorded(*tensors: Tensor) -> bool:
 
 
 def _checked(edge_index: Tensor, num_src: int, num_dst: int) -> tuple[Tensor, Tensor]:
-    """Moved, a bad id could land in another set. A recorded program gets one that building will refuse."""
+    """The sources and targets, checked before they are moved, where a bad id could land in another set.
+
+    A recorded program cannot raise here. It replaces a bad id with one that building the graph will refuse.
+    """
     src, dst = edge_index[0].long(), edge_index[1].long()
     is_bad = (src < 0) | (src >= num_src) | (dst < 0) | (dst >= num_dst)
     if _is_recorded(edge_index):

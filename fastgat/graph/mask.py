@@ -29,7 +29,7 @@ class Mask(Record):
     """
 
     bits: Tensor  # int32 [..., N_dst, words], contiguous
-    sources: Tensor  # [N_src, 0]
+    sources: Tensor  # [N_src, 0], a shape that holds the count, so that compiled code can vary it
     has_empty_rows: bool  # False only if every target is known to have a source
     found: _Found | None
 
@@ -115,6 +115,7 @@ class Mask(Record):
     def in_degree(self) -> Tensor:
         if self.is_all_pairs:
             return self.bits.new_full(self.bits.shape[:-1], self.num_src, dtype=torch.int64)
+        # Counts the set bits of each word, by adding neighbouring fields of 1, 2, 4, 8 and 16 bits.
         count = self.bits
         for width, lows in ((1, 0x55555555), (2, 0x33333333), (4, 0x0F0F0F0F), (8, 0x00FF00FF), (16, 0xFFFF)):
             count = (count & lows) + ((count >> width) & lows)
@@ -191,6 +192,7 @@ class Mask(Record):
 
 
 def _is_readable(bits: Tensor) -> bool:
+    """Whether the compiled CPU module can read these bits now."""
     return bits.is_cpu and cpu_module is not None and not is_traced(bits) and not is_transformed()
 
 

@@ -39,6 +39,7 @@ def pack(adj: Tensor, positive: bool, additive: bool = False, loops: bool = Fals
 
 
 def with_diagonal(bits: Tensor, num_src: int) -> Tensor:
+    """A copy in which every target also attends to the source of its own number."""
     node = torch.arange(min(num_src, bits.shape[-2]), device=bits.device)
     words = bits.flatten(-2)
     index, bit = node * bits.shape[-1] + (node >> 5), (torch.ones_like(node) << (node & 31)).int()
@@ -66,7 +67,10 @@ def _pack(adj: Tensor, positive: bool, additive: bool, loops: bool) -> Tensor:
 
 
 def _allowed_if_additive(adj: Tensor, non_zero: Tensor) -> Tensor:
-    """All samples are read alike, so one that blocks nothing allows all. No GPU is waited for."""
+    """The bits of the allowed pairs if `adj` is an additive mask, and otherwise `non_zero`.
+
+    All samples are read alike, so one that blocks nothing allows all. The choice does not wait for a GPU.
+    """
     if adj.is_cpu and adj.amin() > BLOCKED:
         return non_zero
     blocked = _pack_where(adj, lambda part: part <= BLOCKED)

@@ -27,13 +27,15 @@ DEVICES = {"cuda"}
 MIN_EDGES = 8192
 # From here on a pass outlasts chunks of twice the length, which need a third of the scratch.
 MANY_EDGES = 1 << 19
+# FASTGAT_CUDA_CHUNK's default, for Triton where the CUDA module was not built.
+_DEFAULT_CHUNK = 64
 
 
 @functools.cache
 def chunk_length() -> int:
     """The fewest edges in a chunk. Longer chunks hold up a block, and shorter ones need more scratch."""
     module, _ = load_extension("_cuda")
-    return module.options["chunk"] if module else 64
+    return module.options["chunk"] if module else _DEFAULT_CHUNK
 
 
 def count_parts(degree: Tensor, num_edges: int | Tensor) -> Tensor:

@@ -14,7 +14,8 @@ from fastgat.sampling.checks import check_weight_values
 
 # Up to 2**31 weights below this have a finite sum.
 _LARGEST_WEIGHT = 2.0**990
-_SMALLEST_WEIGHT = 5e-324
+# Where one is larger, all are multiplied by this, and those that would vanish become the smallest float64.
+_SHRINK, _SMALLEST_WEIGHT = 2.0**-34, 5e-324
 
 
 class Table(NamedTuple):
@@ -72,7 +73,8 @@ def new_graph(
 
 
 def sampled_graph(structure: Structure, given: int, targets_are_sources: bool) -> Graph:
-    graph = Graph(structure, structure.by_dst.ptr.new_empty((given, 0)), False, False, targets_are_sources)
+    count = structure.by_dst.ptr.new_empty((given, 0))
+    graph = Graph(structure, count, _looped=False, is_dense=False, targets_are_sources=targets_are_sources)
     return finished(graph, targets_are_sources)
 
 
@@ -81,6 +83,7 @@ def _equal(a: Tensor, b: Tensor | None) -> bool:
 
 
 def _transpose(rows: Rows, columns: int) -> tuple[Rows, bool]:
+    """The same edges sorted by their other end, and whether one of the given rows is empty."""
     result = Rows(new_ids(columns + 1), new_ids(len(rows.edge)), new_ids(len(rows.edge)))
     return result, cpu_module.transpose(Table(*rows[:3]), *result[:3])
 
@@ -116,7 +119,7 @@ def _drop_zeros(rows: Rows, weight: Tensor) -> tuple[Rows, Tensor]:
     if not kept.all():
         rows, weight = _select(rows, kept), weight[kept]
     if len(weight) and weight.max() > _LARGEST_WEIGHT:
-        weight = (weight * 2.0**-34).clamp(min=_SMALLEST_WEIGHT)
+        weight = (weight * _SHRINK).clamp(min=_SMALLEST_WEIGHT)
     return rows, weight
 
 

@@ -13,7 +13,7 @@ from fastgat.sampling.neighbors import Batch, BlockSampler
 from fastgat.sampling.tables import sampled_graph
 
 Task = tuple[np.ndarray, int]  # int32 node ids, and a seed
-_Packed = tuple[Tensor, list[int], list[bool]]
+_Packed = tuple[Tensor, list[int], list[bool]]  # all arrays joined, their sizes, and each `has_empty_rows`
 
 
 class Workers:
@@ -69,5 +69,5 @@ def _unpack(packed: _Packed, num_edges: int) -> Batch:
     each, blocks = len(parts) // len(has_empty_rows), []
     for layer, flag in enumerate(has_empty_rows):
         structure = Structure.of(parts[layer * each : (layer + 1) * each], flag)
-        blocks.append(sampled_graph(structure, num_edges, True))
+        blocks.append(sampled_graph(structure, num_edges, targets_are_sources=True))
     return Batch(nodes.long(), nodes[: blocks[-1].num_dst].long(), blocks)

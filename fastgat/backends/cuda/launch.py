@@ -14,6 +14,7 @@ from fastgat.backends.saved_sums import with_saved_sums
 
 # A thread moves features in packs of this many bytes, which must be aligned.
 PACK_BYTES = 16
+# Threads in a warp. Sums are saved only for a head that fits in one, at a pack for each thread.
 WARP = 32
 
 module, not_loaded = load_extension("_cuda")

@@ -160,11 +160,15 @@ class _Sides:
         self.c = tops.sub_(self.largest).exp_()
 
     def top_dominates(self) -> Tensor:
-        """[G]: whether the highest source outweighs all others. Integers add up alike in any order."""
+        """[G]: whether the highest source outweighs all others together.
+
+        Its u is 1, so that is where all u add up to less than 2. They are added as integers in units of
+        2^-24, whose sum is the same in any order.
+        """
         return (self.u[:, 1] * 2**24).long().sum(-1) < 2**25
 
     def _sort(self, t: Tensor, s: Tensor) -> None:
-        """One stable sort of t and -s together. A tie puts the source first, so z = 0 is below."""
+        """One stable sort of t and -s together. A tie puts the source first, so s + t = 0 is below."""
         num_src, num_dst = t.shape[-1], s.shape[-1]
         merged = _stable_order(torch.cat([t, -s], -1))
         is_src = merged < num_src

@@ -64,6 +64,7 @@ def if_chosen(
     piece: tl.tensor,
     shape: Shape,
 ) -> tl.tensor:
+    """For the gradient of a maximum: the block where this edge won its neighbour's feature, and else 0."""
     if chosen is not None:
         record = tile.sample * numbers.num_src + step.neighbor
         column = columns(piece, shape.width_block, shape)

@@ -25,12 +25,7 @@ from fastgat.backends.triton.edges import (
     value_piece,
     weighted,
 )
-from fastgat.backends.triton.formulas import (
-    divided,
-    move_pivot,
-    score_gradient,
-    softmax_of,
-)
+from fastgat.backends.triton.formulas import divided, move_pivot, score_gradient, softmax_of
 from fastgat.backends.triton.rows import (
     Tile,
     chunks_at,

@@ -67,6 +67,7 @@ def rule_of(problem: Problem, numbers: Numbers, tile: Tile, shape: Shape, dtype:
 def edges_at(
     problem: Problem, numbers: Numbers, tile: Tile, done: tl.tensor, shape: Shape, by_src: tl.constexpr
 ) -> Edges:
+    """The next step's edges, after `done` of each row. With `by_src`, the tile's rows are the sources."""
     slot, mask = slots(tile, done, shape)
     other = tl.load(problem.neighbor + slot, mask, 0).to(tl.int64)
     if by_src:

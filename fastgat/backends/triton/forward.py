@@ -22,21 +22,8 @@ from fastgat.backends.triton.edges import (
     src_and_value,
     weighted,
 )
-from fastgat.backends.triton.formulas import (
-    inverse_of,
-    raise_max,
-    shift_of,
-    softmax_of,
-)
-from fastgat.backends.triton.rows import (
-    Tile,
-    chunks_at,
-    columns,
-    over_edges,
-    read,
-    read_heads,
-    write,
-)
+from fastgat.backends.triton.formulas import inverse_of, raise_max, shift_of, softmax_of
+from fastgat.backends.triton.rows import Tile, chunks_at, columns, over_edges, read, read_heads, write
 from fastgat.backends.triton.saved_sums import save_sums
 
 

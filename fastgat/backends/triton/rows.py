@@ -106,6 +106,7 @@ def within(mask: tl.tensor, tile: Tile, column: tl.tensor, width: tl.constexpr, 
 
 @triton.jit
 def widen(block: tl.tensor) -> tl.tensor:
+    """The block in the dtype in which it is summed."""
     if block.dtype != tl.float64:
         block = block.to(tl.float32)
     return block
@@ -158,6 +159,7 @@ def read(
 
 @triton.jit
 def read_heads(data: tl.tensor, record: tl.tensor, mask: tl.tensor, tile: Tile, shape: Shape) -> tl.tensor:
+    """As `read`, for [records, H], which every piece reads."""
     if shape.heads % shape.head_block != 0:
         mask = mask & (tile.head < shape.heads)
     return tl.load(data + record * shape.heads + tile.head, mask, 0.0)

@@ -20,7 +20,7 @@ class Tiles(NamedTuple):
     # Rows of a program all wait for the longest, and a step's unused edges cost instructions.
     max_rows: int = 8
     max_edges: int = 8
-    # A thread's limit. Fewer lets more warps run at once, but spills. Given none, ptxas picks a low one.
+    # A thread's register limit. Fewer lets more warps run at once, but spills. Unset, ptxas picks a low one.
     registers: int = 255
 
     # A dense tile has this many targets, and the 32 sources of one word of the mask.
@@ -31,6 +31,7 @@ class Tiles(NamedTuple):
     dense_depth: int = 16
     # Columns that a program sums. A wider head is cut into pieces, each of which computes the scores again.
     dense_columns: int = 64
+    # As `registers`, for a thread of a dense tile.
     dense_registers: int = 255
     # Halves without edge terms need fewer. At 128, two programs of 8 warps share a multiprocessor.
     dense_half_registers: int = 128

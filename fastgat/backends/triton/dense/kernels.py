@@ -218,6 +218,7 @@ def terms(
     tensors: Terms,
     shape: Shape,
 ) -> None:
+    """Adds one sample's and head's share to the gradients of the edge terms."""
     dot = dots(problem, tensors.d_out, tensors.d_attention, pairs, place, shape, False)
     dot = dropped(dot, problem, rule, pairs)
     delta = read(tensors.delta, place.sample * numbers.num_dst + pairs.dst, pairs.dst_mask, place, shape)

@@ -58,11 +58,13 @@ class Pairs(NamedTuple):
 
 @triton.jit
 def nodes(block: tl.tensor, side: tl.constexpr, axis: tl.constexpr) -> tl.tensor:
+    """The ids of a block's `side` nodes, laid along that axis of a tile."""
     return tl.expand_dims(block.to(tl.int64) * side + tl.arange(0, side), 1 - axis)
 
 
 @triton.jit
 def at(view: View, index: tl.tensor, place: Place) -> tl.tensor:
+    """The address of view[sample, index, head]."""
     return row_at(view, index, place) + place.head * view.head_stride
 
 
@@ -120,7 +122,7 @@ def operands_at(problem: Problem, pairs: Pairs, channel: tl.tensor) -> Operands:
 
 @triton.jit
 def scores(problem: Problem, rule: Rule, pairs: Pairs, place: Place, shape: Shape) -> tl.tensor:
-    """-inf where there is no edge. Channels are added one by one, so that every pass gets the same bits."""
+    """The scores, and -inf off the edges. Channels are added one by one, so all passes get the same bits."""
     if shape.score.has_channels:
         score = tl.full(pairs.mask.shape, 0, rule.keep_scale.dtype)
         for channel in range(shape.channels):
