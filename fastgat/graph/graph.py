@@ -26,15 +26,24 @@ class Graph:
 
     Make one with `from_edge_index` or `from_adjacency`. It owns its data: editing the input afterwards
     changes nothing. Sizes are read from the shapes of tensors, so compiled code can treat them as dynamic.
+
+    It takes 16 bytes an edge, or 20 with `self_loops`, and 8 a node; a dense one takes a bit for each pair.
+    A pickle holds the edges or bits, the sizes and a format version, and loading sorts the edges again.
+    A newer format is refused. `tree_map` may move a graph, but casting its tensors raises.
+
+    Attributes:
+        is_dense: whether it was made from a dense adjacency.
+        targets_are_sources: whether target i is known to be source i. That holds with one node count, and in
+            a loader's blocks and in shards. A matrix that is merely square does not count.
     """
 
     _structure: Structure | Mask  # a Mask exactly if `is_dense`
-    _given: Tensor  # [edges of the input, 0]; empty on a dense graph
+    _given: Tensor  # [edges of the input, 0], a shape that holds their count; empty on a dense graph
     _looped: bool  # whether loops were replaced, so that replacing them again would change nothing
     is_dense: bool
-    targets_are_sources: bool  # whether target i is source i, as it is not between two kinds of node
+    targets_are_sources: bool
     _has_repeats: bool = False  # whether edges are sums of a matrix's entries
-    _lookalike: Lookalike | None = None
+    _lookalike: Lookalike | None = None  # how to recognise a matrix's values in the wrong order
     _seal: Tensor | None = None  # None until a graph is handed to a user
 
     def __post_init__(self) -> None:
@@ -61,6 +70,11 @@ class Graph:
 
         `adj` is torch.sparse, SciPy, or a dense tensor, whose leading dimensions give each sample a mask.
         In an additive mask, of 0 and -inf or a value like it, i attends to j where the entry is 0.
+        One that also holds biases is refused, or on a GPU gives only its pattern. A dense float `adj` of
+        zeros alone has no edges, and warns on the CPU.
+
+        A dense adjacency's edges go row by row. A sparse one's go as they are stored, so its own values serve
+        as per-edge inputs, unless it stores zeros or repeats entries, or `self_loops` is set.
         """
         check_adjacency(adj, "adj")
         graph = matrix_graph(adj, self_loops=self_loops, positive=False, additive=True, cached=False)
@@ -88,6 +102,7 @@ class Graph:
 
     @property
     def batch_shape(self) -> torch.Size:
+        """The leading dimensions of a dense adjacency that has a mask for each sample."""
         return self._structure.batch_shape
 
     @property
@@ -186,7 +201,7 @@ class Graph:
 
 
 def _from_version_1(state: dict[str, Any]) -> dict[str, Any]:
-    """It did not say whether the targets are sources. They are in all that may be a loader's block."""
+    """Format 1 lacks `targets_are_sources`. It is set for every graph that may have been a loader's block."""
     num_src, num_dst = state["num_nodes"]
     may_be_block = state.get("edge_ids") is not None and num_src > num_dst
     targets_are_sources = num_src == num_dst or state["self_loops"] or may_be_block
@@ -211,6 +226,7 @@ def finished(graph: Graph, targets_are_sources: bool) -> Graph:
 
 
 def _with_origin(graph: Graph, origin: Tensor | None, num_given: int) -> Graph:
+    """The graph whose `edge_ids` are `origin`, as positions among `num_given` entries."""
     structure = graph._rows()._replace(origin=origin)
     return replace(graph, _structure=structure, _given=graph._given.new_empty((num_given, 0)))
 
@@ -221,7 +237,8 @@ def structure_of(tensors: list[Tensor], has_empty_rows: bool = True) -> Structur
 
 
 def mask_graph(mask: Mask, has_loops: bool = False) -> Graph:
-    return Graph(mask, mask.sources.new_empty(0), has_loops, True, _is_square(mask.num_src, mask.num_dst))
+    is_square = _is_square(mask.num_src, mask.num_dst)
+    return Graph(mask, mask.sources.new_empty(0), has_loops, is_dense=True, targets_are_sources=is_square)
 
 
 def edge_graph(
@@ -233,6 +250,7 @@ def edge_graph(
     name: str = "edge_index",
     source: Tensor | None = None,
 ) -> Graph:
+    """The graph of an edge list, not yet `finished`. If cached, it is kept as `build` says."""
     if not isinstance(edge_index, Tensor) or edge_index.dtype not in (torch.int32, torch.int64):
         raise TypeError(f"{name} must be an int32 or int64 tensor [2, E], got {describe(edge_index)}")
     if edge_index.layout != torch.strided or edge_index.dim() != 2 or edge_index.shape[0] != 2:
@@ -243,10 +261,11 @@ def edge_graph(
     counts = node_counts(num_nodes)
     structure = build(edge_index, *counts, self_loops=self_loops, cached=cached, source=source)
     given = edge_index.new_empty((edge_index.shape[1], 0), dtype=torch.int32)
-    return Graph(structure, given, self_loops, False, _is_square(*counts))
+    return Graph(structure, given, self_loops, is_dense=False, targets_are_sources=_is_square(*counts))
 
 
 def matrix_graph(adj: Any, *, self_loops: bool, positive: bool, additive: bool, cached: bool) -> Graph:
+    """The graph of a checked adjacency, not yet `finished`. `pack` explains `positive` and `additive`."""
     num_src, num_dst = node_counts((adj.shape[-1], adj.shape[-2]))
     self_loops = bool(self_loops)
     if isinstance(adj, Tensor) and adj.layout == torch.strided:
