@@ -1,144 +1,145 @@
-"""Read a text file with an edge on each line."""
+"""Read a text with an edge on each line."""
 
 import re
-import warnings
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 
+from fastgat.data.edge_columns import find_columns, find_header, may_be_two_kinds
 from fastgat.data.graph_data import GraphData
-from fastgat.data.tables import Table, column_key, is_number, require
+from fastgat.data.options import Options, option
+from fastgat.data.tables import TITLE, Table, listed, locate
+from fastgat.data.text import (
+    SPREADSHEET_ERROR,
+    is_gap,
+    is_missing,
+    is_number,
+    kept_ids,
+    naming,
+    require,
+    whole_number,
+)
 from fastgat.graph import Graph
 
-# Column names, as `column_key` leaves them. The short ones could be nodes, except above numbers.
-_PAIRS = (
-    *(("source", "target"), ("src", "dst"), ("from", "to"), ("origin", "destination"), ("start", "end")),
-    *(("sender", "receiver"), ("citing", "cited"), ("head", "tail"), ("src", "dest"), ("src", "tgt")),
-)
-_SHORT_PAIRS = (("u", "v"), ("1", "2"), ("a", "b"))
-_SOURCES, _TARGETS = (set(names) for names in zip(*_PAIRS, *_SHORT_PAIRS, strict=True))
-_WEIGHTS = ({"weight", "weights"}, {"w", "value"})
-_MISSING = ("na", "n/a", "#n/a", "nan", "null", "none", "-", "?")
-# The rows that are looked at to tell a header from an edge.
-_SAMPLE = 1000
-# Where more than this share of the ids are numbers, a word among them is a footer or a slip.
-_MOSTLY = 0.9
-_ADVICE = "add a header that names the columns source, target and, if there is one, weight"
+_KONECT = re.compile(r"%\s*(sym|asym|bip)\b")
+# NetworkX ends each line with a dict of the edge's attributes.
+_DICT = re.compile(r"[ \t,;|]\{(?:'.*)?\}[ \t]*$", re.MULTILINE)
+_DICT_WEIGHT = re.compile(r"[{ ]'weight': (?:np\.\w+\()?([^,)}]*)")
+# An error, or a long number of which a spreadsheet kept six digits.
+_is_spoilt = re.compile(rf"{SPREADSHEET_ERROR}|\d([.,]\d{{1,5}})?E\+[1-9]\d").fullmatch
+_is_joined = re.compile(r"\d+[\s;|]+\d[\d\s.;|]*").fullmatch
+# Where words are under this share of the ids, they are a footer or a slip.
+_RARE = 0.1
 
 
-def read_edge_list(path: Path) -> GraphData:
-    table = Table(path)
-    if sum(map(bool, table.first_row)) < 2:
-        raise _no_edge(table)
-    names, start = _header(table)
-    if not table.has_row(start):
-        raise ValueError("the file has a header and no edges")
-    frame = table.read(start)
-    while len(frame.columns) > 1 and frame.iloc[:, -1].eq("").all():  # a separator at the end of each row
-        frame = frame.iloc[:, :-1]
-    ends, weight = _columns(table, names, len(frame.columns))
-    ids = frame[ends].to_numpy()
-    if ids.dtype != np.int64:
-        ids = _other_ids(table, start, ends, named=names is not None)
-
-    codes, node_ids = require("pandas").factorize(ids.T.ravel(), sort=True)
-    node_ids = node_ids if ids.dtype == np.int64 else node_ids.astype(str)
-    is_range = ids.dtype == np.int64 and node_ids[0] == 0 and node_ids[-1] == len(node_ids) - 1
-    weights = None if weight is None else torch.from_numpy(table.numbers(start, frame[weight], "weight"))
-    return GraphData(
-        graph=Graph.from_edge_index(torch.from_numpy(codes).view(2, -1), len(node_ids)),
-        edge_weight=weights,
-        node_ids=None if is_range else node_ids,
-    )
-
-
-def _no_edge(table: Table) -> ValueError:
-    return ValueError(
-        f"line {table.line(0)}: expected two ids separated by spaces, a tab, ',', ';' or '|'; "
-        "if this line is a title or a note, start it with #"
-    )
-
-
-def _names_both_ends(names: list[str]) -> bool:
-    keys = {column_key(name) for name in names if not is_number(name)}
-    return bool(keys & _SOURCES and keys & _TARGETS)
-
-
-def _header(table: Table) -> tuple[list[str] | None, int]:
-    """The names of the columns, if the file has them, and the row of the first edge."""
-    first = table.first_row
-    if not any(map(is_number, first)):
-        keys = set(map(column_key, first))
-        if all(keys.intersection(side) for side in zip(*_PAIRS, strict=True)):
-            return first, 1
-        if table.has_row(1):
-            rest = table.read(1, nrows=_SAMPLE, dtype=str).to_numpy(str)
-            has_numbers = any(all(is_number(cell.strip()) for cell in column) for column in rest.T)
-            if has_numbers and not np.isin(list(filter(None, first)), rest).any():
-                return first, 1
-    # SNAP and `numpy.savetxt` put the names in the last comment.
-    names = table.split(table.last_comment.lstrip("#%"))
-    return (names if len(names) == len(first) and _names_both_ends(names) else None), 0
-
-
-def _columns(table: Table, names: list[str] | None, width: int) -> tuple[list[int], int | None]:
-    """The columns of the source and the target, and that of the weight."""
+def read_edge_list(text: str, options: Options) -> GraphData:
+    first = re.search(r"^[^#%\n].*", text, re.MULTILINE)
+    has_dicts = first and _DICT.search(first[0])
+    table = Table(_dicts_as_weights(text) if has_dicts else text)
     where = f"line {table.line(0)}"
-    if width < 2:
-        raise _no_edge(table)
-    if names is None:
-        if width > 3:
-            raise ValueError(f"{where}: cannot tell which of {width} columns hold the edges; {_ADVICE}")
-        return [0, 1], 2 if width == 3 else None
-    if len(names) < width:
-        raise ValueError(f"{where}: the header has {len(names)} field(s), but the rows have {width}")
+    if sum(map(bool, table.first_row)) < 2:
+        raise ValueError(f"{where}: expected two ids separated by spaces, a tab, ',', ';' or '|'; {TITLE}")
+    names, start = find_header(table, options)
+    table.load(names, start, "edges")
+    konect = _KONECT.match("".join(table.top_comments[:1]))
+    with naming(where):
+        attributes = [locate(table.names, c, "--edge-attr") for c in options.edge_attr or ()]
+        if options.columns is not None:
+            columns = [locate(table.names, c, option("columns")) for c in options.columns]
+        else:  # KONECT's fourth column is a time.
+            columns = find_columns(table.names[:3] if konect else table.names, attributes)
+    if len(set(columns)) < len(columns):
+        raise ValueError(f"{option('columns')} names a column twice: {options.columns}")
 
-    def find(keys: set[str]) -> int | None:
-        found = [index for index, name in enumerate(names) if column_key(name) in keys]
-        # `source_id` beside `source_name`, or `source` beside `start`: only the plainest name decides.
-        plain = [index for index in found if names[index].lower() in ("source", "target", "weight")]
-        if len(found := plain or found) > 1:
-            raise ValueError(f"{where}: {names[found[0]]!r} and {names[found[1]]!r} mean the same; {_ADVICE}")
-        if found and found[0] >= width:
-            raise ValueError(f"{where}: the column {names[found[0]]!r} is empty")
-        return found[0] if found else None
-
-    ends = [find(_SOURCES), find(_TARGETS)]
-    weight = next((column for keys in _WEIGHTS if (column := find(keys)) is not None), None)
-    others = [index for index, name in enumerate(names[:width]) if name and index not in (*ends, weight)]
-    if None in ends and len(others) != ends.count(None):
-        raise ValueError(f"{where}: cannot tell which of the columns {names} hold the edges; {_ADVICE}")
-    return [others.pop(0) if end is None else end for end in ends], weight
-
-
-def _other_ids(table: Table, start: int, ends: list[int], named: bool) -> np.ndarray:
-    """Ids `[E, 2]` that are not plain integers: whole numbers written as floats, or else names."""
-    pandas = require("pandas")
-    cells: Any = table.read(start, dtype=str)[ends].apply(lambda column: column.str.strip())
-    ids = cells.to_numpy(object)
-    cause = f"an id is missing, or line {table.line(0)} has another separator or is a title (start it with #)"
-    table.refuse(start, ids == "", ids, cause)
-    values = cells.apply(pandas.to_numeric, errors="coerce").to_numpy(np.float64, na_value=np.nan)
-    is_word = ~np.isfinite(values)
-    if not is_word.any():
-        if not named:
-            table.refuse(start, values % 1 != 0, ids, f"the id {{}} is a fraction; {_ADVICE}")
-        # float64 holds whole numbers exactly below 2^53.
-        return values.astype(np.int64) if ((values % 1 == 0) & (np.abs(values) < 2**53)).all() else ids
-
-    if is_word.mean() < 1 - _MOSTLY or all(word.lower() in _MISSING for word in ids[is_word]):
-        table.refuse(start, is_word, ids, "the id {} is not a number, as the others are")
-    joined = cells.apply(lambda column: column.str.fullmatch(r"\d+[\s;|]+\d[\d\s.;|]*"))
-    table.refuse(start, joined, ids, "the id {} is several numbers; use one separator, and '.' for decimals")
-    for comment in table.comments:
-        is_header = named and not start and comment == table.last_comment
-        if re.match(r".\w", comment) and len(table.split(comment)) == len(table.first_row) and not is_header:
+    ends = columns[:2]
+    bipartite = bool(konect and konect[1] == "bip") if options.bipartite is None else options.bipartite
+    sides = [_number_nodes(table, side, options) for side in ([ends[:1], ends[1:]] if bipartite else [ends])]
+    edges = np.concatenate([codes for codes, _ in sides]) if bipartite else sides[0][0]
+    src_ids, dst_ids = sides[0][1], sides[-1][1]
+    if options.header is None and not (names or konect or has_dicts):
+        _refuse_header_as_edge(table, columns, edges, bipartite)
+    if options.bipartite is None and names and not bipartite:
+        is_guess = src_ids.dtype.kind == "i" and options.columns is None and not options.tables
+        if may_be_two_kinds(names[ends[0]], names[ends[1]], is_guess) and np.isin(*edges).any():
             raise ValueError(
-                f"{comment!r} may be a comment or an edge; quote the name, or put a space after the mark"
+                f"{where}: the columns {listed([names[end] for end in ends])} share ids, but may hold "
+                f"two kinds of node; pass {option('bipartite')}"
             )
-    if not named and len(ids) > 2 and not any((ids[1:] == name).any() for name in ids[0]):
-        message = f"line {table.line(0)}, {table.first_row}, was read as an edge; if it is none, {_ADVICE}"
-        warnings.warn(message, stacklevel=4)
-    return ids
+
+    def numbers(columns: list[int], what: str) -> Any:
+        advice = f"correct it, or choose the columns with {option('columns')}"
+        return torch.from_numpy(table.numbers(columns, what, advice)) if columns else None
+
+    return GraphData(
+        graph=Graph.from_edge_index(torch.from_numpy(edges), (len(src_ids), len(dst_ids))),
+        edge_weight=numbers(columns[2:], "weight")[:, 0] if columns[2:] else None,
+        edge_attr=numbers(attributes, "attribute"),
+        node_ids=kept_ids(src_ids),
+        dst_ids=kept_ids(dst_ids) if bipartite else None,
+        bipartite=bipartite,
+    )
+
+
+def _dicts_as_weights(text: str) -> str:
+    """As in NetworkX, an edge without a weight has 1."""
+
+    def weight(found: re.Match[str]) -> str:
+        return found[0][0] + (value[1] if (value := _DICT_WEIGHT.search(found[0])) else "1")
+
+    return _DICT.sub(weight if _DICT_WEIGHT.search(text) else "", text)
+
+
+def _number_nodes(table: Table, columns: list[int], options: Options) -> tuple[np.ndarray, np.ndarray]:
+    """The nodes in these columns `[columns, E]`, and their sorted ids: whole numbers, or else names."""
+    factorize = require("pandas").factorize
+    if all(table.frame[column].dtype == np.int64 for column in columns):
+        codes, ids = factorize(np.concatenate([table.frame[column] for column in columns]), sort=True)
+        return codes.reshape(len(columns), -1), ids
+
+    # Only the distinct cells are looked at one by one.
+    codes, cells = factorize(np.concatenate([table.text(column) for column in columns]))
+    codes, ids = codes.reshape(len(columns), -1), np.array([cell.strip() for cell in cells], object)
+
+    def marked(test: Callable[[str], Any]) -> np.ndarray:
+        return np.fromiter(map(bool, map(test, ids)), bool, len(ids))
+
+    def refuse(wrong: np.ndarray, message: str) -> None:
+        if wrong.any():
+            table.refuse(wrong[codes.T], ids[codes.T], message)
+
+    refuse(ids == "", f"an id is missing, or line {table.line(0)} has another separator; {TITLE}")
+    refuse(marked(_is_spoilt), "the id {} is what a spreadsheet leaves of a lost value")
+    refuse(marked(lambda name: "\n" in name), "the id {} spans lines; is a quote left open?")
+    if not (is_word := ~marked(is_number)).any():
+        if not any(table.names) and options.columns is None:
+            refuse(
+                marked(lambda name: float(name) % 1), f"the id {{}} is a fraction; pass {option('columns')}"
+            )
+        if None not in (values := [whole_number(name) for name in ids]):
+            ids = np.array(values, np.int64)
+    else:
+        words = is_word[codes]
+        is_stray = words.mean() < _RARE or (words.any(0).sum() == 1 and words.shape[1] > 2)
+        # A table of nodes settles which ids there are.
+        if (is_stray and not options.tables) or all(is_missing(s) or is_gap(s) for s in ids[is_word]):
+            refuse(is_word, f"the id {{}} is not a number, as the others are; {TITLE}")
+        refuse(marked(_is_joined), "the id {} is several numbers; use one separator, and '.' for decimals")
+        if all(header := [table.names[column] for column in columns]) and len(columns) == 2:
+            repeats = (ids == header[0])[codes[0]] & (ids == header[1])[codes[1]]
+            table.refuse(repeats, repeats, "the header is here again; remove the line")
+        table.refuse_rows_like_comments("an edge")
+    order, ids = factorize(ids, sort=True)
+    return order[codes], ids
+
+
+def _refuse_header_as_edge(table: Table, columns: list[int], edges: np.ndarray, bipartite: bool) -> None:
+    """A first row is surely an edge if it has a number where the others do, or if its nodes come again."""
+    first = table.first_row
+    if any(is_number(first[c]) and table.frame[c].dtype.kind in "iuf" for c in range(len(table.names))):
+        return
+    later = edges[:, (edges != edges[:, :1]).any(0)]  # A header may be repeated, where files were joined.
+    if later.size and not (later == edges[:, :1] if bipartite else np.isin(later, edges[:, 0])).any():
+        cells = listed([first[column] for column in columns])
+        raise ValueError(f"line {table.line(0)}: {cells} may be a header or an edge; pass {option('header')}")

@@ -25,6 +25,9 @@ class GraphData:
         edge_attr: `[E, ...]`, in the same order.
         batch: In a collection of graphs, the graph that each node belongs to.
         node_ids: Each node's id in the file (integers or strings), where those are not 0..N-1.
+            In a bipartite graph, the ids of the sources.
+        dst_ids: In a bipartite graph, the ids of the targets likewise.
+        feature_names: The column that each feature came from, in a table of nodes. Empty if `x` is one-hot.
         class_names: The label that each value of `y` stands for, where the file names its classes.
         bipartite: The file says that sources and targets are different nodes, even if equally many.
         name: What to call the graph in a report.
@@ -40,6 +43,8 @@ class GraphData:
     edge_attr: Tensor | None = None
     batch: Tensor | None = None
     node_ids: np.ndarray | None = None
+    dst_ids: np.ndarray | None = None
+    feature_names: tuple[str, ...] | None = None
     class_names: tuple[str, ...] | None = None
     bipartite: bool = False
     name: str = "graph"
@@ -64,6 +69,12 @@ def with_reverse_edges(data: GraphData) -> GraphData:
         edge_weight=extended(data.edge_weight),
         edge_attr=extended(data.edge_attr),
     )
+
+
+def one_hot(columns: Tensor, width: int) -> Tensor:
+    """Sparse rows with a 1 in the given column, or with nothing where that is negative."""
+    rows = (columns >= 0).nonzero().flatten()
+    return csr_features(rows, columns[rows], torch.ones(len(rows)), (len(columns), width))
 
 
 def csr_features(rows: Tensor, columns: Tensor, values: Tensor, shape: tuple[int, int]) -> Tensor:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from fastgat.data.graph_data import GraphData, csr_features
-from fastgat.data.tables import is_number, read_text
+from fastgat.data.text import classes, is_number, naming, read_text
 from fastgat.graph import Graph
 
 # Only ids that survive the trip to int64 and back are numbers: "007" stays text.
@@ -30,25 +30,24 @@ def read_linqs(path: Path) -> GraphData:
         raise ValueError(f"{content}: the file is empty")
     ids, x, labels = _read_nodes(content, lines)
 
-    node_ids: np.ndarray | None = np.array(ids, np.int64 if all(map(_INTEGER.fullmatch, ids)) else str)
+    node_ids: np.ndarray | None = np.array(ids, np.int64 if all(map(_INTEGER.fullmatch, ids)) else object)
     if set(ids) == set(map(str, range(len(ids)))):  # Already 0..N-1, in some order: nodes keep their ids.
         order = np.argsort(np.array(ids, np.int64))
         ids, x, labels, node_ids = [ids[i] for i in order], x[order], [labels[i] for i in order], None
 
-    given = set(labels) - {""}
-    if not given:
+    if not any(labels):
         raise ValueError(
             f"{content}: the label column is empty; fill it, or remove the tab that ends each line"
         )
-    names = sorted(given, key=int if all(map(_INTEGER.fullmatch, given)) else str)
-    classes = {name: index for index, name in enumerate(names)}
+    with naming(content):
+        y, names = classes(labels)
     rows, columns = x.nonzero(as_tuple=True)
     return GraphData(
         graph=Graph.from_edge_index(_read_edges(cites, ids), len(ids)),
         x=csr_features(rows, columns, x[rows, columns], (x.shape[0], x.shape[1])),
-        y=torch.tensor([classes.get(label, -1) for label in labels]),
+        y=y,
         node_ids=node_ids,
-        class_names=tuple(names),
+        class_names=names,
         name=content.stem,
     )
 
@@ -91,10 +90,8 @@ def _find_pair(path: Path) -> tuple[Path, Path]:
 
 def _read_lines(path: Path) -> Lines:
     """The lines that are not blank, with their numbers."""
-    try:
+    with naming(path):
         text = read_text(path)
-    except ValueError as error:
-        raise ValueError(f"{path}: {error}") from None
     return [(number, line) for number, line in enumerate(text.split("\n"), start=1) if line.strip()]
 
 

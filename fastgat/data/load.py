@@ -1,87 +1,114 @@
 """Choose the reader for a path."""
 
-import contextlib
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from fastgat.data.edge_list import read_edge_list
 from fastgat.data.graph_data import GraphData, with_reverse_edges
 from fastgat.data.linqs import read_linqs, read_linqs_zip
-from fastgat.data.matrix import read_matrix_market
-from fastgat.data.nodes import with_node_table
+from fastgat.data.matrix import BANNER, read_matrix_market
+from fastgat.data.nodes import with_node_tables
 from fastgat.data.npz import read_npz
+from fastgat.data.options import Column, Options, PathLike, option
 from fastgat.data.pyg import family_of, read_dataset
-from fastgat.data.tables import OPENERS
+from fastgat.data.text import OPENERS, naming, read_text
 
-Reader = Callable[[Path], GraphData]
-PathLike = str | os.PathLike[str]
-
-_EDGE_LISTS = (".txt", ".csv", ".tsv", ".tab", ".dat", ".edges", ".edgelist", ".el", "")
-_TEXT_READERS: dict[str, Reader] = {".mtx": read_matrix_market, **dict.fromkeys(_EDGE_LISTS, read_edge_list)}
+_TEXTS = (".txt", ".csv", ".tsv", ".tab", ".dat", ".edges", ".edgelist", ".el", ".mtx", "")
 
 
-def load_graph(path: PathLike, *, undirected: bool = False, nodes: PathLike | None = None) -> GraphData:
+def load_graph(
+    path: PathLike,
+    *,
+    undirected: bool = False,
+    nodes: PathLike | Sequence[PathLike] | None = None,
+    columns: Sequence[Column] | None = None,
+    header: bool | None = None,
+    bipartite: bool | None = None,
+    node_id: Column | None = None,
+    label: Column | None = None,
+    features: Sequence[Column] | None = None,
+    split: Column | None = None,
+) -> GraphData:
     """Read a graph, with the features, labels, masks and edge weights that the file has.
 
+    A column is given by its name, or by its position from 0. An option that is None is taken from the file
+    where that is certain. Otherwise the error says to pass it.
+
     Args:
-        path: An edge list or a Matrix Market file, possibly compressed; an `.npz` archive with an
-            `edge_index` array or a SciPy matrix; or `NAME.content` and `NAME.cites`, as their folder,
-            either file or a `.zip`. Nothing is ever unpickled.
-        undirected: Append the reverse of each edge that has none.
-        nodes: A table with an id, a label and features for each node, for a `path` that has only edges.
+        path: An edge list or a Matrix Market file, possibly compressed; an `.npz` archive; or `NAME.content`
+            and `NAME.cites`, as their folder, either file or a `.zip`. Nothing is ever unpickled.
+        undirected: Append the reverse of each edge that has none, with that edge's weight.
+        nodes: A table with a row for each node, or several to join by id, for a `path` that has only edges.
+        columns: Of an edge list: `(source, target)` or `(source, target, weight)`.
+        header: Whether the first row of an edge list names its columns.
+        bipartite: Whether sources and targets are different nodes, each side with ids of its own.
+        node_id, label, split: Columns of `nodes`. `split` holds train, val or test.
+        features: Columns of `nodes`, or patterns such as `word_*`. By default, all that have no other use.
 
     Raises:
         OSError: The file is missing or cannot be read.
-        ValueError: The file is malformed. The message names it and the cause.
+        ValueError: The file is malformed or ambiguous. The message names it and the cause.
     """
-    path = _existing(path)
-    # These name whichever of their two files is at fault.
-    if path.is_dir() or path.suffix.lower() in (".content", ".cites"):
-        data = read_linqs(path)
-    elif path.suffix.lower() == ".zip":
-        data = read_linqs_zip(path)
-    else:
-        plain = path.with_suffix("") if path.suffix.lower() in OPENERS else path
-        reader = read_npz if path.suffix.lower() == ".npz" else _TEXT_READERS.get(plain.suffix.lower())
-        with _naming(path):
-            if reader is None:
-                raise ValueError(
-                    "unknown format; expected an edge list (.txt, .csv, .tsv), .mtx, .npz, "
-                    "or a folder with NAME.content and NAME.cites"
-                )
-            data = replace(reader(path), name=plain.stem)
-    return _finish(data, path, undirected, nodes)
+    edges: dict[str, Any] = {"columns": columns, "header": header, "bipartite": bipartite}
+    table: dict[str, Any] = {"node_id": node_id, "label": label, "features": features, "split": split}
+    options = Options(undirected=undirected, nodes=nodes, **edges, **table)
+    return _finish(_read(_existing(path), options), path, options)
 
 
-def load_graph_or_dataset(name: str, *, undirected: bool = False, nodes: str | None = None) -> GraphData:
+def load_graph_or_dataset(name: str, **options: Any) -> GraphData:
     """As `load_graph`, and also `Planetoid/Cora` and the like, which PyG downloads and may unpickle."""
+    given = Options(**options)
     if family_of(name) is None:
-        return load_graph(name, undirected=undirected, nodes=nodes)
-    path = Path(name)
-    with _naming(path):
-        data = replace(read_dataset(path), name=path.name)
-    return _finish(data, path, undirected, nodes)
+        return _finish(_read(_existing(name), given), name, given)
+    with naming(name):
+        _refuse_columns(given)
+        data = replace(read_dataset(Path(name)), name=Path(name).name)
+    return _finish(data, name, given)
 
 
-def _finish(data: GraphData, path: Path, undirected: bool, nodes: PathLike | None) -> GraphData:
-    if nodes is not None:
-        with _naming(table := _existing(nodes)):
-            data = with_node_table(data, table)
-    with _naming(path):
-        return with_reverse_edges(data) if undirected else data
+def _read(path: Path, options: Options) -> GraphData:
+    suffix = path.suffix.lower()
+    if path.is_dir() or suffix in (".content", ".cites", ".zip"):  # These name the file that is at fault.
+        _refuse_columns(options)
+        return read_linqs_zip(path) if suffix == ".zip" and path.is_file() else read_linqs(path)
+    plain = path.with_suffix("") if suffix in OPENERS else path
+    is_text = plain.suffix.lower() in _TEXTS
+    with naming(path):
+        if suffix == ".npz":
+            _refuse_columns(options)
+            return replace(read_npz(path), name=path.stem)
+        is_konect = not is_text and plain.name.startswith("out.")
+        if not (is_text or is_konect or options.columns):
+            raise ValueError(
+                "unknown format; expected .txt, .csv, .tsv, .mtx, .npz, or a folder with NAME.content and "
+                f"NAME.cites; for an edge list of another name, pass {option('columns')}"
+            )
+        text, name = read_text(path), plain.name[4:] if is_konect else plain.stem
+        if plain.suffix.lower() == ".mtx" or BANNER.match(text):
+            _refuse_columns(options)
+            return replace(read_matrix_market(text), name=name)
+        return replace(read_edge_list(text, options), name=name)
+
+
+def _refuse_columns(options: Options) -> None:
+    options.refuse(("columns", "header", "edge_attr"), "is for the columns of an edge list, and this is none")
+
+
+def _finish(data: GraphData, path: PathLike, options: Options) -> GraphData:
+    if options.bipartite is not None:
+        if not options.bipartite and data.graph.num_src != data.graph.num_dst:
+            raise ValueError(f"{path}: bipartite=False (--no-bipartite) needs as many sources as targets")
+        data = replace(data, bipartite=options.bipartite)
+    if options.tables:
+        data = with_node_tables(data, [_existing(table) for table in options.tables], options)
+    with naming(path):
+        return with_reverse_edges(data) if options.undirected else data
 
 
 def _existing(path: PathLike) -> Path:
     if not os.path.exists(path):
         raise FileNotFoundError(f"{path}: no such file or folder")
     return Path(path)
-
-
-@contextlib.contextmanager
-def _naming(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except (ValueError, IndexError) as error:
-        raise ValueError(f"{path}{',' if str(error).startswith('line ') else ':'} {error}") from None

@@ -1,4 +1,4 @@
-"""Read an adjacency matrix with SciPy. As in `Graph.from_adjacency`, the row attends to the column."""
+"""Read an adjacency matrix with SciPy. As in NetworkX and PyG, an edge runs from its row to its column."""
 
 import io
 import re
@@ -9,17 +9,19 @@ import numpy as np
 import torch
 
 from fastgat.data.graph_data import GraphData
-from fastgat.data.tables import read_text, require
+from fastgat.data.text import NUMBER, require
 from fastgat.graph import Graph
 from fastgat.graph.structure import MAX_COUNT
 
-_VALUES = {"pattern": "", "integer": r"[-+]?\d+", "real": r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?"}
+BANNER = re.compile(r"\s*%%?MatrixMarket\b(.*)", re.IGNORECASE)
+_VALUES = {"pattern": "", "integer": r"[-+]?\d+", "real": NUMBER}
 _BLANK_LINES = re.compile(r"^\s+", re.MULTILINE)
 
 
-def read_matrix_market(path: Path) -> GraphData:
-    scipy_io, original = require("scipy.io"), read_text(path)
-    text = _BLANK_LINES.sub("", original + "\n")
+def read_matrix_market(original: str) -> GraphData:
+    scipy_io, text = require("scipy.io"), _BLANK_LINES.sub("", original + "\n")
+    if banner := BANNER.match(text):  # Collections differ from the standard in the spelling of this line.
+        text = "%%MatrixMarket" + banner[1].lower().replace("double", "real") + text[banner.end() :]
     content = text.encode()
     try:
         rows, columns, entries, layout, field, _ = scipy_io.mminfo(io.BytesIO(content))
@@ -71,8 +73,8 @@ def _from_matrix(matrix: Any, weighted: bool) -> GraphData:
     entries = require("scipy.sparse").coo_array(matrix)
     entries.sum_duplicates()
     entries.eliminate_zeros()
-    edge_index = torch.from_numpy(np.stack([entries.col, entries.row]))
+    edge_index = torch.from_numpy(np.stack([entries.row, entries.col]))
     return GraphData(
-        graph=Graph.from_edge_index(edge_index, (entries.shape[1], entries.shape[0])),
+        graph=Graph.from_edge_index(edge_index, entries.shape),
         edge_weight=torch.from_numpy(entries.data.astype(np.float32)) if weighted else None,
     )

@@ -1,6 +1,7 @@
 """Read a graph from a NumPy archive of named arrays."""
 
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -8,12 +9,23 @@ from torch import Tensor
 
 from fastgat.data.graph_data import MASKS, GraphData, csr_features
 from fastgat.data.matrix import read_scipy_npz
+from fastgat.data.text import kept_ids
 from fastgat.graph import Graph
 
-_CSR_KEYS = ("x_data", "x_indices", "x_indptr", "x_shape")
+_CSR = ("data", "indices", "indptr", "shape")
 _PER_NODE = ("x", "y", "batch", *MASKS)
 _PER_EDGE = ("edge_weight", "edge_attr")
-_KEYS = ("edge_index", "num_nodes", "num_src", "num_dst", *_CSR_KEYS, *_PER_NODE, *_PER_EDGE)
+_SIZES = ("num_nodes", "num_src", "num_dst")
+_KEYS = ("edge_index", *_SIZES, *(f"x_{part}" for part in _CSR), *_PER_NODE, *_PER_EDGE)
+# Our name for each array of the public layouts: those of gnn-benchmark, heterophilous-graphs and MUSAE.
+_PUBLIC = {
+    **{f"adj{mark}{part}": f"adj_{part}" for mark in ("_", "_matrix.") for part in _CSR},
+    **{f"attr{mark}{part}": f"x_{part}" for mark in ("_", "_matrix.") for part in _CSR},
+    **dict.fromkeys(("attr_matrix", "node_features", "features"), "x"),
+    **dict.fromkeys(("labels", "node_labels", "target"), "y"),
+    **{f"{mask}s": mask for mask in MASKS},
+    "edges": "edges",
+}
 
 Arrays = dict[str, np.ndarray]
 
@@ -21,33 +33,54 @@ Arrays = dict[str, np.ndarray]
 def read_npz(path: Path) -> GraphData:
     """Read `edge_index` and whichever other known arrays the archive holds, or else SciPy's matrix."""
     arrays = _read_arrays(path)
-    return _assemble(arrays) if arrays else read_scipy_npz(path)
+    return _assemble(arrays | _public_edges(arrays)) if arrays else read_scipy_npz(path)
 
 
 def _read_arrays(path: Path) -> Arrays:
-    arrays = {}
+    arrays: Arrays = {}
     part = "not an .npz archive, or one cut short"
     with path.open("rb") as file:
         try:
             archive = np.lib.npyio.NpzFile(file, allow_pickle=False)
             names = archive.files
-            for key in (key for key in _KEYS if key in names):
-                part = f"cannot read {key}"
-                arrays[key] = np.asarray(archive[key])
+            known = {key: key for key in _KEYS} | ({} if "edge_index" in names else _PUBLIC)
+            for name in (name for name in known if name in names):
+                part = f"cannot read {name}"
+                array = np.asarray(archive[name])
+                arrays.setdefault(known[name], array.T if name.endswith("_masks") else array)
         except Exception as error:  # Damage surfaces from zipfile, zlib and NumPy, which share no base class.
             raise ValueError(f"{part} ({error})") from None
-    if "edge_index" not in arrays:
+    if not arrays.keys() & {"edge_index", "edges", "adj_indices"}:
         if {"format", "shape", "data"} <= set(names):
             return {}
         raise ValueError(f"no array named edge_index; it has {', '.join(names) or 'no arrays'}")
     return arrays
 
 
+def _public_edges(arrays: Arrays) -> Arrays:
+    """Our arrays for a list of pairs, or for an adjacency in CSR whose edges run from row to column."""
+    if "edges" in arrays:
+        if arrays["edges"].shape[1:] != (2,):
+            raise ValueError(f"edges must have shape [E, 2], got {list(arrays['edges'].shape)}")
+        return {"edge_index": _integers(arrays, "edges").numpy().T}
+    if "edge_index" in arrays:
+        return {}
+    matrix = _csr(arrays, "adj").to_sparse_coo()
+    kept, (height, width) = matrix.values() != 0, matrix.shape
+    sizes = {"num_nodes": height} if height == width else {"num_src": height, "num_dst": width}
+    found = {"edge_index": matrix.indices()[:, kept], "edge_weight": matrix.values()[kept], **sizes}
+    return {key: np.asarray(value) for key, value in found.items()}
+
+
 def _assemble(arrays: Arrays) -> GraphData:
     fields = {key: _floats(arrays, key) for key in _PER_EDGE if key in arrays}
     fields |= {key: _mask(arrays, key) for key in MASKS if key in arrays}
-    if any(key in arrays for key in ("x", *_CSR_KEYS)):
-        fields["x"] = _features(arrays)
+    if "x" in arrays:
+        if arrays["x"].ndim != 2:
+            raise ValueError(f"x must have shape [nodes, features], got {list(arrays['x'].shape)}")
+        fields["x"] = _floats(arrays, "x")
+    elif any(f"x_{part}" in arrays for part in _CSR):
+        fields["x"] = _csr(arrays, "x")
     if "y" in arrays:
         fields["y"] = _floats(arrays, "y") if arrays["y"].dtype.kind == "f" else _integers(arrays, "y")
     if "batch" in arrays:
@@ -60,14 +93,8 @@ def _assemble(arrays: Arrays) -> GraphData:
 
     graph, node_ids = _graph(arrays, fields)
     _check_lengths(fields, graph)
-    return GraphData(
-        graph=graph,
-        node_ids=node_ids,
-        class_names=None,
-        name="graph",
-        bipartite="num_src" in arrays,
-        **fields,
-    )
+    parts: dict[str, Any] = {"node_ids": node_ids, "bipartite": "num_src" in arrays, **fields}
+    return GraphData(graph=graph, **parts)
 
 
 def _graph(arrays: Arrays, fields: dict[str, Tensor]) -> tuple[Graph, np.ndarray | None]:
@@ -83,8 +110,7 @@ def _graph(arrays: Arrays, fields: dict[str, Tensor]) -> tuple[Graph, np.ndarray
             return Graph.from_edge_index(edge_index, len(fields[key])), None
     # Nothing says how many nodes there are, so the nodes are those that the edges name.
     ids, edge_index = edge_index.unique(return_inverse=True)
-    renumbered = not torch.equal(ids, torch.arange(len(ids)))
-    return Graph.from_edge_index(edge_index, len(ids)), ids.numpy() if renumbered else None
+    return Graph.from_edge_index(edge_index, len(ids)), kept_ids(ids.numpy())
 
 
 def _check_lengths(fields: dict[str, Tensor], graph: Graph) -> None:
@@ -98,29 +124,22 @@ def _check_lengths(fields: dict[str, Tensor], graph: Graph) -> None:
             raise ValueError(f"{key} has {len(tensor)} rows, but the graph has {expected} {unit}")
 
 
-def _features(arrays: Arrays) -> Tensor:
-    if "x" in arrays:
-        if arrays["x"].ndim != 2:
-            raise ValueError(f"x must have shape [nodes, features], got {list(arrays['x'].shape)}")
-        return _floats(arrays, "x")
-    if missing := [key for key in _CSR_KEYS if key not in arrays]:
-        raise ValueError(f"sparse features also need {', '.join(missing)}")
-    values = _floats(arrays, "x_data")
-    columns, starts, shape = (_integers(arrays, key) for key in _CSR_KEYS[1:])
+def _csr(arrays: Arrays, name: str) -> Tensor:
+    keys = [f"{name}_{part}" for part in _CSR]
+    if missing := [key for key in keys if key not in arrays]:
+        raise ValueError(f"the arrays of a sparse {name} also need {', '.join(missing)}")
+    values = _floats(arrays, keys[0])
+    columns, starts, shape = (_integers(arrays, key) for key in keys[1:])
     if shape.shape != (2,) or shape.min() < 0 or shape.max() >= 2**31:
-        raise ValueError(f"x_shape must be [nodes, features], got {shape.tolist()}")
+        raise ValueError(f"{name}_shape must be [rows, columns], got {shape.tolist()}")
     height, width = shape.tolist()
     if values.ndim != 1 or columns.shape != values.shape:
-        raise ValueError("x_data and x_indices must be vectors of the same length")
-    if (
-        starts.shape != (height + 1,)
-        or starts[0] != 0
-        or starts[-1] != len(values)
-        or (starts.diff() < 0).any()
-    ):
-        raise ValueError(f"x_indptr must rise from 0 to {len(values)} in {height + 1} entries")
+        raise ValueError(f"{name}_data and {name}_indices must be vectors of the same length")
+    has_ends = starts.shape == (height + 1,) and starts[0] == 0 and starts[-1] == len(values)
+    if not has_ends or (starts.diff() < 0).any():
+        raise ValueError(f"{name}_indptr must rise from 0 to {len(values)} in {height + 1} entries")
     if len(outside := columns[(columns < 0) | (columns >= width)]):
-        raise ValueError(f"x_indices names column {int(outside[0])}, but x_shape gives {width} columns")
+        raise ValueError(f"{name}_indices names column {int(outside[0])}, but there are {width} columns")
     return csr_features(torch.repeat_interleave(starts.diff()), columns, values, (height, width))
 
 

@@ -8,13 +8,13 @@ from typing import Any
 import torch
 
 from fastgat.data.graph_data import MASKS, GraphData
-from fastgat.data.tables import require
+from fastgat.data.text import require
 from fastgat.graph import Graph
 
 # PyG's loaders that take a folder and a name, and give one graph whose nodes have classes.
 FAMILIES = (
     *("Planetoid", "CitationFull", "Amazon", "Coauthor", "WebKB", "WikipediaNetwork"),
-    *("HeterophilousGraphDataset", "AttributedGraphDataset", "Airports", "Twitch"),
+    *("HeterophilousGraphDataset", "AttributedGraphDataset", "Airports"),
 )
 
 

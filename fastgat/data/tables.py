@@ -1,114 +1,128 @@
-"""Delimited text as people save it: comments, blank rows, any common separator, possibly compressed."""
+"""Delimited text as people save it: comments, blank rows and any common separator."""
 
-import bz2
-import gzip
-import importlib
 import io
 import itertools
-import lzma
 import re
-import zlib
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-OPENERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+from fastgat.data.options import Column
+from fastgat.data.text import SPREADSHEET_ERROR, is_number, require, shown
 
-_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
-_COMMENT = re.compile(r"^[ \t]*[#%].*", re.MULTILINE)
-_EMPTY_ROW = re.compile(r'^[ \t,;|"]+$', re.MULTILINE)
-_ROW = re.compile(r".+")
+# These start at the line break before their line, which is searched for far faster than `^`.
+_COMMENT = re.compile(rf"\n[ \t]*(?!{SPREADSHEET_ERROR}(?![^\s,;|]))([#%].*)")
+_EMPTY_ROW = re.compile(r'\n(?:[ \t,;|]|"")+(?![^\n])')
+_ROW = re.compile(rb".+")
 _SPACES = r"\s+"
-
-
-def require(module: str) -> Any:
-    try:
-        return importlib.import_module(module)
-    except ImportError:
-        package = module.partition(".")[0]
-        raise ValueError(f"reading it needs {package}: pip install {package}") from None
-
-
-def read_text(path: Path) -> str:
-    with OPENERS.get(path.suffix.lower(), open)(path, "rt", encoding="utf-8-sig") as file:
-        try:
-            text = file.read()
-        except UnicodeDecodeError:
-            raise ValueError("not UTF-8 text; save it as UTF-8") from None
-        except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
-            raise ValueError(f"damaged, cut short, or not what its name says ({error})") from None
-    if "\0" in text:  # the parsers would end a field there without a word
-        raise ValueError("not UTF-8 text; save it as UTF-8")
-    return text
-
-
-def is_number(field: str) -> bool:
-    return _NUMBER.fullmatch(field) is not None
-
-
-def column_key(name: str) -> str:
-    """What is left of a column's name without case, punctuation and filler: `FromNodeId` is `from`."""
-    letters = re.sub(r"[\W_]", "", name.lower())
-    return re.sub(r"node|vertex|edge|index|idx|ids?|name", "", letters)
+TITLE = "if the line is a title or a note, start it with #"
 
 
 class Table:
-    """The rows of a text file. Comments and empty rows become blank lines, so lines keep their numbers."""
+    """The rows of a text. Comments and empty rows become blank lines, so lines keep their numbers.
 
-    def __init__(self, path: Path) -> None:
+    `first_row` and `read` serve to find the header. After `load`, columns are numbered from 0.
+    """
+
+    def __init__(self, text: str) -> None:
         self._pandas = require("pandas")
-        text = read_text(path)
-        self.comments = [line.strip() for line in _COMMENT.findall(text)]
-        self._text = _EMPTY_ROW.sub("", _COMMENT.sub("", text))
-        first = _ROW.search(self._text)
-        if first is None:
+        text = "\n" + text
+        self._comments = [line.strip() for line in _COMMENT.findall(text)]
+        self._bytes = _EMPTY_ROW.sub("\n", _COMMENT.sub("\n", text)).encode()[1:]
+        if (first := _ROW.search(self._bytes)) is None:
             raise ValueError("the file has no rows")
-        leading = [line.strip() for line in text.split("\n", self.line(0) - 1)[:-1] if _COMMENT.match(line)]
-        self.last_comment = leading[-1] if leading else ""
-        self.separator = _separator(first[0])
-        self.first_row = [str(cell).strip() for cell in self.read(0, nrows=1, dtype=str).iloc[0]]
+        top = itertools.islice(re.finditer(r"\n.*", text), self.line(0) - 1)
+        self.top_comments = [found[1].strip() for line in top if (found := _COMMENT.match(line[0]))]
+        self._separator = _separator(first[0].decode())
+        self.first_row: list[str] = [cell.strip() for cell in self.read(0, nrows=1, dtype=object).iloc[0]]
+        self.names: list[str] = []
 
     def line(self, row: int) -> int:
         """The line number of a row, counting rows from 0."""
-        match = next(itertools.islice(_ROW.finditer(self._text), row, None), None)
-        return self._text.count("\n", 0, match.start() if match else None) + 1
+        match = next(itertools.islice(_ROW.finditer(self._bytes), row, None), None)
+        return self._bytes.count(b"\n", 0, match.start() if match else None) + 1
 
     def split(self, line: str) -> list[str]:
         return [field.strip() for field in re.split(_separator(line).replace("|", r"\|"), line.strip())]
 
     def read(self, start: int, **options: Any) -> Any:
-        """The rows from `start` on, as a DataFrame with numbered columns. A missing cell is empty text."""
-        pandas, skipped = self._pandas, self.line(start) - 1
-        body = self._text.split("\n", skipped)[-1]
+        """The rows from row 0 or 1 on, as a DataFrame. A missing cell is empty text."""
+        pandas = self._pandas
+        options |= {"header": None, "na_filter": False, "skipinitialspace": True, "low_memory": False}
         try:
-            return pandas.read_csv(
-                io.BytesIO(b"\n" * skipped + body.encode()),
-                sep=self.separator,
-                header=None,
-                na_filter=False,
-                skipinitialspace=True,
-                low_memory=False,
-                **options,
-            )
+            skipped = self.line(0) - 1 + start
+            return pandas.read_csv(io.BytesIO(self._bytes), sep=self._separator, skiprows=skipped, **options)
+        except pandas.errors.EmptyDataError:
+            return pandas.DataFrame()
         except pandas.errors.ParserError as error:
             cause = str(error).rpartition("error: ")[2].strip()
-            raise ValueError(f"its rows differ from line {skipped + 1}, the first ({cause})") from None
+            raise ValueError(f"its rows differ from line {self.line(start)} ({cause}); {TITLE}") from None
 
-    def has_row(self, row: int) -> bool:
-        return next(itertools.islice(_ROW.finditer(self._text), row, None), None) is not None
+    def load(self, names: list[str], start: int, what: str) -> None:
+        """Parse the rows from `start` on. A column for which `names` has none gets an empty name."""
+        frame = self.read(start)
+        if frame.empty:
+            raise ValueError(f"the file has a header and no {what}")
+        while frame.shape[1] > max(len(names), 1) and frame.iloc[:, -1].eq("").all():
+            frame = frame.iloc[:, :-1]  # A separator ends each row.
+        if names and frame.shape[1] > len(names):
+            counts = f"the header has {len(names)} field(s), but the rows have {frame.shape[1]}"
+            raise ValueError(f"line {self.line(0)}: {counts}; {TITLE}")
+        self.names, self._start = names or [""] * frame.shape[1], start
+        self.frame = frame.reindex(columns=range(len(self.names)), fill_value="")
 
-    def refuse(self, start: int, wrong: Any, cells: Any, message: str) -> None:
-        """Raise for the first of the `cells`, read from row `start` on, that is marked `wrong`."""
+    def text(self, column: int) -> np.ndarray:
+        """A column as it is written, in an array of objects: one of fixed width pads to its longest cell."""
+        cells = self.frame[column]
+        if self._pandas.api.types.infer_dtype(cells) != "string":
+            cells = self.read(self._start, usecols=[column], dtype=object)[column]
+        return cells.to_numpy(object)
+
+    def numbers(self, columns: Sequence[int], what: str, advice: str) -> np.ndarray:
+        """`[rows, columns]` in float32."""
+        found = np.empty((len(self.frame), len(columns)), np.float32)
+        for place, column in enumerate(columns):
+            cells = self.frame[column]
+            values = self._pandas.to_numeric(cells, errors="coerce").to_numpy(np.float64, na_value=np.nan)
+            cause = f"in column {self.names[column] or column} is not a finite number like 1234.5; {advice}"
+            self.refuse(~(np.abs(values) <= np.finfo(np.float32).max), cells, f"the {what} {{}} {cause}")
+            found[:, place] = values
+        return found
+
+    def refuse(self, wrong: Any, cells: Any, message: str) -> None:
+        """Raise for the first of the `cells` that is marked `wrong`. It takes the place of `{}`."""
         if (places := np.argwhere(np.asarray(wrong))).size:
-            cell = str(np.asarray(cells)[tuple(places[0])])
-            raise ValueError(f"line {self.line(start + int(places[0][0]))}: {message.format(repr(cell))}")
+            cause = message.replace("{}", shown(np.asarray(cells)[tuple(places[0])]), 1)
+            raise ValueError(f"line {self.line(self._start + int(places[0][0]))}: {cause}")
 
-    def numbers(self, start: int, column: Any, what: str) -> np.ndarray:
-        values = self._pandas.to_numeric(column, errors="coerce").to_numpy(np.float64, na_value=np.nan)
-        advice = "is not a finite float32 number; write it as in 1234.5"
-        self.refuse(start, ~(np.abs(values) <= np.finfo(np.float32).max), column, f"the {what} {{}} {advice}")
-        return values.astype(np.float32)
+    def refuse_rows_like_comments(self, what: str) -> None:
+        """Where ids are names, `#cats` could be one."""
+        for comment in self._comments:
+            is_row = re.match(r".\w", comment) and len(self.split(comment)) == len(self.first_row)
+            if is_row and self.split(comment[1:]) != self.names:
+                advice = "quote the name, or put a space after the mark"
+                raise ValueError(f"{shown(comment)} may be a comment or {what}; {advice}")
+
+
+def locate(names: list[str], column: Column, option: str) -> int:
+    """The position that `column` names. Case matters only where it tells two names apart."""
+    wanted = str(column).strip()
+    if isinstance(column, str) and wanted:
+        found = [index for index, name in enumerate(names) if name == wanted]
+        found = found or [index for index, name in enumerate(names) if name.lower() == wanted.lower()]
+        if len(found) > 1:
+            raise ValueError(f"{len(found)} columns are named {shown(wanted)}; rename one")
+        if found:
+            return found[0]
+    if wanted.isdecimal() and int(wanted) < len(names):
+        return int(wanted)
+    raise ValueError(f"{option} asks for the column {shown(wanted)}, but the columns are {listed(names)}")
+
+
+def listed(names: list[str]) -> str:
+    some = ", ".join(shown(name) if name else str(index) for index, name in enumerate(names[:12]))
+    return some + (f" and {len(names) - 12:,} more" if len(names) > 12 else "")
 
 
 def _separator(line: str) -> str:

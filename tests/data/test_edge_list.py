@@ -2,6 +2,7 @@ import bz2
 import gzip
 import lzma
 import sys
+import tracemalloc
 
 import pytest
 
@@ -40,12 +41,19 @@ PLAIN = {
     "one known name": "Target,user\n" + rows("{t},{s}"),
     "an index": ",left,right\n" + rows("{w},{s},{t}"),
     "other columns": "when,dst,src\n" + rows("2020-01-01,{t},{s}"),
+    "times beside the ends": "source,target,start,end\n" + rows("{s},{t},1,2"),
+    "names beside the ends": "source_name,source,target\n" + rows("x,{s},{t}"),
+    "one kind of node": "protein1 protein2\n" + rows("{s} {t}"),
+    "NetworkX": rows("{s} {t} {{}}"),
+    "NetworkX's attributes": rows("{s} {t} {{'kind': 'a, b', 'my_weight': 3}}"),
     "floats": rows("{s:.18e} {t:.18e}"),
     "quoted": '"source","target"\n' + rows('"{s}","{t}"'),
     "a separator at the end": rows("{s};{t};"),
 }
 WEIGHTED = {
     "spaces": rows("{s} {t} {w}"),
+    "NetworkX's weights": rows("{s} {t} {{'kind': 'a b', 'weight': np.float64({w})}}"),
+    "KONECT": "% asym multisigned\n% 4 3 3\n" + rows("{s} {t}\t{w} 1400000000"),
     "bars": rows("{s}|{t}|{w}"),
     "padded": "source , target , weight\n" + rows("{s} , {t} , {w}"),
     "reordered": "Weight;Target Node;Type;Source Node\n" + rows("{w};{t};Directed;{s}"),
@@ -94,10 +102,71 @@ def test_names_and_long_ids_stay_as_written(load, edges, header):
     assert named_edges(load(header + "".join(f"{s},{t}\n" for s, t in edges))) == edges
 
 
-@pytest.mark.parametrize("first", ["actor,film", "node1,node2"])
-def test_a_first_row_that_may_be_a_header_is_reported(load, first):
-    with pytest.warns(UserWarning, match="line 1.*read as an edge"):
-        assert load(f"{first}\nAl,Heat\nBob,Heat\n").graph.num_edges == 3
+@pytest.mark.parametrize("first", ["actor,film", "node1,node2", "0,1"])
+def test_a_first_row_that_may_be_a_header_needs_the_option(load, first):
+    text = f"{first}\nAl,Heat\nBob,Heat\n"
+    with pytest.raises(ValueError, match=r"line 1: .* may be a header or an edge.*--no-header"):
+        load(text)
+    assert [load(text, header=header).graph.num_edges for header in (True, False)] == [2, 3]
+
+
+@pytest.mark.parametrize(
+    ("header", "columns"),
+    [
+        ("", (1, 0, 2)),
+        ("dst,src,score,target\n", ("SRC", "dst", 2)),
+        ("to,from,w,source\n", ("from", "to", "w")),
+        ("callee,caller,start,end\n", ("caller", "callee", "start")),
+        ("boss,employee,from,to\n", (1, 0, 2)),
+        ("nbr,src,w,target\n", (1, 0, 2)),
+    ],
+)
+def test_columns_that_are_not_certain_need_the_option(load, header, columns):
+    text = header + rows("{t},{s},{w},1400000000")
+    with pytest.raises(ValueError, match=r"line 1: .*--columns"):
+        load(text)
+    data = load(text, "toy.links", columns=columns)
+    assert (named_edges(data), data.edge_weight.tolist()) == (EDGES, WEIGHTS)
+
+
+@pytest.mark.parametrize(
+    ("top", "options"),
+    [("user_id,item_id", {"columns": (0, 1)}), ("student,club", {}), ("author,paper", {"columns": (0, 1)})],
+)
+def test_ids_that_may_be_of_two_kinds_need_the_option(load, top, options):
+    text = top + "\n1,1\n2,1\n3,9\n"
+    with pytest.raises(ValueError, match="--bipartite or --no-bipartite"):
+        load(text, **options)
+    assert load(text, bipartite=False).node_ids.tolist() == [1, 2, 3, 9]
+    for data in load(text, bipartite=True), load("% bip unweighted\n1 1\n2 1\n3 9\n", "out.toy"):
+        assert (data.node_ids.tolist(), data.dst_ids.tolist(), data.name) == ([1, 2, 3], [1, 9], "toy")
+        assert data.bipartite and data.graph.edge_index.tolist() == [[0, 1, 2], [0, 0, 1]]
+
+
+def test_one_long_id_is_paid_for_once(load):
+    text = "from,to\n" + "".join(f"n{k},n{k + 1}\n" for k in range(1000)) + "n0," + "x" * 50_000
+    tracemalloc.start()
+    try:
+        assert load(text).node_ids[-1] == "x" * 50_000
+        assert tracemalloc.get_traced_memory()[1] < 20e6
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"columns": "ab"}, TypeError, "columns must be a list"),
+        ({"columns": (0,)}, ValueError, "source, target and maybe weight"),
+        ({"columns": (0, 0)}, ValueError, "a column twice"),
+        ({"columns": (0, 2)}, ValueError, "the column '2', but the columns are 'from', 'to'"),
+        ({"header": 0}, TypeError, "header must be True, False or None"),
+        ({"label": "kind"}, ValueError, "--label.* needs a table"),
+    ],
+)
+def test_options_that_cannot_work_are_refused(load, options, error, message):
+    with pytest.raises(error, match=message):
+        load("from,to\n1,2\n", **options)
 
 
 @pytest.mark.parametrize(
@@ -116,6 +185,12 @@ def test_a_first_row_that_may_be_a_header_is_reported(load, first):
         ("# c\n1 2\n\n3 4 5\n", "Expected 2 fields in line 4, saw 3"),
         ("1,2\nNA,3\n", "line 2: the id 'NA' is not a number"),
         ("1,2\n" * 20 + "Total,20\n", "line 21: the id 'Total'"),
+        ("u,v\n1,2\n#N/A,3\n", "line 3: the id '#N/A'"),
+        ("from,to\nal,bo\n#REF!,bo\n", "line 3: the id '#REF!'"),
+        ("1,2\n1.23457E+15,3\n", "line 2: .*what a spreadsheet leaves"),
+        ("from,to\nal,bo\nfrom,to\n", "line 3: the header is here again"),
+        ('from,to\n"al,bo\nbo",cy\n', "line 2: .*a quote left open"),
+        ("from,to\nid,id\n1,2\n2,3\n", "line 2: the id 'id' is not a number"),
         ("0.5 1 2\n", "line 1: the id '0.5' is a fraction"),
         ("1;2;1\n2;3;0,5\n", "line 2: the weight '0,5'"),
         ("1 2 0,5\n", "line 1: the id '1 2 0' is several numbers"),

@@ -3,7 +3,7 @@ import gzip
 import numpy as np
 import pytest
 
-from fastgat import Graph, load_graph
+from fastgat import load_graph
 
 sparse = pytest.importorskip("scipy.sparse")
 
@@ -13,9 +13,9 @@ TEXT = BANNER + "% note\n3 3 6\n1 2 2.5\n2 3 -1\n3 1 4\n3 2 1\n3 2 2e0\n1 1 0\n"
 
 
 def dense(data):
-    matrix = np.zeros((data.graph.num_dst, data.graph.num_src))
+    matrix = np.zeros((data.graph.num_src, data.graph.num_dst))
     src, dst = data.graph.edge_index.numpy()
-    np.add.at(matrix, (dst, src), 1 if data.edge_weight is None else data.edge_weight.numpy())
+    np.add.at(matrix, (src, dst), 1 if data.edge_weight is None else data.edge_weight.numpy())
     return matrix.tolist()
 
 
@@ -34,14 +34,20 @@ def load(tmp_path):
         TEXT,
         "\ufeff\n" + TEXT.replace("\n", " \r\n\r\n").rstrip(),
         "%%MatrixMarket matrix array real general\n3 3\n" + "".join(f"{v}\n" for v in MATRIX.T.flat),
+        TEXT.replace("real", "Double")[1:],
     ],
-    ids=["coordinate", "resaved", "array"],
+    ids=["coordinate", "resaved", "array", "another banner"],
 )
-def test_matrix_market_has_the_edges_of_from_adjacency(load, text):
+def test_matrix_market_runs_from_row_to_column(load, text):
     data = load(text)
     assert (dense(data), data.name) == (MATRIX.tolist(), "toy")
-    expected = Graph.from_adjacency(sparse.csr_array(MATRIX)).edge_index
-    assert sorted(data.graph.edge_index.T.tolist()) == sorted(expected.T.tolist())
+
+
+def test_the_banner_tells_a_matrix_whatever_its_name(tmp_path):
+    (tmp_path / "toy.txt").write_text(TEXT)
+    assert dense(load_graph(tmp_path / "toy.txt")) == MATRIX.tolist()
+    with pytest.raises(ValueError, match=r"header.* is for the columns of an edge list"):
+        load_graph(tmp_path / "toy.txt", header=True)
 
 
 def test_a_symmetric_pattern_has_both_directions_and_no_weights(load):

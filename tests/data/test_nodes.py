@@ -11,10 +11,12 @@ pytest.importorskip("pandas")
 
 @pytest.fixture
 def load(tmp_path):
-    def load(nodes, edges="5 9\n9 2\n"):
+    def load(*tables, edges="5 9\n9 2\n", **options):
         (tmp_path / "edges.txt").write_text(edges)
-        (tmp_path / "nodes.csv").write_text(nodes)
-        return load_graph(tmp_path / "edges.txt", nodes=tmp_path / "nodes.csv")
+        paths = [tmp_path / name for name in ("nodes.csv", "more.csv")[: len(tables)]]
+        for path, table in zip(paths, tables, strict=True):
+            path.write_text(table)
+        return load_graph(tmp_path / "edges.txt", nodes=paths if len(paths) > 1 else paths[0], **options)
 
     return load
 
@@ -28,9 +30,74 @@ def test_nodes_take_the_tables_order_with_those_that_have_no_edge(load):
 
 
 def test_named_nodes_without_features_are_one_hot(load):
-    data = load("name;class\nbo;x\nal;y\n", "al bo\n")
+    data = load("name;class\nbo;x\nal;y\n", edges="al bo\n")
     assert (data.node_ids.tolist(), data.graph.edge_index.tolist()) == (["bo", "al"], [[1], [0]])
     assert torch.equal(data.x.to_dense(), torch.eye(2))
+
+
+def labelled(labels):
+    return "id,label\n" + "".join(f"{node},{label}\n" for node, label in enumerate(labels))
+
+
+@pytest.mark.parametrize(
+    "missing", ["", "-1.0", "-100", "NULL", "N/A", "#N/A", "None", "nan", "?", "unknown"]
+)
+def test_labels_that_are_numbers_count_and_sort_as_numbers(load, missing):
+    data = load(labelled(["10.0", "2", missing, "10", "2.0"]), edges="0 1\n")
+    assert (data.y.tolist(), data.class_names) == ([1, 0, -1, 1, 0], ("2", "10"))
+
+
+def test_words_are_classes_unless_they_say_that_there_is_none(load):
+    data = load(labelled(["none", "mild", "NULL", "-1"]), edges="0 1\n")
+    assert (data.y.tolist(), data.class_names) == ([1, 0, -1, -1], ("mild", "none"))
+
+
+@pytest.mark.parametrize(
+    ("labels", "cause"),
+    [
+        ([0.5, 1, 1], "'0.5' is a fraction"),
+        (range(100, 130), "30 different labels"),
+        ([-2, -1, 0], "-1 and -2"),
+    ],
+)
+def test_a_quantity_is_not_taken_for_classes(load, labels, cause):
+    with pytest.raises(ValueError, match=rf"nodes\.csv.*label.*{cause}"):
+        load(labelled(labels), edges="0 1\n")
+
+
+@pytest.mark.parametrize(
+    ("name", "option"),
+    [
+        ("y", "label"),
+        ("Label ID", "label"),
+        ("class_code", "label"),
+        ("train_mask", "split"),
+        ("is_test", "split"),
+    ],
+)
+def test_what_gives_the_answer_away_is_no_feature(load, name, option):
+    table = f"id,size,label,split,{name}\n2,1,a,train,1\n5,2,b,Val,0\n9,3,a,,0\n"
+    with pytest.raises(ValueError, match=f"'{name}'.*--{option}"):
+        load(table)
+    for options in {option: option}, {"features": ["s?ze"], "label": 2}:
+        data = load(table, **options)
+        assert (data.x.tolist(), data.feature_names) == ([[1], [2], [3]], ("size",))
+        assert (data.train_mask.tolist(), data.val_mask.tolist()) == ([1, 0, 0], [0, 1, 0])
+
+
+def test_three_masks_are_the_split(load):
+    data = load("id,f,y,train_mask,val_mask,test_mask\n2,1,a,True,0,0\n5,1,a,False,0,1\n9,1,b,False,1,0\n")
+    assert torch.stack([data.train_mask, data.val_mask, data.test_mask]).int().argmax(0).tolist() == [0, 2, 1]
+    assert data.feature_names == ("f",)
+
+
+def test_tables_are_joined_by_id_and_labels_may_be_few(load):
+    features, labels = "key,f,g\n9,1,2\n02,3,4\n5,5,6\n", "id;kind;part\n5.0;b;test\n9;a;train\n"
+    data = load(features, labels, node_id="key", label="kind", split="part", features=["g", "f"])
+    assert (data.node_ids.tolist(), data.x.tolist()) == (["9", "02", "5"], [[2, 1], [4, 3], [6, 5]])
+    assert (data.y.tolist(), data.test_mask.tolist()) == ([0, -1, 1], [0, 0, 1])
+    with pytest.raises(ValueError, match=r"more\.csv: the node '2' has no row"):
+        load("id,label\n2,a\n5,b\n9,a\n", "id,f\n5,1\n9,1\n")
 
 
 @pytest.mark.parametrize(
@@ -39,6 +106,10 @@ def test_named_nodes_without_features_are_one_hot(load):
         ("2,a\n", "line 1: expected a header"),
         ("id,label\n2,a\n5,a\n", "node 9 has no row"),
         ("id,label\n2,a\n2,a\n", "line 3: the id '2' is there twice"),
+        ("id,node,label\n2,2,a\n", "line 1: .*--node-id"),
+        ("id,label\n2,a\n#N/A,a\n", "line 3: the id is missing"),
+        ("id,f,f\n2,1,1\n5,1,1\n9,1,1\n", "a name of its own, unlike 'f'"),
+        ("id,split\n2,train\n5,tset\n9,val\n", "line 3: the split 'tset'"),
         ("id,label\nx,a\n", "line 2: the id 'x' is no integer"),
         ("id,label,f\n2,a,1\n5,a,red\n9,a,1\n", "line 3: the feature 'red'"),
     ],
@@ -51,7 +122,7 @@ def test_a_malformed_table_is_named_with_the_cause(load, nodes, message):
 def test_train_learns_from_an_edge_list_and_says_what_it_lacks(load, tmp_path, capsys):
     load(
         "id,label,even,odd\n" + "".join(f"n{i},{i % 2},{1 - i % 2},{i % 2}\n" for i in range(60)),
-        "".join(f"n{i} n{(i + 2) % 60}\n" for i in range(60)),
+        edges="".join(f"n{i} n{(i + 2) % 60}\n" for i in range(60)),
     )
     command = ["train", str(tmp_path / "edges.txt"), "--epochs", "30", "--json"]
     assert main(command) == 2

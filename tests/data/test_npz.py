@@ -37,6 +37,30 @@ def test_sparse_features_stay_sparse_and_may_be_unsorted(save):
     assert x.to_dense().tolist() == X.tolist()
 
 
+ADJ = {"adj_data": [1, 1, 1, 0], "adj_indices": [1, 0, 0, 2], "adj_indptr": [0, 1, 2, 4], "adj_shape": [3, 3]}
+
+
+@pytest.mark.parametrize(
+    "arrays",
+    [
+        {**ADJ, **{key.replace("x_", "attr_"): part for key, part in CSR.items()}, "labels": [1, 0, 1]},
+        {
+            **{k.replace("_", "_matrix."): part for k, part in ADJ.items()},
+            "attr_matrix": X,
+            "labels": [1, 0, 1],
+        },
+        {"edges": EDGES.T, "node_features": X, "node_labels": [1, 0, 1], "val_masks": [[1, 0, 0], [0, 0, 1]]},
+        {"edges": EDGES.T, "features": X, "target": [1, 0, 1]},
+    ],
+)
+def test_public_layouts(save, arrays):
+    data = load_graph(save(edge_index=None, num_nodes=None, **arrays))
+    assert sorted(data.graph.edge_index.T.tolist()) == sorted(EDGES.T.tolist())
+    assert (data.x.to_dense().tolist(), data.y.tolist()) == (X.tolist(), [1, 0, 1])
+    if "val_masks" in arrays:
+        assert data.val_mask[:, 1].tolist() == [False, False, True]
+
+
 def test_any_byte_order_width_and_memory_order_reads_alike(save):
     data = load_graph(save(edge_index=np.asfortranarray(EDGES.astype(">u2")), x=X.astype(">f8")))
     assert data.graph.edge_index.tolist() == EDGES.tolist()
@@ -72,6 +96,8 @@ def test_ids_with_gaps_are_renumbered_where_nothing_counts_the_nodes(save):
     ("arrays", "cause"),
     [
         ({"edge_index": None}, "no array named edge_index; it has num_nodes"),
+        ({"edge_index": None, "edges": EDGES}, r"edges must have shape \[E, 2\]"),
+        ({"edge_index": None, **ADJ, "adj_indices": [1, 0, 0, 3]}, "adj_indices names column 3"),
         ({"edge_index": EDGES.T}, r"shape \[2, E\], got \[3, 2\]"),
         ({"edge_index": EDGES / 2}, "edge_index must hold integers"),
         ({"edge_index": [[0], [71]]}, "71"),
