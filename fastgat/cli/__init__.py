@@ -1,10 +1,11 @@
-"""Fused graph attention for PyTorch: inspect, check, train and time it.
+"""Fused graph attention for PyTorch: inspect, check, train, apply and time it.
 
 examples:
   fastgat info                      what is installed, and which backend runs
   fastgat check                     every backend against the float64 reference
   fastgat train                     node classification on a synthetic graph
   fastgat train cora.npz --runs 10  the GAT paper's experiment
+  fastgat predict model.pt cora.npz --out labels.csv
   fastgat bench cora.npz            time and memory beside other implementations
 
 `fastgat COMMAND --help` lists a command's options.
@@ -19,11 +20,11 @@ from typing import NoReturn
 import torch
 
 from fastgat import __version__, _startup
-from fastgat.cli import bench, check, info, train
+from fastgat.cli import bench, check, info, predict, train
 
 # A command is a module with `add_arguments(parser)` and `run(args) -> int`. Its docstring is its help: a
 # summary, then optionally more text and an "examples:" section.
-_COMMANDS = {"info": info, "check": check, "train": train, "bench": bench}
+_COMMANDS = {"info": info, "check": check, "train": train, "predict": predict, "bench": bench}
 
 _EXIT_MISTAKE = 2
 # As a shell reports death by SIGPIPE.
@@ -46,15 +47,23 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"fastgat {args.command}: interrupted", file=sys.stderr)
         return _startup.EXIT_INTERRUPTED
     except BrokenPipeError:
-        # Python flushes stdout once more at exit, which must not fail again.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        _flush_or_drop_stdout()
         return _EXIT_PIPE_CLOSED
     except Exception as error:
         if not _is_users_to_fix(error):
             raise
+        _flush_or_drop_stdout()
         message = " ".join(str(error).splitlines()) or type(error).__name__
         print(f"fastgat {args.command}: error: {message}", file=sys.stderr)
         return _EXIT_MISTAKE
+
+
+def _flush_or_drop_stdout() -> None:
+    """Python flushes stdout once more at exit, which must not fail again on a closed pipe or a full disk."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def _is_users_to_fix(error: Exception) -> bool:

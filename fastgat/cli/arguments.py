@@ -1,6 +1,7 @@
 """Argument types whose errors say what was expected."""
 
 import argparse
+import csv
 import math
 from collections.abc import Callable
 from typing import TypeVar
@@ -36,6 +37,16 @@ dropout_rate = _number(float, lambda value: 0 <= value < 1, "a rate of at least 
 def density(text: str) -> float | None:
     """A share of the pairs, or None for no mask at all."""
     return None if text == "all" else _number(float, lambda value: 0 <= value <= 1, "0 to 1, or all")(text)
+
+
+def names(text: str) -> list[str]:
+    """Columns' names, separated by commas and quoted as in CSV."""
+    return [name.strip() for name in next(csv.reader([text.replace("\n", " ")], skipinitialspace=True))]
+
+
+def columns(text: str) -> list[str | int]:
+    """Columns of an edge list, among which a number is a position."""
+    return [int(name) if name.isdecimal() else name for name in names(text)]
 
 
 def available_devices() -> list[torch.device]:

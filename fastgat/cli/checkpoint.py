@@ -1,59 +1,105 @@
-"""The file from which `fastgat train` resumes. Only the first rank touches it."""
+"""The file that `fastgat train` resumes and `fastgat predict` applies. Only the first rank touches it."""
 
-import os
+import io
 import zlib
-from pathlib import Path
+from collections.abc import Iterator
+from dataclasses import asdict
 from typing import Any
 
 import torch
 
 from fastgat.cli import job
+from fastgat.cli.encoding import Encoding
+from fastgat.cli.files import write_whole
 from fastgat.cli.task import Task
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+State = dict[str, Any]
 
 
 class Checkpoint:
     """Holds the `results` of finished runs, the `progress` of the next, and the last finished `model`.
 
+    `at_limit` has the last state of each run that only `--epochs` ended, by its number, to go on from.
+
     Args:
         path: None keeps nothing.
-        identity: all that decides the results. A file that was written for another is refused.
+        identity: all that decides the results. What was `found` at `path` for another is refused.
     """
 
-    def __init__(self, path: str | None, identity: dict[str, Any]) -> None:
-        self._path = Path(path) if path is not None and job.rank() == 0 else None
-        blank = {"format_version": FORMAT_VERSION, "identity": identity, "results": []}
-        found = _read(self._path, identity) if self._path and self._path.exists() else None
-        self.state: dict[str, Any] = job.from_first(found or {**blank, "progress": None, "model": None})
-        if not found:
-            self.update()  # A path that cannot be written fails now, and not after the first epochs.
+    def __init__(
+        self, path: str | None, identity: State, encoding: Encoding | None = None, found: State | None = None
+    ) -> None:
+        self._path, self._run = path if job.rank() == 0 else None, 0
+        for name in (identity | found["identity"]) if found else ():
+            earlier, value = found["identity"].get(name), identity.get(name)  # type: ignore[index]
+            if earlier != value and not (name == "epochs" and earlier < value):
+                advice = "--epochs can only grow" if name == "epochs" else "name another file"
+                raise ValueError(f"{path} was written with {name} {earlier}, not {value}: {advice}")
+        blank = {"results": [], "progress": None, "model": None, "at_limit": {}, "from_format_1": False}
+        self.state: State = found or {"format_version": FORMAT_VERSION, **blank}
+        current = {"identity": identity, "encoding": encoding and asdict(encoding)}
+        # A path that cannot be written fails now, and not after the first epochs.
+        if any(self.state.get(name) != value for name, value in current.items()):
+            self._update(**current)
 
-    def update(self, **changes: Any) -> None:
-        """Replace the file in one step, so that a kill at any moment leaves the old one or the new."""
+    def unfinished(self, runs: int) -> Iterator[int]:
+        """The runs that have epochs left. The other methods apply to the one last yielded."""
+        for self._run in range(runs):
+            results, epochs = self.state["results"], self.state["identity"]["epochs"]
+            if self._is_new or (
+                self._run in self.state["at_limit"] and results[self._run]["epochs"] < epochs
+            ):
+                yield self._run
+
+    @property
+    def _is_new(self) -> bool:
+        return self._run >= len(self.state["results"])
+
+    @property
+    def progress(self) -> State | None:
+        return self.state["progress"] if self._is_new else self.state["at_limit"].get(self._run)
+
+    def save(self, progress: State) -> None:
+        if self._is_new:
+            self._update(progress=progress)
+        else:
+            self._update(at_limit=self.state["at_limit"] | {self._run: progress})
+
+    def finish(self, result: State, model: State, end: State | None) -> None:
+        """Record a run's result and the weights that it kept. `end` is None if it stopped early."""
+        changes: State = {"progress": None} if self._is_new else {}
+        results, at_limit = list(self.state["results"]), dict(self.state["at_limit"])
+        results[self._run : self._run + 1] = [result]
+        if self._run == len(results) - 1:
+            changes["model"] = model
+        at_limit.pop(self._run, None)
+        if end and self._path:
+            at_limit[self._run] = end
+        self._update(results=results, at_limit=at_limit, **changes)
+
+    def _update(self, **changes: Any) -> None:
         self.state |= changes
-        if self._path is None:
-            return
-        partial = self._path.with_name(self._path.name + ".partial")
-        with partial.open("wb") as file:
-            torch.save(self.state, file)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(self._path)
+        if self._path is not None:
+            # On a file, torch.save would turn the error of a full disk into a failed assertion.
+            torch.save(self.state, content := io.BytesIO())
+            write_whole({self._path: lambda file: file.write(content.getbuffer())})
 
 
 def fingerprint(task: Task) -> str:
     """A checksum of the edges, features, labels and split."""
     x = task.x
     features = [x] if x.layout == torch.strided else [x.crow_indices(), x.col_indices(), x.values()]
+    values = [] if task.edge_values is None else [task.edge_values]
     checksum = 0
-    for tensor in (task.graph.edge_index, *features, task.y, task.train, task.val, task.test):
+    for tensor in (task.graph.edge_index, *features, task.y, task.train, task.val, task.test, *values):
         checksum = zlib.crc32(tensor.cpu().flatten().contiguous().numpy().data, checksum)
     return f"{checksum:08x}"
 
 
-def _read(path: Path, identity: dict[str, Any]) -> dict[str, Any]:
-    with path.open("rb") as file:
+def read(path: str) -> State:
+    """A checkpoint of any format, in the latest. One of format 1 has no `encoding` yet."""
+    with open(path, "rb") as file:
         try:
             state = torch.load(file, map_location="cpu", weights_only=True)
         except Exception:  # A foreign file fails in any of the unpickler's ways.
@@ -61,9 +107,18 @@ def _read(path: Path, identity: dict[str, Any]) -> dict[str, Any]:
     version = state.get("format_version") if isinstance(state, dict) else None
     if isinstance(version, int) and version > FORMAT_VERSION:
         raise ValueError(f"{path} has format version {version}: it needs a newer fastgat")
-    if version != FORMAT_VERSION or not state.keys() >= {"identity", "results", "progress", "model"}:
+    keys = {"identity", "results", "progress", "model"}
+    keys |= set() if version == 1 else {"encoding", "at_limit", "from_format_1"}
+    if version not in (1, FORMAT_VERSION) or not state.keys() >= keys:
         raise ValueError(f"{path} is damaged, or not a checkpoint of fastgat train: name another file")
-    for name, value in identity.items():
-        if (earlier := state["identity"].get(name)) != value:
-            raise ValueError(f"{path} was written with {name} {earlier}, not {value}: name another file")
+    if version == 1:
+        # It kept no state of a finished run, so one that gets more epochs starts again, to the same result.
+        limit = state["identity"]["epochs"]
+        at_limit = {run: None for run, result in enumerate(state["results"]) if result["epochs"] == limit}
+        state |= {
+            "format_version": FORMAT_VERSION,
+            "encoding": None,
+            "at_limit": at_limit,
+            "from_format_1": True,
+        }
     return state

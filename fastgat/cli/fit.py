@@ -3,7 +3,7 @@
 import copy
 import math
 import time
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import numpy as np
@@ -79,12 +79,17 @@ def fit(
     rates = {name: settings[name] for name in ("lr", "weight_decay")}
     optimizer = torch.optim.Adam(model.parameters(), fused=True, **rates)
     stopping, run = EarlyStopping(settings["patience"]), _Progress()
-    if saved := checkpoint.state["progress"]:
+    if saved := checkpoint.progress:
         model.load_state_dict(saved["model"])
         optimizer.load_state_dict(saved["optimizer"])
         vars(stopping).update(saved["stopping"])
         run = _Progress(**saved["run"])
     start = time.perf_counter() - run.seconds
+
+    def state() -> dict[str, Any]:
+        run.seconds = time.perf_counter() - start
+        states = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
+        return states | {"stopping": vars(stopping), "run": vars(run)}
 
     with progress(range(run.epoch + 1, settings["epochs"] + 1), label, shown=job.rank() == 0) as bar:
         for run.epoch in bar:
@@ -104,15 +109,15 @@ def fit(
             if stopping.exhausted:
                 break
             if run.epoch % save_every == 0:
-                run.seconds = time.perf_counter() - start
-                states = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
-                checkpoint.update(progress=states | {"stopping": vars(stopping), "run": vars(run)})
+                checkpoint.save(state())
 
-    best = run.best
+    best, end = run.best, None if stopping.exhausted else copy.deepcopy(state())
     model.load_state_dict(best["model"])
     _, accuracy, auc = _evaluate(model, feed, feed.task.test)
     times = (time.perf_counter() - start, run.training_seconds / run.epoch)
-    return Result(accuracy, best["accuracy"], auc, best["auc"], best["epoch"], run.epoch, *times)
+    result = Result(accuracy, best["accuracy"], auc, best["auc"], best["epoch"], run.epoch, *times)
+    checkpoint.finish(asdict(result), best["model"], end)
+    return result
 
 
 def roc_auc(score: Tensor, is_positive: Tensor) -> float | None:

@@ -1,13 +1,14 @@
 """The options of `fastgat train` that describe a model, and the model and graph that they describe."""
 
 import argparse
-from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from fastgat.cli import arguments
-from fastgat.cli.task import Task
+from fastgat.cli.encoding import Encoding
+from fastgat.graph import Graph
 from fastgat.nn import GAT, MPNN, GraphTransformer, HopBias
 from fastgat.nn.message_passing import AGGREGATORS, ATTENTIONS
 from fastgat.sampling import k_hop, walk_diffusion
@@ -49,6 +50,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         parsing: Any = {"choices": kind} if isinstance(kind, tuple) else {"type": kind, "metavar": metavar}
         other = f"; mpnn: {_MPNN_DEFAULTS[name]}" if name in _MPNN_DEFAULTS else ""
         add(_flag(name), help=f"{text} (default: {default}{other})", **parsing)
+    add = parser.add_argument_group("edges").add_argument
+    add(
+        "--edge-weight",
+        action="store_true",
+        help="multiply attention by the edges' weights before it is normalised; a loop has the mean weight",
+    )
+    add(
+        "--edge-attr",
+        nargs="?",
+        const=[],
+        type=arguments.columns,
+        metavar="A,B",
+        help="use standardised edge features: these columns of an edge list, else edge_attr or the weight",
+    )
     add = parser.add_argument_group("mini-batches").add_argument
     add("--fanout", type=_fanouts, metavar="N,N", help="neighbours sampled for each layer, or 'all'")
     add("--batch-size", type=_count, metavar="N", help=f"nodes in a rank's batch (default: {_BATCH_SIZE})")
@@ -64,6 +79,7 @@ def settings_of(args: argparse.Namespace) -> dict[str, Any]:
             settings[name] = default if given is None else given
         elif given is not None:
             raise ValueError(f"{_flag(name)} needs {_flag(needs[0])} {' or '.join(needs[1:])}")
+    settings |= _edge_settings(args, settings)
     if args.fanout is None:
         if args.batch_size is not None:
             raise ValueError("--batch-size needs --fanout")
@@ -75,44 +91,68 @@ def settings_of(args: argparse.Namespace) -> dict[str, Any]:
     return settings | {"fanout": args.fanout, "batch_size": args.batch_size or _BATCH_SIZE}
 
 
-def diffused(task: Task, settings: dict[str, Any]) -> Task:
-    """The task on the wider graph, with each edge's distance or the log of its share of visits."""
+def _edge_settings(args: argparse.Namespace, settings: dict[str, Any]) -> dict[str, Any]:
+    asked = {"edge_weight": args.edge_weight, "edge_attr": args.edge_attr is not None}
+    found = {name: True for name, is_asked in asked.items() if is_asked}
+    if found and settings["diffusion"] != "none":
+        raise ValueError(
+            f"{_flag(next(iter(found)))} describes the edges that --diffusion replaces: choose one"
+        )
+    if "edge_weight" in found and not _has_scores(settings):
+        raise ValueError(
+            f"--edge-weight scales attention, and --aggregator {settings['aggregator']} has none"
+        )
+    if "edge_attr" in found and settings["model"] == "mpnn":
+        raise ValueError(f"--edge-attr needs --model {' or '.join(_ATTENTIONS)}")
+    return found
+
+
+def _has_scores(settings: dict[str, Any]) -> bool:
+    return settings["model"] != "mpnn" or settings["aggregator"] in ATTENTIONS
+
+
+def diffused(graph: Graph, values: Tensor | None, settings: dict[str, Any], seed: int) -> tuple[Graph, Any]:
+    """The wider graph, if any, with each edge's distance or the log of its share of visits as its values."""
     if settings["diffusion"] == "none":
-        return task
+        return graph, values
     hops, most = settings["hops"], settings["max_neighbors"]
     if settings["diffusion"] == "hops":
-        graph, values = k_hop(task.graph, hops, max_neighbors=most)
-    else:
-        graph, share = walk_diffusion(task.graph, hops, settings["walks"], top_k=most)
-        values = share.log().unsqueeze(1)
-    return replace(task, graph=graph, edge_values=values)
+        return k_hop(graph, hops, max_neighbors=most)
+    torch.manual_seed(seed)
+    graph, share = walk_diffusion(graph, hops, settings["walks"], top_k=most)
+    return graph, share.log().unsqueeze(1)
 
 
 class Classifier(nn.Module):
-    """A network, and what turns a task's `edge_values` into a bias on its attention, if it has any."""
+    """A network, and what turns a task's `edge_values` into its `edge_bias` and `edge_attr`."""
 
-    def __init__(self, task: Task, settings: dict[str, Any]) -> None:
+    def __init__(self, encoding: Encoding, settings: dict[str, Any]) -> None:
         super().__init__()
-        sizes = (task.x.shape[1], settings["hidden"], task.num_classes)
+        sizes = (encoding.num_features, settings["hidden"], len(encoding.class_names))
         names = ("layers", "dropout", "aggregator", "heads", "out_heads")
         options = {name: settings[name] for name in names if name in settings}
-        is_mpnn = settings["model"] == "mpnn"
         options |= _ATTENTIONS.get(settings["model"], {})
-        self.network = MPNN(*sizes, **options) if is_mpnn else GAT(*sizes, **options)
+        self._is_weighted, self._edge_dim = encoding.mean_weight is not None, len(encoding.attr_mean or ())
+        if self._edge_dim:
+            options["edge_dim"] = self._edge_dim
+        self.network = MPNN(*sizes, **options) if settings["model"] == "mpnn" else GAT(*sizes, **options)
         self.biases = nn.ModuleList()
-        if settings["diffusion"] != "none" and (not is_mpnn or settings["aggregator"] in ATTENTIONS):
+        if settings["diffusion"] != "none" and _has_scores(settings):
             for layer in self.network.layers:
                 is_hops = settings["diffusion"] == "hops"
                 self.biases.append(
                     HopBias(settings["hops"], getattr(layer, "heads", 1)) if is_hops else nn.Identity()
                 )
 
-    def forward(self, x: Tensor, graph: Any, edge_values: Any) -> Tensor:
-        if not self.biases:
-            return self.network(x, graph)
-        per_layer = edge_values if isinstance(edge_values, list) else [edge_values] * len(self.biases)
-        biases = [bias(values) for bias, values in zip(self.biases, per_layer, strict=True)]
-        return self.network(x, graph, edge_bias=biases)
+    def forward(self, x: Tensor, graph: Any, edge_values: Any, **options: Any) -> Any:
+        per_layer = edge_values if isinstance(edge_values, list) else [edge_values] * len(self.network.layers)
+        if self.biases:
+            options["edge_bias"] = [bias(values) for bias, values in zip(self.biases, per_layer, strict=True)]
+        if self._is_weighted:
+            options["edge_bias"] = [values[:, :1] for values in per_layer]
+        if self._edge_dim:
+            options["edge_attr"] = [values[:, -self._edge_dim :] for values in per_layer]
+        return self.network(x, graph, **options)
 
 
 def _flag(name: str) -> str:

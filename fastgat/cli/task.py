@@ -23,13 +23,17 @@ class Task:
     graph: Graph
     x: Tensor
     y: Tensor
-    num_classes: int
+    class_names: tuple[str, ...]
     train: Tensor
     val: Tensor
     test: Tensor
     normalized: bool
     random_split: bool
-    edge_values: Tensor | None = None  # what a diffusion found out about each edge
+    edge_values: Tensor | None = None  # what a diffusion found out about each edge, or its encoded values
+
+    @property
+    def num_classes(self) -> int:
+        return len(self.class_names)
 
     def to(self, device: torch.device) -> "Task":
         moved = {
@@ -45,10 +49,9 @@ def make_task(data: GraphData, *, normalize: bool | None, seed: int, device: tor
         normalize: Scale each node's features to sum to 1 in absolute value. None does so for a bag of words.
         seed: For the split, where `data` has no masks.
     """
-    if data.graph.num_src != data.graph.num_dst:
-        raise ValueError("the graph is bipartite, and node classification needs one set of nodes")
-    y = _classes(data)
-    x, normalized = _features(data, normalize)
+    check_one_set(data)
+    y, class_names = _classes(data)
+    x, normalized = scaled_features(data.x, normalize)
     has_masks = any(getattr(data, key) is not None for key in MASKS)
     train, val, test = _given_split(data, y) if has_masks else random_split(y, seed)
     if not (val.any() and test.any()):
@@ -57,13 +60,18 @@ def make_task(data: GraphData, *, normalize: bool | None, seed: int, device: tor
         graph=data.graph.to(device),
         x=x.to(device),
         y=y.to(device),
-        num_classes=int(y.max()) + 1,
+        class_names=class_names,
         train=train.nonzero().flatten().to(device),
         val=val.nonzero().flatten().to(device),
         test=test.nonzero().flatten().to(device),
         normalized=normalized,
         random_split=not has_masks,
     )
+
+
+def check_one_set(data: GraphData) -> None:
+    if data.graph.num_src != data.graph.num_dst:
+        raise ValueError("the graph is bipartite, and node classification needs one set of nodes")
 
 
 def own_part(task: Task, partition: Tensor | None) -> Task:
@@ -100,10 +108,13 @@ def take_rows(x: Tensor, rows: Tensor) -> Tensor:
     return torch.sparse_csr_tensor(ptr, *entries, (len(rows), x.shape[1]), check_invariants=False)
 
 
-def _classes(data: GraphData) -> Tensor:
+def _classes(data: GraphData) -> tuple[Tensor, tuple[str, ...]]:
     """Number the labels from 0 without gaps. An unlabelled node, negative or NaN in the file, gets -1."""
     if data.y is None:
-        raise ValueError("there are no labels (y) to train on; for a file of edges, give them with --nodes")
+        advice = (
+            "name their column with --label" if data.feature_names is not None else "give them with --nodes"
+        )
+        raise ValueError(f"there are no labels (y) to train on; {advice}")
     if len(data.y) != data.graph.num_dst:
         raise ValueError("y labels whole graphs, and train classifies nodes")
     if data.y.numel() != len(data.y):
@@ -114,14 +125,17 @@ def _classes(data: GraphData) -> Tensor:
         raise ValueError("y holds fractions, and train needs whole numbers for classes")
     names, classes = y[labelled].unique(return_inverse=True)
     if len(names) < 2:
-        raise ValueError(f"train needs at least two classes, and y has {len(names)}")
-    return torch.full(y.shape, -1).masked_scatter(labelled, classes)
+        raise ValueError(
+            f"train needs at least two classes, and y has {len(names)}; a negative label is none"
+        )
+    class_names = data.class_names or tuple(str(int(name)) for name in names.tolist())
+    return torch.full(y.shape, -1).masked_scatter(labelled, classes), class_names
 
 
-def _features(data: GraphData, normalize: bool | None) -> tuple[Tensor, bool]:
-    x = data.x
+def scaled_features(x: Tensor | None, normalize: bool | None) -> tuple[Tensor, bool]:
+    """The features as a model gets them, and whether they were normalised."""
     if x is None or x.shape[1] == 0:
-        raise ValueError("there are no node features (x) to train on")
+        raise ValueError("there are no node features (x); for a file of edges, give them with --nodes")
     stored_dense = x.layout == torch.strided
     values = x if stored_dense else x.values()
     if not values.isfinite().all():
@@ -142,17 +156,22 @@ def _features(data: GraphData, normalize: bool | None) -> tuple[Tensor, bool]:
 
 def _given_split(data: GraphData, y: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     masks: dict[str, Tensor] = {}
+    shapes = {getattr(getattr(data, key), "shape", None) for key in MASKS}
     for key in MASKS:
         mask = getattr(data, key)
         if mask is None:
             raise ValueError(f"{key} is missing; give all three masks, or none for a random split")
+        if mask.dim() == 2 and mask.numel() and len(shapes) == 1:  # Of several public splits, the first.
+            mask = mask[:, 0]
         if mask.numel() != len(y):
             raise ValueError(f"{key} has shape {list(mask.shape)}, and train needs one split: [{len(y)}]")
         mask = mask.flatten()
         if not mask.any():
-            raise ValueError(f"{key} selects no node")
+            raise ValueError(f"{key} selects no node; a split needs train, val and test nodes")
         if unlabelled := int((y[mask] < 0).sum()):
-            raise ValueError(f"{key} selects {unlabelled} node(s) that have no label")
+            raise ValueError(
+                f"{key} selects {unlabelled} node(s) that have no label; leave them out of the split"
+            )
         for other, other_mask in masks.items():
             if shared := int((mask & other_mask).sum()):
                 raise ValueError(f"{other} and {key} share {shared} node(s), which would inflate accuracy")

@@ -8,48 +8,39 @@ examples:
   fastgat train                           on a synthetic citation graph
   fastgat train cora.npz --runs 10        mean and spread over ten seeds
   fastgat train data/cora                 a folder with cora.content, cora.cites
-  fastgat train edges.csv --nodes nodes.csv
+  fastgat train edges.csv --nodes nodes.csv --checkpoint model.pt
   fastgat train pubmed.npz --out-heads 8 --lr 0.01 --weight-decay 0.001
   fastgat train cora.npz --model mpnn --aggregator max --diffusion hops
   torchrun --nproc-per-node 2 -m fastgat train cora.npz --fanout 10,10
 """
 
 import argparse
+import os
 import statistics
-from dataclasses import asdict, fields
+from dataclasses import fields, replace
 from typing import Any
 
 import torch
 
-from fastgat.cli import arguments, job, recipe
-from fastgat.cli.checkpoint import Checkpoint, fingerprint
+from fastgat.cli import arguments, format1, inputs, job, recipe
+from fastgat.cli.checkpoint import Checkpoint, fingerprint, read
+from fastgat.cli.encoding import Encoding, edge_values, encoding_of
 from fastgat.cli.feeds import MiniBatches, WholeGraph
 from fastgat.cli.fit import Result, fit
 from fastgat.cli.output import print_json, print_table
 from fastgat.cli.task import Task, make_task, own_part, read_partition
-from fastgat.data import load_graph_or_dataset, synthetic_citations
+from fastgat.data import GraphData
+from fastgat.data.text import naming
 
 _SAVE_EVERY = 10
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add(
-        "data",
-        nargs="?",
-        metavar="DATA",
-        help="a graph file or folder, or a PyG dataset such as Planetoid/Cora (default: a synthetic graph)",
-    )
-    add("--nodes", metavar="FILE", help="for an edge list or a matrix: a table of id, label and features")
+    inputs.add_arguments(parser)
     add("--runs", type=arguments.positive_int, default=1, metavar="N", help="models to train (default: 1)")
     add("--seed", type=arguments.seed, default=0, metavar="N", help="the first run's seed (default: 0)")
     add("--device", type=arguments.device, default="cpu", help="cpu, cuda or cuda:N (default: cpu)")
-    add("--directed", action="store_true", help="keep edges as stored, without adding their reverses")
-    add(
-        "--normalize",
-        action=argparse.BooleanOptionalAction,
-        help="scale each node's features to sum to 1 (default: only sparse, non-negative features)",
-    )
     add(
         "--partition",
         nargs="?",
@@ -57,7 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="under torchrun, give each rank a part of the graph: as in FILE, or a range balanced by edges",
     )
-    add("--checkpoint", metavar="FILE", help="save progress here, and resume from it if it exists")
+    add("--checkpoint", metavar="FILE", help="save the model here, and resume from it if it exists")
     add(
         "--checkpoint-every",
         type=arguments.positive_int,
@@ -86,29 +77,30 @@ def train(args: argparse.Namespace, device: torch.device) -> dict[str, Any]:
     if job.size() == 1 and args.partition:
         raise ValueError(f"--partition {args.partition} needs several processes: launch with torchrun")
     partition = read_partition(args.partition) if args.partition else None
-    task, report = _load(args)
+    data = inputs.load(args, edge_attr=args.edge_attr or None)
+    with naming(args.data):
+        task = make_task(data, normalize=args.normalize, seed=args.seed, device=torch.device("cpu"))
+        encoding = encoding_of(data, task, args)
+        task = replace(task, edge_values=edge_values(data, encoding))
+    report = _describe(args, data, task)
     report |= {"device": str(device), "backend": backend, "ranks": job.size(), "settings": settings}
-    identity = {"data": args.checkpoint and fingerprint(task), "seed": args.seed, "ranks": job.size()}
-    checkpoint = Checkpoint(
-        args.checkpoint, identity | {"partition": args.partition, "fanout": None} | settings
-    )
+    checkpoint, task, encoding = _open_checkpoint(args, settings, task, encoding)
+    del data  # Its unscaled features would stay in memory beside the task's.
     if not args.json and job.rank() == 0:
         _print_task(report, args.seed)
 
-    torch.manual_seed(args.seed)
-    task = recipe.diffused(task, settings)
+    graph, values = recipe.diffused(task.graph, task.edge_values, settings, args.seed)
+    task = replace(task, graph=graph, edge_values=values)
     task = (own_part(task, partition) if job.size() > 1 and not args.fanout else task).to(device)
-    for index in range(len(checkpoint.state["results"]), args.runs):
+    for index in checkpoint.unfinished(args.runs):
         seed = args.seed + index
         torch.manual_seed(seed)
-        model = recipe.Classifier(task, settings).to(device)
+        model = recipe.Classifier(encoding, settings).to(device)
         feed = (
             MiniBatches(task, args.fanout, settings["batch_size"], seed) if args.fanout else WholeGraph(task)
         )
         label, every = f"run {index + 1}/{args.runs}", args.checkpoint_every
-        result = fit(model, feed, settings, seed=seed, label=label, checkpoint=checkpoint, save_every=every)
-        results = [*checkpoint.state["results"], asdict(result)]
-        checkpoint.update(results=results, progress=None, model=model.state_dict())
+        fit(model, feed, settings, seed=seed, label=label, checkpoint=checkpoint, save_every=every)
 
     results = checkpoint.state["results"][: args.runs]
     report["seeds"] = [args.seed + index for index in range(args.runs)]
@@ -120,20 +112,21 @@ def train(args: argparse.Namespace, device: torch.device) -> dict[str, Any]:
     return report
 
 
-def _load(args: argparse.Namespace) -> tuple[Task, dict[str, Any]]:
-    """The whole task on the host, and what the report says about it."""
-    if args.data is not None:
-        data = load_graph_or_dataset(args.data, undirected=not args.directed, nodes=args.nodes)
-    elif args.nodes is not None:
-        raise ValueError("--nodes describes the nodes of DATA, which is missing")
-    else:
-        data = synthetic_citations()
-    try:
-        task = make_task(data, normalize=args.normalize, seed=args.seed, device=torch.device("cpu"))
-    except ValueError as error:
-        raise ValueError(f"{args.data}: {error}") from None
+def _open_checkpoint(
+    args: argparse.Namespace, settings: dict[str, Any], task: Task, encoding: Encoding
+) -> tuple[Checkpoint, Task, Encoding]:
+    """The checkpoint, and the data as the run that it holds has read them."""
+    is_there = args.checkpoint is not None and job.rank() == 0 and os.path.exists(args.checkpoint)
+    found = job.from_first(read(args.checkpoint) if is_there else None)
+    if found and found["from_format_1"]:
+        task, encoding = format1.as_trained(args.checkpoint, found, [(task, encoding)])
+    identity = {"data": args.checkpoint and fingerprint(task), "seed": args.seed, "ranks": job.size()}
+    identity |= {"partition": args.partition, "fanout": None} | settings
+    return Checkpoint(args.checkpoint, identity, encoding, found), task, encoding
 
-    return task, {
+
+def _describe(args: argparse.Namespace, data: GraphData, task: Task) -> dict[str, Any]:
+    return {
         "data": data.name,
         "synthetic": args.data is None,
         "nodes": task.graph.num_dst,

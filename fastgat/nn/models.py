@@ -37,6 +37,13 @@ def _check_blocks(blocks: list[Any] | tuple[Any, ...], layers: int, num_nodes: i
         num_nodes = block.num_dst
 
 
+def _per_layer(term: Any, name: str, layers: int) -> Any:
+    terms = term if isinstance(term, (list, tuple)) else [term] * layers
+    if len(terms) != layers:
+        raise ValueError(f"{name} must hold a tensor for each of the {layers} layers, got {len(terms)}")
+    return terms
+
+
 def _is_stock(layer: nn.Module) -> bool:
     return type(layer) in _STOCK and is_untouched(layer, type(layer))
 
@@ -74,6 +81,7 @@ class _Classifier(nn.Module):
         x: Tensor,
         graph: Any,
         *,
+        edge_attr: Tensor | list[Tensor] | None = None,
         edge_bias: Tensor | list[Tensor] | None = None,
         return_attention: bool = False,
     ) -> Any:
@@ -83,6 +91,7 @@ class _Classifier(nn.Module):
             x: `[..., N, in_features]`, or a sparse matrix (COO or CSR).
             graph: what the layers take, or a list with a `Graph` for each layer, whose targets are its
                 first sources and the sources of the next. The logits are then those of the last targets.
+            edge_attr: `[..., E, edge_dim]` for all layers of a `GAT`, or a list with each layer's.
             edge_bias: `[..., E, 1]` for the attention scores of all layers, or a list with each layer's.
             return_attention: also return a list with the attention that each layer returns.
         """
@@ -94,23 +103,25 @@ class _Classifier(nn.Module):
         blocks = isinstance(graph, (list, tuple))
         if blocks:
             _check_blocks(graph, count, num_nodes)
-        elif edge_bias is None:  # A bias follows the edges as given.
+        elif edge_bias is None and edge_attr is None:  # Both follow the edges as given.
             graph = self._shared(graph, num_nodes)
-        biases = edge_bias if isinstance(edge_bias, (list, tuple)) else [edge_bias] * count
-        if len(biases) != count:
-            raise ValueError(
-                f"edge_bias must hold a tensor for each of the {count} layers, got {len(biases)}"
-            )
+        if edge_attr is not None and isinstance(self, MPNN):
+            raise ValueError("edge_attr was given, but only a GAT with edge_dim takes it")
+        biases = _per_layer(edge_bias, "edge_bias", count)
+        attributes = _per_layer(edge_attr, "edge_attr", count)
 
         attention = []
         for index, layer in enumerate(self.layers):
             x = feature_dropout(self._between(x) if index else x, self.dropout, self.training)
             inputs = _block_inputs(layer, x, graph[index]) if blocks else (x, graph)
+            terms = {"edge_bias": biases[index]}
+            if edge_attr is not None:
+                terms["edge_attr"] = attributes[index]
             if return_attention:
-                x, weights = layer(*inputs, edge_bias=biases[index], return_attention=True)
+                x, weights = layer(*inputs, **terms, return_attention=True)
                 attention.append(weights)
             else:
-                x = layer(*inputs, edge_bias=biases[index])
+                x = layer(*inputs, **terms)
         return (x, attention) if return_attention else x
 
     def _between(self, x: Tensor) -> Tensor:
@@ -138,6 +149,7 @@ class GAT(_Classifier):
         drop_values: apply `dropout` also to the projected features once they are scored,
             as the code published with the paper does.
         layer: another class of layers, such as `GraphTransformer`.
+        edge_dim: width of the `edge_attr` that every layer gets.
     """
 
     def __init__(
@@ -153,6 +165,7 @@ class GAT(_Classifier):
         v2: bool = False,
         drop_values: bool = True,
         layer: type[AttentionLayer] | None = None,
+        edge_dim: int | None = None,
     ) -> None:
         super().__init__()
         hidden, heads = check_size(hidden, "hidden"), check_size(heads, "heads")
@@ -166,9 +179,11 @@ class GAT(_Classifier):
         if layer is not None and v2:
             raise ValueError("v2 and layer both name the class of the layers: pass one of them")
         layer = layer or (GraphAttentionV2 if v2 else GraphAttention)
-        rates: dict[str, Any] = {"dropout": dropout, "value_dropout": dropout if drop_values else 0.0}
-        self.layers = nn.ModuleList(layer(width, hidden, heads, **rates) for width in widths[:-1])
-        self.layers.append(layer(widths[-1], classes, out_heads, concat=False, **rates))
+        options: dict[str, Any] = {"dropout": dropout, "value_dropout": dropout if drop_values else 0.0}
+        if edge_dim is not None:
+            options["edge_dim"] = edge_dim
+        self.layers = nn.ModuleList(layer(width, hidden, heads, **options) for width in widths[:-1])
+        self.layers.append(layer(widths[-1], classes, out_heads, concat=False, **options))
 
     def _between(self, x: Tensor) -> Tensor:
         return F.elu(x)

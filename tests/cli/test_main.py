@@ -35,7 +35,7 @@ def test_no_command_lists_the_commands(capsys):
     assert {"info", "check", "train", "bench"} <= set(capsys.readouterr().out.split())
 
 
-@pytest.mark.parametrize("command", ["info", "check", "train", "bench"])
+@pytest.mark.parametrize("command", ["info", "check", "train", "predict", "bench"])
 def test_each_commands_help_has_examples(capsys, command):
     with pytest.raises(SystemExit, match="0"):
         main([command, "--help"])

@@ -80,6 +80,11 @@ def test_stopping_waits_on_either_measure_and_keeps_on_both():
     assert exhausted == (False,) * 6 + (True,)
 
 
+def test_of_several_splits_the_first_is_used(save):
+    task = task_of(save(**{key: np.stack([mask, mask[::-1]], axis=1) for key, mask in MASKS.items()}))
+    assert task.train.tolist() == list(range(20))
+
+
 def test_text_says_when_the_split_is_random(capsys, save):
     assert main(["train", str(save()), "--epochs", "2", "--runs", "2", "--seed", "3"]) == 0
     out = capsys.readouterr().out

@@ -80,8 +80,34 @@ def test_an_interrupted_write_resumes_to_the_same_weights(train, tmp_path, monke
     assert train(options + "cut.pt") == expected == train(options + "cut.pt")
     assert epochs == [3, 4, 5, 6]
     whole, cut = (torch.load(tmp_path / name, weights_only=True) for name in ("whole.pt", "cut.pt"))
-    assert cut["format_version"] == 1
+    assert cut["format_version"] == 2
     torch.testing.assert_close(cut["model"], whole["model"], atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("options", ["--runs 2", "--runs 3 --lr 0.5 --patience 1"])
+def test_more_epochs_give_the_run_that_had_them_from_the_start(train, tmp_path, monkeypatch, options):
+    options += f" --checkpoint-every 3 --checkpoint {tmp_path}/"
+    expected, short = train(f"{options}whole.pt --epochs 8"), train(f"{options}grown.pt --epochs 4")
+    step, epochs = fit._train_epoch, []
+    monkeypatch.setattr(fit, "_train_epoch", lambda *args: (epochs.append(args[-1]), step(*args)))
+    assert train(f"{options}grown.pt --epochs 8") == expected
+    assert len(epochs) == sum(expected["epochs"]) - sum(short["epochs"])
+    whole, grown = (torch.load(tmp_path / name, weights_only=True) for name in ("whole.pt", "grown.pt"))
+    torch.testing.assert_close(grown["model"], whole["model"], atol=0, rtol=0)
+    assert "can only grow" in train(f"{options}grown.pt --epochs 4", status=2)
+
+
+def test_a_full_disk_gets_one_line_and_keeps_the_checkpoint(train, tmp_path):
+    resource, path = pytest.importorskip("resource"), tmp_path / "run.pt"
+    train(f"--epochs 1 --checkpoint {path}")
+    before, limits = path.read_bytes(), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limits[1]))
+    try:
+        message = train(f"--epochs 2 --checkpoint {path}", status=2)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert f"cannot write {path}" in message and message.count("\n") == 1
+    assert path.read_bytes() == before and not list(tmp_path.glob("*.partial"))
 
 
 def test_a_file_for_something_else_is_refused_and_kept(train, tmp_path, rings):
@@ -91,7 +117,7 @@ def test_a_file_for_something_else_is_refused_and_kept(train, tmp_path, rings):
     assert "lr 0.005, not 0.1" in train(f"{options} --lr 0.1", status=2)
     np.savez(rings, **{**np.load(rings), "y": NODES // 40})
     assert "written with data" in train(options, status=2)
-    torch.save({"format_version": 2}, path)
+    torch.save({"format_version": 3}, path)
     assert "newer fastgat" in train(options, status=2)
     path.write_text("notes")
     assert "not a checkpoint" in train(options, status=2)
@@ -105,6 +131,11 @@ def test_a_file_for_something_else_is_refused_and_kept(train, tmp_path, rings):
         ("--model mpnn --heads 2", "--heads needs --model gat or gatv2"),
         ("--hops 3", "--hops needs --diffusion"),
         ("--batch-size 5", "--batch-size needs --fanout"),
+        ("--edge-weight", "--edge-weight needs weights"),
+        ("--edge-attr", "--edge-attr needs attributes"),
+        ("--edge-weight --model mpnn", "--aggregator mean has none"),
+        ("--edge-attr --diffusion hops", "choose one"),
+        ("--columns a,b", "an edge list"),
         ("--fanout 5", "each of 2 layers"),
         ("--fanout 5,5 --partition", "choose one"),
         ("--partition parts.txt", "launch with torchrun"),

@@ -11,6 +11,7 @@ import sys
 import time
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -48,6 +49,18 @@ def test_ranks_take_the_steps_of_one_process(ranks, tmp_path, sharing):
     shared = ranks.run(3, train, f"{options}/shared.pt {sharing.format(tmp_path)}")[0]
     assert shared["test_accuracy"][0] == pytest.approx(alone["test_accuracy"][0], abs=0.002)
     # A step of Adam is 0.005 at any size of gradient, so a wrong one would show.
+    both = weights(tmp_path / "shared.pt"), weights(tmp_path / "alone.pt")
+    torch.testing.assert_close(*both, atol=1e-4, rtol=0)
+
+
+def test_edge_weights_and_attributes_follow_their_edges_to_the_ranks(ranks, tmp_path):
+    random = np.random.default_rng(0)
+    edges = {"edge_weight": random.random(300), "edge_attr": random.normal(size=(300, 2))}
+    nodes = {"x": random.normal(size=(60, 4)), "y": np.arange(60) % 3}
+    np.savez(tmp_path / "g.npz", edge_index=random.integers(60, size=(2, 300)), **nodes, **edges)
+    options = f"{tmp_path}/g.npz --edge-weight --edge-attr --dropout 0 --epochs 2 --checkpoint {tmp_path}"
+    train(f"{options}/alone.pt")
+    ranks.run(3, train, f"{options}/shared.pt --partition")
     both = weights(tmp_path / "shared.pt"), weights(tmp_path / "alone.pt")
     torch.testing.assert_close(*both, atol=1e-4, rtol=0)
 

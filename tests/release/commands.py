@@ -73,7 +73,8 @@ def json_keys():
         runs = {
             "info": [],
             "check": [],
-            "train": [ring, "--epochs", "1"],
+            "train": [ring, "--epochs", "1", "--checkpoint", f"{ring}.pt"],
+            "predict": [f"{ring}.pt", ring, "--out", f"{ring}.csv"],
             "bench": [ring, "--peers", "plain", "--budget", "0", "--no-memory"],
         }
         for command, options in runs.items():

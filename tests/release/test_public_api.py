@@ -5,7 +5,6 @@ A pinned name or parameter is never changed or removed, and neither is a stored 
 
 import json
 import pickle
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -14,9 +13,7 @@ import pytest
 import torch
 
 import fastgat
-from fastgat import cli
-from fastgat.cli import fit
-from tests.release import api, commands
+from tests.release import api
 
 PINNED = json.loads(api.PINNED.read_text(encoding="utf-8"))
 STORED = Path(__file__).with_name("stored")
@@ -69,17 +66,3 @@ def test_stored_weights_give_the_stored_outputs(name):
     model = MODELS[name]().eval()
     model.load_state_dict(stored[name]["weights"])
     torch.testing.assert_close(model(stored["x"], stored["graph"]), stored[name]["output"])
-
-
-def train_on_a_ring(folder):
-    commands.save_ring(folder / "ring.npz")
-    options = "--heads 2 --hidden 2 --epochs 4 --checkpoint-every 2 --json --checkpoint"
-    return cli.main(["train", str(folder / "ring.npz"), *options.split(), str(folder / "run.pt")])
-
-
-def test_a_stored_checkpoint_resumes(tmp_path, monkeypatch):
-    shutil.copy(STORED / "checkpoint-1.pt", tmp_path / "run.pt")
-    epochs, step = [], fit._train_epoch
-    monkeypatch.setattr(fit, "_train_epoch", lambda *args: (epochs.append(args[-1]), step(*args)))
-    assert train_on_a_ring(tmp_path) == 0
-    assert epochs == [3, 4]

@@ -1,0 +1,161 @@
+"""Label every node of a graph with a model that `fastgat train` saved.
+
+The graph may have new nodes, and needs no labels. Features are matched by name
+and scaled as in training. Of several runs, the last one's model is used.
+
+examples:
+  fastgat predict model.pt edges.csv --nodes nodes.csv --out labels.csv
+  fastgat predict model.pt cora.npz --out labels.csv --attention edges.csv
+"""
+
+import argparse
+import re
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastgat.cli import arguments, checkpoint, format1, inputs, predictions, recipe
+from fastgat.cli.encoding import Encoding, edge_values, encoding_of, features, ids_of, reverse
+from fastgat.cli.files import Writer, check_outputs, write_whole
+from fastgat.cli.output import print_json
+from fastgat.cli.task import Task, check_one_set, make_task
+from fastgat.data import GraphData
+from fastgat.data.text import naming
+from fastgat.graph import Graph
+
+
+@dataclass
+class _Outputs:
+    logits: Tensor
+    embeddings: Tensor
+    attention: list[Tensor]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("checkpoint", metavar="CHECKPOINT", help="the file of train --checkpoint")
+    inputs.add_arguments(parser)
+    add("--out", required=True, metavar="FILE.csv", help="write id, label and probability for each node")
+    add("--embeddings", metavar="FILE.npy", help="write the last layer's input, in the order of --out")
+    add("--attention", metavar="FILE.csv", help="write each edge's attention, for each layer and head")
+    add("--device", type=arguments.device, default="cpu", help="cpu, cuda or cuda:N (default: cpu)")
+
+
+def run(args: argparse.Namespace) -> int:
+    paths = {name: getattr(args, name) for name in ("out", "embeddings", "attention")}
+    files = {f"--{name}": path for name, path in paths.items() if path is not None}
+    check_outputs(files, [args.checkpoint, *filter(None, [args.data]), *(args.nodes or ())])
+    arguments.backend_for(args.device)
+    state = checkpoint.read(args.checkpoint)
+    settings, weights = state["identity"], _weights(state, args.checkpoint)
+    if args.embeddings and settings["layers"] == 1:
+        raise ValueError("--embeddings needs a hidden layer, and this model has --layers 1")
+    if args.attention and settings.get("aggregator") in ("max", "lstm"):
+        raise ValueError(f"--attention needs a weight for each edge, and {settings['aggregator']} has none")
+
+    encoding = Encoding(**state["encoding"]) if state["encoding"] else _encoding_of_format_1(args, state)
+    data = _load(args, encoding)
+    with naming(args.data):
+        check_one_set(data)
+        x, values = features(data, encoding), edge_values(data, encoding)
+    graph = reverse(data.graph) if encoding.reversed else data.graph
+    graph, values = recipe.diffused(graph, values, settings, settings["seed"])
+    model = recipe.Classifier(encoding, settings)
+    model.load_state_dict(weights)
+    outputs = _apply(model, x, graph, values, args)
+    if not outputs.logits.isfinite().all():
+        raise ValueError(
+            f"{args.data}: the model overflows on these features; are they in the units of training?"
+        )
+
+    ids = ids_of(data)
+    writers: dict[str, Writer] = {
+        args.out: lambda file: predictions.write_labels(file, ids, encoding.class_names, outputs.logits)
+    }
+    if args.embeddings:
+        writers[args.embeddings] = lambda file: predictions.write_embeddings(file, outputs.embeddings)
+    if args.attention:
+        has_loops = settings["model"] != "mpnn"
+        edges = Graph.from_edge_index(graph.edge_index, len(ids), self_loops=has_loops).edge_index
+        writers[args.attention] = lambda file: predictions.write_attention(
+            file, ids, edges, outputs.attention
+        )
+    write_whole(writers)
+    if args.json:
+        print_json({"data": data.name, "nodes": len(ids), "classes": encoding.class_names, **paths})
+    else:
+        print(
+            f"Labelled {len(ids):,} nodes of {data.name}, and wrote {', '.join(files.values())}",
+            file=sys.stderr,
+        )
+    return 0
+
+
+def _weights(state: checkpoint.State, path: str) -> dict[str, Tensor]:
+    if state["model"] is not None:
+        return state["model"]
+    if state["progress"] is None:
+        raise ValueError(f"{path} holds no model yet: run fastgat train again")
+    best = state["progress"]["run"]["best"]
+    print(f"{path} is unfinished: using its best model so far, of epoch {best['epoch']}", file=sys.stderr)
+    return best["model"]
+
+
+def _encoding_of_format_1(args: argparse.Namespace, state: checkpoint.State) -> Encoding:
+    """The file does not say whether the run was directed or normalised, but its checksum does."""
+
+    def readings() -> Iterator[tuple[Task, Encoding]]:
+        for directed in dict.fromkeys([args.directed, True]):
+            options = argparse.Namespace(**vars(args) | {"directed": directed})
+            data, seed = inputs.load(options), state["identity"]["seed"]
+            for normalize in (True, False):
+                with naming(args.data):
+                    task = make_task(data, normalize=normalize, seed=seed, device=torch.device("cpu"))
+                yield task, encoding_of(data, task, options)
+
+    return format1.as_trained(args.checkpoint, state, readings())[1]
+
+
+def _load(args: argparse.Namespace, encoding: Encoding) -> GraphData:
+    """The data, read as in training. An option that would read it otherwise is refused."""
+    names = encoding.feature_names
+    if args.directed and not encoding.directed:
+        raise ValueError("--directed differs from training, which added the reverse edges")
+    if args.normalize not in (None, encoding.normalized):
+        raise ValueError(f"the model was trained {'with' if encoding.normalized else 'without'} --normalize")
+    if names and not args.nodes:
+        raise ValueError("the model takes its features by name from a table: give one with --nodes")
+    if names is None and args.nodes and args.features is None:
+        raise ValueError("the model's features have no names: list the columns in its order with --features")
+    plain = {name.lower() for name in args.features or () if not re.search(r"^\d+$|[*?[]", name)}
+    if names is not None and (others := plain - set(map(str.lower, names))):
+        raise ValueError(f"--features names {min(others)!r}, which the model was not trained on")
+    is_matrix = {".npz", ".mtx"} & set(Path((args.data or "").lower()).suffixes)
+    columns = args.columns or (None if is_matrix else encoding.columns)
+    options: dict[str, Any] = {"undirected": not encoding.directed, "labelled": False}
+    options |= {"columns": columns, "edge_attr": encoding.attr_columns or None}
+    if args.nodes:
+        options |= {
+            "node_id": args.node_id or encoding.node_id,
+            "features": args.features if names is None else names,
+        }
+    return inputs.load(args, **options)
+
+
+@torch.no_grad()
+def _apply(
+    model: recipe.Classifier, x: Tensor, graph: Graph, values: Any, args: argparse.Namespace
+) -> _Outputs:
+    device, hidden = args.device, []
+    model.to(device).eval().network.layers[-1].register_forward_pre_hook(
+        lambda _, given: hidden.append(given[0])
+    )
+    values = None if values is None else values.to(device)
+    result = model(x.to(device), graph.to(device), values, return_attention=bool(args.attention))
+    logits, attention = result if args.attention else (result, [])
+    return _Outputs(logits.cpu(), hidden[0].cpu(), [layer.cpu() for layer in attention])
