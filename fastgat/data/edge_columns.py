@@ -7,17 +7,18 @@ from fastgat.data.tables import Table, listed
 from fastgat.data.text import is_missing, is_number
 
 # Column names, as `_key` leaves them. The short ones could be nodes, and the times could be times.
-_PAIRS = (
+PAIRS = (
     *(("source", "target"), ("src", "dst"), ("from", "to"), ("origin", "destination"), ("start", "end")),
     *(("sender", "receiver"), ("citing", "cited"), ("head", "tail"), ("src", "dest"), ("src", "tgt")),
     *(("source", "destination"), ("source", "dest"), ("origin", "dest")),
 )
 _SHORT_PAIRS = (("u", "v"), ("1", "2"), ("a", "b"))
-_SOURCES, _TARGETS = (set(names) for names in zip(*_PAIRS, *_SHORT_PAIRS, strict=True))
+_SOURCES, _TARGETS = (set(names) for names in zip(*PAIRS, *_SHORT_PAIRS, strict=True))
 _TIMES = {"start", "end"}
 _WEIGHTS = ({"weight", "weights"}, {"w", "value"})
 # Words that say which end of an edge a column holds, and not what kind of node.
-_END = re.compile(r"^(from|to|source|target|src|dst)|(from|to|source|target|src|dst|\d+|[abuvij])$")
+_FROM, _TO = (re.compile(rf"^({words})|({words})$") for words in ("from|source|src", "to|target|dst"))
+_END = re.compile(rf"{_FROM.pattern}|{_TO.pattern}|(\d+|[abuvij])$")
 _ROLE = re.compile(r"parent|child|friend|neighbo|follow|calle[re]|manager|reference|left|right")
 _KIND = re.compile(r"(user|item|movie|film|product|customer|author|paper|book|song|tag|group|drug|gene)s?")
 # The rows that are looked at for a column of numbers.
@@ -29,25 +30,29 @@ def _key(name: str) -> str:
     return re.sub(r"node|vertex|edge|index|idx|ids?|name", "", re.sub(r"[\W_]", "", name.lower()))
 
 
+def names_both_ends(row: list[str], pairs: tuple[tuple[str, str], ...] = PAIRS + _SHORT_PAIRS) -> bool:
+    keys = {_key(cell) for cell in row if not is_number(cell)}
+    return all(keys.intersection(side) for side in zip(*pairs, strict=True))
+
+
 def find_header(table: Table, options: Options) -> tuple[list[str], int]:
     """The names of the columns, if the file is known to have them, and the row of the first edge."""
     first, header = table.first_row, options.header
     asked = {c.lower() for c in options.columns or () if isinstance(c, str) and not c.isdecimal()}
-    if header is None and not any(map(is_number, first)):
-        keys = set(map(_key, first))
+    if header is None and asked and asked <= {name.lower() for name in first}:
+        header = True
+    elif header is None and not any(map(is_number, first)):
         rows = table.read(1, nrows=_SAMPLE, dtype=object).to_numpy(object)
-        header = all(keys.intersection(side) for side in zip(*_PAIRS, strict=True)) or any(
+        header = names_both_ends(first, PAIRS) or any(
             not is_missing(name) and all(is_number(cell.strip()) for cell in column)
             for name, column in zip(first, rows.T, strict=False)
             if not (rows[:, :2] == name).any()
         )
-        header = header or (bool(asked) and asked <= {name.lower() for name in first})
     if header:
         return first, 1
     # SNAP and `numpy.savetxt` put the names in the last comment.
     names = table.split(table.top_comments[-1].lstrip("#%")) if table.top_comments else []
-    keys = {_key(name) for name in names if not is_number(name)}
-    is_named = asked <= {name.lower() for name in names} if asked else keys & _SOURCES and keys & _TARGETS
+    is_named = asked <= {name.lower() for name in names} if asked else names_both_ends(names)
     return (names if is_named and len(names) == len(first) else []), 0
 
 
@@ -80,10 +85,12 @@ def find_columns(names: list[str], attributes: list[int]) -> list[int]:
         # Two other columns may be the real ends, as in `caller,callee,start,end`.
         pair = (keys[sources[0]], keys[targets[0]])
         rivals = [index for index in others if index < min(sources + targets) or pair[0] in _TIMES]
-        is_pair = pair in _PAIRS + _SHORT_PAIRS
+        is_pair = pair in PAIRS + _SHORT_PAIRS
         if not others or (is_pair and (len(rivals) < 2 or pair[0] in ("source", "src"))):
             return sources + targets + weights
     elif len(sources + targets + others) == 2:
+        if len(others) == 2 and _TO.search(keys[others[0]]) and _FROM.search(keys[others[1]]):
+            others.reverse()
         return (sources or [others.pop(0)]) + (targets or others) + weights
     raise ValueError(f"cannot tell which of the columns {listed(names)} hold the edges; {advice}")
 

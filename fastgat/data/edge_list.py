@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from fastgat.data.edge_columns import find_columns, find_header, may_be_two_kinds
+from fastgat.data.edge_columns import PAIRS, find_columns, find_header, may_be_two_kinds, names_both_ends
 from fastgat.data.graph_data import GraphData
 from fastgat.data.options import Options, option
 from fastgat.data.tables import TITLE, Table, listed, locate
@@ -18,6 +18,7 @@ from fastgat.data.text import (
     is_number,
     kept_ids,
     naming,
+    refuse_twins,
     require,
     whole_number,
 )
@@ -129,6 +130,7 @@ def _number_nodes(table: Table, columns: list[int], options: Options) -> tuple[n
         if all(header := [table.names[column] for column in columns]) and len(columns) == 2:
             repeats = (ids == header[0])[codes[0]] & (ids == header[1])[codes[1]]
             table.refuse(repeats, repeats, "the header is here again; remove the line")
+        refuse_twins((name for name in ids if not name.isascii()), str, "ids")
         table.refuse_rows_like_comments("an edge")
     order, ids = factorize(ids, sort=True)
     return order[codes], ids
@@ -137,7 +139,10 @@ def _number_nodes(table: Table, columns: list[int], options: Options) -> tuple[n
 def _refuse_header_as_edge(table: Table, columns: list[int], edges: np.ndarray, bipartite: bool) -> None:
     """A first row is surely an edge if it has a number where the others do, or if its nodes come again."""
     first = table.first_row
-    if any(is_number(first[c]) and table.frame[c].dtype.kind in "iuf" for c in range(len(table.names))):
+    has_number = any(
+        is_number(cell) and table.frame[c].dtype.kind in "iuf" for c, cell in enumerate(first) if cell
+    )
+    if has_number and not names_both_ends(first, PAIRS):
         return
     later = edges[:, (edges != edges[:, :1]).any(0)]  # A header may be repeated, where files were joined.
     if later.size and not (later == edges[:, :1] if bipartite else np.isin(later, edges[:, 0])).any():

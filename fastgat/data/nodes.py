@@ -29,6 +29,7 @@ from fastgat.graph import Graph
 
 _PARTS = {"train": 0, "training": 0, "val": 1, "valid": 1, "validation": 1, "dev": 1, "test": 2, "testing": 2}
 _FLAGS = {"1": 0, "1.0": 0, "true": 0, "0": -1, "0.0": -1, "false": -1}
+_is_total = re.compile(r"(?i)(grand )?(totals?|sum):?").fullmatch
 _is_padded = re.compile(r"\+|-?0\d").match
 
 
@@ -62,6 +63,11 @@ def with_node_tables(data: GraphData, paths: list[Path], options: Options) -> Gr
             f"{', '.join(map(str, paths))}: the graph's node {shown(known[position < 0][0])} has no row; "
             f"add one, or pass {option('node_id')} if the ids are in another column"
         )
+    for source in sources:
+        if _is_total(last := source.written[-1]) and source.rows[position].max() < len(source.ids) - 1:
+            raise ValueError(
+                f"{source.path}: the last row, {last!r}, has no edge and looks like a sum; remove it"
+            )
     return replace(
         data,
         graph=Graph.from_edge_index(torch.from_numpy(position)[data.graph.edge_index.long()], len(ids)),

@@ -93,7 +93,7 @@ class Table:
     def refuse(self, wrong: Any, cells: Any, message: str) -> None:
         """Raise for the first of the `cells` that is marked `wrong`. It takes the place of `{}`."""
         if (places := np.argwhere(np.asarray(wrong))).size:
-            cause = message.replace("{}", shown(np.asarray(cells)[tuple(places[0])]), 1)
+            cause = message.replace("{}", shown(np.asarray(cells, object)[tuple(places[0])]), 1)
             raise ValueError(f"line {self.line(self._start + int(places[0][0]))}: {cause}")
 
     def refuse_rows_like_comments(self, what: str) -> None:

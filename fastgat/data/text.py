@@ -6,8 +6,9 @@ import gzip
 import importlib
 import lzma
 import re
+import unicodedata
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -76,6 +77,14 @@ def kept_ids(ids: np.ndarray) -> np.ndarray | None:
     return None if ids.dtype.kind == "i" and np.array_equal(ids, np.arange(len(ids))) else ids
 
 
+def refuse_twins(names: Iterable[str], fold: Callable[[str], str], what: str) -> None:
+    """Two spellings of one name would silently be two classes or nodes."""
+    seen: dict[str, str] = {}
+    for name in names:
+        if (other := seen.setdefault(fold(unicodedata.normalize("NFC", name)), name)) != name:
+            raise ValueError(f"the {what} {shown(other)} and {shown(name)} are spelt almost alike; use one")
+
+
 def classes(labels: Sequence[str]) -> tuple[Tensor, tuple[str, ...]]:
     """Each label's class, or -1 if it is missing, and the classes' names: numbers by value, then words."""
     given = sorted((label for label in set(labels) if not is_missing(label)), key=lambda s: (len(s), s))
@@ -87,6 +96,10 @@ def classes(labels: Sequence[str]) -> tuple[Tensor, tuple[str, ...]]:
         raise ValueError(f"the label {shown(fraction)} is a fraction; classes are integers or names")
     if {-1, -2} <= set(numbers.values()):
         raise ValueError("the labels -1 and -2 would both mean unlabelled; number the classes from 0")
+
+    # Short codes, such as the genotypes Aa and AA, do differ by case.
+    long_words = (word for word in words if len(word) > 2)
+    refuse_twins(long_words, lambda word: unicodedata.normalize("NFKC", word).lower().rstrip("."), "labels")
 
     keys: dict[str, tuple[int, Any]] = {word: (1, word) for word in words}
     keys |= {s: (0, int(s) if _is_integer(s) else n) for s, n in numbers.items() if n >= 0}

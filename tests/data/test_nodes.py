@@ -58,9 +58,10 @@ def test_words_are_classes_unless_they_say_that_there_is_none(load):
         ([0.5, 1, 1], "'0.5' is a fraction"),
         (range(100, 130), "30 different labels"),
         ([-2, -1, 0], "-1 and -2"),
+        (["red", "blue", "Red."], "almost alike"),
     ],
 )
-def test_a_quantity_is_not_taken_for_classes(load, labels, cause):
+def test_labels_that_cannot_be_classes_are_refused(load, labels, cause):
     with pytest.raises(ValueError, match=rf"nodes\.csv.*label.*{cause}"):
         load(labelled(labels), edges="0 1\n")
 
@@ -83,6 +84,12 @@ def test_what_gives_the_answer_away_is_no_feature(load, name, option):
         data = load(table, **options)
         assert (data.x.tolist(), data.feature_names) == ([[1], [2], [3]], ("size",))
         assert (data.train_mask.tolist(), data.val_mask.tolist()) == ([1, 0, 0], [0, 1, 0])
+
+
+def test_a_row_of_totals_is_no_node(load):
+    with pytest.raises(ValueError, match="'Total', has no edge"):
+        load("id,f\nal,1\nbo,2\nTotal,3\n", edges="al bo\n")
+    assert len(load("id,f\nal,1\nsum,2\n", edges="al sum\n").x) == 2
 
 
 def test_three_masks_are_the_split(load):
