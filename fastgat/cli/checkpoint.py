@@ -36,7 +36,13 @@ class Checkpoint:
             if earlier != value and not (name == "epochs" and earlier < value):
                 advice = "--epochs can only grow" if name == "epochs" else "name another file"
                 raise ValueError(f"{path} was written with {name} {earlier}, not {value}: {advice}")
-        blank = {"results": [], "progress": None, "model": None, "at_limit": {}, "from_format_1": False}
+        blank: State = {
+            "results": [],
+            "progress": None,
+            "model": None,
+            "at_limit": {},
+            "from_format_1": False,
+        }
         self.state: State = found or {"format_version": FORMAT_VERSION, **blank}
         current = {"identity": identity, "encoding": encoding and asdict(encoding)}
         # A path that cannot be written fails now, and not after the first epochs.

@@ -17,8 +17,10 @@ def write_whole(writers: Mapping[str, Writer]) -> None:
     partials: dict[Path, Path] = {}
     try:
         for name, write in writers.items():
-            if os.path.exists(name) and not os.path.isfile(name):
-                with open(name, "wb") as file:
+            if name.startswith(("/dev/std", "/dev/fd/")) or (
+                os.path.exists(name) and not os.path.isfile(name)
+            ):
+                with open(name, "ab") as file:
                     write(file)
                 continue
             path = Path(name).resolve()  # A link keeps pointing at the file.

@@ -137,7 +137,7 @@ def _load(args: argparse.Namespace, encoding: Encoding) -> GraphData:
         raise ValueError(f"--features names {min(others)!r}, which the model was not trained on")
     is_matrix = {".npz", ".mtx"} & set(Path((args.data or "").lower()).suffixes)
     columns = args.columns or (None if is_matrix else encoding.columns)
-    options: dict[str, Any] = {"undirected": not encoding.directed, "labelled": False}
+    options: dict[str, Any] = {"undirected": not encoding.directed, "labelled": names is None}
     options |= {"columns": columns, "edge_attr": encoding.attr_columns or None}
     if args.nodes:
         options |= {

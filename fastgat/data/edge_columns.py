@@ -85,8 +85,9 @@ def find_columns(names: list[str], attributes: list[int]) -> list[int]:
         # Two other columns may be the real ends, as in `caller,callee,start,end`.
         pair = (keys[sources[0]], keys[targets[0]])
         rivals = [index for index in others if index < min(sources + targets) or pair[0] in _TIMES]
-        is_pair = pair in PAIRS + _SHORT_PAIRS
-        if not others or (is_pair and (len(rivals) < 2 or pair[0] in ("source", "src"))):
+        is_rivalled = len(rivals) > 1 and pair[0] not in ("source", "src")
+        is_rivalled |= sum(bool(_ROLE.search(keys[i]) or _KIND.fullmatch(keys[i])) for i in others) > 1
+        if not others or (pair in PAIRS + _SHORT_PAIRS and not is_rivalled):
             return sources + targets + weights
     elif len(sources + targets + others) == 2:
         if len(others) == 2 and _TO.search(keys[others[0]]) and _FROM.search(keys[others[1]]):

@@ -36,7 +36,7 @@ _RARE = 0.1
 
 
 def read_edge_list(text: str, options: Options) -> GraphData:
-    first = re.search(r"^[^#%\n].*", text, re.MULTILINE)
+    first = re.search(r"^[ \t]*[^#%\s].*", text, re.MULTILINE)
     has_dicts = first and _DICT.search(first[0])
     table = Table(_dicts_as_weights(text) if has_dicts else text)
     where = f"line {table.line(0)}"
@@ -59,7 +59,9 @@ def read_edge_list(text: str, options: Options) -> GraphData:
     sides = [_number_nodes(table, side, options) for side in ([ends[:1], ends[1:]] if bipartite else [ends])]
     edges = np.concatenate([codes for codes, _ in sides]) if bipartite else sides[0][0]
     src_ids, dst_ids = sides[0][1], sides[-1][1]
-    if options.header is None and not (names or konect or has_dicts):
+    table.refuse_rows_like_comments("an edge", src_ids.dtype.kind == "i")
+    # A table of nodes has no row for a header, and so refuses it.
+    if options.header is None and not (names or konect or has_dicts or options.tables):
         _refuse_header_as_edge(table, columns, edges, bipartite)
     if options.bipartite is None and names and not bipartite:
         is_guess = src_ids.dtype.kind == "i" and options.columns is None and not options.tables
@@ -131,7 +133,6 @@ def _number_nodes(table: Table, columns: list[int], options: Options) -> tuple[n
             repeats = (ids == header[0])[codes[0]] & (ids == header[1])[codes[1]]
             table.refuse(repeats, repeats, "the header is here again; remove the line")
         refuse_twins((name for name in ids if not name.isascii()), str, "ids")
-        table.refuse_rows_like_comments("an edge")
     order, ids = factorize(ids, sort=True)
     return order[codes], ids
 
@@ -145,6 +146,6 @@ def _refuse_header_as_edge(table: Table, columns: list[int], edges: np.ndarray, 
     if has_number and not names_both_ends(first, PAIRS):
         return
     later = edges[:, (edges != edges[:, :1]).any(0)]  # A header may be repeated, where files were joined.
-    if later.size and not (later == edges[:, :1] if bipartite else np.isin(later, edges[:, 0])).any():
+    if not (later == edges[:, :1] if bipartite else np.isin(later, edges[:, 0])).any():
         cells = listed([first[column] for column in columns])
         raise ValueError(f"line {table.line(0)}: {cells} may be a header or an edge; pass {option('header')}")

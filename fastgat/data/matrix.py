@@ -13,7 +13,7 @@ from fastgat.data.text import NUMBER, require
 from fastgat.graph import Graph
 from fastgat.graph.structure import MAX_COUNT
 
-BANNER = re.compile(r"\s*%%?MatrixMarket\b(.*)", re.IGNORECASE)
+BANNER = re.compile(r"\s*(?:[%#].*\n\s*)*?%%?MatrixMarket\b(.*)", re.IGNORECASE)
 _VALUES = {"pattern": "", "integer": r"[-+]?\d+", "real": NUMBER}
 _BLANK_LINES = re.compile(r"^\s+", re.MULTILINE)
 

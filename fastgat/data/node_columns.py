@@ -12,7 +12,8 @@ from fastgat.data.tables import TITLE, listed, locate
 _IDS = ("id", "node", "nodeid")
 _LABELS = ("label", "class", "target", "y")
 _ANSWER = r"(true|gold|pred|predicted|node)?({})(s|es|id|idx|index|name|code|num|true|pred|enc.*|(?<!y)\d+)?"
-_SPLIT = re.compile(r"(is|in)?(train|training|val|valid|validation|test)(masks?|set|idx)?\d*|split\d*|mask")
+_PART = "(train|training|val|valid|validation|test)"
+_SPLIT = re.compile(rf"((is|in)?{_PART}(set|idx|split)?|.*{_PART}masks?|mask{_PART}?|split|k?fold)\d*")
 # A column without a name is an index, also once pandas has made one up.
 _NO_FEATURE = re.compile(rf"|unnamed\d+|name|{'|'.join(_IDS)}")
 
@@ -73,7 +74,8 @@ def other_features(names: list[str], free: Sequence[int], label: int | None, opt
     keys = {index: key(names[index]) for index in free}
     found = []
     for index, name in keys.items():
-        role = "label" if answer.fullmatch(name) else "split" if _SPLIT.fullmatch(name) else None
+        is_answer = answer.fullmatch(name) or "label" in re.split(r"[\W_]", names[index].lower())
+        role = "label" if is_answer else "split" if _SPLIT.fullmatch(name) else None
         may_be_coordinate = name == "y" and "x" in keys.values()
         if role and (getattr(options, role) is None or may_be_coordinate):
             raise ValueError(

@@ -62,6 +62,7 @@ def with_node_tables(data: GraphData, paths: list[Path], options: Options) -> Gr
         raise ValueError(
             f"{', '.join(map(str, paths))}: the graph's node {shown(known[position < 0][0])} has no row; "
             f"add one, or pass {option('node_id')} if the ids are in another column"
+            f"{'' if ids.dtype.kind == 'i' else ', or header=True (--header) if it names a column'}"
         )
     for source in sources:
         if _is_total(last := source.written[-1]) and source.rows[position].max() < len(source.ids) - 1:
@@ -92,8 +93,7 @@ def _read(path: Path, has_integer_ids: bool, options: Options) -> _NodeTable:
             cause = f"the id {{}} is no integer, as the graph's are; correct it, or pass {option('node_id')}"
             table.refuse([value is None for value in values], ids, cause)
             ids = np.array(values, np.int64)
-        else:
-            table.refuse_rows_like_comments("a node")
+        table.refuse_rows_like_comments("a node", has_integer_ids)
         table.refuse(require("pandas").Index(ids).duplicated(), written, "the id {} is there twice")
     return _NodeTable(path, table, column, written, ids)
 
@@ -107,7 +107,8 @@ class _Columns:
         self._names = [source.table.names[column] for source, column in self._places]
 
     def fields(self, options: Options) -> dict[str, Any]:
-        names, fields = self._names, {}
+        names = self._names
+        fields: dict[str, Any] = {}
         free = [index for index, (source, column) in enumerate(self._places) if column != source.id_column]
         with naming(", ".join(str(source.path) for source in self._sources)):
             features = named_features(names, free, options)
@@ -127,7 +128,7 @@ class _Columns:
                 name = max(feature_names, key=lambda name: (not name, feature_names.count(name)))
                 raise ValueError(f"each feature needs a name of its own, unlike {name!r}")
         if label is not None:
-            with naming(f"{self._places[label][0].path}, {option('label')} {names[label]!r}"):
+            with naming(f"{self._places[label][0].path}, column {names[label]!r} (--label)"):
                 fields["y"], fields["class_names"] = classes(self._text(label))
         masks: dict[str, Any] = dict(zip(MASKS, self._masks(split), strict=False))
         return fields | masks | {"x": self._features(features), "feature_names": feature_names}

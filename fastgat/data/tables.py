@@ -96,11 +96,15 @@ class Table:
             cause = message.replace("{}", shown(np.asarray(cells, object)[tuple(places[0])]), 1)
             raise ValueError(f"line {self.line(self._start + int(places[0][0]))}: {cause}")
 
-    def refuse_rows_like_comments(self, what: str) -> None:
-        """Where ids are names, `#cats` could be one."""
-        for comment in self._comments:
-            is_row = re.match(r".\w", comment) and len(self.split(comment)) == len(self.first_row)
-            if is_row and self.split(comment[1:]) != self.names:
+    def refuse_rows_like_comments(self, what: str, has_integer_ids: bool) -> None:
+        """Where ids are names, `#cats` could be one. Among numbers, `#lost,3` could be a row's remains."""
+        for comment in self._comments[len(self.top_comments) if has_integer_ids else 0 :]:
+            first, *rest = self.split(comment)
+            if has_integer_ids:
+                is_row = first[1:] and not is_number(first[1:]) and rest and is_number(rest[0])
+            else:
+                is_row = re.match(r".\w", comment) and self.split(comment[1:]) != self.names
+            if is_row and len(rest) + 1 == len(self.first_row):
                 advice = "quote the name, or put a space after the mark"
                 raise ValueError(f"{shown(comment)} may be a comment or {what}; {advice}")
 

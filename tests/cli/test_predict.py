@@ -80,6 +80,19 @@ def test_new_nodes_and_another_order_of_rows_and_columns_change_nothing(run, nod
     assert after.pop("new") and after == chances("before.csv")
 
 
+def test_features_without_names_are_taken_in_the_order_given(run, nodes):
+    x, k = [row[1:3] for row in nodes[1:]], np.arange(60)
+    np.savez("rings.npz", edge_index=[k, (k + 2) % 60], x=x, y=k % 2 * 5)
+    run("train rings.npz --epochs 2 --checkpoint model.pt")
+    run("predict model.pt rings.npz --out archive.csv")
+    assert "--features" in run(f"predict model.pt {DATA} --out tables.csv", status=2)
+    run(f"predict model.pt {DATA} --features 1,g --out tables.csv")
+    assert [(row["label"], float(row["probability"])) for row in read("tables.csv")] == list(
+        chances("archive.csv").values()
+    )
+    assert {row["label"] for row in read("tables.csv")} == {"0", "5"}
+
+
 def test_embeddings_and_attention_belong_to_their_nodes_and_edges(run):
     rows = [[IDS[k], IDS[(k + 2) % 60], int(k != 4), 1] for k in range(60)]
     write(

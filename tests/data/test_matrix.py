@@ -44,7 +44,7 @@ def test_matrix_market_runs_from_row_to_column(load, text):
 
 
 def test_the_banner_tells_a_matrix_whatever_its_name(tmp_path):
-    (tmp_path / "toy.txt").write_text(TEXT)
+    (tmp_path / "toy.txt").write_text("% a note\n" + TEXT)
     assert dense(load_graph(tmp_path / "toy.txt")) == MATRIX.tolist()
     with pytest.raises(ValueError, match=r"header.* is for the columns of an edge list"):
         load_graph(tmp_path / "toy.txt", header=True)

@@ -74,6 +74,8 @@ def test_labels_that_cannot_be_classes_are_refused(load, labels, cause):
         ("class_code", "label"),
         ("train_mask", "split"),
         ("is_test", "split"),
+        ("coarse_label", "label"),
+        ("mask_val", "split"),
     ],
 )
 def test_what_gives_the_answer_away_is_no_feature(load, name, option):
