@@ -101,9 +101,9 @@ class Table:
         for comment in self._comments[len(self.top_comments) if has_integer_ids else 0 :]:
             first, *rest = self.split(comment)
             if has_integer_ids:
-                is_row = first[1:] and not is_number(first[1:]) and rest and is_number(rest[0])
+                is_row = bool(first[1:] and not is_number(first[1:]) and rest and is_number(rest[0]))
             else:
-                is_row = re.match(r".\w", comment) and self.split(comment[1:]) != self.names
+                is_row = bool(re.match(r".\w", comment)) and self.split(comment[1:]) != self.names
             if is_row and len(rest) + 1 == len(self.first_row):
                 advice = "quote the name, or put a space after the mark"
                 raise ValueError(f"{shown(comment)} may be a comment or {what}; {advice}")
