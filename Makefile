@@ -6,21 +6,29 @@ BIN := $(VENV)/bin
 OLDEST ?= $(VENV)/oldest
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 TESTING := env PATH="$(abspath $(BIN)):$$PATH" OMP_NUM_THREADS=1
-OLDEST_PIP := $(OLDEST)/bin/uv pip install --quiet --no-cache --python $(OLDEST)/bin/python
+OLDEST_PIP := $(BIN)/uv pip install --quiet --no-cache --python $(OLDEST)/bin/python
 OLDEST_PYTEST := env PATH="$(abspath $(OLDEST)/bin):$$PATH" OMP_NUM_THREADS=1 pytest --quiet
 # Ninja would try to join the job server of `make --jobs`, which it cannot reach.
 unexport MAKEFLAGS
-NATIVE := $(shell find csrc -type f)
+# torch is installed without bytecode, so Python must be able to keep what it compiles.
+unexport PYTHONDONTWRITEBYTECODE
+NATIVE := setup.py pyproject.toml CMakeLists.txt $(shell find csrc -type f)
+# The compute capabilities of this machine's GPUs, if it has any.
+GPUS = $(sort $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | grep '^[0-9.]*$$'))
 CXX_FILES := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cuh' -o -name '*.cu')
 
-.PHONY: help build demo test test-oldest test-oldest-quick lint format sanitize emulate-cuda emulate-triton bench benchmark gpu-check clean
+.PHONY: help build demo test test-oldest test-oldest-quick lint format sanitize emulate-cuda emulate-triton
+.PHONY: emulate-arm emulate-arm-quick cross cross-macos cross-windows wheel bench benchmark gpu-check clean
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 20
 
-$(VENV)/.run: requirements/run.txt
+$(VENV)/.created:
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(PIP) -r $<
+	@touch $@
+
+$(VENV)/.run $(VENV)/.cross $(VENV)/.wheel: $(VENV)/.%: requirements/%.txt | $(VENV)/.created
+	$(PIP) --no-compile -r $<
 	@touch $@
 
 # A CUDA build of torch brings the Triton that fits it.
@@ -34,22 +42,29 @@ endif
 
 # The same Python as in .venv, so it loads the same compiled modules. On x86 this torch is a CUDA build
 # of 5 GB, which uv unpacks several times faster than pip.
-$(OLDEST)/.installed: requirements/oldest.txt requirements/test.txt | $(VENV)/.run
-	$(BIN)/python -m venv --clear $(OLDEST)
-	$(OLDEST)/bin/python -m pip install --quiet --disable-pip-version-check uv==0.13.15
+$(OLDEST)/.installed: requirements/oldest.txt requirements/test.txt | $(VENV)/.dev
+	$(BIN)/python -m venv --clear --without-pip $(OLDEST)
 	$(OLDEST_PIP) -r $<
 ifeq ($(shell uname -sm),Linux x86_64)
 	$(OLDEST_PIP) --no-deps dgl==2.1.0
 endif
 	@touch $@
 
-$(VENV)/.built: $(VENV)/.run setup.py pyproject.toml CMakeLists.txt $(NATIVE)
-	$(PIP) --editable .
+# The build needs no torch, so it can run while that is being installed.
+$(VENV)/.built: $(NATIVE) | $(VENV)/.created
+	$(PIP) --no-deps --editable .
 	@touch $@
 
-build: $(VENV)/.built ## Compile the kernels and install fastgat in .venv
+# Only what this machine runs. `build` does not take it for its own, and compiles the rest.
+$(VENV)/.built-here: $(NATIVE) | $(VENV)/.created
+	FASTGAT_CPU=$(or $(FASTGAT_CPU),native) FASTGAT_CUDA=$(or $(FASTGAT_CUDA),$(if $(GPUS),,0)) \
+	  TORCH_CUDA_ARCH_LIST="$(or $(TORCH_CUDA_ARCH_LIST),$(GPUS))" $(PIP) --no-deps --editable .
+	@touch $@
 
-demo: build ## Check the kernels, train a GAT and benchmark it
+build: $(VENV)/.built $(VENV)/.run ## Compile all kernels and install fastgat in .venv
+
+demo: ## Compile the kernels for this machine, check them, train a GAT and benchmark it
+	@$(MAKE) --jobs 2 --no-print-directory $(VENV)/.run $(or $(wildcard $(VENV)/.built),$(VENV)/.built-here)
 	$(BIN)/fastgat check
 	$(BIN)/fastgat train
 	$(BIN)/fastgat bench
@@ -83,6 +98,23 @@ emulate-cuda: $(VENV)/.dev build ## Test the CUDA kernels on the host: under ASa
 emulate-triton: $(VENV)/.dev build ## Test the Triton kernels under the interpreter
 	$(TESTING) TRITON_INTERPRET=1 FASTGAT_TEST_TARGETS=triton pytest --quiet tests/contract tests/triton $(ARGS)
 
+emulate-arm: $(VENV)/.dev ## Cross-compile for aarch64, and run the contract suite under qemu
+	$(TESTING) python -m tests.platforms.arm $(ARGS)
+
+emulate-arm-quick: $(VENV)/.dev ## The part of emulate-arm that CI runs
+	$(TESTING) python -m tests.platforms.arm --quick
+
+cross: cross-macos cross-windows ## Compile and link with Clang for macOS and Windows; cross-macos does one
+
+cross-macos cross-windows: cross-%: $(VENV)/.dev $(VENV)/.cross
+	$(TESTING) python -m tests.platforms.cross $* $(ARGS)
+
+# The wheel is built from the source archive, so nothing that lies in the checkout can get into it.
+wheel: $(VENV)/.wheel ## Build a manylinux wheel in dist/
+	rm -rf build/wheel
+	$(BIN)/python -m build --outdir build/wheel
+	$(TESTING) auditwheel repair --wheel-dir dist build/wheel/*.whl
+
 bench: $(VENV)/.dev build ## Measure speed and memory against the peers; ARGS picks less than all
 	$(BIN)/python benchmarks/suite.py $(or $(ARGS),all --memory --output results/bench.json)
 
@@ -92,4 +124,4 @@ gpu-check: ## On a GPU, with the torch already installed: prove, tune and report
 	exec $(PYTHON) -m tests.gpu_check $(ARGS)
 
 clean: ## Remove what was built
-	rm -rf build dist *.egg-info fastgat/*.so $(VENV)/.built
+	rm -rf build dist *.egg-info fastgat/*.so $(VENV)/.built $(VENV)/.built-here

@@ -1,5 +1,6 @@
 """Builds the compiled modules with CMake and ninja. They do not link libtorch, so torch is not needed.
 
+FASTGAT_CPU=0 skips the CPU module, and FASTGAT_CPU=native builds it for this processor alone.
 The CUDA module is built if nvcc is found and works. FASTGAT_CUDA=0 skips it, and FASTGAT_CUDA=1 requires it.
 """
 
@@ -11,11 +12,19 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pybind11
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
 ROOT = Path(__file__).resolve().parent
+OLDEST_CMAKE = (3, 24)
+CANNOT_BUILD = """
+fastgat could not build its CPU kernels: {reason}.
+They need Python's headers and a C++17 compiler, GCC or Clang. CXX names one that is not the default.
+  Debian, Ubuntu:  apt install g++ python3-dev
+  macOS:           xcode-select --install
+  Windows:         put LLVM's clang++ on the PATH, as MSVC cannot compile them
+Or set FASTGAT_CPU=0 to install without them. GPU tensors then run on Triton, CPU tensors on the slower
+reference, and the samplers are missing."""
 DEFAULT_ARCHITECTURES = "7.5 8.0 9.0+PTX"
 # The names that torch accepts, for the generations that the kernels support.
 NAMED_ARCHITECTURES = {
@@ -43,7 +52,7 @@ def cuda_architectures() -> list[str]:
 
 def cuda_options(nvcc: str) -> list[str]:
     architectures = f"-DCMAKE_CUDA_ARCHITECTURES={';'.join(cuda_architectures())}"
-    return ["-DFASTGAT_CUDA=ON", f"-DCMAKE_CUDA_COMPILER={nvcc}", architectures]
+    return ["-DFASTGAT_CPU=OFF", "-DFASTGAT_CUDA=ON", f"-DCMAKE_CUDA_COMPILER={nvcc}", architectures]
 
 
 def find_nvcc() -> str | None:
@@ -52,25 +61,76 @@ def find_nvcc() -> str | None:
     return next(filter(None, map(shutil.which, chosen or [*homes, "nvcc", "/usr/local/cuda/bin/nvcc"])), None)
 
 
+def setting(name: str, choices: dict[str, str]) -> str:
+    value = os.environ.get(name, "")
+    if value and value not in choices:
+        allowed = " or ".join(f"{choice} ({meaning})" for choice, meaning in choices.items())
+        raise SystemExit(f"{name} must be {allowed}, got {value!r}")
+    return value
+
+
+def cpu_options() -> list[str] | None:
+    """None if the CPU module is not wanted."""
+    wanted = setting("FASTGAT_CPU", {"0": "skip", "1": "build", "native": "build for this processor alone"})
+    options = ["-DFASTGAT_INSTRUCTION_SETS=native"] if wanted == "native" else []
+    if sys.platform == "win32" and not os.environ.get("CXX"):
+        options.append("-DCMAKE_CXX_COMPILER=clang++")  # CMake would prefer MSVC
+    return None if wanted == "0" else options
+
+
+def wanted_nvcc() -> str | None:
+    wanted = setting("FASTGAT_CUDA", {"0": "skip", "1": "require"})
+    nvcc = None if wanted == "0" else find_nvcc()
+    if wanted == "1" and not nvcc:
+        raise SystemExit("FASTGAT_CUDA=1, but nvcc was not found: set CUDA_HOME or CUDACXX")
+    return nvcc
+
+
+def has_cmake() -> bool:
+    try:
+        report = subprocess.run(["cmake", "--version"], capture_output=True, text=True).stdout
+    except OSError:
+        return False
+    return tuple(map(int, re.findall(r"\d+", report)[:2])) >= OLDEST_CMAKE
+
+
+def build_tools() -> list[str]:
+    """What pip must fetch for the build."""
+    if cpu_options() is None and not wanted_nvcc():
+        return []
+    cmake = [] if has_cmake() else ["cmake>={}.{}".format(*OLDEST_CMAKE)]
+    return ["pybind11>=2.13", "ninja>=1.11", *cmake]
+
+
 class CMakeBuild(build_ext):
     def run(self) -> None:
         # Read now: setuptools turns `inplace` off while it builds.
-        self.final_cuda_path = Path(self.get_ext_fullpath("fastgat._cuda"))
+        self.final_paths = {e.name: Path(self.get_ext_fullpath(e.name)) for e in self.extensions}
         super().run()
 
     def build_extensions(self) -> None:
-        wanted = os.environ.get("FASTGAT_CUDA", "")
-        if wanted not in ("", "0", "1"):
-            raise ValueError(f"FASTGAT_CUDA must be 0 (skip) or 1 (require), got {wanted!r}")
-        nvcc = None if wanted == "0" else find_nvcc()
-        if wanted == "1" and not nvcc:
-            raise RuntimeError("FASTGAT_CUDA=1, but nvcc was not found: set CUDA_HOME or CUDACXX")
-        self.build_module("_cpu")
-        if not (nvcc and self.build_cuda(nvcc, required=wanted == "1")):
-            # One from an earlier build may not fit this version's Python code.
-            for path in (self.final_cuda_path, Path(self.get_ext_fullpath("fastgat._cuda"))):
-                path.unlink(missing_ok=True)
-            self.extensions[:] = [e for e in self.extensions if e.name != "fastgat._cuda"]
+        options, nvcc = cpu_options(), wanted_nvcc()
+        if options is None:
+            self.leave_out("fastgat._cpu")
+        else:
+            self.build_cpu(options)
+        if not (nvcc and self.build_cuda(nvcc, required=os.environ.get("FASTGAT_CUDA") == "1")):
+            self.leave_out("fastgat._cuda")
+
+    def leave_out(self, name: str) -> None:
+        # One from an earlier build may not fit this version's Python code.
+        for path in (self.final_paths[name], Path(self.get_ext_fullpath(name))):
+            path.unlink(missing_ok=True)
+        self.extensions[:] = [e for e in self.extensions if e.name != name]
+
+    def build_cpu(self, options: list[str]) -> None:
+        try:
+            self.build_module("_cpu", *options)
+        except subprocess.CalledProcessError as error:
+            step = "compiling" if "--build" in error.cmd else "CMake's search for a compiler and the headers"
+            raise SystemExit(CANNOT_BUILD.format(reason=f"{step} failed, as shown above")) from None
+        except (OSError, ImportError) as error:
+            raise SystemExit(CANNOT_BUILD.format(reason=f"a build tool is missing ({error})")) from None
 
     def build_cuda(self, nvcc: str, required: bool) -> bool:
         try:
@@ -84,6 +144,8 @@ class CMakeBuild(build_ext):
         return True
 
     def build_module(self, name: str, *options: str) -> None:
+        import pybind11
+
         work = Path(self.build_temp, name).resolve()
         output = Path(self.get_ext_fullpath(f"fastgat.{name}")).resolve().parent
         configure = [
@@ -102,4 +164,4 @@ class CMakeBuild(build_ext):
 
 if __name__ == "__main__":
     modules = [Extension(f"fastgat.{name}", sources=[]) for name in ("_cpu", "_cuda")]
-    setup(ext_modules=modules, cmdclass={"build_ext": CMakeBuild})
+    setup(ext_modules=modules, cmdclass={"build_ext": CMakeBuild}, setup_requires=build_tools())

@@ -1,11 +1,19 @@
 """How much memory the host has left."""
 
+import ctypes
 import os
+import sys
 from pathlib import Path
 
 
 def available_host_memory() -> int:
     """In bytes, within a container's limit. Where the system does not tell, all of its memory."""
+    if sys.platform == "win32":
+        # MEMORYSTATUSEX starts with its own size, and its third 64-bit word is the available physical memory.
+        status = (ctypes.c_uint64 * 8)(64)
+        if not ctypes.WinDLL("kernel32").GlobalMemoryStatusEx(status):
+            raise ctypes.WinError()
+        return status[2]
     field = proc_field("/proc/meminfo", "MemAvailable")
     available = (
         int(field.split()[0]) * 1024 if field else os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")

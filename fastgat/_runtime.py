@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastgat._openmp import share_torchs_threads
 from fastgat._torch import is_zero_tensor
 
 
@@ -19,8 +20,10 @@ def load_extension(name: str) -> tuple[Any, str | None]:
         return None, f"fastgat.{name} does not load: {error}"
 
 
-# Loaded after torch, so that both share one OpenMP runtime and one pool of threads.
 cpu_module, cpu_missing = load_extension("_cpu")
+if cpu_missing:
+    cpu_missing += "; reinstall with a C++ compiler and without FASTGAT_CPU=0"
+shares_openmp = cpu_module is not None and share_torchs_threads(cpu_module)
 
 
 def is_addressable(tensor: Tensor, alignment: int = 1) -> bool:

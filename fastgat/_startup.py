@@ -15,7 +15,8 @@ EXIT_INTERRUPTED = 130
 def _is_command() -> bool:
     # What follows Python's own options is the script's path, or the module of `-m`.
     program = sys.orig_argv[-len(sys.argv)] if 0 < len(sys.argv) < len(sys.orig_argv) else ""
-    return os.path.basename(program) in ("fastgat", "-mfastgat")
+    # On Windows, the script is inside an executable.
+    return os.path.basename(program).removesuffix(".exe") in ("fastgat", "-mfastgat")
 
 
 def _stop(*_: object) -> NoReturn:

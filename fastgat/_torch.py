@@ -21,6 +21,8 @@ _is_compiling = torch.compiler.is_compiling
 _is_functorch_wrapper = torch._C._functorch.is_functorch_wrapped_tensor
 _top_saved_tensor_hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
 
+# The file of torch's compiled module, which depends on all of its libraries.
+EXTENSION_FILE = torch._C.__file__
 # A context in which an operator skips its autograd kernel.
 below_autograd = torch._C._AutoDispatchBelowAutograd
 # The id of the backward pass that this thread is working on, or -1.

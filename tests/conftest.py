@@ -6,11 +6,16 @@ import pytest
 import torch
 
 from fastgat.backends.triton.support import is_interpreted
+from tests.untested import Untested
 
 if is_interpreted():
     from tests.triton.interpreter import speed_up
 
     speed_up()
+
+
+def pytest_configure(config):
+    config.pluginmanager.register(Untested())
 
 
 def pytest_collection_finish():

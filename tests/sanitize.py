@@ -60,7 +60,6 @@ def best_instruction_set():
 
 def run_tests(arguments):
     import pytest
-    import torch  # noqa: F401  (first, as in fastgat, so that both share one OpenMP runtime)
 
     sys.modules["fastgat._cpu"] = load("_cpu", FOLDER)
     # A sanitizer ends the process, so its report must not wait in pytest's capture.

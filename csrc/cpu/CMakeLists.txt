@@ -1,14 +1,44 @@
+if(MSVC)
+  message(FATAL_ERROR "The CPU kernels use the vector extensions of GCC and Clang. Set CXX to clang++ (not clang-cl).")
+endif()
+
 add_compile_options(-Wall -Wno-psabi $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
 
 pybind11_add_module(_cpu NO_EXTRAS bindings.cpp aggregate.cpp attention.cpp dense.cpp graph.cpp interrupt.cpp isa.cpp)
 target_sources(_cpu PRIVATE sampling/bindings.cpp sampling/neighbors.cpp sampling/node2vec.cpp sampling/reach.cpp
                             sampling/table.cpp sampling/walks.cpp)
+target_sources(_cpu PRIVATE team.cpp threads.cpp)
 
-find_package(OpenMP COMPONENTS CXX)
-if(OpenMP_CXX_FOUND)
-  target_link_libraries(_cpu PRIVATE OpenMP::OpenMP_CXX)
-else()
-  message(WARNING "The compiler has no OpenMP, so the CPU kernels will use one thread.")
+# pybind11 takes longer to compile than the files that use it, so they are compiled as one.
+set_target_properties(_cpu PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+set_source_files_properties(bindings.cpp interrupt.cpp sampling/bindings.cpp PROPERTIES UNITY_GROUP python)
+
+find_package(Threads REQUIRED)
+target_link_libraries(_cpu PRIVATE Threads::Threads)
+if(MINGW)
+  # Python does not search the PATH for the libraries of a module, so it would not find the compiler's.
+  target_link_options(_cpu PRIVATE -static)
+endif()
+
+include(CheckCXXSourceCompiles)
+function(check_macros result condition)
+  set(CMAKE_REQUIRED_FLAGS ${ARGN})
+  check_cxx_source_compiles("#if ${condition}\nint main() {}\n#else\n#error\n#endif" ${result})
+endfunction()
+
+# The compiler is asked, because on a Mac its target need not be the machine's processor.
+check_macros(is_x86 __x86_64__)
+if(FASTGAT_INSTRUCTION_SETS STREQUAL native)
+  set(FASTGAT_INSTRUCTION_SETS baseline)
+  if(is_x86)
+    check_macros(runs_avx2 "__AVX2__ && __FMA__ && __F16C__" -march=native)
+    check_macros(runs_avx512 "__AVX512VL__ && __AVX512BW__ && __AVX512DQ__" -march=native)
+  endif()
+  if(runs_avx512)
+    set(FASTGAT_INSTRUCTION_SETS avx512)
+  elseif(runs_avx2)
+    set(FASTGAT_INSTRUCTION_SETS avx2)
+  endif()
 endif()
 
 # One build of the SIMD kernels, in the namespace `name`. Builds are linked from the plainest up, so that an
@@ -27,7 +57,7 @@ function(add_instruction_set name vector_bytes)
 endfunction()
 
 add_instruction_set(baseline 16)
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+if(is_x86)
   set(avx2_flags -mavx2 -mfma -mf16c)
   add_instruction_set(avx2 32 ${avx2_flags})
   add_instruction_set(avx512 64 ${avx2_flags} -mavx512f -mavx512vl -mavx512bw -mavx512dq)

@@ -1,7 +1,7 @@
 // The module fastgat._cpu. It takes addresses, so it does not depend on torch's version.
 #include "common/bindings.h"
 
-#include <pthread.h>
+#include <pybind11/functional.h>
 #include <pybind11/stl.h>
 
 #include <algorithm>
@@ -16,6 +16,7 @@
 #include "cpu/graph.h"
 #include "cpu/isa.h"
 #include "cpu/sampling/bindings.h"
+#include "cpu/team.h"
 #include "cpu/threads.h"
 
 namespace py = pybind11;
@@ -211,8 +212,8 @@ PYBIND11_MODULE(_cpu, m) {
   using namespace fastgat::cpu;
   if (instruction_sets().empty())
     throw py::import_error("it was built for no instruction set of this processor");
-  pthread_atfork(nullptr, nullptr, [] { is_forked_child = true; });
   watch_signals();
+  m.def("use_openmp", use_openmp);
   m.def("instruction_sets", instruction_sets);
   m.def("instruction_set", instruction_set);
   m.def("select_instruction_set", select_instruction_set);

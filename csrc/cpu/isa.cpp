@@ -3,6 +3,10 @@
 #include <atomic>
 #include <stdexcept>
 
+#ifdef __x86_64__
+#include <cpuid.h>
+#endif
+
 namespace fastgat::cpu {
 
 namespace baseline {
@@ -22,20 +26,40 @@ struct Build {
   const Kernels* kernels;
 };
 
+struct Processor {
+  bool has_avx2 = false, has_avx512 = false, is_amd = false;
+};
+
+// By cpuid, since __builtin_cpu_supports needs a library that Clang does not link on Windows.
+Processor ask_processor() {
+  Processor found;
+#ifdef __x86_64__
+  const auto has = [](unsigned bits, unsigned wanted) { return (bits & wanted) == wanted; };
+  unsigned a, b, c, d;
+  if (!__get_cpuid(0, &a, &b, &c, &d)) return found;
+  found.is_amd = b == signature_AMD_ebx;
+  if (!__get_cpuid(1, &a, &b, &c, &d) || !has(c, bit_OSXSAVE | bit_AVX | bit_FMA | bit_F16C)) return found;
+  if (!__get_cpuid_count(7, 0, &a, &b, &c, &d)) return found;
+  // The operating system must also save the wide registers when it switches threads.
+  constexpr unsigned kAvxRegisters = 0x06, kAvx512Registers = 0xE6;
+  unsigned saved;
+  asm volatile("xgetbv" : "=a"(saved), "=d"(d) : "c"(0));
+  found.has_avx2 = has(saved, kAvxRegisters) && has(b, bit_AVX2);
+  found.has_avx512 = has(saved, kAvx512Registers) &&
+                     has(b, bit_AVX2 | bit_AVX512F | bit_AVX512VL | bit_AVX512BW | bit_AVX512DQ);
+#endif
+  return found;
+}
+
+const Processor processor = ask_processor();
+
 std::vector<Build> usable_builds() {
   std::vector<Build> builds;
-#if defined(FASTGAT_HAS_AVX512) || defined(FASTGAT_HAS_AVX2)
-  __builtin_cpu_init();
-#endif
 #ifdef FASTGAT_HAS_AVX512
-  if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512vl") &&
-      __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq")) {
-    builds.push_back({"avx512", &avx512::kKernels});
-  }
+  if (processor.has_avx512) builds.push_back({"avx512", &avx512::kKernels});
 #endif
 #ifdef FASTGAT_HAS_AVX2
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
-    builds.push_back({"avx2", &avx2::kKernels});
+  if (processor.has_avx2) builds.push_back({"avx2", &avx2::kKernels});
 #endif
 #ifdef FASTGAT_HAS_BASELINE
   builds.push_back({"baseline", &baseline::kKernels});
@@ -44,16 +68,7 @@ std::vector<Build> usable_builds() {
 }
 
 // Streaming stores speed a call up on AMD's Zen 4, but cost up to 18% on Intel's Skylake.
-bool gains_from_streaming() {
-#if defined(FASTGAT_HAS_AVX512) || defined(FASTGAT_HAS_AVX2)
-  __builtin_cpu_init();
-  return __builtin_cpu_is("amd");
-#else
-  return false;
-#endif
-}
-
-std::atomic<bool> streams = gains_from_streaming();
+std::atomic<bool> streams = processor.is_amd;
 const std::vector<Build> builds = usable_builds();
 std::atomic<const Build*> selected = builds.data();
 

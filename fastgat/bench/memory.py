@@ -28,7 +28,8 @@ _PROBE_BYTES = 1 << 24
 
 def needs_fresh_process(case: Case) -> bool:
     """CUDA's counters are exact in any process, and a forked one may be unable to use CUDA at all."""
-    return torch.device(case.device).type != "cuda"
+    # Without glibc nothing else is measured, and Windows has no fork server.
+    return torch.device(case.device).type != "cuda" and platform.libc_ver()[0] == "glibc"
 
 
 def peak(case: Case, name: str) -> int:

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from fastgat import __version__, backends
+from fastgat._runtime import shares_openmp
 from fastgat.backends import cpu
 from fastgat.cli.arguments import available_devices, backend_for
 from fastgat.cli.output import print_json, print_table
@@ -47,6 +48,7 @@ def _gather() -> dict[str, Any]:
         },
         "platform": platform.platform(),
         "threads": torch.get_num_threads(),
+        "shares_openmp": shares_openmp,
         "instruction_set": cpu.instruction_set() if has_cpu else None,
         "instruction_sets": cpu.instruction_sets() if has_cpu else [],
         "backends": {name: {"available": why is None, "reason": why} for name, why in status.items()},
@@ -92,6 +94,8 @@ def _print_text(report: dict[str, Any]) -> None:
     print(f"Platform: {report['platform']}")
     print(f"Threads: {report['threads']}")
     if report["instruction_set"]:
+        own = "none found in torch, so the kernels start their own threads"
+        print("OpenMP:", "shared with torch" if report["shares_openmp"] else own)
         print(
             f"Instruction set: {report['instruction_set']} (usable: {', '.join(report['instruction_sets'])})"
         )

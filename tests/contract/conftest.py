@@ -17,6 +17,7 @@ import torch
 import fastgat
 from fastgat.backends import cpu, memory
 from fastgat.graph import cache, plan
+from tests import untested
 from tests.cuda import emulate
 
 if emulate.BUILD:
@@ -107,6 +108,7 @@ def target(request, monkeypatch):
     if target.is_emulated:
         plan_as_on_a_gpu(target, request, monkeypatch)
 
+    untested.record(request.node, request.param, target.is_emulated)
     allocate = memory.allocate
 
     def poisoned(like, shape, dtype, zeroed=False):

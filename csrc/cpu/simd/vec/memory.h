@@ -65,6 +65,9 @@ FASTGAT_INLINE V load(const Float16* from) {
 #ifdef __AVX2__
   if constexpr (kLanes<V> == 8) return _mm256_cvtph_ps(load_bits<__m128i>(from));
 #endif
+#ifdef __aarch64__
+  if constexpr (kLanes<V> == 4) return vcvt_f32_f16(float16x4_t(load_bits<Vec<uint16_t, 4>>(from)));
+#endif
   using U = Vec<uint32_t, kLanes<V>>;
   const U bits = load_widened<kLanes<V>>(from), magnitude = bits & 0x7FFF;
   // Moving the exponent's bias by 112 gives a normal number, and by 224 inf or NaN.
@@ -80,6 +83,9 @@ FASTGAT_INLINE void store(Float16* to, V v) {
 #endif
 #ifdef __AVX2__
   if constexpr (kLanes<V> == 8) return store_bits(to, _mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
+#endif
+#ifdef __aarch64__
+  if constexpr (kLanes<V> == 4) return store_bits(to, Vec<uint16_t, 4>(vcvt_f16_f32(v)));
 #endif
   using U = Vec<uint32_t, kLanes<V>>;
   const U magnitude = U(v) & 0x7FFFFFFF;

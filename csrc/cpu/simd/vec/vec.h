@@ -9,6 +9,9 @@
 #ifdef __AVX2__
 #include <immintrin.h>
 #endif
+#ifdef __aarch64__
+#include <arm_neon.h>
+#endif
 
 #include "common/problem.h"
 
@@ -81,6 +84,10 @@ FASTGAT_INLINE V fma(V a, V b, V c) {
 #ifdef __AVX2__
   if constexpr (std::is_same_v<V, Vec<float, 8>>) return _mm256_fmadd_ps(a, b, c);
 #endif
+#ifdef __aarch64__
+  if constexpr (std::is_same_v<V, Vec<float, 4>>) return vfmaq_f32(c, a, b);
+  if constexpr (std::is_same_v<V, Vec<double, 2>>) return vfmaq_f64(c, a, b);
+#endif
   return a * b + c;
 }
 
@@ -123,6 +130,9 @@ template <class Mask>
 FASTGAT_INLINE bool any(Mask mask) {
 #ifdef __AVX2__
   if constexpr (sizeof mask == 32) return _mm256_movemask_ps(__m256(mask));
+#endif
+#ifdef __aarch64__
+  if constexpr (sizeof mask == 16) return vmaxvq_u32(uint32x4_t(mask));
 #endif
   bool found = false;
   unroll<kLanes<Mask>>([&](auto i) FASTGAT_LAMBDA { found |= mask[int(i)] != 0; });
@@ -208,6 +218,11 @@ FASTGAT_INLINE Vec<Element<V>, kLanes<Index>> permute(V v, Index from) {
 #endif
 #ifdef __AVX2__
   if constexpr (sizeof from == 32) return _mm256_permutevar8x32_ps(v, __m256i(from));
+#endif
+#ifdef __aarch64__
+  // The table look-up moves bytes, and lane i has the bytes 4i to 4i + 3.
+  if constexpr (std::is_same_v<V, Vec<float, 4>> && kLanes<Index> == 4)
+    return V(vqtbl1q_u8(uint8x16_t(v), uint8x16_t(from * 0x04040404 + 0x03020100)));
 #endif
   Vec<Element<V>, kLanes<Index>> result{};
   unroll<kLanes<Index>>([&](auto i) FASTGAT_LAMBDA { result[int(i)] = v[from[int(i)]]; });

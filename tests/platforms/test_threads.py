@@ -1,0 +1,78 @@
+"""The kernels run on torch's OpenMP threads, and stay parallel on any other runtime or on none."""
+
+import ctypes
+import ctypes.util
+import os
+import re
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from fastgat import _openmp
+from fastgat._runtime import cpu_module, shares_openmp
+from tests.problems import assert_same_bits_at_any_thread_count, hub_graph, make_problem
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads the threads from /proc")
+
+
+@pytest.fixture
+def problem():
+    threads = torch.get_num_threads()
+    yield make_problem(hub_graph([5000], 3000), 8, 8)
+    torch.set_num_threads(threads)
+    _openmp.share_torchs_threads(cpu_module)
+
+
+def thread_ids():
+    return set(os.listdir("/proc/self/task"))
+
+
+def share_of_other_threads():
+    """Of the processor time of a long loop in the module, which is told to use two threads."""
+    a, b = torch.zeros(2, 1 << 24, dtype=torch.uint8)
+    process, thread = time.process_time(), time.thread_time()
+    for _ in range(50):
+        assert cpu_module.same_bytes(a.data_ptr(), b.data_ptr(), a.nbytes, 2)
+    return 1 - (time.thread_time() - thread) / (time.process_time() - process)
+
+
+def test_the_module_links_no_openmp():
+    libraries = subprocess.check_output(["readelf", "--dynamic", cpu_module.__file__], text=True)
+    assert "libc.so" in libraries and not re.search(r"lib[gi]?omp", libraries)
+
+
+def test_the_kernels_start_the_very_threads_that_torch_goes_on_to_use(problem):
+    def run():
+        torch.set_num_threads(3)
+        x, before = torch.empty(1 << 20), thread_ids()
+        cpu_module.same_bytes(x.data_ptr(), x.data_ptr(), x.nbytes, 3)
+        ours = thread_ids() - before
+        x.fill_(1).exp_()
+        return ours, thread_ids() - before
+
+    assert shares_openmp
+    # OpenMP keeps a pool for each thread that calls it, so a new thread starts without one.
+    with ThreadPoolExecutor(1) as pool:
+        ours, with_torchs = pool.submit(run).result()
+    assert len(ours) == 2 and with_torchs == ours
+
+
+def test_without_openmp_the_kernels_start_their_own_threads(problem):
+    assert not cpu_module.use_openmp(lambda name: 0)
+    assert share_of_other_threads() > 0.05
+    assert_same_bits_at_any_thread_count(problem)
+
+
+@pytest.mark.parametrize("hidden", ["__kmpc_fork_call", "GOMP_parallel"], ids=["as-macos", "as-windows"])
+def test_the_kernels_run_on_llvms_runtime(problem, hidden):
+    """torch brings this runtime on macOS. On Windows it brings Intel's twin, without GCC's entry points."""
+    if not (name := ctypes.util.find_library("omp")):
+        pytest.skip("needs LLVM's libomp")
+    library = ctypes.CDLL(name)
+    assert cpu_module.use_openmp(lambda name: 0 if name == hidden else _openmp.address(library, name))
+    assert share_of_other_threads() > 0.05
+    assert_same_bits_at_any_thread_count(problem)
