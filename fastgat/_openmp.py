@@ -30,5 +30,5 @@ def _libraries() -> list[ctypes.CDLL]:
         return [ctypes.CDLL(name, handle=handle) for name, handle in handles.items() if handle]
     # A search of a library goes on in those that it depends on, whatever their names are in this release.
     linked = ctypes.CDLL(EXTENSION_FILE)
-    # macOS binds each call to the library that was linked. Linux first takes a global one, as from LD_PRELOAD.
+    # macOS binds each call to the library that was linked. Linux prefers a global one, as from LD_PRELOAD.
     return [linked] if sys.platform == "darwin" else [ctypes.CDLL(None), linked]

@@ -3,8 +3,8 @@
     python -m tests.platforms.arm [--quick | pytest's arguments]
 
 This cross-compiles the CPU module, and unpacks Debian's Python for arm64 and a torch for it in build/arm. So
-all of a test is emulated, the reference and torch's OpenMP included. It needs Debian with g++-aarch64-linux-gnu
-and qemu-user, but no root, and it installs nothing in the system.
+all of a test is emulated, the reference and torch's OpenMP included. It needs Debian with the packages
+g++-aarch64-linux-gnu and qemu-user, and it installs nothing in the system.
 """
 
 import os
