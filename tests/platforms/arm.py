@@ -7,6 +7,9 @@ all of a test is emulated, the reference and torch's OpenMP included. It needs D
 g++-aarch64-linux-gnu and qemu-user, and it installs nothing in the system.
 """
 
+import compileall
+import importlib
+import itertools
 import os
 import shlex
 import shutil
@@ -51,12 +54,25 @@ def unpack_system() -> str:
     return (SYSTEM / "usr/bin/python3").resolve().name.removeprefix("python")
 
 
+def compile_bytecode(version: str) -> None:
+    """Compiling torch's Python takes a minute under qemu. Bytecode is portable, so the host does it."""
+    for module in ("pytest", "torch.fx.experimental.symbolic_shapes"):  # autograd imports that on first use
+        importlib.import_module(module)
+    # The modules that the host has imported are about those that the tests will.
+    stems = [name.replace(".", "/") for name in sys.modules]
+    for folder, stem in itertools.product((PACKAGES, SYSTEM / f"usr/lib/python{version}"), stems):
+        for source in (folder / f"{stem}.py", folder / stem / "__init__.py"):
+            compileall.compile_file(source, quiet=2)
+
+
 def install() -> None:
     """Makes PYTHON, a script that acts as that interpreter, also for the processes that tests start."""
     shutil.rmtree(FOLDER, ignore_errors=True)
-    target = ["--python-version", unpack_system(), "--python-platform", "aarch64-manylinux_2_28"]
+    version = unpack_system()
+    target = ["--python-version", version, "--python-platform", "aarch64-manylinux_2_28"]
     uv = [sys.executable, "-m", "uv", "pip", "install", "--quiet", "--no-cache", "--python", sys.executable]
     subprocess.run([*uv, *target, "--target", PACKAGES, "-r", REQUIREMENTS], check=True)
+    compile_bytecode(version)
     command = [
         *("env", f"PYTHONHOME={SYSTEM}/usr", f"PYTHONPATH={PACKAGES}{os.pathsep}{ROOT}"),
         *(EMULATOR, "-cpu", PROCESSOR, "-L", str(SYSTEM), "-0", str(PYTHON), f"{SYSTEM}/usr/bin/python3"),

@@ -100,7 +100,7 @@ def main(arguments: list[str]) -> str | None:
         *("-DCMAKE_BUILD_TYPE=Release", "-DCMAKE_COMPILE_WARNING_AS_ERROR=ON"),
         f"-DCMAKE_LIBRARY_OUTPUT_DIRECTORY={folder}",
         f"-DPython_INCLUDE_DIR={headers}",
-        *("-DPYBIND11_PYTHONLIBS_OVERWRITE=OFF", f"-DPYTHON_MODULE_EXTENSION={platform.suffix}"),
+        f"-DPYTHON_MODULE_EXTENSION={platform.suffix}",
         *options,
     )
     print(f"Compiled and linked for {platform.triple}: {folder / f'_cpu{platform.suffix}'}")
