@@ -115,8 +115,8 @@ wheel: $(VENV)/.wheel ## Build a manylinux wheel in dist/
 	$(BIN)/python -m build --outdir build/wheel
 	$(TESTING) auditwheel repair --wheel-dir dist build/wheel/*.whl
 
-bench: $(VENV)/.dev build ## Measure speed and memory against the peers; ARGS picks less than all
-	$(BIN)/python benchmarks/suite.py $(or $(ARGS),all --memory --output results/bench.json)
+bench: $(VENV)/.dev build ## Measure every speed in docs/performance.md; ARGS instead goes to benchmarks/suite.py
+	$(BIN)/python $(if $(ARGS),benchmarks/suite.py $(ARGS),benchmarks/manual.py)
 
 benchmark: bench
 

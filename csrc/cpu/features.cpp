@@ -1,5 +1,6 @@
 #include "cpu/features.h"
 
+#include <atomic>
 #include <cstring>
 
 #include "cpu/isa.h"

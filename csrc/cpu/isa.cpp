@@ -27,7 +27,7 @@ struct Build {
 };
 
 struct Processor {
-  bool has_avx2 = false, has_avx512 = false, is_amd = false;
+  bool has_avx2 = false, has_avx512 = false, has_amx = false, is_amd = false;
 };
 
 // By cpuid, since __builtin_cpu_supports needs a library that Clang does not link on Windows.
@@ -40,6 +40,8 @@ Processor ask_processor() {
   found.is_amd = b == signature_AMD_ebx;
   if (!__get_cpuid(1, &a, &b, &c, &d) || !has(c, bit_OSXSAVE | bit_AVX | bit_FMA | bit_F16C)) return found;
   if (!__get_cpuid_count(7, 0, &a, &b, &c, &d)) return found;
+  constexpr unsigned kAmxTile = 1 << 24;
+  found.has_amx = has(d, kAmxTile);
   // The operating system must also save the wide registers when it switches threads.
   constexpr unsigned kAvxRegisters = 0x06, kAvx512Registers = 0xE6;
   unsigned saved;
@@ -67,8 +69,9 @@ std::vector<Build> usable_builds() {
   return builds;
 }
 
-// Streaming stores speed a call up on AMD's Zen 4, but cost up to 18% on Intel's Skylake.
-std::atomic<bool> streams = processor.is_amd;
+// Streaming stores speed a call up on AMD's Zen 4 and on Sapphire Rapids, the first of Intel's processors
+// with AMX. On its Skylake they cost up to 18%.
+std::atomic<bool> streams = processor.is_amd || processor.has_amx;
 const std::vector<Build> builds = usable_builds();
 std::atomic<const Build*> selected = builds.data();
 

@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import Any
 
 import torch
 
@@ -62,6 +63,7 @@ class Case:
     """
 
     path: str | None = None
+    reading: tuple[tuple[str, Any], ...] = ()  # options of `load_graph` for `path`
     pairs: Pairs | None = None
     workload: str = "operator"
     heads: int = 8
@@ -143,7 +145,7 @@ class Case:
 
     @property
     def data(self) -> GraphData:
-        return _load(self.path)
+        return _load(self.path, self.reading)
 
     @property
     def graph_name(self) -> str:
@@ -178,17 +180,17 @@ def _check_device(name: str) -> None:
 
 
 @lru_cache(maxsize=1)
-def _load(path: str | None) -> GraphData:
+def _load(path: str | None, reading: tuple[tuple[str, Any], ...] = ()) -> GraphData:
     if sizes := GENERATED.fullmatch(path or ""):
         nodes, degree = map(int, sizes.groups())
         return GraphData(
             graph=Graph.from_edge_index(power_law_edges(nodes, nodes * degree), nodes), name=sizes[0]
         )
-    data = synthetic_citations() if path is None else load_graph_or_dataset(path)
+    data = synthetic_citations() if path is None else load_graph_or_dataset(path, **dict(reading))
     sources, targets = data.graph.num_src, data.graph.num_dst
-    if sources != targets or targets == 0:
+    if sources != targets or targets == 0 or data.bipartite:
         raise ValueError(
             f"{path}: the benchmarks add self-loops, so they need one non-empty set of nodes, "
-            f"but this graph has {sources} sources and {targets} targets"
+            f"but this graph has {sources} sources and {targets} {'other nodes as ' * data.bipartite}targets"
         )
     return data

@@ -53,7 +53,7 @@ class MoleculeModel(nn.Module):
 
 
 class _WholeStep(Workload):
-    def _model(self, conv: Conv) -> nn.Module:
+    def model(self, conv: Conv) -> nn.Module:
         raise NotImplementedError
 
     def _samples(self, prepare: Callable[[Sample], Sample]) -> Callable[[], Sample]:
@@ -64,7 +64,7 @@ class _WholeStep(Workload):
         case = self.case
         with torch.random.fork_rng([]):
             torch.manual_seed(0)
-            model, prepare = contender.stock_model(case, self._model)
+            model, prepare = contender.stock_model(case, self.model)
         model.to(self._precision).to(case.device, case.torch_dtype)
         optimizer = torch.optim.Adam(model.parameters(), lr=0.005, weight_decay=5e-4)
         parameters = {f"gradient of parameter {i}": p for i, p in enumerate(model.parameters())}
@@ -102,7 +102,7 @@ class Citations(_WholeStep):
         x = F.normalize(case.data.x.to_dense().float(), p=1)  # type: ignore[union-attr]
         self.sample = self._placed(x, case.data.graph.edge_index, None, nodes, labels)
 
-    def _model(self, conv: Conv) -> nn.Module:
+    def model(self, conv: Conv) -> nn.Module:
         case, (x, *_, labels) = self.case, self.sample
         layers = [
             conv(x.shape[1], case.dim, case.heads),
@@ -125,7 +125,7 @@ class Deep(Citations):
         x = self._random(case.num_nodes, DEEP_FEATURES)
         self.sample = self._placed(x, case.data.graph.edge_index, None, nodes, labels)
 
-    def _model(self, conv: Conv) -> nn.Module:
+    def model(self, conv: Conv) -> nn.Module:
         heads, dim = self.case.heads, self.case.dim
         widths = (DEEP_FEATURES, heads * dim, heads * dim)
         layers = [conv(width, dim, heads, concat=depth < 2) for depth, width in enumerate(widths)]
@@ -147,7 +147,7 @@ class Molecules(_WholeStep):
         labels = data.y.reshape(len(data.y), -1)[:, 0].unique(return_inverse=True)[1]
         self.all = self._placed(x, data.graph.edge_index, attr, data.batch, labels)
 
-    def _model(self, conv: Conv) -> nn.Module:
+    def model(self, conv: Conv) -> nn.Module:
         (x, _, attr, _, labels), heads, dim = self.all, self.case.heads, self.case.dim
         assert attr is not None
         widths = (x.shape[1], heads * dim, heads * dim)

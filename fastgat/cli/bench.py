@@ -24,7 +24,7 @@ from fastgat.bench.contenders import CHOICES, select
 from fastgat.bench.contenders.base import Skipped
 from fastgat.bench.machine import describe
 from fastgat.bench.scores import SCORES
-from fastgat.cli import arguments
+from fastgat.cli import arguments, inputs
 from fastgat.cli.output import print_json, print_table, progress
 
 _DEFAULT_PEERS = ("dense", "dense-pairwise", "plain", "pyg", "dgl")
@@ -32,7 +32,7 @@ _DEFAULT_PEERS = ("dense", "dense-pairwise", "plain", "pyg", "dgl")
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("data", nargs="?", metavar="DATA", help="a graph file or folder (default: a synthetic graph)")
+    inputs.add_file_arguments(parser)
     add(
         "--workload",
         choices=WORKLOADS,
@@ -79,9 +79,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     sizes = {name: getattr(args, name) for name in ("batch", "nodes", "density") if name in args}
+    reading = inputs.file_options(args).items()
     heads, dim, dropout = STEPS.get(args.workload, (1, 8, 0.0))
     case = Case(
         path=args.data,
+        reading=tuple((name, tuple(v) if isinstance(v, list) else v) for name, v in reading),
         pairs=Pairs(**sizes) if sizes else None,
         workload=args.workload,
         heads=args.heads or heads,
@@ -105,7 +107,9 @@ def run(args: argparse.Namespace) -> int:
             profile=args.profile,
             progress=progress,
         )
-    except (Mismatch, Skipped) as error:
+    except Skipped as reason:
+        raise ValueError(f"workload {case.workload!r} cannot run: {reason}") from None
+    except Mismatch as error:
         print(f"fastgat bench: error: {error}", file=sys.stderr)
         return 1
     if args.json:

@@ -1,6 +1,7 @@
-"""The options with which `train` and `predict` read their data."""
+"""The options with which the commands read their data."""
 
 import argparse
+from collections.abc import Callable
 from typing import Any
 
 from fastgat.cli import arguments
@@ -9,7 +10,8 @@ from fastgat.data import GraphData, load_graph_or_dataset, synthetic_citations
 _OPTIONS = ("nodes", "columns", "header", "bipartite", "node_id", "label", "features", "split")
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_file_arguments(parser: argparse.ArgumentParser) -> Callable[..., Any]:
+    """`DATA` and what describes it. Returns the function that adds more to their group."""
     parser.add_argument(
         "data",
         nargs="?",
@@ -21,7 +23,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--columns", type=arguments.columns, metavar="A,B[,W]", help="an edge list's source, target, weight")
     add("--header", action=either, help="whether an edge list's first row names its columns")
     add("--bipartite", action=either, help="whether an id is another node as a source than as a target")
-    add("--directed", action="store_true", help="keep edges as stored, without adding their reverses")
     add(
         "--nodes",
         action="append",
@@ -37,18 +38,28 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="its features, or patterns (default: the rest)",
     )
     add("--split", metavar="C", help="its column of train, val or test (default: split)")
+    return add
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = add_file_arguments(parser)
+    add("--directed", action="store_true", help="keep edges as stored, without adding their reverses")
     add(
         "--normalize",
-        action=either,
+        action=argparse.BooleanOptionalAction,
         help="scale each node's features to sum to 1 (default: only sparse, non-negative features)",
     )
 
 
+def file_options(args: argparse.Namespace) -> dict[str, Any]:
+    """Those that were given, as `load_graph` takes them."""
+    options = {name: value for name in _OPTIONS if (value := getattr(args, name)) is not None}
+    if options and args.data is None:
+        raise ValueError(f"--{next(iter(options)).replace('_', '-')} describes DATA, which is missing")
+    return options
+
+
 def load(args: argparse.Namespace, **changes: Any) -> GraphData:
     """`DATA`, read with the options given, for which `changes` stand in."""
-    options = {name: getattr(args, name) for name in _OPTIONS}
-    if args.data is not None:
-        return load_graph_or_dataset(args.data, **{"undirected": not args.directed} | options | changes)
-    if given := [name for name, value in options.items() if value is not None]:
-        raise ValueError(f"--{given[0].replace('_', '-')} describes DATA, which is missing")
-    return synthetic_citations()
+    options = {"undirected": not args.directed} | file_options(args) | changes
+    return synthetic_citations() if args.data is None else load_graph_or_dataset(args.data, **options)

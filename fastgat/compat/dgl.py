@@ -71,11 +71,13 @@ class GATv2Conv(DropIn, stock.GATv2Conv):
             return super().forward(_as_dgl(graph), feat, get_attention)
         h_src, h_dst = _inputs(partial(_drop, self.feat_drop), graph, edges, feat)
         shape = (self._num_heads, self._out_feats)
-        src = heads_of(self.fc_src, h_src, shape)
+        src = heads_of(self.fc_src, nn.Linear, h_src, shape)
         if isinstance(feat, tuple) or (not self.share_weights and is_untouched(self.fc_dst, nn.Linear)):
-            dst = heads_of(self.fc_dst, h_dst, shape)
+            dst = heads_of(self.fc_dst, nn.Linear, h_dst, shape)
         else:  # DGL projects all rows of a block, which a hook or a normalisation can tell
-            dst = _targets(src if self.share_weights else heads_of(self.fc_dst, h_src, shape), edges)
+            dst = _targets(
+                src if self.share_weights else heads_of(self.fc_dst, nn.Linear, h_src, shape), edges
+            )
         src, att = _nodes_last(src, 2), for_each_head(self.attn, shape, h_src).squeeze(0)
         operator = partial(gatv2_attention, src, _nodes_last(dst, 2), att)
         return _finish(self, *_attend(self, operator, src, edges, get_attention), h_dst, None)
@@ -93,8 +95,8 @@ class DotGatConv(DropIn, stock.DotGatConv):
             return super().forward(_as_dgl(graph), feat, get_attention)
         h_src, h_dst = _inputs(lambda rows: rows, graph, edges, feat)
         shape = (self._num_heads, self._out_feats)
-        src = heads_of(self.fc_src if is_pair else self.fc, h_src, shape)
-        dst = heads_of(self.fc_dst, h_dst, shape) if is_pair else _targets(src, edges)
+        src = heads_of(self.fc_src if is_pair else self.fc, nn.Linear, h_src, shape)
+        dst = heads_of(self.fc_dst, nn.Linear, h_dst, shape) if is_pair else _targets(src, edges)
         out, weights = _results(partial(dot_attention, dst, src, graph=edges), src, edges, get_attention)
         return out if weights is None else (out, weights)
 

@@ -21,15 +21,15 @@ def weight_alone(linear: Any, kind: type) -> Tensor | None:
     return weight if weight is not None and linear.bias is None else None
 
 
-def heads_of(linear: Any, x: Tensor, shape: tuple[int, int]) -> Tensor:
-    """`linear(x)` as `[..., H, D]`."""
-    return torch.unflatten(linear(x), -1, shape)
-
-
 def projected(linear: Any, kind: type, x: Tensor) -> Tensor:
     """`linear(x)`, which skips the zeros of features that are mostly zeros."""
     weight = bare_weight(linear, kind)
     return linear(x) if weight is None else project(x, weight, linear.bias)
+
+
+def heads_of(linear: Any, kind: type, x: Tensor, shape: tuple[int, int]) -> Tensor:
+    """The same as `[..., H, D]`."""
+    return torch.unflatten(projected(linear, kind, x), -1, shape)
 
 
 def values_and_scores(linear: Any, kind: type, x: Tensor, att: Tensor) -> tuple[Tensor, ...]:

@@ -69,3 +69,11 @@ def test_a_bipartite_graph_is_refused(tmp_path, capsys):
     np.savez(tmp_path / "two.npz", edge_index=np.array([[0, 2], [1, 0]]), num_src=3, num_dst=2)
     assert bench(str(tmp_path / "two.npz")) == 2
     assert "3 sources and 2 targets" in capsys.readouterr().err
+
+
+def test_an_edge_lists_columns_can_be_named(tmp_path, capsys):
+    (tmp_path / "calls.csv").write_text("src,dst,target\n0,1,5\n1,2,5\n")
+    words = str(tmp_path / "calls.csv"), "--peers", "none", "--no-memory", "--json"
+    assert bench(*words) == 2 and "--columns" in capsys.readouterr().err
+    assert bench(*words, "--columns", "src,dst") == 0
+    assert json.loads(capsys.readouterr().out)["nodes"] == 3

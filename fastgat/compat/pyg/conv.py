@@ -112,17 +112,17 @@ class GATv2Conv(MessagePassingDropIn, pyg.GATv2Conv):
         skip = _skip(self, x_dst)
         shape = (self.heads, self.out_channels)
         att = for_each_head(self.att, shape, x_src).squeeze(0)
-        src = torch.unflatten(projected(self.lin_l, pyg.Linear, x_src), -1, shape)
+        src = heads_of(self.lin_l, pyg.Linear, x_src, shape)
         dst = src
         if not (self.share_weights and isinstance(x, Tensor)):
-            dst = torch.unflatten(projected(self.lin_r, pyg.Linear, x_dst), -1, shape)
+            dst = heads_of(self.lin_r, pyg.Linear, x_dst, shape)
         operator = partial(gatv2_attention, src, dst, att)
         if (attr := attr_rows(self, edges)) is not None:
             weight = weight_alone(self.lin_edge, pyg.Linear)
             if weight is not None and weight.dtype == attr.dtype and weight.shape[1] == attr.shape[-1]:
                 operator = partial(operator, edge_attr=attr, edge_key=torch.unflatten(weight, 0, shape))
             else:
-                operator = partial(operator, edge_feat=heads_of(self.lin_edge, attr, shape))
+                operator = partial(operator, edge_feat=heads_of(self.lin_edge, pyg.Linear, attr, shape))
         return _attend(self, operator, src, edges, skip, att.dtype, attention)
 
 

@@ -104,7 +104,7 @@ class HANConv(MessagePassingDropIn, pyg.HANConv):
             return super().forward(x_dict, _all_listed(edge_index_dict), return_semantic_attention_weights)
 
         shape = (self.heads, self.out_channels // self.heads)
-        values = {kind: heads_of(self.proj[kind], x, shape) for kind, x in x_dict.items()}
+        values = {kind: heads_of(self.proj[kind], pyg.Linear, x, shape) for kind, x in x_dict.items()}
         received: dict[str, list[Tensor]] = {kind: [] for kind in x_dict}
         for relation, graph in zip(edge_index_dict, graphs, strict=True):
             name, (src, _, dst) = "__".join(relation), relation

@@ -9,7 +9,7 @@ import torch_geometric.nn as pyg
 from torch import Tensor
 
 from fastgat.compat.drop_in import are_matrices, is_small
-from fastgat.compat.parts import heads_of, weight_alone
+from fastgat.compat.parts import heads_of, projected, weight_alone
 from fastgat.compat.pyg.edges import bare_graph, edge_count, listed
 from fastgat.compat.pyg.stock import MessagePassingDropIn, attention_dropout, needs_stock, sides
 from fastgat.compat.weights import with_undropped_weights
@@ -48,8 +48,11 @@ class TransformerConv(MessagePassingDropIn, pyg.TransformerConv):
         if graph is None or features is None:
             return super().forward(x, listed(edge_index), edge_attr, return_attention_weights)
 
-        query = heads_of(self.lin_query, x_dst, shape)
-        key, value = heads_of(self.lin_key, x_src, shape), heads_of(self.lin_value, x_src, shape)
+        query = heads_of(self.lin_query, pyg.Linear, x_dst, shape)
+        key, value = (
+            heads_of(self.lin_key, pyg.Linear, x_src, shape),
+            heads_of(self.lin_value, pyg.Linear, x_src, shape),
+        )
         operator, rate = partial(dot_attention, query, key, graph=graph, **features), attention_dropout(self)
         if not isinstance(return_attention_weights, bool):
             return _with_root(self, operator(value=value, dropout=rate), x_dst)
@@ -83,7 +86,7 @@ def _with_root(layer: Any, out: Tensor, x_dst: Tensor) -> Tensor:
     out = out.flatten(-2) if layer.concat else out.mean(-2)
     if not layer.root_weight:
         return out
-    root = layer.lin_skip(x_dst)
+    root = projected(layer.lin_skip, pyg.Linear, x_dst)
     if layer.lin_beta is None:
         return out + root
     gate = layer.lin_beta(torch.cat([out, root, out - root], -1)).sigmoid()
