@@ -11,7 +11,7 @@ namespace fastgat::cpu {
 namespace {
 
 // A task sums this many rows one after another, and more would round more.
-constexpr int64_t kTaskRows = 128;
+constexpr int64_t kTaskRows = 128, kRunRows = 16;
 // Below this many numbers, waking other threads costs more than a pass.
 constexpr int64_t kParallelNumbers = 1 << 15;
 
@@ -102,9 +102,11 @@ class Passes {
     const auto totals =
         sum_blocks(nodes_, row_, 2 * row_ + out_row_, [&](int64_t begin, int64_t end, S* sums) {
           build_.node_scores(scores, begin, end, sums);
-          if (grads.bias)
-            multiply({&one}, {d_out + begin * out_row_, out_row_}, {sums + 2 * row_}, 1, end - begin,
-                     out_row_);
+          // Short runs round less than one long sum.
+          for (int64_t run = begin; run < end && grads.bias; run += kRunRows) {
+            multiply({&one}, {d_out + run * out_row_, out_row_}, {sums + 2 * row_}, 1,
+                     std::min(kRunRows, end - run), out_row_, true);
+          }
         });
     std::copy_n(&totals[0], row_, of(grads.att_src)), std::copy_n(&totals[row_], row_, of(grads.att_dst));
     if (grads.bias) std::copy_n(&totals[2 * row_], out_row_, of(grads.bias));

@@ -191,6 +191,6 @@ def _load(path: str | None, reading: tuple[tuple[str, Any], ...] = ()) -> GraphD
     if sources != targets or targets == 0 or data.bipartite:
         raise ValueError(
             f"{path}: the benchmarks add self-loops, so they need one non-empty set of nodes, "
-            f"but this graph has {sources} sources and {targets} {'other nodes as ' * data.bipartite}targets"
+            f"but this graph has {sources} sources and {targets} targets{' of another kind' * data.bipartite}"
         )
     return data

@@ -32,7 +32,7 @@ _DEFAULT_PEERS = ("dense", "dense-pairwise", "plain", "pyg", "dgl")
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    inputs.add_file_arguments(parser)
+    inputs.add_graph_arguments(parser)
     add(
         "--workload",
         choices=WORKLOADS,
@@ -79,7 +79,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     sizes = {name: getattr(args, name) for name in ("batch", "nodes", "density") if name in args}
-    reading = inputs.file_options(args).items()
+    reading = inputs.given_options(args, inputs.GRAPH_OPTIONS).items()
     heads, dim, dropout = STEPS.get(args.workload, (1, 8, 0.0))
     case = Case(
         path=args.data,

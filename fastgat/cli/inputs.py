@@ -1,17 +1,18 @@
 """The options with which the commands read their data."""
 
 import argparse
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from fastgat.cli import arguments
 from fastgat.data import GraphData, load_graph_or_dataset, synthetic_citations
 
-_OPTIONS = ("nodes", "columns", "header", "bipartite", "node_id", "label", "features", "split")
+GRAPH_OPTIONS = ("columns", "header", "bipartite")
+_OPTIONS = (*GRAPH_OPTIONS, "nodes", "node_id", "label", "features", "split")
 
 
-def add_file_arguments(parser: argparse.ArgumentParser) -> Callable[..., Any]:
-    """`DATA` and what describes it. Returns the function that adds more to their group."""
+def add_graph_arguments(parser: argparse.ArgumentParser) -> Callable[..., Any]:
+    """`DATA` and the options of an edge list. Returns the function that adds more to their group."""
     parser.add_argument(
         "data",
         nargs="?",
@@ -23,6 +24,12 @@ def add_file_arguments(parser: argparse.ArgumentParser) -> Callable[..., Any]:
     add("--columns", type=arguments.columns, metavar="A,B[,W]", help="an edge list's source, target, weight")
     add("--header", action=either, help="whether an edge list's first row names its columns")
     add("--bipartite", action=either, help="whether an id is another node as a source than as a target")
+    return add
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add, either = add_graph_arguments(parser), argparse.BooleanOptionalAction
+    add("--directed", action="store_true", help="keep edges as stored, without adding their reverses")
     add(
         "--nodes",
         action="append",
@@ -38,22 +45,16 @@ def add_file_arguments(parser: argparse.ArgumentParser) -> Callable[..., Any]:
         help="its features, or patterns (default: the rest)",
     )
     add("--split", metavar="C", help="its column of train, val or test (default: split)")
-    return add
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = add_file_arguments(parser)
-    add("--directed", action="store_true", help="keep edges as stored, without adding their reverses")
     add(
         "--normalize",
-        action=argparse.BooleanOptionalAction,
+        action=either,
         help="scale each node's features to sum to 1 (default: only sparse, non-negative features)",
     )
 
 
-def file_options(args: argparse.Namespace) -> dict[str, Any]:
-    """Those that were given, as `load_graph` takes them."""
-    options = {name: value for name in _OPTIONS if (value := getattr(args, name)) is not None}
+def given_options(args: argparse.Namespace, names: Sequence[str] = _OPTIONS) -> dict[str, Any]:
+    """As `load_graph` takes them."""
+    options = {name: value for name in names if (value := getattr(args, name)) is not None}
     if options and args.data is None:
         raise ValueError(f"--{next(iter(options)).replace('_', '-')} describes DATA, which is missing")
     return options
@@ -61,5 +62,5 @@ def file_options(args: argparse.Namespace) -> dict[str, Any]:
 
 def load(args: argparse.Namespace, **changes: Any) -> GraphData:
     """`DATA`, read with the options given, for which `changes` stand in."""
-    options = {"undirected": not args.directed} | file_options(args) | changes
+    options = {"undirected": not args.directed} | given_options(args) | changes
     return synthetic_citations() if args.data is None else load_graph_or_dataset(args.data, **options)

@@ -37,7 +37,7 @@ ROUTED = frozenset(_ROUTES)
 def routed(func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
     """The result of one of `ROUTED`, or None where torch's own is to run."""
     x = args[0]
-    if not x.is_cpu or is_traced(x) or is_transformed() or x.layout != torch.strided or x.is_nested:
+    if is_traced(x) or is_transformed() or not x.is_cpu or x.layout != torch.strided or x.is_nested:
         return None
     # Torch's result keeps the strides of its input, on which a later `view` may rely.
     return _ROUTES[func](*args, **kwargs) if x.is_contiguous() else None

@@ -31,7 +31,11 @@ ATTENTION = register(
         backward=fused.backward,
         shapes=fused.shapes,
         fits=fits_attention,
-        exact=tuple(map(Inputs._fields.index, ("src", "dst", "att", "edge_term", "edge_bias"))),
+        exact=tuple(
+            map(
+                Inputs._fields.index, ("src", "dst", "att", "edge_term", "edge_bias", "edge_attr", "edge_key")
+            )
+        ),
     )
 )
 

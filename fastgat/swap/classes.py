@@ -49,7 +49,9 @@ def _fused_class(original: Any) -> type:
         "__reduce_ex__": reduce,
         _ORIGINAL: original,
     }
-    namespace |= {"__setstate__": set_state, "__module__": __name__, "__doc__": original.__doc__}
+    # `torch.fx` keeps a layer whole only if its home is torch. Else it would record one dropout's mode for good.
+    home = original.__module__ if original.__module__.startswith("torch.nn.") else __name__
+    namespace |= {"__setstate__": set_state, "__module__": home, "__doc__": original.__doc__}
     return type(original)(original.__name__, (original,), namespace)
 
 

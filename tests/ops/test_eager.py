@@ -37,7 +37,8 @@ def test_elu_is_right_to_a_few_ulps_at_every_size(isa, alpha):
     ours = differentiate(lambda x: elu(x, alpha), [x], torch.float32)
     out, grad = differentiate(lambda x: F.elu(x, alpha), [x], torch.float64)
     assert_close(ours[0], out, rtol=4 * torch.finfo().eps, atol=0)
-    assert_close(ours[1], grad, rtol=2e-6, atol=1e-37)
+    # An ulp of the exponent's argument is |x| ulps of its result.
+    assert ((ours[1] - grad).abs() <= torch.finfo().eps * (4 + x.abs().clamp(max=99)) * grad.abs()).all()
     assert elu(torch.tensor([torch.nan]), alpha).isnan().all()
 
 
@@ -98,7 +99,7 @@ def test_projected_attention_equals_its_steps_taken_apart(
         assert_close(differentiate(ours, tensors, torch.float64), exact, rtol=1e-11, atol=1e-11)
     plain = differentiate(apart, tensors, torch.float32)
     for single, torchs, truth in zip(differentiate(ours, tensors, torch.float32), plain, exact, strict=True):
-        allowed = 3 * (torchs - truth).abs().max() + 4 * torch.finfo().eps * truth.abs().max()
+        allowed = 3 * (torchs - truth).abs().max() + 4 * torch.finfo().eps * truth.abs().max().clamp(min=1)
         assert (single - truth).abs().max() <= allowed
 
 

@@ -149,3 +149,17 @@ def test_the_model_compiles_whole_and_so_does_a_part_of_it(inputs):
     assert_close(torch.compile(model, fullgraph=True, backend="eager")(*inputs), expected)
     model.first.compile(fullgraph=True, backend="eager")
     assert_close(model(*inputs), expected)
+
+
+def test_a_traced_model_still_follows_eval_mode():
+    class Block(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.dropout = nn.Dropout(0.5)
+
+        def forward(self, x):
+            return F.elu(self.dropout(x))
+
+    model = fastgat.accelerate(nn.ModuleList([Block(), pyg.GATConv(2, 2)]))
+    x = torch.rand(100, 100)
+    assert torch.equal(torch.fx.symbolic_trace(model[0]).eval()(x), x)
