@@ -86,7 +86,7 @@ def lookup(
     """
     owners = _owners(contents[0] if source is None else source)
     tensors = [addressable(content).contiguous() for content in contents]
-    key = (options, [(t.shape, t.dtype, t.device) for t in tensors], _stream(tensors[0].device))
+    key = (options, [(t.shape, t.dtype, t.device) for t in tensors], _stream(tensors[0]))
     for entry in _entries:
         if entry.key == key and all(map(_equal, entry.contents, tensors)):
             break
@@ -104,13 +104,13 @@ def finish_queued_work(device: torch.device) -> None:
         torch.cuda.current_stream(device).synchronize()
 
 
-def _stream(device: torch.device) -> int | None:
+def _stream(tensor: Tensor) -> int | None:
     """Each stream has its own entries.
 
     Another stream's sorts may still be queued, and torch reuses an evicted entry's memory as soon as the
     stream that allocated it is done with it.
     """
-    return torch.cuda.current_stream(device).cuda_stream if device.type == "cuda" else None
+    return torch.cuda.current_stream(tensor.device).cuda_stream if tensor.is_cuda else None
 
 
 def _equal(a: Tensor, b: Tensor) -> bool:

@@ -96,6 +96,6 @@ def test_compiled_code_hands_the_plans_to_the_kernels(planning, monkeypatch, pre
 def test_each_stream_has_its_own_cached_graphs(monkeypatch):
     edges, found = random_edges(9, 9, 30), []
     for stream in (1, 2, 1):
-        monkeypatch.setattr(cache, "_stream", lambda device, stream=stream: stream)
+        monkeypatch.setattr(cache, "_stream", lambda tensor, stream=stream: stream)
         found.append(as_graph(edges, 9, 9)._structure)
     assert found[0] is found[2] and found[0] is not found[1]
