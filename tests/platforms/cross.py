@@ -78,7 +78,12 @@ def write_import_library(folder: Path, headers: Path) -> Path:
 
 def write_compiler(folder: Path, platform: Platform) -> Path:
     compiler = folder / "c++"
-    compiler.write_text(f'#!/bin/sh\nexec {shlex.join(ZIG)} c++ -target {platform.triple} "$@"\n')
+    lines = [
+        "#!/bin/bash",
+        # Zig's linker crashes on a bundle, as Python's modules are on macOS. A library links the same code.
+        f'exec {shlex.join(ZIG)} c++ -target {platform.triple} "${{@/#-bundle/-shared}}"',
+    ]
+    compiler.write_text("\n".join(lines))
     compiler.chmod(0o755)
     return compiler
 
