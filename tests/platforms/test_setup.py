@@ -49,9 +49,16 @@ def test_the_named_nvcc_is_taken_or_none(script, monkeypatch, tmp_path):
 @pytest.fixture
 def build_wheel(script, tmp_path):
     """Runs setup.py on a copy of the build's files, with the given environment."""
-    for name in ("setup.py", "CMakeLists.txt"):
-        shutil.copy(ROOT / name, tmp_path)
     (tmp_path / "fastgat").mkdir()
+    for name in (
+        "setup.py",
+        "pyproject.toml",
+        "README.md",
+        "LICENSE",
+        "CMakeLists.txt",
+        "fastgat/__init__.py",
+    ):
+        shutil.copy(ROOT / name, tmp_path / name)
     # As pip runs it, which fetches the build's tools itself.
     program = "from setuptools import build_meta; print(build_meta.build_wheel('dist'))"
 
@@ -77,7 +84,10 @@ def test_an_install_without_the_cpu_module_needs_no_tool_and_drops_an_old_module
     result = build_wheel(FASTGAT_CPU="0", PATH="")
     assert result.returncode == 0, result.stderr
     with zipfile.ZipFile(tmp_path / "dist" / result.stdout.split()[-1]) as wheel:
-        assert [name for name in wheel.namelist() if name.startswith("fastgat/")] == ["fastgat/kept.py"]
+        assert {Path(name).name for name in wheel.namelist() if "fastgat/" in name} == {
+            "__init__.py",
+            "kept.py",
+        }
 
 
 def test_only_the_tools_that_are_lacking_are_fetched(script, monkeypatch, tmp_path):
