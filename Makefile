@@ -10,6 +10,8 @@ OLDEST_PIP := $(BIN)/uv pip install --quiet --no-cache --python $(OLDEST)/bin/py
 OLDEST_PYTEST := env PATH="$(abspath $(OLDEST)/bin):$$PATH" OMP_NUM_THREADS=1 pytest --quiet
 # Ninja would try to join the job server of `make --jobs`, which it cannot reach.
 unexport MAKEFLAGS
+# Behind a name, or `make --dry-run` would run it without passing that option on.
+TWO_AT_ONCE := $(MAKE) --jobs 2 --no-print-directory
 # torch is installed without bytecode, so Python must be able to keep what it compiles.
 unexport PYTHONDONTWRITEBYTECODE
 NATIVE := setup.py pyproject.toml CMakeLists.txt $(shell find csrc -type f)
@@ -64,7 +66,7 @@ $(VENV)/.built-here: $(NATIVE) | $(VENV)/.created
 build: $(VENV)/.built $(VENV)/.run ## Compile all kernels and install fastgat in .venv
 
 demo: ## Compile the kernels for this machine, check them, train a GAT and benchmark it
-	@$(MAKE) --jobs 2 --no-print-directory $(VENV)/.run $(or $(wildcard $(VENV)/.built),$(VENV)/.built-here)
+	@$(TWO_AT_ONCE) $(VENV)/.run $(or $(wildcard $(VENV)/.built),$(VENV)/.built-here)
 	$(BIN)/fastgat check
 	$(BIN)/fastgat train
 	$(BIN)/fastgat bench
