@@ -81,7 +81,10 @@ def write_compiler(folder: Path, platform: Platform) -> Path:
     lines = [
         "#!/bin/bash",
         # Zig's linker crashes on a bundle, as Python's modules are on macOS. A library links the same code.
-        f'exec {shlex.join(ZIG)} c++ -target {platform.triple} "${{@/#-bundle/-shared}}"',
+        'arguments=("${@/#-bundle/-shared}")',
+        # Zig takes -static to ask for an archive, and -ldl comes from the host's Python. -lm is harmless.
+        'arguments=("${arguments[@]/#-static/-lm}")',
+        f'exec {shlex.join(ZIG)} c++ -target {platform.triple} "${{arguments[@]/#-ldl/-lm}}"',
     ]
     compiler.write_text("\n".join(lines))
     compiler.chmod(0o755)
