@@ -49,7 +49,7 @@ def _fused_class(original: Any) -> type:
         "__reduce_ex__": reduce,
         _ORIGINAL: original,
     }
-    # `torch.fx` keeps a layer whole only if its home is torch. Else it would record one dropout's mode for good.
+    # `torch.fx` keeps a layer whole only if its home is torch. Else it would fix a dropout's mode for good.
     home = original.__module__ if original.__module__.startswith("torch.nn.") else __name__
     namespace |= {"__setstate__": set_state, "__module__": home, "__doc__": original.__doc__}
     return type(original)(original.__name__, (original,), namespace)
