@@ -103,15 +103,15 @@ def _add_from_features(total: Tensor, sums: Tensor, weight: Tensor | None) -> No
 
 
 def _weight_gradient(call: Call, x: Tensor, sums: Tensor, total: Tensor) -> Tensor:
-    """`_sum_outer_products` over the targets with edges. The others have sums of 0, but x may be NaN."""
+    """`sum_outer_products` over the targets with edges. The others have sums of 0, but x may be NaN."""
     # The CPU can look at a result without waiting, and so spares itself the copy of x unless it matters.
-    if x.is_cpu and _sum_outer_products(x, sums, total).isfinite().all():
+    if x.is_cpu and sum_outer_products(x, sums, total).isfinite().all():
         return total
     assert call.stats is not None
-    return _sum_outer_products(x.masked_fill(call.stats[..., 1, :, None] == 0, 0), sums, total)
+    return sum_outer_products(x.masked_fill(call.stats[..., 1, :, None] == 0, 0), sums, total)
 
 
-def _sum_outer_products(x: Tensor, y: Tensor, total: Tensor) -> Tensor:
+def sum_outer_products(x: Tensor, y: Tensor, total: Tensor) -> Tensor:
     """total [H, C, F] = the sum over all rows of x [..., H, C] times y [..., H, F]."""
     heads, width, features = total.shape
     x, y = _rows(x, width, total.dtype), _rows(y, features, total.dtype)

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from fastgat.backends import memory
+from fastgat.backends.edge_features import sum_outer_products
 from fastgat.backends.interface import Call, Inputs, Kernels, sum_dtype
 
 
@@ -34,12 +35,11 @@ def as_edge_term(kernels: Kernels) -> Kernels:
         kernels.backward(call, d_out.to(term.dtype), d_attention, own)
         for wide, grad in zip(features, grads, strict=False):
             _hand_back(wide, grad)
-        d_rows = d_term.flatten(-2).flatten(0, -2)
         if grads.edge_attr is not None:
-            torch.mm(d_rows, key, out=grads.edge_attr.flatten(0, -2))
+            torch.mm(d_term.flatten(-2).flatten(0, -2), key, out=grads.edge_attr.flatten(0, -2))
         if grads.edge_key is not None:
-            d_key = torch.mm(d_rows.t(), attr.flatten(0, -2), out=torch.empty_like(key))
-            grads.edge_key.copy_(d_key.unflatten(0, term.shape[-2:])[:, : grads.edge_key.shape[1]])
+            rows = attr.flatten(0, -2).unsqueeze(1).expand(-1, term.shape[-2], -1)
+            sum_outer_products(d_term, rows, grads.edge_key)
 
     return dataclasses.replace(kernels, forward=forward, weights=weights, backward=backward)
 
