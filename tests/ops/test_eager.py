@@ -140,6 +140,7 @@ def test_non_zeros_are_listed_row_by_row_up_to_the_limit(isa, dtype):
     assert features.non_zeros(x, count - 1) is None
 
 
+@pytest.mark.filterwarnings("ignore:index_reduce")
 @pytest.mark.parametrize("nodes", [(30, 30), (20, 30), (30, 20)], ids=str)
 def test_a_new_loop_gets_the_mean_of_its_nodes_other_edges(nodes):
     edges, attr = random_edges(*nodes, 200), torch.randn(200, 3, dtype=torch.float64)

@@ -31,13 +31,18 @@ def thread_ids():
     return set(os.listdir("/proc/self/task"))
 
 
-def share_of_other_threads():
-    """Of the processor time of a long loop in the module, which is told to use two threads."""
-    a, b = torch.zeros(2, 1 << 24, dtype=torch.uint8)
-    process, thread = time.process_time(), time.thread_time()
-    for _ in range(50):
-        assert cpu_module.same_bytes(a.data_ptr(), b.data_ptr(), a.nbytes, 2)
-    return 1 - (time.thread_time() - thread) / (time.process_time() - process)
+def other_threads_take_part():
+    """In a loop of the module that is told to use two threads.
+
+    On a busy machine the caller may finish alone, so the loop outlasts a time slice, and is tried again.
+    """
+    zeros = torch.zeros(2, 1 << 27, dtype=torch.uint8)
+    for _ in range(300):
+        process, thread = time.process_time(), time.thread_time()
+        assert cpu_module.same_bytes(zeros[0].data_ptr(), zeros[1].data_ptr(), zeros[0].nbytes, 2)
+        if time.thread_time() - thread < 0.8 * (time.process_time() - process):
+            return True
+    return False
 
 
 def test_the_module_links_no_openmp():
@@ -63,7 +68,7 @@ def test_the_kernels_start_the_very_threads_that_torch_goes_on_to_use(problem):
 
 def test_without_openmp_the_kernels_start_their_own_threads(problem):
     assert not cpu_module.use_openmp(lambda name: 0)
-    assert share_of_other_threads() > 0.05
+    assert other_threads_take_part()
     assert_same_bits_at_any_thread_count(problem)
 
 
@@ -74,5 +79,5 @@ def test_the_kernels_run_on_llvms_runtime(problem, hidden):
         pytest.skip("needs LLVM's libomp")
     library = ctypes.CDLL(name)
     assert cpu_module.use_openmp(lambda name: 0 if name == hidden else _openmp.address(library, name))
-    assert share_of_other_threads() > 0.05
+    assert other_threads_take_part()
     assert_same_bits_at_any_thread_count(problem)
