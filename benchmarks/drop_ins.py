@@ -133,9 +133,17 @@ def measure(problem: Problem, arguments: argparse.Namespace) -> list[float]:
 
     setup = cache.clear if arguments.small else lambda: None
     steps = {name: Step(partial(run, layer), setup) for name, layer in layers.items()}
+    # One rounding across the kink of a ReLU in a layer's MLP changes a gradient outright, in the stock layer
+    # too. So the two are compared with a smooth function in its place.
+    relus = [part for layer in layers.values() for part in layer.modules() if isinstance(part, nn.ReLU)]
+    hooks = [
+        relu.register_forward_hook(lambda _, given, out: nn.functional.softplus(*given)) for relu in relus
+    ]
     agreement.compare(
         steps["drop-in"].once(), steps["stock"].once(), "float32", "the drop-in and the stock layer"
     )
+    for hook in hooks:
+        hook.remove()
     if arguments.memory:
         return [peak_bytes(step, "cpu") for step in steps.values()]
     timers = {name: partial(timing.time_once, step, "cpu") for name, step in steps.items()}
