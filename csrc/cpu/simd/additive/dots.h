@@ -39,8 +39,18 @@ FASTGAT_INLINE N dots_with_each(const T* a, const U* const (&b)[kRows], int64_t 
       dots[i] = fma(get(a + at), get(b[i / kPitch] + at), dots[i]);
     });
   };
-  for (; column + kLanes<N> <= width; column += kLanes<N>)
-    add([](auto* at) FASTGAT_LAMBDA { return load<N>(at); });
+  const auto whole = [](auto* at) FASTGAT_LAMBDA { return load<N>(at); };
+  // In four lanes, a wide head would be one long chain of additions. Runs of eight vectors round less.
+  if constexpr (kLanes<N> == 4) {
+    N runs[kDots] = {};
+    while (column + 8 * kLanes<N> < width) {
+      for (int i = 0; i < 8; ++i, column += kLanes<N>) add(whole);
+      unroll<kDots>([&](auto i) FASTGAT_LAMBDA { runs[i] += std::exchange(dots[i], N{}); });
+    }
+    for (; column + kLanes<N> <= width; column += kLanes<N>) add(whole);
+    unroll<kDots>([&](auto i) FASTGAT_LAMBDA { dots[i] += runs[i]; });
+  }
+  for (; column + kLanes<N> <= width; column += kLanes<N>) add(whole);
   if (column < width) add([&](auto* at) FASTGAT_LAMBDA { return load_first<N>(at, width - column); });
   unroll<kLanes<N>>([&](auto i) FASTGAT_LAMBDA { dots[i] = dots[i % kDots]; });
   return sum_each(dots);
