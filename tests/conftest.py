@@ -47,3 +47,16 @@ def dgl():
         return import_dgl()
     except Skipped as reason:
         pytest.skip(str(reason))
+
+
+@pytest.fixture
+def need_library_of(request):
+    """Given a module's name, skips the test if the module holds drop-ins for a library that is missing."""
+
+    def need(module):
+        if module.endswith("dgl"):
+            request.getfixturevalue("dgl")
+        if module.endswith("pyg"):
+            pytest.importorskip("torch_geometric")
+
+    return need

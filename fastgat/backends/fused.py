@@ -135,7 +135,7 @@ def _lay_out(kernels: Kernels, call: Call) -> Inputs:
         elif term is not None:
             term = _numbers(term, dtype).expand(shape)
         if attr is not None:
-            attr = _adjacent(attr.to(dtype)).expand(*shape[:-1], -1)
+            attr = memory.adjacent(attr.to(dtype)).expand(*shape[:-1], -1)
             edge_key, edge_value = (
                 t if t is None else addressable(t.to(dtype)).contiguous() for t in (edge_key, edge_value)
             )
@@ -165,12 +165,6 @@ def _numbers(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     if tensor.dtype is not dtype or not is_addressable(tensor):
         tensor = addressable(tensor.to(dtype))
     return tensor if tensor.stride()[-1] <= 1 else tensor.clone(memory_format=torch.contiguous_format)
-
-
-def _adjacent(tensor: Tensor) -> Tensor:
-    """With no gaps or repeats along the last axis."""
-    tensor = addressable(tensor)
-    return tensor if tensor.stride(-1) == 1 else tensor.clone(memory_format=torch.contiguous_format)
 
 
 def as_saved(tensor: Tensor, dtype: torch.dtype) -> Tensor:

@@ -48,10 +48,15 @@ def pad(tensor: Tensor, width: int) -> Tensor:
     return torch.nn.functional.pad(tensor, (0, missing)) if missing else tensor
 
 
+def adjacent(tensor: Tensor) -> Tensor:
+    """Addressable, and with no gaps or repeats along the last axis."""
+    tensor = addressable(tensor)
+    return tensor if tensor.stride(-1) == 1 else tensor.clone(memory_format=torch.contiguous_format)
+
+
 def feature_rows(kernels: Kernels, tensor: Tensor) -> Tensor:
     """[..., rows, F], padded and aligned for the kernels. Samples that share rows go on sharing them."""
     if tensor.dim() > 2 and len(tensor) > 1 and not tensor.stride(0):
         return feature_rows(kernels, tensor[0]).expand(len(tensor), -1, -1)
-    tensor = addressable(pad(tensor, kernels.padded_width(tensor.shape[-1], tensor.dtype)))
-    tensor = tensor if tensor.stride(-1) == 1 else tensor.clone(memory_format=torch.contiguous_format)
+    tensor = adjacent(pad(tensor, kernels.padded_width(tensor.shape[-1], tensor.dtype)))
     return aligned(tensor, kernels.alignment, -1)

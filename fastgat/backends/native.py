@@ -17,13 +17,18 @@ REDUCTIONS = {"sum": 0, "mean": 1, "max": 2}
 _SCORES = {score.name: (number, score.has_channels) for number, score in enumerate(SCORES.values())}
 
 
+def dropout(seed: torch.Tensor | None, rate: float) -> tuple[int, int, float] | None:
+    """The modules' struct `DropoutRule`."""
+    return None if seed is None else (seed.data_ptr(), *dropout_rule(rate))
+
+
 def problem(call: Call) -> tuple[Any, ...]:
     """A `Call` as the modules' struct `Problem`."""
     inputs, graph, options, seed, stats, sums, _, projected = call
     value, (score, has_channels) = inputs.value, _SCORES[options.score]
     channels = inputs.src.shape[-1] if has_channels else 0  # type: ignore[union-attr]
     rows = None if isinstance(graph, Mask) else (graph.by_dst, graph.by_src)
-    rule = None if seed is None else (seed.data_ptr(), *dropout_rule(options.dropout))
+    rule = dropout(seed, options.dropout)
     sizes = DTYPES[value.dtype], value.shape, graph.num_dst, channels
     return *sizes, rows, inputs, stats, options, rule, sums, score, projected
 

@@ -70,11 +70,8 @@ class DropIn:
 
 
 def _yielding_to_patches(fused: Any) -> Any:
-    is_stock, count, run = (
-        is_stock_method,
-        _count,
-        without_routing,
-    )  # `disguised` takes this module's globals away
+    # `disguised` takes this module's globals away.
+    is_stock, count, run = is_stock_method, _count, without_routing
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         kind = type(self)

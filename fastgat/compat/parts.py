@@ -46,10 +46,8 @@ def with_scores(value: Tensor, att: Tensor) -> tuple[Tensor, ...]:
 
 def scores_only(linear: Any, kind: type, x: Tensor, att: Tensor) -> Tensor:
     """The scores `[..., H]` of `linear(x)` for `att [1, H, D]`. Folding `att` in spares `[..., H, D]`."""
-    weight = weight_alone(linear, kind)
-    if weight is None:
-        return F.linear(linear(x), score_matrix(att))
-    return project(x, score_matrix(att) @ weight)
+    weight, matrix = weight_alone(linear, kind), score_matrix(att)
+    return F.linear(linear(x), matrix) if weight is None else project(x, matrix @ weight)
 
 
 def add_to(out: Tensor, term: Tensor | None) -> Tensor:

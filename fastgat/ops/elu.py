@@ -1,4 +1,4 @@
-"""ELU. On the CPU, torch's own spends several times as long on its exponential as on the memory."""
+"""ELU. On the CPU, torch's own is bound by its exponential and not by the memory."""
 
 from typing import NamedTuple
 

@@ -1,6 +1,6 @@
 """A large `F.linear` on the CPU, with its results in huge pages.
 
-The first touch of ordinary pages takes a third as long as the product that fills them.
+A fresh result in ordinary pages costs a fault for every 4 kB of it.
 """
 
 from collections.abc import Sequence

@@ -11,11 +11,8 @@ def shown(module: str) -> str:
 
 
 @pytest.mark.parametrize("module", signatures.MODULES)
-def test_the_page_has_the_signatures_of_the_code(module, request):
-    if module.endswith("dgl"):
-        request.getfixturevalue("dgl")
-    if module.endswith("pyg"):
-        pytest.importorskip("torch_geometric")
+def test_the_page_has_the_signatures_of_the_code(module, need_library_of):
+    need_library_of(module)
     assert shown(module) == signatures.listing(module), "run `python -m tests.docs.signatures`"
 
 

@@ -20,11 +20,8 @@ STORED = Path(__file__).with_name("stored")
 
 
 @pytest.mark.parametrize("suffix", api.MODULES)
-def test_names_and_signatures_are_the_pinned_ones(suffix, request):
-    if suffix.endswith("dgl"):
-        request.getfixturevalue("dgl")
-    if suffix.endswith("pyg"):
-        pytest.importorskip("torch_geometric")
+def test_names_and_signatures_are_the_pinned_ones(suffix, need_library_of):
+    need_library_of(suffix)
     assert api.describe(suffix) == PINNED[f"fastgat{suffix}"]
 
 

@@ -6,7 +6,6 @@ from torch import Tensor
 from fastgat._runtime import addressable, cpu_module
 from fastgat._torch import profiled_as
 from fastgat.backends import memory, native
-from fastgat.backends.interface import dropout_rule
 from fastgat.graph.structure import Structure
 
 
@@ -18,7 +17,7 @@ def drop_elements(x: Tensor, seed: Tensor, rate: float) -> Tensor:
     """Dropout of each element by the hash of its position."""
     x = _flat(x)
     out = memory.allocate(x, x.shape, x.dtype) if x.dim() else torch.empty_like(x)
-    rule = (seed.data_ptr(), *dropout_rule(rate))
+    rule = native.dropout(seed, rate)
     threads = torch.get_num_threads()
     cpu_module.drop_elements(native.DTYPES[x.dtype], x.data_ptr(), out.data_ptr(), x.numel(), rule, threads)
     return out
@@ -35,7 +34,7 @@ def elu(x: Tensor, alpha: float, d_out: Tensor | None = None) -> Tensor:
 
 def non_zeros(x: Tensor, limit: int) -> tuple[Tensor, Tensor] | None:
     """A matrix's entries row by row: (column, row) in int32, and their values. None above `limit`."""
-    x = addressable(x if x.stride(1) == 1 else x.contiguous())
+    x = memory.adjacent(x)
     found: list[Tensor] = []
 
     def allocate(count: int) -> tuple[int, int]:

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from fastgat._runtime import addressable, cpu_module
-from fastgat.backends import fused, memory
-from fastgat.backends.interface import Saving, dropout_rule
+from fastgat.backends import fused, memory, native
+from fastgat.backends.interface import Saving
 
 
 class LayerInputs(NamedTuple):
@@ -55,6 +55,6 @@ def _layer(call: Any, saves: bool) -> tuple[tuple[Any, ...], Any]:
     attr, (_, heads, width) = inputs.edge_attr, inputs.att_src.shape
     sizes = len(inputs.value), heads, width, *((0, 0) if attr is None else attr.shape)
     flags = inputs.value.dtype is torch.float64, averages, saves
-    rule = None if seed is None else (seed.data_ptr(), *dropout_rule(dropout))
+    rule = native.dropout(seed, dropout)
     graph = structure.by_dst, structure.by_src, structure.origin
     return (sizes, flags, slope, rule, graph, [0 if t is None else t.data_ptr() for t in held]), held
