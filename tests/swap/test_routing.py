@@ -163,3 +163,13 @@ def test_a_traced_model_still_follows_eval_mode():
     model = fastgat.accelerate(nn.ModuleList([Block(), pyg.GATConv(2, 2)]))
     x = torch.rand(100, 100)
     assert torch.equal(torch.fx.symbolic_trace(model[0]).eval()(x), x)
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+def test_a_nested_tensor_in_a_watched_module_gets_torchs_dropout():
+    class Ragged(nn.Module):
+        def forward(self, x):
+            return F.dropout(x, 0.5).softmax(-1)
+
+    x = torch.nested.nested_tensor([torch.ones(2, 3), torch.ones(4, 3)])
+    assert [part.shape for part in fastgat.accelerate(Ragged())(x).unbind()] == [(2, 3), (4, 3)]

@@ -117,9 +117,10 @@ class Deferral(TorchFunctionMode):
             visit.may_give_nan |= func in _EXPS and not nans.is_in_library()
 
     def _may_route(self, x: Tensor, kwargs: dict[str, Any]) -> bool:
+        if x.is_nested or x.numel() < _MIN_FEATURES or kwargs.get("inplace"):
+            return False
         is_unfused = self.visit.obstacle or self.visit.refusal or starts.is_square(x.shape)
-        is_large = x.numel() >= _MIN_FEATURES and not kwargs.get("inplace")
-        return is_large and not is_unfused and recording_context() == self.visit.context
+        return not is_unfused and recording_context() == self.visit.context
 
     def _refuse(self, reason: str) -> None:
         self.visit.refusal = self.visit.refusal or reason
