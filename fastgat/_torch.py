@@ -1,15 +1,15 @@
 """Every private name of torch that fastgat uses, so that a new release of torch is checked in one place."""
 
-import contextlib
 import dataclasses
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import torch
 import torch.utils._pytree as pytree
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.fx import _symbolic_trace
 from torch.nn.modules import module as torch_module
 
 __all__ = ["pytree"]
@@ -97,21 +97,23 @@ def is_exporting() -> bool:
 
 
 @constant_when_compiled
-def may_break_graph() -> bool:
-    """Whether the compiler would run a part of the code eagerly, and not raise."""
+def should_break_graph() -> bool:
+    """Whether the compiler would run a part of the code eagerly and not raise, and would not fuse it itself."""
     translator = _dynamo_translator()
     forbidding = ("one_graph", "export", "error_on_graph_break")
-    return translator is not None and not any(getattr(translator, name, False) for name in forbidding)
+    if translator is None or any(getattr(translator, name, False) for name in forbidding):
+        return False
+    return getattr(translator.output.compiler_fn, "_compiler_name", None) != "fastgat"
 
 
 def is_recorded() -> bool:
-    """Whether a tracer or a transform follows this eager call, which then must not depend on values."""
+    """Whether a tracer follows this eager call, which then must not depend on values."""
     modes = torch._C._TorchDispatchModeKey
     if torch._C._len_torch_dispatch_stack() and any(
         map(torch._C._get_dispatch_mode, (modes.FAKE, modes.PROXY))
     ):
         return True
-    return torch._C._is_tracing() or is_transformed()
+    return torch._C._is_tracing() or _symbolic_trace._is_fx_tracing_flag
 
 
 def is_equal(first: int, second: int) -> bool:
@@ -207,6 +209,10 @@ def share_memory(first: Tensor, second: Tensor) -> bool:
     return torch._C._is_alias_of(unwrap(first), unwrap(second))  # type: ignore[attr-defined]
 
 
+# The method with which `DataParallel` makes a shallow copy of a module.
+REPLICATE = "_replicate_for_data_parallel"
+
+
 class Replicable(torch.nn.Module):
     """A module that can adjust the shallow copies that `DataParallel` makes of it."""
 
@@ -230,50 +236,3 @@ def recording_context() -> tuple[bool, Any]:
     if _top_saved_tensor_hooks is None:
         return torch._C._is_fwd_grad_enabled(), next(enclosing_checkpoints(), (None,))[0]
     return torch._C._is_fwd_grad_enabled(), _top_saved_tensor_hooks(False)
-
-
-@contextlib.contextmanager
-def as_in_context(context: tuple[bool, Any] | None, has_grad: bool) -> Iterator[None]:
-    """Inside a custom Function's `forward`, autograd as it was in that `recording_context`, outside."""
-    with forward_ad._set_fwd_grad_enabled(context is None or context[0]), torch.set_grad_enabled(has_grad):
-        yield
-
-
-@contextlib.contextmanager
-def above_autograd() -> Iterator[None]:
-    """Inside `__torch_dispatch__`, operations that autograd records and that no mode sees."""
-    keys, included = torch._C.DispatchKey, torch._C._SetExcludeDispatchKeyGuard
-    with (
-        included(keys.AutogradFunctionality, False),
-        included(keys.ADInplaceOrView, False),
-        torch._C.DisableTorchFunction(),
-    ):
-        yield
-
-
-def tensor_without_memory(kind: Any, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Any:
-    return Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device=device)
-
-
-def swap_contents(first: Tensor, second: Tensor) -> None:
-    """`torch.utils.swap_tensors`, which refuses tensors that have weak references."""
-    first.__class__, second.__class__ = second.__class__, first.__class__
-    first.__dict__, second.__dict__ = second.__dict__, first.__dict__
-    torch._C._swap_tensor_impl(first, second)  # type: ignore[attr-defined]
-
-
-def memory_of(tensor: Tensor) -> int:
-    """A number that a dense tensor shares with its views."""
-    return torch._C._storage_id(tensor)  # type: ignore[attr-defined]
-
-
-def has_own_memory(tensor: Tensor) -> bool:
-    """Whether no other tensor or array shows the same memory."""
-    storage = tensor.untyped_storage()
-    is_alone = tensor._use_count() == 1  # type: ignore[attr-defined]
-    return is_alone and torch._C._storage_Use_Count(storage._cdata) == 2 and storage.resizable()
-
-
-def base_of(tensor: Tensor) -> Tensor | None:
-    """The tensor that this is a view of."""
-    return tensor._base

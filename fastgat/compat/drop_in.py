@@ -10,8 +10,8 @@ from typing import Any, ClassVar
 import torch
 
 from fastgat._torch import constant_when_compiled, is_traced
-from fastgat.compat.routing import without_routing
-from fastgat.compat.tally import TALLY, TOO_SMALL
+from fastgat.ops.routing import without_routing
+from fastgat.ops.tally import TALLY, TOO_SMALL, Run, note
 
 _HEEDS_SIZES = True  # tests of small layers turn it off
 _NEEDS_STOCK = "a hook, a patch, an explainer or the form of an argument needs the stock code"
@@ -58,11 +58,9 @@ class DropIn:
         self._count_stock_call(is_smallness=True)
         return super().forward(*args)  # type: ignore[misc]
 
-    def _count_stock_call(self, is_smallness: bool = False) -> None:
-        if not torch.compiler.is_compiling() and (tally := self.__dict__.get(TALLY)) is not None:
-            tally.fused_calls -= 1
-            reason = TOO_SMALL if is_smallness else self._unfused_option() or _NEEDS_STOCK
-            tally.count_unfused(reason, is_smallness)
+    def _count_stock_call(self, is_smallness: bool = False, reason: str | None = None) -> None:
+        if not torch.compiler.is_compiling() and TALLY in self.__dict__:
+            note(TOO_SMALL if is_smallness else reason or self._unfused_option() or _NEEDS_STOCK)
 
     def _unfused_option(self) -> str | None:
         """The setting of this layer, if any, with which every call runs the stock code."""
@@ -71,24 +69,24 @@ class DropIn:
 
 def _yielding_to_patches(fused: Any) -> Any:
     # `disguised` takes this module's globals away.
-    is_stock, count, run = is_stock_method, _count, without_routing
+    is_stock, run = is_stock_method, _counted
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         kind = type(self)
         hidden = kind._hidden.forward
         is_fused = is_stock(hidden, kind, "forward")
-        count(self, is_fused)
-        return run(fused if is_fused else hidden, self, *args, **kwargs)
+        return run(fused if is_fused else hidden, is_fused, self, args, kwargs)
 
     return disguised(forward, fused)
 
 
-def _count(layer: Any, is_fused: bool) -> None:
-    if not torch.compiler.is_compiling() and (tally := layer.__dict__.get(TALLY)) is not None:
-        if is_fused:
-            tally.fused_calls += 1
-        else:
-            tally.count_unfused("the stock layer's forward is patched")
+def _counted(forward: Any, is_fused: bool, layer: Any, args: Any, kwargs: Any) -> Any:
+    if torch.compiler.is_compiling() or (tally := layer.__dict__.get(TALLY)) is None:
+        return without_routing(forward, layer, *args, **kwargs)
+    run = Run()
+    out = run.call(without_routing, forward, layer, *args, **kwargs)
+    run.finish([(tally, None if is_fused else "the stock layer's forward is patched")])
+    return out
 
 
 def disguised(wrapper: Any, method: Any) -> Callable[..., Any]:

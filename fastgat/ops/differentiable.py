@@ -21,7 +21,7 @@ from fastgat._torch import (
     profiled_as,
 )
 from fastgat.backends.interface import Saving
-from fastgat.ops import hooks
+from fastgat.ops import hooks, tally
 
 Tensors = Sequence[Tensor | None]
 
@@ -64,6 +64,8 @@ def bind(operation: Operation, call: Any) -> Callable[[], Tensors]:
     """The function that gives the call's results, so that the public operator is their direct caller."""
     inputs = call.inputs
     if call.options.backend == "reference" or is_transformed():
+        if not torch.compiler.is_compiling():
+            tally.note("it ran the reference" + ", under torch.func or forward mode" * is_transformed())
         return functools.partial(operation.reference, call)
     if is_traced(*inputs):
         return functools.partial(_by_registered_operator, operation, call)
@@ -107,6 +109,7 @@ class _Fused(torch.autograd.Function):
         else:
             ctx.save_for_backward(call.seed, *saved, *kept)
         ctx.constants = operation, call.structure, call.options, receipt
+        ctx.run = tally.running.run
         ctx.set_materialize_grads(False)
         return results
 
@@ -131,6 +134,10 @@ class _Fused(torch.autograd.Function):
         elif not operation.backward:
             grads = operation.reference(call) if is_followed else bind(operation, call)()
         elif is_followed or (is_traced(*upstream) and not operation.is_recorded):
+            if ctx.run is not None and call.structure is not None:
+                ctx.run.note(
+                    "its backward ran the reference, for a second derivative or a batch of gradients"
+                )
             grads = _reference_gradients(operation, call, upstream, needed)
         else:
             if receipt:

@@ -1,5 +1,6 @@
 """`accelerate`, `restore` and `fusion_report`."""
 
+import importlib
 import warnings
 from collections.abc import Iterator
 from typing import Any, TypeVar
@@ -7,10 +8,11 @@ from typing import Any, TypeVar
 from torch import nn
 
 from fastgat._runtime import describe
-from fastgat.compat.tally import TALLY, Tally
-from fastgat.swap import classes, libraries
+from fastgat.ops.tally import TALLY, Tally
+from fastgat.swap import install, libraries
+from fastgat.swap.calls import Watch
 from fastgat.swap.examples import rehearse
-from fastgat.swap.hints import hints_of, package_of
+from fastgat.swap.hints import hints_of, is_message_passing, package_of
 from fastgat.swap.report import FusionReport, Row, table
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -26,12 +28,9 @@ def accelerate(
 ) -> Model:
     """Make the model's graph attention run fused, in place, and return the model.
 
-    PyG's and DGL's layers become their drop-ins. A hand-written layer runs its own code, and the attention
-    in it is fused at each call. Parameters, hooks and `state_dict` stay as they are.
-
-    Attention that a layer returns or stores is a subclass of `Tensor`, computed when it is first read. Until
-    then it holds copies of the tensors that it depends on. A hook that is added to it after the call sees its
-    gradient, but cannot change it. A subclass of a library's layer counts as hand-written.
+    PyG's and DGL's attention layers become their drop-ins. Any other layer keeps its class. Its `forward` is
+    captured at the first call, which takes a second or two, and its sums over pairs or edges are rewritten.
+    Parameters, hooks and `state_dict` stay as they are.
 
     Args:
         model: a model or a single layer.
@@ -47,8 +46,12 @@ def accelerate(
         )
     rows: list[tuple[str, nn.Module, str]] = []
     _install("", model, {id(model)}, bool(strict), rows)
-    if rows:
-        _route(model, {id(model)})
+    if not rows:
+        restore(model)
+    elif any(getattr(vars(module).get(install.WATCH), "captures", False) for _, module in _modules(model)):
+        importlib.import_module(
+            "fastgat.swap.capture"
+        )  # it loads the compiler, which a first call should not wait for
     if verbose:
         modules = [module for _, module in _modules(model)]
         seen = rehearse(model, modules, tuple(example_inputs)) if example_inputs else {}
@@ -66,10 +69,10 @@ def accelerate(
 
 
 def restore(model: Model) -> Model:
-    """Give every module that `accelerate` changed its own class back, in place, and return the model."""
+    """Undo what `accelerate` did, and nothing else, in place, and return the model."""
     _check_model(model)
     for _, module in _modules(model):
-        classes.uninstall(module)
+        install.uninstall(module)
         libraries.uninstall(module)
     return model
 
@@ -81,8 +84,8 @@ def fusion_report(model: nn.Module) -> FusionReport:
     for name, module in _modules(model):
         if (tally := vars(module).get(TALLY)) is not None:
             calls = tally.fused_calls + tally.unfused_calls
-            if calls or tally.holds_attention:
-                idle = "" if calls else "no attention was seen" if tally.idle else "no call was seen"
+            if calls or tally.is_layer:
+                idle = "" if calls else "no attention was seen" if tally.idle_calls else "no call was seen"
                 rows.append(
                     Row(name or "(model)", tally.fused_calls, tally.unfused_calls, tally.reason or idle)
                 )
@@ -117,38 +120,39 @@ def _modules(model: nn.Module) -> list[tuple[str, nn.Module]]:
     return found
 
 
-def _install(name: str, module: nn.Module, seen: set[int], strict: bool, rows: list[Any]) -> bool:
-    """Adds a row for each layer at or below `module`. Returns whether there is a hand-written one."""
-    kind, pair, first = classes.original_class(module), libraries.stock_class(module), len(rows)
-    if any(base.__module__.startswith(_OUR_LAYERS) for base in kind.__mro__):
-        rows.append((name, module, "already fused"))
-        if pair is None:
-            return False
+def _install(name: str, module: nn.Module, seen: set[int], strict: bool, rows: list[Any]) -> None:
+    """Adds a row for each layer at or below `module`."""
+    first, note = len(rows), libraries.install(module)
+    if note is not None:
         vars(module)[TALLY] = Tally(strict, True)
-    elif pair and kind is pair[0]:
-        libraries.install(module, pair[1])
-        vars(module)[TALLY] = Tally(strict, True)
-        rows.append((name, module, libraries.note(module)))
-    inside = [_install(*child, seen, strict, rows) for child in list(_children(name, module, seen))]
-    if package_of(kind) in _STOCK or (pair and isinstance(module, pair[1])):
-        return any(inside)
-    hints = hints_of(module)
-    if not (hints.normalises or any(inside)):
+    elif any(base.__module__.startswith(_OUR_LAYERS) for base in type(module).__mro__):
+        note = "already fused"
+    if note is not None:
+        rows.append((name, module, note))
+    if note != "already fused":
+        for child in list(_children(name, module, seen)):
+            _install(*child, seen, strict, rows)
+    if note is None and watch(module, strict, len(rows) > first):
+        rows.append((name, module, "captured at its first call, and fused where that gains"))
+
+
+def watch(module: nn.Module, strict: bool, has_layers: bool) -> bool:
+    """Watches a module if its code gives cause. Returns whether it is taken for a layer."""
+    if (
+        package_of(type(module)) in _STOCK
+        and not is_message_passing(module)
+        and "forward" not in vars(module)
+    ):
+        if type(module) in (nn.Dropout, nn.ELU):
+            install.install(module, Watch(False, True, False), Tally())
         return False
+    hints = hints_of(module)
     # A model's own softmax, around attention layers, is most likely over classes.
-    is_layer = len(rows) == first
-    classes.install(module, Tally(strict, is_layer, hints.tests_for_nan))
-    if is_layer:
-        rows.append((name, module, "hand-written: its attention is fused at each call that is large enough"))
-    return True
-
-
-def _route(module: nn.Module, seen: set[int]) -> None:
-    """Gives faster dropout and ELU to the modules around attention layers. Watched modules have them."""
-    kind, tally = classes.original_class(module), vars(module).get(TALLY)
-    if (tally and not tally.only_routes) or any(package_of(base) == "fastgat" for base in kind.__mro__):
-        return
-    if kind in (nn.Dropout, nn.ELU) or (package_of(kind) not in _STOCK and hints_of(module).routes):
-        classes.install(module, Tally(only_routes=True))
-    for _, child in list(_children("", module, seen)):
-        _route(child, seen)
+    is_layer = (hints.normalises or hints.scatters) and (not has_layers or is_message_passing(module))
+    # The scores may come from one child and the softmax or the sum from another, or from the module itself.
+    children = [child for _, child in _children("", module, set()) if package_of(type(child)) not in _STOCK]
+    may_join = has_layers and children and (hints.multiplies or len({*map(type, children)}) > 1)
+    captures = hints.normalises or hints.scatters or bool(may_join)
+    if captures or hints.routes:
+        install.install(module, Watch(captures, hints.routes, hints.normalises), Tally(strict, is_layer))
+    return is_layer

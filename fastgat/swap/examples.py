@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from fastgat._torch import pytree
-from fastgat.compat.tally import TALLY
+from fastgat.ops.tally import TALLY
 
 
 def rehearse(model: nn.Module, modules: Sequence[nn.Module], inputs: tuple[Any, ...]) -> dict[int, str]:

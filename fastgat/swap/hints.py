@@ -1,21 +1,26 @@
-"""Which modules may compute attention, by the names in their code. They and their parents are watched."""
+"""What a module's own code may compute, by the names in it. Only a module that may have attention is captured."""
 
+import dis
 import functools
+import sys
 import types
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from torch import nn
 
-from fastgat.swap.deferral.nans import TESTS
-
 _DEPTH = 4  # of helpers that call helpers
+_SCATTERS = ("indexadd", "indexreduce", "indexput", "scatter", "propagate", "updateall", "spmm")
+_PRODUCTS = frozenset(("@", "matmul", "mm", "bmm", "einsum", "forward"))
 
 
 class Hints(NamedTuple):
-    normalises: bool
-    tests_for_nan: bool
-    routes: bool  # whether it names dropout or ELU
+    normalises: bool  # it names a softmax or `exp`
+    scatters: bool
+    multiplies: bool  # it has a matrix product, or calls a `forward` by that name
+    routes: bool  # it names dropout or ELU
+    is_sparse: bool  # it makes sparse tensors
+    assigned: frozenset[str]  # the attributes that it sets
 
 
 def package_of(thing: Any) -> str:
@@ -24,17 +29,33 @@ def package_of(thing: Any) -> str:
     return "" if not name or name.startswith("fastgat.bench.") else name.partition(".")[0]
 
 
-def hints_of(layer: nn.Module) -> Hints:
-    names: set[str] = set()
+def hints_of(module: nn.Module) -> Hints:
     seen: set[int] = set()
-    for members in [*[vars(kind) for kind in type(layer).__mro__ if _is_read(kind)], vars(layer)]:
+    names = {*_class_names(type(module)), *[type(part).__name__ for part in _stock_parts(module)]}
+    for name, member in vars(module).items():
+        if name == "_fastgat_wrapped" or not name.startswith("_fastgat"):
+            names.update(_names(member, seen, _DEPTH))
+    lowered = {name.lower().replace("_", "") for name in names}
+    return Hints(
+        any(name == "exp" or ("softmax" in name and "logsoftmax" not in name) for name in lowered),
+        any(name.startswith(_SCATTERS) for name in lowered) or is_message_passing(module),
+        not _PRODUCTS.isdisjoint(lowered),
+        not lowered.isdisjoint(("dropout", "elu")),
+        "sparsecootensor" in lowered,
+        frozenset(name[1:] for name in names if name.startswith("=")),
+    )
+
+
+def is_message_passing(module: nn.Module) -> bool:
+    return isinstance(module, getattr(sys.modules.get("torch_geometric.nn"), "MessagePassing", ()))
+
+
+def _class_names(kind: type) -> Iterator[str]:
+    seen: set[int] = set()
+    for members in [vars(base) for base in kind.__mro__ if _is_read(base)]:
         for name, member in members.items():
             if name != "__init__":
-                names.update(_names(member, seen, _DEPTH))
-    names.update(type(part).__name__ for part in _stock_parts(layer))
-    lowered = {name.lower().replace("_", "") for name in names}
-    normalises = any(name == "exp" or ("softmax" in name and "logsoftmax" not in name) for name in lowered)
-    return Hints(normalises, not TESTS.isdisjoint(names), not lowered.isdisjoint(("dropout", "elu")))
+                yield from _names(member, seen, _DEPTH)
 
 
 def _is_read(kind: type) -> bool:
@@ -58,7 +79,7 @@ def _names(thing: Any, seen: set[int], depth: int) -> Iterator[str]:
     if id(thing) in seen or not callable(thing) or isinstance(thing, nn.Module):
         return
     seen.add(id(thing))
-    if isinstance(name := getattr(thing, "__name__", None), str):
+    if isinstance(name := getattr(thing, "__name__", None), str) and name != "forward":
         yield name
     if not depth or package_of(thing) in ("torch", "fastgat", "numpy"):
         return
@@ -76,8 +97,10 @@ def _names(thing: Any, seen: set[int], depth: int) -> Iterator[str]:
         yield from _names(item, seen, depth - 1)
 
 
-def _code_names(code: types.CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _code_names(constant)
+@functools.lru_cache(maxsize=4096)
+def _code_names(code: types.CodeType) -> frozenset[str]:
+    """Also "@" for that operator, and "=name" for an assignment to an attribute."""
+    steps = list(dis.get_instructions(code))
+    names = {*code.co_names, *[f"={step.argval}" for step in steps if step.opname == "STORE_ATTR"]}
+    names.update("@" for step in steps if step.argrepr == "@" or "MATRIX_MULTIPLY" in step.opname)
+    return frozenset(names).union(*[_code_names(c) for c in code.co_consts if isinstance(c, types.CodeType)])

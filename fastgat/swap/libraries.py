@@ -9,7 +9,7 @@ from torch import nn
 # The library's module, the drop-ins' module, and the classes that both have.
 _PYG = (
     *("GATConv", "GATv2Conv", "DenseGATConv", "TransformerConv", "AGNNConv"),
-    *("HGTConv", "HANConv", "RGATConv", "GENConv", "AttentionalAggregation"),
+    *("HGTConv", "HANConv", "RGATConv", "GENConv", "AttentionalAggregation", "GlobalAttention"),
 )
 _LIBRARIES = (
     ("torch_geometric.nn", "fastgat.compat.pyg", _PYG),
@@ -19,29 +19,48 @@ _LIBRARIES = (
 _MARK = "_fastgat_swapped"
 
 
-def stock_class(layer: nn.Module) -> tuple[type, type] | None:
+def _classes(layer: nn.Module) -> tuple[type, type] | None:
     """The library's attention layer that `layer` is an instance of, and its drop-in."""
-    for library, ours, names in _LIBRARIES:
-        for name in names:
-            stock = getattr(sys.modules.get(library), name, None)
-            if stock is not None and isinstance(layer, stock):
-                return stock, getattr(importlib.import_module(ours), name)
+    for base in type(layer).__mro__:
+        for library, ours, names in _LIBRARIES:
+            if base.__name__ in names and _is_libraries(base, sys.modules.get(library)):
+                if drop_in := getattr(importlib.import_module(ours), base.__name__, None):
+                    return base, drop_in
     return None
 
 
-def note(layer: Any) -> str:
-    """What `accelerate` reports of a drop-in: where it will run the stock code, as far as is known."""
+def _is_libraries(kind: type, library: Any) -> bool:
+    """PyG hides a deprecated class behind a function."""
+    public = getattr(library, kind.__name__, None)
+    return public is kind or getattr(public, "__wrapped__", None) is kind
+
+
+def _rebased(kind: type, old: type, new: type) -> type | None:
+    """`new` for `old`. For a class that FSDP or a parametrization derived from `old`, its like from `new`."""
+    if kind is old:
+        return new
+    if not kind.__module__.startswith(("torch.", "abc")):
+        return None
+    bases = [_rebased(base, old, new) if issubclass(base, old) else base for base in kind.__bases__]
+    return None if None in bases else type(kind)(kind.__name__, tuple(bases), dict(vars(kind)))  # type: ignore[misc]
+
+
+def install(layer: Any) -> str | None:
+    """Makes a library's layer its drop-in. Returns what `accelerate` says of it, or None for any other."""
+    if (classes := _classes(layer)) is None:
+        return None
+    if not isinstance(layer, classes[1]):
+        # A `forward` that was wrapped on the instance holds the stock code, so that is captured instead.
+        if "forward" in vars(layer) or (kind := _rebased(type(layer), *classes)) is None:
+            return None
+        layer.__class__ = kind
+        vars(layer)[_MARK] = True
     if option := layer._unfused_option():
         return f"runs the stock code, as {option}"
     home = ".".join(layer._drop_in.__module__.split(".")[:3])
     return f"{home}; runs the stock code {layer._faster_stock}" if layer._faster_stock else home
 
 
-def install(layer: nn.Module, drop_in: type) -> None:
-    layer.__class__ = drop_in
-    vars(layer)[_MARK] = True
-
-
 def uninstall(layer: nn.Module) -> None:
-    if vars(layer).pop(_MARK, False) and (classes := stock_class(layer)):
-        layer.__class__ = classes[0]
+    if vars(layer).pop(_MARK, False) and (classes := _classes(layer)):
+        layer.__class__ = _rebased(type(layer), classes[1], classes[0]) or type(layer)

@@ -1,6 +1,6 @@
-"""Opening models that were accelerated and pickled when each layer held the plan of a proof.
+"""Opening models that earlier releases pickled while they were accelerated.
 
-The plan is read into nothing, and the layer is then accelerated as any other is.
+Those pickles name modules that are gone. What they stored there is dropped, and each module is watched anew.
 """
 
 import sys
@@ -9,15 +9,9 @@ from typing import Any
 
 from torch import nn
 
-from fastgat.compat.tally import TALLY, Tally
-from fastgat.swap.hints import hints_of
-
-_PLAN = "_fastgat_plan"
-_CLASSES = {
-    "plan": "Plan Entry Rule Kind",
-    "recipe": "Recipe Projection Scoring Ending Rates",
-    "watch": "Watch",
-}
+from fastgat.ops.tally import TALLY, Tally
+from fastgat.swap import install
+from fastgat.swap.api import watch
 
 
 class _Discarded:
@@ -25,11 +19,19 @@ class _Discarded:
         return super().__new__(cls)
 
 
-for _name, _classes in _CLASSES.items():
-    _module = sys.modules[f"{__package__}.{_name}"] = types.ModuleType(f"{__package__}.{_name}")
-    vars(_module).update(dict.fromkeys(_classes.split(), _Discarded))
+def _migrate(module: nn.Module) -> None:
+    has_plan = vars(module).pop("_fastgat_plan", None) is not None
+    tally = vars(module).pop(TALLY, Tally(is_layer=has_plan))
+    watch(module, tally.is_strict, not tally.is_layer)
 
 
-def migrate(layer: nn.Module) -> None:
-    if vars(layer).pop(_PLAN, None) is not None:
-        vars(layer)[TALLY] = Tally(False, True, hints_of(layer).tests_for_nan)
+_NAMES: dict[str, dict[str, Any]] = {
+    "swap.classes": {"_new": lambda *arguments: install.new(*arguments, then=_migrate)},
+    "compat.tally": {"Tally": lambda is_strict, is_layer, *_: Tally(is_strict, is_layer)},
+    "swap.plan": dict.fromkeys(("Plan", "Entry", "Rule", "Kind"), _Discarded),
+    "swap.recipe": dict.fromkeys(("Recipe", "Projection", "Scoring", "Ending", "Rates"), _Discarded),
+    "swap.watch": {"Watch": _Discarded},
+}
+for _name, _members in _NAMES.items():
+    _module = sys.modules[f"fastgat.{_name}"] = types.ModuleType(f"fastgat.{_name}")
+    vars(_module).update(_members)

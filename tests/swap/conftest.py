@@ -1,7 +1,7 @@
 import pytest
+from fastgat.swap.deferral.starts import Limits
 
 from fastgat.swap import calls
-from fastgat.swap.deferral.starts import Limits
 
 
 @pytest.fixture(autouse=True)

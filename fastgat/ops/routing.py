@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from fastgat._torch import is_traced, is_transformed, pop_function_mode, recording_context, top_function_mode
-from fastgat.ops import feature_dropout
+from fastgat.ops.dropout import feature_dropout
 from fastgat.ops.elu import elu
 
 # From this many elements on, each gains more than its autograd Function costs.
@@ -34,13 +34,13 @@ _ROUTES: dict[Any, Callable[..., Tensor | None]] = {F.dropout: _dropout, F.elu: 
 ROUTED = frozenset(_ROUTES)
 
 
-def routed(func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
-    """The result of one of `ROUTED`, or None where torch's own is to run."""
-    x = args[0]
-    if is_traced(x) or is_transformed() or not x.is_cpu or x.layout != torch.strided or x.is_nested:
-        return None
+def routed(func: Any, x: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
+    """Calls one of `ROUTED`, or ours where that is the faster."""
+    is_plain = not (is_traced(x) or is_transformed()) and x.layout == torch.strided and not x.is_nested
     # Torch's result keeps the strides of its input, on which a later `view` may rely.
-    return _ROUTES[func](*args, **kwargs) if x.is_contiguous() else None
+    suits = is_plain and x.is_cpu and x.is_floating_point() and x.is_contiguous()
+    out = _ROUTES[func](x, *args, **kwargs) if suits else None
+    return func(x, *args, **kwargs) if out is None else out
 
 
 class Routing(TorchFunctionMode):
@@ -52,11 +52,9 @@ class Routing(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        may_route = (
-            func in ROUTED and not torch.compiler.is_compiling() and recording_context() == self.context
-        )
-        out = routed(func, args, kwargs) if may_route else None
-        return func(*args, **kwargs) if out is None else out
+        if func in ROUTED and not torch.compiler.is_compiling() and recording_context() == self.context:
+            return routed(func, *args, **kwargs)
+        return func(*args, **kwargs)
 
 
 def without_routing(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

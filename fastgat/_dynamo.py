@@ -1,0 +1,245 @@
+"""Every private name of Dynamo, FX and fake tensors that fastgat uses. Importing it loads the compiler."""
+
+import contextlib
+import itertools
+import re
+from collections.abc import Callable, Iterator, Sequence
+from types import FunctionType
+from typing import Any
+
+import torch
+import torch._dynamo
+from torch import Tensor, fx
+from torch._dynamo.eval_frame import _debug_get_cache_entry_list
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.fx.experimental import _config as shape_config
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+
+from fastgat._torch import pytree
+
+SYMBOLIC = (torch.SymInt, torch.SymFloat)
+# They hold only while we capture, so the user's own `torch.compile` never sees them.
+_SETTINGS = {
+    "capture_scalar_outputs": True,
+    "capture_dynamic_output_shape_ops": True,
+    "skip_nnmodule_hook_guards": False,  # or a hook that is added later would be ignored
+    "do_not_emit_runtime_asserts": True,  # the operations themselves run, and check their sizes
+    "trace_numpy": False,  # NumPy keeps its own results and generator
+    "optimize_ddp": False,
+    "allow_rnn": True,
+    "suppress_errors": False,
+    "error_on_recompile": False,
+    "compiled_autograd": False,
+    "automatic_dynamic_local_pgo": False,
+}
+_OUR_SUMS = ("attention", "aggregate", "layer")
+_entries = itertools.count()
+
+
+def _entry(module: Any, forward: Any, args: Any, kwargs: Any) -> Any:
+    if not torch.compiler.is_compiling():
+        raise RuntimeError("the compiler is turned off")
+    torch.empty(0)  # Dynamo would run a function without operations, and not show it to the backend
+    return forward(module, *args, **kwargs)
+
+
+class _Captured(Exception):
+    """Raised in place of running the graph, so that capturing has no effect."""
+
+
+class Capture:
+    """A function of (module, forward, args, kwargs), captured as one graph for the calls that `fits` accepts.
+
+    It has a code object of its own, so it shares no cache and no limit with the user's `torch.compile`. Its
+    guards and its new code are called directly, so the user's frames are never handed to the compiler.
+    """
+
+    def __init__(
+        self,
+        backend: Callable[[fx.GraphModule], Callable[..., Any]],
+        call: dict[str, Any],
+        free_floats: bool,
+        free_ints: Sequence[str],
+    ) -> None:
+        """With `free_floats`, floats are inputs and not constants. So are int attributes in `free_ints`."""
+        name = f"captured_{next(_entries)}"
+        self._globals = {"__name__": __name__, "__builtins__": __builtins__, "torch": torch}
+        self._code = _entry.__code__.replace(co_name=name)
+        graphs: list[Callable[..., Any]] = []
+
+        def compiler(graph: fx.GraphModule, inputs: Any) -> Callable[..., Any]:
+            graphs.append(backend(graph))
+            return lambda *inputs: graphs[0](*inputs) if is_ready else _stop()
+
+        is_ready = False
+        sources = ",".join(rf".*\W{re.escape(name)}('\])?$" for name in free_ints)
+        with contextlib.ExitStack() as stack:
+            known = {key: value for key, value in _SETTINGS.items() if hasattr(torch._dynamo.config, key)}
+            stack.enter_context(torch._dynamo.config.patch(specialize_float=not free_floats, **known))
+            # Sizes that are equal by chance in this call may differ in the next.
+            stack.enter_context(shape_config.patch(use_duck_shape=False))  # type: ignore[attr-defined]
+            stack.enter_context(_with_free_ints(free_ints, sources))
+            stack.enter_context(contextlib.suppress(_Captured))
+            stack.enter_context(torch.utils._python_dispatch._disable_current_modes())
+            entry = FunctionType(self._code, self._globals)
+            torch.compile(entry, backend=compiler, fullgraph=True, dynamic=True)(**call)
+        (found,) = _debug_get_cache_entry_list(self._code)
+        self.run, is_ready = FunctionType(found.code, self._globals), True
+
+    def fits(self, call: dict[str, Any]) -> bool:
+        entries = _debug_get_cache_entry_list(self._code)  # `torch.compiler.reset` empties it
+        return bool(entries) and entries[0].guard_manager.check(call)
+
+    @property
+    def is_dead(self) -> bool:
+        return not _debug_get_cache_entry_list(self._code)
+
+
+def _stop() -> Any:
+    raise _Captured
+
+
+@contextlib.contextmanager
+def _with_free_ints(names: Sequence[str], sources: str) -> Iterator[None]:
+    if not names:
+        yield
+    elif torch.__version__ < "2.8":  # it takes no patterns
+        with torch._dynamo.config.patch(allow_unspec_int_on_nn_module=True):
+            yield
+    else:
+        with torch.compiler.config.patch(dynamic_sources=sources):
+            yield
+
+
+def failure_of(error: BaseException) -> tuple[str, str]:
+    """What Dynamo could not capture, and the user's line."""
+    cause = getattr(error, "inner_exception", error)
+    lines = str(getattr(cause, "msg", cause)).strip().splitlines()
+    stack = getattr(error, "real_stack", None) or ()
+    return lines[0][:120] if lines else type(cause).__name__, _place([(f.filename, f.lineno) for f in stack])
+
+
+def line_of(node: fx.Node) -> str:
+    """The line of the user's code that made a node."""
+    return _place(re.findall(r'File "(.*)", line (\d+)', node.meta.get("stack_trace") or ""))
+
+
+def _place(stack: Sequence[tuple[str, Any]]) -> str:
+    """The innermost frame outside the libraries, or else outside torch and fastgat."""
+    for libraries in ("torch|fastgat|torch_geometric|dgl", "torch|fastgat"):
+        for file, line in reversed(stack):
+            if not re.search(rf"[/\\]({libraries})[/\\](?!tests[/\\])\w", file.rpartition("-packages")[2]):
+                return f"{file}:{line}"
+    return ""
+
+
+def modules_around(node: fx.Node) -> list[str]:
+    """For the submodules in whose calls a node was made, outermost first, Python that finds them from `L`."""
+    return [path for path, _ in (node.meta.get("nn_module_stack") or {}).values()]
+
+
+def example_of(node: fx.Node) -> Any:
+    return node.meta.get("example_value", node.meta.get("val"))
+
+
+@contextlib.contextmanager
+def faking(graph: fx.Graph) -> Iterator[None]:
+    """A context in which a graph's nodes can run again on its fake tensors, and leave no guard or state."""
+    examples = pytree.tree_leaves([example_of(node) for node in graph.nodes])
+    mode = (
+        next((fake.fake_mode for fake in examples if isinstance(fake, FakeTensor)), None) or FakeTensorMode()
+    )
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(torch.set_grad_enabled(torch.is_grad_enabled()))
+        stack.enter_context(mode)
+        stack.enter_context(torch._dispatch.python.enable_python_dispatcher())
+        if mode.shape_env is not None:
+            stack.enter_context(mode.shape_env.suppress_guards())
+            stack.enter_context(mode.shape_env.ignore_fresh_unbacked_symbols())
+        yield
+
+
+def expression(number: Any) -> Any:
+    """A symbolic number as SymPy, and any other as it is."""
+    return number.node.shape_env.simplify(number.node.expr) if isinstance(number, SYMBOLIC) else number
+
+
+def has_new_sizes(result: Any, example: Any) -> bool:
+    """Whether `result` has sizes that depend on data, under other names than `example`."""
+
+    def unbacked(thing: Any) -> set[Any]:
+        leaves = [leaf for leaf in pytree.tree_leaves(thing) if isinstance(leaf, (Tensor, *SYMBOLIC))]
+        return {symbol for leaf in leaves for symbol in free_unbacked_symbols(leaf)}
+
+    return result is not example and example is not None and not unbacked(result) <= unbacked(example)
+
+
+def name_of(node: fx.Node) -> str:
+    return node.target if isinstance(node.target, str) else getattr(node.target, "__name__", str(node.target))
+
+
+def is_check(node: fx.Node) -> bool:
+    return name_of(node).startswith(("_assert", "_check", "sym_constrain"))
+
+
+def is_assertion(node: fx.Node) -> bool:
+    """Whether Dynamo made it of the author's `assert` on a tensor."""
+    return node.target is torch._assert_async
+
+
+def reads_data(node: fx.Node) -> bool:
+    is_attribute = node.target is getattr and node.args[1] == "data"
+    return is_attribute or name_of(node) == "_get_data_attr"
+
+
+def is_region(node: fx.Node) -> bool:
+    """Whether it runs a graph of its own, as a custom autograd Function or a checkpoint does."""
+    return isinstance(node.target, torch._ops.HigherOrderOperator)
+
+
+def is_python_random(node: fx.Node) -> bool:
+    """Whether it is an input that the new code draws from Python's generator."""
+    return "Random" in repr(getattr(node.meta.get("grapharg"), "source", None))
+
+
+def memory_of(fake: Tensor) -> int:
+    """A number that a tensor shares with its views."""
+    return fake.untyped_storage()._cdata if fake.layout == torch.strided else id(fake)
+
+
+def constant_of(fake: Any) -> Any:
+    """The number in a `torch.tensor(number)`."""
+    real = getattr(fake, "constant", None)
+    if real is None or real.numel() != 1:
+        return None
+    with torch.utils._python_dispatch._disable_current_modes():
+        return real.item()
+
+
+def all_arguments(op: Any, args: Any, kwargs: dict[str, Any]) -> tuple[list[Any], list[Tensor]]:
+    """An operator's arguments in its schema's order with the defaults filled in, and the tensors it edits."""
+    schema = op._schema.arguments
+    given = [*args, *[kwargs.get(slot.name, slot.default_value) for slot in schema[len(args) :]]]
+    written = [
+        v for v, slot in zip(given, schema, strict=True) if slot.alias_info and slot.alias_info.is_write
+    ]
+    return given, [leaf for leaf in pytree.tree_leaves(written) if torch.is_tensor(leaf)]
+
+
+def keywords_of(op: Any) -> list[str]:
+    """The names of its last arguments, which cannot be passed by position."""
+    return [slot.name for slot in op._schema.arguments if slot.kwarg_only]
+
+
+def without_edits(op: Any) -> tuple[str, Any]:
+    """The name of an aten operator and, for one that works in place, the twin that does not. Else None."""
+    if op.namespace != "aten":
+        return "fastgat" if op.namespace == "fastgat" and op._opname in _OUR_SUMS else "", None
+    name = op._opname
+    if not name.endswith("_") or name.endswith("__"):
+        return name, op
+    return name[:-1], getattr(getattr(torch.ops.aten, name[:-1], None), op._overloadname, None)
+
+
+def inductor() -> Callable[..., Any]:
+    return torch._dynamo.lookup_backend("inductor")

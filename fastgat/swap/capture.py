@@ -1,0 +1,96 @@
+"""Capturing a module's `forward`, and finding the capture that fits a call. It loads the compiler."""
+
+import logging
+import threading
+import warnings
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import fx, nn
+
+from fastgat import _dynamo
+from fastgat.swap.hints import hints_of
+from fastgat.swap.rewrite import Finding, Rewritten, obstacle_in, rewrite
+
+# Layers of one class share their captures, since Dynamo's guards test what a module holds and not which it is.
+_by_class: "weakref.WeakKeyDictionary[type, list[Captured]]" = weakref.WeakKeyDictionary()
+_MAX_FOR_A_CLASS = 128
+_lock = threading.RLock()
+
+
+class Uncapturable(Exception):
+    """Its argument is the reason for the report."""
+
+
+class Captured:
+    """The rewritten `forward` for the calls that `fits` accepts. `run` takes a call's four arguments."""
+
+    findings: list[Finding]
+    edits_inputs: bool
+
+    def __init__(self, call: dict[str, Any], free_floats: bool) -> None:
+        def backend(graph: fx.GraphModule) -> Callable[..., Any]:
+            if obstacle := obstacle_in(graph.graph):
+                raise Uncapturable(obstacle)
+            rewritten: Rewritten = rewrite(graph, raises_if_small=True)
+            self.findings, self.edits_inputs = rewritten.findings, rewritten.edits_inputs
+            return rewritten.graph.forward
+
+        modules = list(call["module"].modules())
+        # Dynamo takes an int attribute for a constant, so a counter of calls would never fit twice.
+        counters = {n for own in modules for n in hints_of(own).assigned if type(vars(own).get(n)) is int}
+        capture = _dynamo.Capture(backend, call, free_floats, sorted(counters))
+        self.run, self.fits = capture.run, capture.fits
+        self._paths: dict[str, Callable[[dict[str, Any]], Any]] = {}
+
+    def submodule(self, path: str, call: dict[str, Any]) -> Any:
+        """The module of this call that one of a finding's paths names."""
+        if path not in self._paths:
+            self._paths[path] = eval(f"lambda L: {path}", {"torch": torch})
+        try:
+            return self._paths[path](call)
+        except Exception:  # Dynamo reached it through a global or a closure
+            return None
+
+
+def shared(call: dict[str, Any]) -> Captured | None:
+    """One that this or another module of its class has made."""
+    return next((own for own in _by_class.get(type(call["module"]), ()) if own.fits(call)), None)
+
+
+def capture(call: dict[str, Any], free_floats: bool) -> Captured:
+    module, arguments = call["module"], (*call["args"], *call["kwargs"].values())
+    if any(type(argument).__module__.startswith("dgl.") for argument in arguments):
+        raise Uncapturable("code on DGL's graphs cannot be captured: fastgat.compat.dgl has drop-ins")
+    # In eval mode it takes another path under a compiler, which gives other numbers for padding.
+    if any(isinstance(own, nn.TransformerEncoder) and not own.training for own in module.modules()):
+        raise Uncapturable("`nn.TransformerEncoder` cannot be captured in eval mode")
+    with _lock, _quiet():
+        try:
+            captured = Captured(call, free_floats)
+        except Exception as error:
+            if isinstance(cause := getattr(error, "inner_exception", None), Uncapturable):
+                raise Uncapturable(*cause.args) from None
+            what, line = _dynamo.failure_of(error)
+            reason = f"it cannot be captured as one graph ({what})" + f", at {line}" * bool(line)
+            if any(hints_of(own).is_sparse for own in module.modules()):
+                reason += ": for pyGAT's sparse layer, use fastgat.compat.pygat.SpGraphAttentionLayer"
+            raise Uncapturable(reason) from None
+        _by_class[type(module)] = [captured, *_by_class.get(type(module), [])][:_MAX_FOR_A_CLASS]
+    return captured
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """The user has not asked for a compiler, and the report has what it would say."""
+    level = logging.root.manager.disable
+    logging.disable(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(level)

@@ -1,0 +1,188 @@
+"""Finding the sums over pairs or edges in a traced graph, and reading each as a program."""
+
+import itertools
+from dataclasses import dataclass
+from typing import Any
+
+from fastgat import _dynamo
+from fastgat.program.ir import (
+    Axes,
+    Input,
+    Join,
+    Label,
+    Noise,
+    Pairs,
+    Softmax,
+    Sum,
+    Term,
+    Total,
+    Unfusable,
+    flat,
+    holds,
+    name_of,
+    walk,
+)
+from fastgat.program.labels import Opaque, Split, new_axis
+from fastgat.program.lift import Reading, scatter_of
+from fastgat.program.simplify import factors, simplified
+from fastgat.program.sizes import estimate, is_symbolic, same
+from fastgat.program.trace import PRODUCTS, VIEWS, Value
+
+# Of the ways to name two axes the ends of the pairs, so many are tried.
+_MAX_ATTEMPTS = 8
+
+
+@dataclass
+class Found:
+    """`term`, with an axis for each of `axes`, is the value `root`."""
+
+    root: Value
+    term: Term
+    axes: Axes
+    reading: Reading
+
+
+def spine_of(root: Value) -> list[Value] | None:
+    """The values from a node's result down to a sum that may be over pairs or edges, if there is one."""
+    spine = [root]
+    while True:
+        value, is_first = spine[-1], len(spine) == 1
+        if value.name in VIEWS | {"_to_copy"} or (value.name == "div" and is_first):
+            source = value.args[0]
+            if not isinstance(source, Value) or (source.node is not root.node and root.name != "div"):
+                return None
+            spine.append(source)
+        elif (scatter := scatter_of(value)) is not None:
+            is_sum = scatter.kind in ("sum", "mean") and value.dtype.is_floating_point
+            return spine if is_first and is_sum and scatter.source.is_gathered else None
+        else:
+            is_sum = value.name in PRODUCTS or value.name in ("sum", "mean")
+            return spine if is_sum and any(operand.is_normalised for operand in value.operands) else None
+
+
+def read(spine: list[Value], kept: set[Value]) -> Found | None:
+    """None if the sum is not over pairs or edges. It raises `Unfusable` if it is, but has no good program."""
+    made: dict[Any, Any] = {"result": [new_axis(size) for size in spine[0].shape]}
+    while True:
+        axes = tuple(flat(label.atoms() for label in group) for group in made["result"])
+        try:
+            return (_over_edges if scatter_of(spine[-1]) else _over_pairs)(spine, axes, kept, made)
+        except Split:
+            continue
+
+
+def _attempt(pairs: Pairs, spine: list[Value], axes: Axes, kept: set[Value], made: Any) -> Found:
+    """A total is read through only if its operand is known to lie on the edges, which takes a first pass."""
+    reading = Reading(pairs, spine, kept, made)
+    reading.read(spine[0], axes)
+    reading.terms.clear()
+    return Found(spine[0], reading.read(spine[0], axes), axes, reading)
+
+
+def _over_edges(spine: list[Value], axes: Axes, kept: set[Value], made: Any) -> Found | None:
+    scatter = scatter_of(spine[0])
+    assert scatter is not None
+    if scatter.source.under_views().name == "exp":  # the sum under a softmax
+        return None
+    try:
+        (i,), count = axes[scatter.axis], scatter.source.shape[scatter.axis]
+        pairs = Pairs(i, i, made.setdefault("edge", Label(count)))
+        found = _attempt(pairs, spine, axes, kept, made)
+    except (Opaque, ValueError, IndexError):
+        raise Unfusable("the edges are not one list of indices for all samples and heads", spine[0]) from None
+    total = next(
+        part for part in reversed([*walk(found.term)]) if isinstance(part, Total) and part.arg.labels
+    )
+    top = factors(total.arg)[0]
+    indexed = {part: part.labels & {pairs.edge, *pairs.indices} for part in top}
+    values = [part for part in top if len(indexed[part]) == 1 and indexed[part].isdisjoint([i, pairs.edge])]
+    values = [part for part in values if not holds(part, Total)]
+    widest = max(top, key=lambda part: (len(pairs.lanes(part)), part in values), default=total)
+    weights = frozenset().union(*[pairs.lanes(part) for part in top if part not in values])
+    if widest not in values or (weights and pairs.lanes(widest) <= weights):
+        source = found.reading.sources.get(widest, scatter.source)
+        raise Unfusable(
+            "each edge has a message of its own, which is not a weight times a source's row", source
+        )
+    (pairs.j,) = indexed[widest]
+    found.term = simplified(found.term, pairs)
+    return found
+
+
+def _over_pairs(spine: list[Value], axes: Axes, kept: set[Value], made: Any) -> Found | None:
+    total, probe = spine[-1], Reading(Pairs(Label(0), Label(0)), spine, kept, made)
+    if total.name in PRODUCTS:
+        summed = probe.axis((total, 0), total.args[total.name in ("addmm", "baddbmm")].shape[-1])
+    else:
+        shape, dims = total.args[0].shape, total.args[1] if len(total.args) > 2 else None
+        summed = flat(probe.axis((total, dim % len(shape)), shape[dim]) for dim in dims or ())
+    # The two ends are most likely the two axes of one size, or else the largest two.
+    ends = sorted(
+        itertools.product(reversed(flat(axes)), summed),
+        key=lambda own: (not same(own[0].size, own[1].size), -estimate(own[0].size * own[1].size)),
+    )
+    refusal = None
+    for i, j in ends[:_MAX_ATTEMPTS]:
+        try:
+            found = _attempt(Pairs(i, j), spine, axes, kept, made)
+            found.term = simplified(found.term, found.reading.pairs)
+            if _is_attention(found):
+                return found
+        except Unfusable as error:
+            refusal = refusal or error
+        except Opaque:
+            continue
+    if refusal is not None:
+        raise refusal
+    return None
+
+
+def _is_attention(found: Found) -> bool:
+    """Whether it sums values of the sources, under weights that are normalised from scores of both ends."""
+    pairs = found.reading.pairs
+    totals = [part for part in walk(found.term) if isinstance(part, Total) and part.keep is pairs.i]
+    values = [part for part in factors(totals[-1].arg)[0] if pairs.side(part) == "j"] if totals else []
+    masses = [part for part in walk(found.term) if isinstance(part, Softmax) or name_of(part) == "exp"]
+    masses = [part for part in masses if pairs.side(part) == "ij"]
+    if not (values and masses and holds(totals[-1].arg, Softmax, Total)):
+        return False
+    inputs = [part for part in walk(*masses) if isinstance(part, Input) and part.dtype.is_floating_point]
+    if any(pairs.side(part) in ("i", "j") for part in inputs):
+        # A classifier's softmax runs over rows of its weights.
+        return any(
+            pairs.side(part) == "j" and part.source.is_given
+            for part in walk(found.term)
+            if isinstance(part, Input)
+        )
+    scores = max(
+        (part.source for part in inputs if pairs.side(part) == "ij"), key=lambda v: v.is_learned, default=None
+    )
+    if scores is None or not (same(pairs.i.size, pairs.j.size) or is_symbolic(pairs.j.size)):
+        return False
+    if scores.node.op == "placeholder":
+        raise Unfusable("the scores arrive computed for all pairs", found.root)
+    raise Unfusable(f"`{_dynamo.name_of(scores.node)}` needs the scores of all pairs", scores)
+
+
+def weights_at(found: Found, value: Value, root: Value) -> Found:
+    """The program of a tensor over the pairs or edges that `found` has read, and that is also wanted whole."""
+    reading = found.reading
+    axes, term = next((axes, term) for (own, axes), term in reading.terms.items() if own is value)
+    is_whole = all(isinstance(label, Label) and label in term.labels for label in flat(axes))
+    has_channels = not reading.pairs.lanes(term) <= _weight_lanes(found)
+    if not is_whole or has_channels or (holds(term, Join) and not holds(term, Sum)):
+        raise Unfusable("", root)
+    return Found(root, simplified(term, reading.pairs), axes, reading)
+
+
+def _weight_lanes(found: Found) -> frozenset[Label]:
+    pairs = found.reading.pairs
+    total = [part for part in walk(found.term) if isinstance(part, Total) and part.arg.labels][-1]
+    return frozenset().union(
+        *[pairs.lanes(part) for part in factors(total.arg)[0] if pairs.side(part) == "ij"]
+    )
+
+
+def draws_of(found: Found) -> set[tuple[Any, ...]]:
+    """The dropout masks that it draws."""
+    return {(part.source, part.picks) for part in walk(found.term) if isinstance(part, Noise)}

@@ -1,1 +1,0 @@
-"""From the description of a weighted sum over pairs to one fused call."""

@@ -1,0 +1,269 @@
+"""Which values of a traced graph become fused calls, and which nodes are then no longer needed.
+
+A sum is fused if nothing else needs the tensors that it reads through. Where something does, as when a layer
+returns its attention, that tensor gets a program of its own, and what follows is computed from it.
+"""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+import torch
+from torch import fx
+
+from fastgat import _dynamo
+from fastgat.program.ir import Input, Noise, Softmax, Term, Total, Unfusable, holds, walk
+from fastgat.program.labels import Opaque
+from fastgat.program.lift import scatter_of
+from fastgat.program.run import Program, program_of
+from fastgat.program.sizes import estimate, same
+from fastgat.program.trace import VIEWS, Trace, Value
+from fastgat.swap import find
+from fastgat.swap.find import Found
+
+
+@dataclass(eq=False)
+class Site:
+    """A node that a program replaces. Its result has the axes `order`, outermost first, in memory."""
+
+    found: Found
+    program: Program
+    order: list[int]
+    base: Value | None = None  # a tensor to which the author's scatter adds
+    replaced: list[fx.Node] = field(
+        default_factory=list
+    )  # they run after all if a call rules the program out
+    caveat: str | None = None  # why its calls do not count as fused
+
+    @property
+    def node(self) -> fx.Node:
+        return self.found.root.node
+
+    @property
+    def sources(self) -> list[Value]:
+        return self.program.sources + ([self.base] if self.base else [])
+
+    @property
+    def chain(self) -> dict[Value, Term]:
+        """The values that it reads through."""
+        return {value: term for (value, _), term in self.found.reading.terms.items()}
+
+
+class Plan:
+    def __init__(self, trace: Trace) -> None:
+        self.trace, self.position = trace, trace.position
+        self.refusals: dict[fx.Node, str] = {}  # the sums and softmaxes that run as written, and why
+        self._kept: set[Value] = set()
+        self._weights: dict[fx.Node, Site] = {}
+        self._inputs = {
+            value.memory for value in trace.values if value.node.op in ("placeholder", "get_attr")
+        }
+        while True:
+            self.sites = self._sums() | self._weights
+            self.live = self._closure(filter(self._has_effect, self.position), self.sites)
+            self.sites = {node: site for node, site in self.sites.items() if node in self.live}
+            if not any(map(self._mend, list(self.sites.values()))):
+                break
+        self._explain()
+
+    def _sums(self) -> dict[fx.Node, Site]:
+        sites: dict[fx.Node, Site] = {}
+        inside: set[Value] = set()
+        for node, value in reversed(self.trace.results.items()):
+            if not isinstance(value, Value) or value.node is not node or value in inside:
+                continue
+            if node not in self.refusals and node not in self._weights and (spine := find.spine_of(value)):
+                try:
+                    if found := find.read(spine, self._kept):
+                        sites[node] = self._site(found)
+                        inside.update(sites[node].chain)
+                except Unfusable as refusal:
+                    if value.name != "div":  # the sum that it divides is tried next
+                        self.refusals[node] = self._worded(refusal, value)
+        return sites
+
+    def _site(self, found: Found) -> Site:
+        root, scatter = found.root, scatter_of(found.root)
+        strides = [estimate(_dynamo.expression(stride)) for stride in root.fake.stride()]
+        order = sorted(range(len(strides)), key=lambda axis: -strides[axis] if root.shape[axis] != 1 else 0)
+        order = list(range(len(order))) if _is_sorted([k for k in order if root.shape[k] != 1]) else order
+        try:
+            program = program_of(
+                found.term, tuple(found.axes[k] for k in order), found.reading.pairs, root.fake.device
+            )
+        except Unfusable as refusal:
+            raise Unfusable(
+                refusal.reason, found.reading.sources.get(refusal.source, refusal.source)
+            ) from None
+        # An edit in place must reach the tensor's own memory if anything else shows that later.
+        later = (v for node, vs in self.trace.reads.items() if self._is_after(node, root.node) for v in vs)
+        is_shared = root.is_edit and (
+            root.memory in self._inputs
+            or any(v.memory == root.memory and v.fake is not root.fake for v in later)
+        )
+        if scatter is not None and (is_shared or scatter.base.constant != 0):
+            if scatter.kind == "sum" and scatter.includes_base and scatter.base.holder is not None:
+                return Site(found, program, order, scatter.base)
+            is_shared = True
+        if is_shared or root.holder is not root.node:
+            raise Unfusable("the result is written into a tensor that has other views", root)
+        return Site(found, program, order)
+
+    def _is_after(self, node: fx.Node, other: fx.Node) -> bool:
+        return self.position[node] > self.position[other]
+
+    def _has_effect(self, node: fx.Node) -> bool:
+        values = [value for value in self.trace.made[node]]
+        is_random = any(
+            torch.Tag.nondeterministic_seeded in getattr(value.op, "tags", ()) for value in values
+        )
+        edited = [memory for memory, writers in self.trace.writers.items() if node in writers]
+        has_result = _dynamo.example_of(node) is not None and node not in self.trace.unknown
+        is_call = node.op in ("call_function", "call_method") and not _dynamo.is_check(node)
+        return not is_call or is_random or not (edited or has_result) or not self._inputs.isdisjoint(edited)
+
+    def _needs(self, node: fx.Node, sites: dict[fx.Node, Site]) -> list[fx.Node]:
+        """The nodes that give its arguments, and those that edit them on the way."""
+        values = sites[node].sources if node in sites else self.trace.reads[node]
+        direct = [value.holder for value in values if value.holder] if node in sites else node.all_input_nodes
+        edits = [
+            writer
+            for value in values
+            for writer in self.trace.writers[value.memory]
+            if self._is_after(node, writer) and self._is_after(writer, value.holder or value.node)
+        ]
+        return [*direct, *edits]
+
+    def _closure(
+        self, nodes: Iterable[fx.Node], sites: dict[fx.Node, Site], known: Iterable[fx.Node] = ()
+    ) -> set[fx.Node]:
+        found, pending, known = set(), list(nodes), set(known)
+        while pending:
+            if (node := pending.pop()) not in found:
+                found.add(node)
+                pending += [need for need in self._needs(node, sites) if need not in known]
+        return found
+
+    def _mend(self, site: Site) -> bool:
+        """Changes the plan if something stands in this site's way. Returns whether it did."""
+        pairs, chain = site.found.reading.pairs, site.chain
+        own = self._closure([site.node], {}, self.live)
+        site.replaced = sorted(own, key=self.position.__getitem__)
+        others = [other for other in self.sites.values() if other is not site]
+        shared = [draw for other in others for draw in find.draws_of(other.found) & find.draws_of(site.found)]
+        inner = {value.node for value in chain}
+        wanted = [
+            (value, reader)
+            for reader in sorted(self.live - inner - self.sites.keys(), key=self.position.__getitem__)
+            for value in self.trace.reads[reader]
+            if value in chain and value.node not in self.sites and self._is_after(site.node, value.node)
+        ] + [(value, site.node) for value, _ in shared if value in chain]
+        for value, reader in sorted(wanted, key=lambda pair: self.position[pair[0].node]):
+            term = chain[value]
+            is_attention = (
+                holds(term, Softmax, Total, Noise, "exp")
+                or any(
+                    pairs.side(part) in ("i", "j") and part.dtype.is_floating_point and part.source.is_learned
+                    for part in walk(term)
+                    if isinstance(part, Input)
+                )
+                or value.is_gathered
+                or value.is_normalised
+            )
+            if is_attention and pairs.own <= {
+                k for (v, axes) in site.found.reading.terms if v is value for g in axes for k in g
+            }:
+                return self._give_weights(site, value, reader)
+            if value.needs_grad and value not in self._kept and site.node not in self._weights:
+                self._kept.add(value)  # the gradient must pass through the tensor that the author can see
+                return True
+        for node in site.replaced:
+            for value in self.trace.reads[node]:
+                writers = self.trace.writers[value.memory] if value.holder in self.live else ()
+                for writer in writers:
+                    if self._is_after(site.node, writer) and not self._is_after(node, writer):
+                        return self._refuse(
+                            site, f"`{_dynamo.name_of(writer)}` edits a tensor before the sum", writer
+                        )
+        return False
+
+    def _give_weights(self, site: Site, value: Value, reader: fx.Node) -> bool:
+        """For a tensor over the pairs or edges that `reader` needs whole."""
+        result, root = self.trace.results[reader], value
+        is_detached = isinstance(result, Value) and result.name == "detach" and result.args[0] is value
+        if is_detached and not holds(site.chain[value], Noise) and result.op != "data":
+            root = result
+        try:
+            if site.node in self._weights or value in self._kept:
+                raise Unfusable("")
+            self._weights[root.node] = self._site(find.weights_at(site.found, value, root))
+        except (Unfusable, Opaque):
+            if site.found.reading.pairs.edge is None or value in self._kept or site.node in self._weights:
+                verb = "the caller gets" if reader.op == "output" else f"`{_dynamo.name_of(reader)}` needs"
+                return self._refuse(
+                    site, f"{verb} the whole tensor", value.node if reader.op == "output" else reader
+                )
+            root = value  # on listed edges, the author's code can compute it
+        if root is value:
+            self._kept.add(value)
+        return True
+
+    def _refuse(self, site: Site, reason: str, culprit: fx.Node) -> bool:
+        self._weights.pop(site.node, None)
+        self._kept.add(site.found.root)
+        self.refusals[site.node] = _at(reason, culprit)
+        return True
+
+    def _worded(self, refusal: Unfusable, root: Value) -> str:
+        return _at(refusal.reason, (refusal.source if isinstance(refusal.source, Value) else root).node)
+
+    def _explain(self) -> None:
+        """Finds what still runs over pairs or edges as it was written."""
+        remaining = [v for v in self.trace.values if v.node in self.live and v.node not in self.sites]
+        self.refusals = {node: reason for node, reason in self.refusals.items() if node in self.live}
+        explained = self._closure(self.refusals, {})
+        for value in remaining:
+            if value.name in ("_softmax", "_log_softmax") and value.node not in explained:
+                along = value.shape[value.args[1]]
+                if value.is_gathered or (along != 1 and sum(same(size, along) for size in value.shape) > 1):
+                    self.refusals[value.node] = self._why_not_summed(value)
+        for site in self.sites.values():
+            edge, sources = site.found.reading.pairs.edge, site.found.reading.sources
+            messages = max(estimate(math.prod(value.shape)) for value in site.chain)
+            wide = [sources.get(site.program.wide, site.found.root)] if site.program.wide else []
+            upstream = self._closure([site.node], self.sites) if edge is not None else set()
+            wide += [
+                value
+                for value in remaining
+                if value.node in upstream
+                and value.name
+                and value.name not in VIEWS
+                and value.dtype.is_floating_point
+                if any(same(size, edge.size) for size in value.shape)
+                and estimate(math.prod(value.shape)) >= messages  # type: ignore[union-attr]
+                if value.is_learned or value.is_gathered
+                if estimate(math.prod(value.shape)) > estimate(edge.size)  # type: ignore[union-attr]
+            ]
+            if wide:
+                site.caveat = _at(
+                    f"`{_dynamo.name_of(wide[0].node)}` makes a tensor for each edge and channel",
+                    wide[0].node,
+                )
+
+    def _why_not_summed(self, softmax: Value) -> str:
+        """Names the first operation on a softmax's result that is neither pointwise nor a view."""
+        reached = {softmax}
+        for value in self.trace.values:
+            if value.node in self.live and not reached.isdisjoint(value.operands):
+                if not (value.is_pointwise or value.name in VIEWS):
+                    return _at(f"`{_dynamo.name_of(value.node)}` needs the whole tensor", value.node)
+                reached.add(value)
+        return _at("no sum over values follows the softmax in this module", softmax.node)
+
+
+def _is_sorted(numbers: list[int]) -> bool:
+    return numbers == sorted(numbers)
+
+
+def _at(reason: str, node: fx.Node) -> str:
+    return f"{reason}, at {line}" if (line := _dynamo.line_of(node)) else reason

@@ -1,0 +1,61 @@
+"""Nodes that give a graph's symbolic sizes, from the first place where each is known."""
+
+import functools
+import operator
+from typing import Any
+
+import sympy
+import torch
+from torch import Tensor, fx
+
+from fastgat import _dynamo
+from fastgat.program.ir import Size
+from fastgat.program.sizes import is_symbolic, plain
+
+
+def _size(number: Any) -> Size:
+    return plain(_dynamo.expression(number))
+
+
+def node_of(size: Size, before: fx.Node) -> Any:
+    """A number, or a node ahead of `before` that gives it. Raises `LookupError` if no such node can be made."""
+    if not is_symbolic(size := plain(size)):
+        return size
+    graph, earlier = before.graph, [node for node in before.graph.nodes if node < before]
+    examples = [(node, _dynamo.example_of(node)) for node in earlier]
+    # An input comes first. Then arithmetic, since a tensor that is asked for its size must be computed.
+    for node, example in examples:
+        if isinstance(example, _dynamo.SYMBOLIC) and _size(example) == size:
+            if node.op == "placeholder" or not isinstance(size, (sympy.Add, sympy.Mul, sympy.Pow)):
+                return node
+    with graph.inserting_before(before):
+        if isinstance(size, (sympy.Add, sympy.Mul, sympy.Pow)):
+            combine = {sympy.Add: operator.add, sympy.Mul: operator.mul, sympy.Pow: operator.pow}[type(size)]
+            parts = [node_of(part, before) for part in size.args]
+            return functools.reduce(lambda a, b: graph.call_function(combine, (a, b)), parts)
+        for node, example in examples:
+            if isinstance(example, Tensor) and size in (shape := [*map(_size, example.shape)]):
+                return graph.call_method("size", (node, shape.index(size)))
+    raise LookupError(f"the graph has no node for the size {size}")
+
+
+def detach_from_tensors(graph: fx.Graph) -> None:
+    """A tensor that is asked only for its size or its type need not exist, so those are taken elsewhere."""
+    for node in list(graph.nodes):
+        example, asked = _dynamo.example_of(node), node.args[0] if node.args else None
+        if node.target == "type_as" and len(node.args) == 2:
+            node.target, node.args = "to", (asked, example.device, example.dtype)
+        is_asked = isinstance(asked, fx.Node) and isinstance(_dynamo.example_of(asked), Tensor)
+        if not is_asked or asked.op == "placeholder" or not isinstance(example, (torch.Size, torch.SymInt)):  # type: ignore[union-attr]
+            continue
+        try:
+            sizes = [
+                node_of(_size(size), asked)
+                for size in (example if isinstance(example, torch.Size) else [example])
+            ]  # type: ignore[arg-type]
+        except LookupError:  # it depends on data, and is new here
+            continue
+        node.op, node.kwargs = "call_function", {}
+        node.target, node.args = (
+            (torch.Size, (sizes,)) if isinstance(example, torch.Size) else (operator.pos, (*sizes,))
+        )
