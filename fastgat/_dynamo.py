@@ -2,7 +2,9 @@
 
 import contextlib
 import itertools
+import os
 import re
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from types import FunctionType
 from typing import Any
@@ -81,6 +83,11 @@ class Capture:
             stack.enter_context(_with_free_ints(free_ints, sources))
             stack.enter_context(contextlib.suppress(_Captured))
             stack.enter_context(torch.utils._python_dispatch._disable_current_modes())
+            # A checkpoint around the call would count the fake tensors that are saved for backward.
+            stack.enter_context(torch.autograd.graph.saved_tensors_hooks(lambda t: t, lambda t: t))
+            # A profile is to show what the model computes, and not the operations on fake tensors.
+            torch.autograd._enable_record_function(False)
+            stack.callback(torch.autograd._enable_record_function, True)
             entry = FunctionType(self._code, self._globals)
             torch.compile(entry, backend=compiler, fullgraph=True, dynamic=True)(**call)
         (found,) = _debug_get_cache_entry_list(self._code)
@@ -126,9 +133,11 @@ def line_of(node: fx.Node) -> str:
 
 def _place(stack: Sequence[tuple[str, Any]]) -> str:
     """The innermost frame outside the libraries, or else outside torch and fastgat."""
-    for libraries in ("torch|fastgat|torch_geometric|dgl", "torch|fastgat"):
+    for libraries in (("torch", "fastgat", "torch_geometric", "dgl"), ("torch", "fastgat")):
+        folders = tuple(sys.modules[name].__path__[0] + os.sep for name in libraries if name in sys.modules)
         for file, line in reversed(stack):
-            if not re.search(rf"[/\\]({libraries})[/\\](?!tests[/\\])\w", file.rpartition("-packages")[2]):
+            # PyG writes each layer's `propagate` into a temporary file.
+            if not (file.startswith(folders) or re.search(r"_(propagate|edge_updater)_\w+\.py$", file)):
                 return f"{file}:{line}"
     return ""
 
@@ -162,6 +171,13 @@ def faking(graph: fx.Graph) -> Iterator[None]:
 def expression(number: Any) -> Any:
     """A symbolic number as SymPy, and any other as it is."""
     return number.node.shape_env.simplify(number.node.expr) if isinstance(number, SYMBOLIC) else number
+
+
+def guard_equal(first: Any, second: Any) -> bool:
+    """Whether two sizes are equal in this call. If so, the capture fits only calls in which they are."""
+    if any(isinstance(size, torch.SymInt) and not size.node.has_hint() for size in (first, second)):
+        return False
+    return bool(first == second)
 
 
 def has_new_sizes(result: Any, example: Any) -> bool:

@@ -178,6 +178,11 @@ def has_hooks(module: torch.nn.Module) -> bool:
     )
 
 
+def ends_a_repetition(error: BaseException) -> bool:
+    """Whether a checkpoint raised it, since its repeated forward has given all that backward needs."""
+    return type(error).__name__ == "_StopRecomputationError"
+
+
 def enclosing_checkpoints() -> Iterator[tuple[Any, bool]]:
     """Torch's record of each activation checkpoint around the caller, innermost first, and whether it is
     repeating its forward. Torch keeps no list of them, so they are read from the Python stack.

@@ -239,6 +239,9 @@ class Softmax(_Unary):
     keep: Label
     pairs: "Pairs"
     is_shifted: bool = True  # if not, the author took `exp` of the scores themselves, which may overflow
+    is_exact: bool = (
+        True  # if not, the author subtracted a logsumexp, in which a large fill rounds the sum away
+    )
 
     def _added(self) -> frozenset[Label]:
         return self.pairs.own

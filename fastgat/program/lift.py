@@ -41,6 +41,7 @@ _RENAMED = {
 }
 # Their derivatives are finite everywhere, so they may run on nodes that no edge reads.
 _HARMLESS = frozenset(("add", "sub", "mul", "neg", "relu", "leaky_relu", "tanh", "sigmoid", "elu", "gelu"))
+_LOG = torch.ops.aten.log.default
 _SLICES = ("select", "slice", "unbind", "split", "split_with_sizes")
 
 
@@ -94,7 +95,10 @@ class Reading:
 
     def read(self, value: Value, axes: Axes) -> Term:
         if value.constant is not None:
-            return Constant(value.constant, value.dtype)
+            for operand in value.operands:  # what it was made from counts as read through too
+                if operand.constant is not None:
+                    self.read(operand, ())
+            return self.terms.setdefault((value, axes), Constant(value.constant, value.dtype))
         if (term := self.terms.get((value, axes))) is not None:
             return term
         if self._is_read_through(value, axes):
@@ -296,9 +300,8 @@ class Reading:
         if self.pairs.edge is not None or len(along) != 1 or along[0] not in self.pairs.own:
             raise Opaque(value)
         scores, keep = self.read(value.args[0], axes), self.pairs.other(along[0])
-        if value.name == "_softmax":
-            return Softmax(scores, keep, self.pairs)
-        return Map("sub", (scores, Total(scores, "logsumexp", keep, self.pairs)), value.dtype)
+        weights = Softmax(scores, keep, self.pairs)
+        return weights if value.name == "_softmax" else Map("log", (weights,), value.dtype, _LOG)
 
     def _join(self, value: Value, axes: Axes) -> Term:
         parts, axis = value.args[0], value.args[1] % len(axes)
@@ -366,6 +369,8 @@ class Reading:
         source = self.read(found.source, own)
         total: Term = Total(source, "max" if found.kind == "max" else "sum", keep, self.pairs)
         base, neutral = found.base.constant, -math.inf if found.kind == "max" else 0
+        if base is not None:
+            self.read(found.base, axes)  # so that it counts as read through
         if found.kind == "mean":
             if found.includes_base or base != 0:
                 raise Opaque(value)

@@ -52,7 +52,8 @@ class Masking:
     # A pair is an edge if all these hold. One named "additive" holds the mask that is added to the scores.
     conditions: list[Term] = field(default_factory=list)
     checks: list[Check] = field(default_factory=list)
-    on_empty_rows: Term | None = None  # the program on all pairs of the rows that have no edge
+    # The program on all pairs of the rows that have no edge, or None if such a row rules it out.
+    on_empty_rows: Term | None = None
 
 
 @dataclass
@@ -121,7 +122,7 @@ def conjuncts(condition: Term | None, holds: bool = True) -> list[Term]:
     return [condition if holds else Map("not", (condition,), torch.bool)]
 
 
-def _is_fixed(term: Term) -> bool:
+def is_fixed(term: Term) -> bool:
     """Whether it is computed from inputs such as an adjacency alone, and takes no gradient."""
     inputs = [part.source for part in walk(term) if isinstance(part, Input)]
     is_plain = _can_be_tested(term) and not holds(term, Sum, "exp")
@@ -131,7 +132,7 @@ def _is_fixed(term: Term) -> bool:
 def _additive(scores: Term, columns: Label) -> tuple[Summands, Summands]:
     """The summands that may be an additive mask, and the others."""
     parts = summands(scores)
-    mask = [(c, t) for c, t in parts if columns in t.labels and _is_fixed(t) and not holds(t, "leaky_relu")]
+    mask = [(c, t) for c, t in parts if columns in t.labels and is_fixed(t) and not holds(t, "leaky_relu")]
     return (mask, [part for part in parts if part not in mask]) if len(mask) < len(parts) else ([], parts)
 
 
@@ -148,7 +149,7 @@ def _support(term: Term, pairs: Pairs) -> list[Term]:
             mask = _additive(found.kept, pairs.other(term.keep))[0]
             conditions += [Map("additive", (added(mask),), torch.bool)] if mask else []
         return conditions
-    if _is_fixed(term):
+    if is_fixed(term):
         return conjuncts(term) if pairs.side(term) else []
     if name == "where" and 0 in (values := [number(arg) for arg in term.operands[1:]]):
         test, kept = term.operands[0], term.operands[2 if values[0] == 0 else 1]
@@ -246,13 +247,14 @@ def _checked(term: Term, masking: Masking, pairs: Pairs) -> Term:
     return found.kept
 
 
-def _on_empty_rows(term: Term, first: Softmax | Total, conditions: list[Term]) -> Term:
+def _on_empty_rows(term: Term, first: Softmax | Total, conditions: list[Term]) -> Term | None:
     found = _split(first.arg)
     is_additive = name_of(conditions[-1]) == "additive"
     fills = {-math.inf} if is_additive and len(conditions) == 1 else set(found.fills)
     is_uniform = len(fills) == 1 and (fills == {-math.inf} or not (found.beneath or is_additive))
-    if holds(first, "fill_data") and fills != {-math.inf}:  # its gradient reaches the scores under the fill
-        return term
+    # Through `.data`, a gradient reaches the scores under the fill.
+    if fills != {-math.inf} and (holds(first, "fill_data") or not getattr(first, "is_exact", True)):
+        return None
     if isinstance(first, Softmax) and is_uniform and (len(conditions) == 1 or not is_additive):
         level = first.with_operands([Constant(fills.pop(), first.dtype)])
         term = rewritten(term, lambda own: level if own == first else own)

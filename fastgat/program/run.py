@@ -249,7 +249,9 @@ class OnPairs(Program):
     def _on_empty_rows(self, mask: Mask, inputs: Sequence[Any]) -> Tensor | None:
         """What the rows without edges add to the core. Under a finite fill, they attend to every node."""
         term = self.masking.on_empty_rows
-        if term is None or ir.number(term) == 0:
+        if term is None:
+            raise Unfusable("a node has no edges, and its weights depend on how the fill is rounded")
+        if ir.number(term) == 0:
             return None
         route = self._cached(("same for all",), lambda: self._same_for_all(term))
         if isinstance(route, Unfusable):

@@ -184,11 +184,14 @@ def _shifted(exponent: Term, kind: str) -> tuple[Term, Total | None]:
 
 
 def _from_logarithm(term: Term, pairs: Pairs) -> Term:
-    """exp(e - logsumexp(e)) is a softmax."""
+    """The `exp` of a log-softmax, or of e - logsumexp(e), is a softmax."""
     exponent = term.operands[0]
+    if name_of(exponent) == "log" and isinstance(exponent.operands[0], Softmax):
+        return exponent.operands[0]
     scores, shift = _shifted(exponent, "logsumexp")
-    is_softmax = shift is not None and exponent.operands[1] == Total(scores, "logsumexp", shift.keep, pairs)
-    return Softmax(scores, shift.keep, pairs) if is_softmax else term  # type: ignore[union-attr, arg-type]
+    if shift is None or shift.keep is None or exponent.operands[1] != shift.with_operands([scores]):
+        return term
+    return Softmax(scores, shift.keep, pairs, is_exact=False)
 
 
 def _divisor(term: Term) -> tuple[Total, float] | None:

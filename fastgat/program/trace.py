@@ -17,7 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from fastgat import _dynamo
 from fastgat._torch import pytree
 from fastgat.program.ir import Size
-from fastgat.program.sizes import plain
+from fastgat.program.sizes import is_symbolic, plain
 
 RESHAPES = frozenset(
     (
@@ -110,6 +110,27 @@ class Trace(TorchDispatchMode):
         with _dynamo.faking(graph):
             for self._node in graph.nodes:
                 self._run(self._node)
+        self._name_equal_sizes_alike()
+
+    def _name_equal_sizes_alike(self) -> None:
+        """Dynamo does not learn from every operation that two of its sizes must be equal."""
+        names: dict[Size, Size] = {}
+
+        def named(size: Size) -> Size:
+            return plain(size.xreplace(names)) if is_symbolic(size) else size
+
+        for value in self.values:
+            for operand, first in _aligned_operands(value):
+                for axis, size in enumerate(operand.shape):
+                    own, other = named(size), named(value.shape[first + axis])
+                    old, new = (own, other) if getattr(own, "is_Symbol", False) else (other, own)
+                    if own in (1, other) or not getattr(old, "is_Symbol", False):
+                        continue
+                    if _dynamo.guard_equal(operand.fake.shape[axis], value.fake.shape[first + axis]):
+                        names = {k: v.xreplace({old: new}) if is_symbolic(v) else v for k, v in names.items()}
+                        names[old] = new
+        for value in self.values if names else ():
+            value.shape = tuple(map(named, value.shape))
 
     def _run(self, node: fx.Node) -> None:
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), self._fakes.__getitem__)
@@ -218,6 +239,16 @@ class Trace(TorchDispatchMode):
         self.made[self._node].append(value)
         self._latest[id(fake)] = value, len(self.writers[value.memory])
         return value
+
+
+def _aligned_operands(value: Value) -> list[tuple[Value, int]]:
+    """Those that broadcast to the result, each with the result's axis at which it begins."""
+    if value.name == "index_put" and getattr(mask := value.args[1][-1], "dtype", None) == torch.bool:
+        return [(mask, len(value.args[1]) - 1)] if not any(value.args[1][:-1]) else []
+    operands = value.operands if value.is_pointwise else []
+    return [
+        (own, len(value.shape) - len(own.shape)) for own in operands if len(own.shape) <= len(value.shape)
+    ]
 
 
 def _describe(value: Value) -> None:

@@ -12,7 +12,7 @@ from fastgat.ops.tally import TALLY, Tally
 from fastgat.swap import install, libraries
 from fastgat.swap.calls import Watch
 from fastgat.swap.examples import rehearse
-from fastgat.swap.hints import hints_of, is_message_passing, package_of
+from fastgat.swap.hints import hints_of, is_message_passing, is_users
 from fastgat.swap.report import FusionReport, Row, table
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -20,7 +20,6 @@ _OUR_LAYERS = ("fastgat.nn.attention", "fastgat.compat.")
 _INTERNAL = frozenset(vars(nn.Module()))
 # A longer list holds data, and is not searched for layers.
 _MAX_ITEMS = 4096
-_STOCK = ("torch", "torch_geometric", "dgl", "fastgat")
 
 
 def accelerate(
@@ -138,11 +137,7 @@ def _install(name: str, module: nn.Module, seen: set[int], strict: bool, rows: l
 
 def watch(module: nn.Module, strict: bool, has_layers: bool) -> bool:
     """Watches a module if its code gives cause. Returns whether it is taken for a layer."""
-    if (
-        package_of(type(module)) in _STOCK
-        and not is_message_passing(module)
-        and "forward" not in vars(module)
-    ):
+    if not (is_users(module) or is_message_passing(module) or "forward" in vars(module)):
         if type(module) in (nn.Dropout, nn.ELU):
             install.install(module, Watch(False, True, False), Tally())
         return False
@@ -150,7 +145,7 @@ def watch(module: nn.Module, strict: bool, has_layers: bool) -> bool:
     # A model's own softmax, around attention layers, is most likely over classes.
     is_layer = (hints.normalises or hints.scatters) and (not has_layers or is_message_passing(module))
     # The scores may come from one child and the softmax or the sum from another, or from the module itself.
-    children = [child for _, child in _children("", module, set()) if package_of(type(child)) not in _STOCK]
+    children = [child for _, child in _children("", module, set()) if is_users(child)]
     may_join = has_layers and children and (hints.multiplies or len({*map(type, children)}) > 1)
     captures = hints.normalises or hints.scatters or bool(may_join)
     if captures or hints.routes:

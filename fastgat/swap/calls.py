@@ -22,7 +22,7 @@ from fastgat._torch import (
     top_function_mode,
 )
 from fastgat.ops.routing import MIN_DROPPED, Routing
-from fastgat.ops.tally import TALLY, TOO_SMALL, NotFused, Run, Tally
+from fastgat.ops.tally import TALLY, TOO_SMALL, Run, Tally
 
 WATCH, WRAPPED = "_fastgat_watch", "_fastgat_wrapped"
 # With fewer elements in its arguments, testing the guards of a call that has nothing to fuse would be felt.
@@ -151,7 +151,7 @@ def _capturing(watch: Watch, kind: Hashable, size: int, given: dict[str, Any]) -
             reason = TOO_SMALL
         except Exception as error:
             # The graph has had no effect, so the author's code can run, and fail where it would have.
-            if captured.edits_inputs or isinstance(error, (NotFused, torch.OutOfMemoryError)):
+            if captured.edits_inputs or rewrite.is_final(error):
                 raise
             return TOO_SMALL
         else:

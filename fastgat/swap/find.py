@@ -24,6 +24,7 @@ from fastgat.program.ir import (
 )
 from fastgat.program.labels import Opaque, Split, new_axis
 from fastgat.program.lift import Reading, scatter_of
+from fastgat.program.masks import is_fixed
 from fastgat.program.simplify import factors, simplified
 from fastgat.program.sizes import estimate, is_symbolic, same
 from fastgat.program.trace import PRODUCTS, VIEWS, Value
@@ -40,6 +41,22 @@ class Found:
     term: Term
     axes: Axes
     reading: Reading
+
+    @property
+    def draws(self) -> set[tuple[Value, tuple[int, ...]]]:
+        """The masks of dropout that it draws."""
+        return {(part.source, part.picks) for part in walk(self.term) if isinstance(part, Noise)}
+
+    def read_as(self, value: Value) -> tuple[Axes, Term]:
+        return next((axes, term) for (own, axes), term in self.reading.terms.items() if own is value)
+
+    def is_attention(self, value: Value) -> bool:
+        """Whether a value that it reads through lies on the pairs or edges, and is more than a mask or a bias."""
+        (axes, term), pairs = self.read_as(value), self.reading.pairs
+        inputs = [part for part in walk(term) if isinstance(part, Input) and part.dtype.is_floating_point]
+        is_from_nodes = not is_fixed(term) and any(pairs.side(part) in ("i", "j") for part in inputs)
+        is_computed = is_from_nodes or value.is_gathered or holds(term, Softmax, Total, Noise)
+        return is_computed and pairs.own <= set(flat(axes))
 
 
 def spine_of(root: Value) -> list[Value] | None:
@@ -167,7 +184,7 @@ def _is_attention(found: Found) -> bool:
 def weights_at(found: Found, value: Value, root: Value) -> Found:
     """The program of a tensor over the pairs or edges that `found` has read, and that is also wanted whole."""
     reading = found.reading
-    axes, term = next((axes, term) for (own, axes), term in reading.terms.items() if own is value)
+    axes, term = found.read_as(value)
     is_whole = all(isinstance(label, Label) and label in term.labels for label in flat(axes))
     has_channels = not reading.pairs.lanes(term) <= _weight_lanes(found)
     if not is_whole or has_channels or (holds(term, Join) and not holds(term, Sum)):
@@ -181,8 +198,3 @@ def _weight_lanes(found: Found) -> frozenset[Label]:
     return frozenset().union(
         *[pairs.lanes(part) for part in factors(total.arg)[0] if pairs.side(part) == "ij"]
     )
-
-
-def draws_of(found: Found) -> set[tuple[Any, ...]]:
-    """The dropout masks that it draws."""
-    return {(part.source, part.picks) for part in walk(found.term) if isinstance(part, Noise)}

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+_STOCK = ("torch", "torch_geometric", "dgl", "fastgat", "builtins", "abc", "typing", "collections")
 _DEPTH = 4  # of helpers that call helpers
 _SCATTERS = ("indexadd", "indexreduce", "indexput", "scatter", "propagate", "updateall", "spmm")
 _PRODUCTS = frozenset(("@", "matmul", "mm", "bmm", "einsum", "forward"))
@@ -41,9 +42,14 @@ def hints_of(module: nn.Module) -> Hints:
         any(name.startswith(_SCATTERS) for name in lowered) or is_message_passing(module),
         not _PRODUCTS.isdisjoint(lowered),
         not lowered.isdisjoint(("dropout", "elu")),
-        "sparsecootensor" in lowered,
+        "sparsecootensor" in lowered and not is_message_passing(module),
         frozenset(name[1:] for name in names if name.startswith("=")),
     )
+
+
+def is_users(module: nn.Module) -> bool:
+    """FSDP and parametrizations derive classes of their own, so its bases count too."""
+    return any(package_of(base) not in _STOCK for base in type(module).__mro__)
 
 
 def is_message_passing(module: nn.Module) -> bool:
@@ -63,7 +69,7 @@ def _is_read(kind: type) -> bool:
     module = kind.__module__
     if module.startswith("torch_geometric.nn.") and not module.endswith("message_passing"):
         return True
-    return package_of(kind) not in ("torch", "torch_geometric", "fastgat")
+    return package_of(kind) not in _STOCK
 
 
 def _stock_parts(layer: nn.Module) -> Iterator[nn.Module]:

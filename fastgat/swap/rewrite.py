@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, fx
 
 from fastgat import _dynamo
+from fastgat._torch import ends_a_repetition
 from fastgat.ops import tally
 from fastgat.ops.routing import ROUTED, routed
 from fastgat.program.ir import Input, Unfusable, walk
@@ -45,6 +46,11 @@ class Rewritten:
     edits_inputs: bool = False
 
 
+def is_final(error: Exception) -> bool:
+    """Whether it would be wrong or useless to answer an error by running the author's own code."""
+    return isinstance(error, (tally.NotFused, torch.OutOfMemoryError)) or ends_a_repetition(error)
+
+
 class FusedCall:
     """Stands in for one node. It takes the program's inputs, perhaps a base, and then those of `original`."""
 
@@ -75,9 +81,9 @@ class FusedCall:
             own[k] = own[k].clone()
         try:
             out = self._in_contexts(own) if self.contexts else self.program(*own)
-        except torch.OutOfMemoryError:
-            raise
         except Exception as error:  # the author's own code runs, and raises if the fault is in its inputs
+            if is_final(error):
+                raise
             reason = error.reason if isinstance(error, Unfusable) else f"the fused call failed with {error!r}"
             tally.note(f"{reason}, at {self.line}" if self.line else reason, self)
         else:

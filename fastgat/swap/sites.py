@@ -12,7 +12,7 @@ import torch
 from torch import fx
 
 from fastgat import _dynamo
-from fastgat.program.ir import Input, Noise, Softmax, Term, Total, Unfusable, holds, walk
+from fastgat.program.ir import Noise, Term, Unfusable, holds
 from fastgat.program.labels import Opaque
 from fastgat.program.lift import scatter_of
 from fastgat.program.run import Program, program_of
@@ -118,7 +118,7 @@ class Plan:
             torch.Tag.nondeterministic_seeded in getattr(value.op, "tags", ()) for value in values
         )
         edited = [memory for memory, writers in self.trace.writers.items() if node in writers]
-        has_result = _dynamo.example_of(node) is not None and node not in self.trace.unknown
+        has_result = self.trace.results[node] is not None and node not in self.trace.unknown
         is_call = node.op in ("call_function", "call_method") and not _dynamo.is_check(node)
         return not is_call or is_random or not (edited or has_result) or not self._inputs.isdisjoint(edited)
 
@@ -146,46 +146,39 @@ class Plan:
 
     def _mend(self, site: Site) -> bool:
         """Changes the plan if something stands in this site's way. Returns whether it did."""
-        pairs, chain = site.found.reading.pairs, site.chain
-        own = self._closure([site.node], {}, self.live)
-        site.replaced = sorted(own, key=self.position.__getitem__)
-        others = [other for other in self.sites.values() if other is not site]
-        shared = [draw for other in others for draw in find.draws_of(other.found) & find.draws_of(site.found)]
-        inner = {value.node for value in chain}
-        wanted = [
-            (value, reader)
-            for reader in sorted(self.live - inner - self.sites.keys(), key=self.position.__getitem__)
-            for value in self.trace.reads[reader]
-            if value in chain and value.node not in self.sites and self._is_after(site.node, value.node)
-        ] + [(value, site.node) for value, _ in shared if value in chain]
-        for value, reader in sorted(wanted, key=lambda pair: self.position[pair[0].node]):
-            term = chain[value]
-            is_attention = (
-                holds(term, Softmax, Total, Noise, "exp")
-                or any(
-                    pairs.side(part) in ("i", "j") and part.dtype.is_floating_point and part.source.is_learned
-                    for part in walk(term)
-                    if isinstance(part, Input)
-                )
-                or value.is_gathered
-                or value.is_normalised
-            )
-            if is_attention and pairs.own <= {
-                k for (v, axes) in site.found.reading.terms if v is value for g in axes for k in g
-            }:
+        site.replaced = sorted(self._closure([site.node], {}, self.live), key=self.position.__getitem__)
+        for value, reader in self._wanted(site):
+            if site.found.is_attention(value):
                 return self._give_weights(site, value, reader)
             if value.needs_grad and value not in self._kept and site.node not in self._weights:
                 self._kept.add(value)  # the gradient must pass through the tensor that the author can see
                 return True
         for node in site.replaced:
             for value in self.trace.reads[node]:
-                writers = self.trace.writers[value.memory] if value.holder in self.live else ()
-                for writer in writers:
+                for writer in self.trace.writers[value.memory] if value.holder in self.live else ():
                     if self._is_after(site.node, writer) and not self._is_after(node, writer):
-                        return self._refuse(
-                            site, f"`{_dynamo.name_of(writer)}` edits a tensor before the sum", writer
-                        )
+                        reason = f"`{_dynamo.name_of(writer)}` edits a tensor before the sum"
+                        return self._refuse(site, reason, writer)
         return False
+
+    def _wanted(self, site: Site) -> list[tuple[Value, fx.Node]]:
+        """The values that it reads through and that something else needs, earliest first, with their readers."""
+        chain = site.chain
+        readers = (
+            self.live - {node for value in chain for node in (value.node, value.holder)} - self.sites.keys()
+        )
+        wanted = [(value, reader) for reader in readers for value in self.trace.reads[reader]]
+        # An operation that does nothing hands the same value on.
+        wanted = [(value, reader) for value, reader in wanted if self.trace.results[reader] is not value]
+        for other in self.sites.values():
+            if other is not site:  # two sums under one mask of dropout
+                wanted += [(value, other.node) for value, _ in other.found.draws & site.found.draws]
+        wanted = [
+            (value, reader)
+            for value, reader in wanted
+            if value in chain and value.node not in self.sites and self._is_after(site.node, value.node)
+        ]
+        return sorted(wanted, key=lambda pair: (self.position[pair[0].node], self.position[pair[1]]))
 
     def _give_weights(self, site: Site, value: Value, reader: fx.Node) -> bool:
         """For a tensor over the pairs or edges that `reader` needs whole."""
@@ -231,7 +224,9 @@ class Plan:
             edge, sources = site.found.reading.pairs.edge, site.found.reading.sources
             messages = max(estimate(math.prod(value.shape)) for value in site.chain)
             wide = [sources.get(site.program.wide, site.found.root)] if site.program.wide else []
-            upstream = self._closure([site.node], self.sites) if edge is not None else set()
+            upstream = (
+                self._closure([site.node], self.sites) if edge and site.node not in self._weights else set()
+            )
             wide += [
                 value
                 for value in remaining

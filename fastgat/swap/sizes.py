@@ -45,6 +45,12 @@ def detach_from_tensors(graph: fx.Graph) -> None:
         example, asked = _dynamo.example_of(node), node.args[0] if node.args else None
         if node.target == "type_as" and len(node.args) == 2:
             node.target, node.args = "to", (asked, example.device, example.dtype)
+        if node.op == "call_method" and str(node.target).startswith("new_"):
+            like = _dynamo.example_of(asked)
+            with graph.inserting_before(node):
+                blank = graph.call_function(torch.empty, (0,), {"dtype": like.dtype, "device": like.device})
+            blank.meta["example_value"] = like.new_empty(0)
+            node.update_arg(0, blank)
         is_asked = isinstance(asked, fx.Node) and isinstance(_dynamo.example_of(asked), Tensor)
         if not is_asked or asked.op == "placeholder" or not isinstance(example, (torch.Size, torch.SymInt)):  # type: ignore[union-attr]
             continue

@@ -10,12 +10,16 @@ import torch
 from torch.testing import assert_close
 
 import fastgat
-from fastgat.swap import calls
+from fastgat.swap import rewrite
 from tests.release.modules import call, output_and_gradients
 
 STORED = Path(__file__).with_name("stored")
-MODULES = torch.load(STORED / "modules-1.pt", weights_only=True)
-INPUTS, SAMPLES = MODULES["inputs"], MODULES["samples"]
+FILES = [torch.load(STORED / f"modules-{form}.pt", weights_only=True) for form in (1, 2)]
+SAMPLES = {
+    f"{name}, form {form}": sample | {"tensors": file["inputs"]}
+    for form, file in enumerate(FILES, 1)
+    for name, sample in file["samples"].items()
+}
 
 
 @pytest.fixture
@@ -27,8 +31,12 @@ def module(name, request):
     return torch.load(io.BytesIO(SAMPLES[name]["pickle"].numpy().tobytes()), weights_only=False)
 
 
+def inputs_of(name):
+    return SAMPLES[name]["inputs"], SAMPLES[name]["tensors"]
+
+
 def assert_as_stored(module, name):
-    assert_close(output_and_gradients(module, SAMPLES[name]["inputs"], INPUTS), SAMPLES[name]["expected"])
+    assert_close(output_and_gradients(module, *inputs_of(name)), SAMPLES[name]["expected"])
 
 
 @pytest.mark.parametrize("name", SAMPLES)
@@ -42,7 +50,7 @@ def test_a_stored_module_gives_the_stored_outputs_and_gradients(module, name):
 def test_a_stored_module_trains(module, name):
     def loss():
         torch.manual_seed(0)  # the same dropout at every step
-        return call(module.train(), SAMPLES[name]["inputs"], INPUTS).square().mean()
+        return call(module.train(), *inputs_of(name)).square().mean()
 
     optimizer, before = torch.optim.SGD(module.parameters(), lr=1e-3), loss()
     before.backward()
@@ -53,13 +61,13 @@ def test_a_stored_module_trains(module, name):
 
 def is_fused(module, name):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-        call(module, SAMPLES[name]["inputs"], INPUTS)
+        call(module, *inputs_of(name))
     return any(event.name == "FusedAttention" for event in profile.events())
 
 
 @pytest.mark.parametrize("name", [name for name in SAMPLES if name.startswith("accelerated")])
 def test_a_stored_accelerated_model_is_still_fused_and_can_be_restored(module, name, monkeypatch):
-    monkeypatch.setattr(calls, "LIMITS", calls.Limits(0, 0, 4))  # the stored graph has seven nodes
+    monkeypatch.setitem(rewrite.LEAST_ELEMENTS, "pairs", 0)  # the stored graph has seven nodes
     assert is_fused(module, name)
     assert_as_stored(module, name)
     assert not is_fused(fastgat.restore(module), name)

@@ -11,22 +11,36 @@ FEATURES, HEADS, WIDTH, BATCH = 5, 3, 4, 2
 
 
 class Composed(nn.Module):
-    """Every choice is drawn anew from the seed at each call, so that a copy makes the same ones."""
+    """Its choices are drawn once, and each call makes them in the same order."""
 
     def __init__(self, seed, rate=0.0):
         super().__init__()
-        self.seed, self.rate, self.choices = seed, rate, []
+        generator = random.Random(seed)
+        self.rate, self.draws = rate, [generator.randrange(5040) for _ in range(32)]
+        self.norm, self.calls, self.peak = nn.BatchNorm1d(FEATURES, affine=False), 0, None
         self.query, self.key, self.value = (nn.Linear(FEATURES, HEADS * WIDTH) for _ in range(3))
         self.att, self.joint = nn.Parameter(torch.randn(2, HEADS, WIDTH)), nn.Linear(2 * WIDTH, 1)
         self.temperature, self.kinds = nn.Parameter(torch.tensor(1.3)), nn.Embedding(6, HEADS)
 
     def pick(self, *options):
-        self.choices.append(choice := self.random.choice(options))
+        self.choices.append(choice := options[self.draws[len(self.choices)] % len(options)])
         return choice
 
     def begin(self, x):
-        self.random, self.choices = random.Random(self.seed), []
+        """It has side effects, each of which must happen once."""
+        self.choices = []
+        if self.pick(False, True):
+            self.calls += 1
+            self.norm.running_mean.add_(x.detach().flatten(0, -2).mean(0))
         return (f(x).unflatten(-1, (HEADS, WIDTH)) for f in (self.query, self.key, self.value))
+
+    def show(self, weights):
+        """Something else may read the weights: another library, or a statistic."""
+        reader = self.pick(*["none"] * 5, "detached", "statistic", "DLPack")
+        if reader == "DLPack":
+            self.peak = torch.from_dlpack(weights.detach().numpy().__dlpack__()).clone()
+        elif reader != "none":
+            self.peak = weights.detach() if reader == "detached" else weights.detach().abs().amax()
 
     def score(self, q, k, at_target, at_source, is_sparse):
         """From rows [..., H, C] and two functions that put rows on pairs, to scores [..., H] on pairs."""
@@ -72,6 +86,7 @@ class OnMask(Composed):
         weights = self.normalise(e, adj, axis) if is_masked else e.softmax(axis)
         if self.pick(False, True):
             weights = weights * adj
+        self.show(weights)
         weights = F.dropout(weights, self.rate, self.training)
         if self.pick("einsum", "matmul") == "einsum":
             return torch.einsum(f"{order},bjhd->bihd", weights, v), weights, v, order
@@ -80,7 +95,7 @@ class OnMask(Composed):
         return out.unflatten(0, (BATCH, HEADS)).transpose(1, 2), weights, v, order
 
     def normalise(self, e, adj, axis):
-        kind = self.pick("fill", "fill in place", "where", "additive", "by hand", "weighted", "again")
+        kind = self.pick("fill", "fill in place", "where", "additive", "by hand", "weighted", "again", "log")
         fill = self.pick(-1e4, -9e15, -math.inf)
         if kind == "weighted":
             mass = e.exp() * adj.abs()
@@ -96,16 +111,17 @@ class OnMask(Composed):
         if kind == "by hand":
             mass = torch.exp(e - e.amax(axis, keepdim=True).detach())
             return mass / mass.sum(axis, keepdim=True)
-        weights = F.softmax(e, dim=axis)
+        weights = e.log_softmax(axis).exp() if kind == "log" else F.softmax(e, dim=axis)
         if kind == "again":
             weights = weights * adj.abs()
             weights = weights / weights.sum(axis, keepdim=True)
         return weights
 
     @staticmethod
-    def inputs(nodes):
+    def inputs(nodes, empty=False):
         adj = (torch.rand(BATCH, nodes, nodes) < 2 / nodes) * torch.randn(BATCH, nodes, nodes)
         adj[:, range(nodes), range(nodes)] = 0.7
+        adj[0, 1] *= not empty
         x, prior = torch.randn(BATCH, nodes, FEATURES), torch.randn(nodes, nodes)
         x, prior = x.double().requires_grad_(), prior.double().requires_grad_()
         return x, adj.double(), torch.randint(6, (nodes, nodes)), prior
@@ -119,13 +135,16 @@ class OnEdges(Composed):
     def forward(self, x, edge_index, types, prior):
         q, k, v = self.begin(x)
         src, dst = edge_index
-        take = torch.Tensor.__getitem__ if self.pick(0, 1) else lambda t, ids: t.index_select(0, ids)
+        take = (lambda t, ids: t[ids]) if self.pick(0, 1) else lambda t, ids: t.index_select(0, ids)
         e = self.score(q, k, lambda t: take(t, dst), lambda t: take(t, src), True)
         bias = self.pick("none", "table", "prior")
         e = e + self.kinds(types) if bias == "table" else e + prior[:, None] if bias == "prior" else e
         group, shift = dst if self.pick(1, 1, 1, 0) else src, self.pick("none", "all", "row")
         spread = group[:, None].expand_as(e)
-        if shift == "row":
+        if shift == "row" and self.pick(False, True):
+            peaks = x.new_full((len(x), HEADS), -math.inf).index_reduce(0, group, e.detach(), "amax")
+            e = e - take(peaks, group)
+        elif shift == "row":
             peaks = x.new_zeros(len(x), HEADS).scatter_reduce_(
                 0, spread, e.detach(), "amax", include_self=False
             )
@@ -136,22 +155,25 @@ class OnEdges(Composed):
         weights = mass / take(sums + self.pick(0, 1e-16, 1e-3), group)
         if self.pick(False, True):
             weights = prior[:, None] * weights
+        self.show(weights)
         weights = F.dropout(weights, self.rate, self.training)
         messages, out = weights.unsqueeze(-1) * take(v, src), self.pick(torch.zeros_like, torch.clone)(q)
         start = out.clone()
-        if self.pick(0, 1):
+        if (kind := self.pick("index_add", "index_put", "scatter_add")) == "index_add":
             out.index_add_(0, dst, messages)
+        elif kind == "index_put":
+            out.index_put_((dst,), messages, accumulate=True)
         else:
             out = out.scatter_add(0, dst.view(-1, 1, 1).expand_as(messages), messages)
         return out - start, weights, v, None
 
     @staticmethod
-    def inputs(nodes):
+    def inputs(nodes, empty=True):
         count = 7 * nodes
         x, prior = torch.randn(nodes, FEATURES).double(), torch.randn(count).double()
         return (
             x.requires_grad_(),
-            torch.randint(nodes - 1, (2, count)),
+            torch.randint(nodes - empty, (2, count)),
             torch.randint(6, (count,)),
             prior.requires_grad_(),
         )

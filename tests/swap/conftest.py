@@ -1,14 +1,13 @@
 import pytest
-from fastgat.swap.deferral.starts import Limits
 
-from fastgat.swap import calls
+from fastgat.swap import rewrite
 
 
 @pytest.fixture(autouse=True)
 def fused_when_small(request, monkeypatch):
     """The sizes from which a call gains are too large for quick tests."""
     if "real_limits" not in request.fixturenames:
-        monkeypatch.setattr(calls, "LIMITS", Limits(elements=500, edges=30))
+        monkeypatch.setattr(rewrite, "LEAST_ELEMENTS", {"pairs": 500, "edges": 100})
 
 
 @pytest.fixture

@@ -39,10 +39,18 @@ def results(model, *args, **kwargs):
     return outputs, torch.autograd.grad(loss, [*inputs, *model.parameters()], materialize_grads=True)
 
 
-def assert_same(plain, fast, *args, fused=1, **kwargs):
+def assert_results(got, want):
+    """Outputs are the author's, NaN included. A gradient may be finite where theirs is NaN."""
+    assert_close(got[0], want[0], rtol=1e-7, atol=1e-9, equal_nan=True)
+    for ours, theirs in zip(got[1], want[1], strict=True):
+        assert_close(ours[~theirs.isnan()], theirs[~theirs.isnan()], rtol=1e-7, atol=1e-9)
+
+
+def assert_same(plain, fast, *args, fused=1, equal_nan=False, **kwargs):
     """Outputs and gradients are equal, and this many calls of `fast`'s layers were fused."""
-    before = fused_calls(fast)
-    assert_close(results(fast, *args, **kwargs), results(plain, *args, **kwargs), rtol=1e-7, atol=1e-9)
+    before, want = fused_calls(fast), results(plain, *args, **kwargs)
+    assert equal_nan or not any(t.isnan().any() for t in tree_leaves(want))
+    assert_results(results(fast, *args, **kwargs), want)
     assert fused is None or fused_calls(fast) - before == fused, fastgat.fusion_report(fast)
 
 

@@ -1,12 +1,14 @@
 """What stays as it was around `accelerate`, and what it reports."""
 
 import copy
+import gc
 import inspect
 import os
 import pickle
 import random
 import subprocess
 import sys
+import weakref
 from pathlib import Path
 
 import pytest
@@ -16,8 +18,9 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fastgat
+from fastgat.swap import capture
 from tests.swap import layers
-from tests.swap.helpers import assert_same, features, fused_calls, graph, pair, results
+from tests.swap.helpers import assert_same, features, fused_calls, graph, largest_saved, pair, results
 
 ROOT = Path(__file__).parents[2]
 
@@ -43,15 +46,41 @@ def test_parameters_buffers_hooks_and_random_state_are_untouched(capsys):
     assert not capsys.readouterr().out
 
 
-def test_twice_is_harmless_and_restore_undoes_it():
+def test_the_class_stays_and_twice_is_harmless_and_restore_undoes_it():
     plain, fast = pair(layers.Flat)
-    kind = type(fast)
-    assert isinstance(fast, layers.Flat) and inspect.signature(fast.forward) == inspect.signature(
-        plain.forward
-    )
-    assert type(fastgat.accelerate(fast)) is kind
+    assert type(fastgat.accelerate(fast)) is layers.Flat
+    assert inspect.signature(fast.forward) == inspect.signature(plain.forward)
     assert_same(plain, fast, features(), graph())
-    assert type(fastgat.restore(fast)) is layers.Flat and vars(fast).keys() == vars(plain).keys()
+    assert vars(fastgat.restore(fast)).keys() == vars(plain).keys()
+    assert_same(plain, fast, features(), graph(), fused=0)
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy, nn.Module._replicate_for_data_parallel])
+def test_a_copy_is_fused_and_uses_its_own_settings(duplicate):
+    plain, fast = pair(layers.Flat)
+    twin = duplicate(fast) if duplicate.__name__.endswith("copy") else fast._replicate_for_data_parallel()
+    vars(twin).update({} if twin._parameters else fast._parameters)
+    plain.concat = twin.concat = False
+    before, (x, adj) = fused_calls(twin), (features(), graph())
+    torch.testing.assert_close(twin(x, adj), plain(x, adj))
+    torch.testing.assert_close(twin.forward(x, adj), plain(x, adj))
+    assert fused_calls(twin) == before + 2 and fast.concat
+
+
+@pytest.mark.parametrize("wrapped_first", [True, False])
+def test_a_forward_that_is_wrapped_on_the_instance_is_fused_and_survives_restore(wrapped_first):
+    def wrap(layer):
+        inner = layer.forward
+        layer.forward = lambda *args: 2 * inner(*args)
+
+    plain = layers.Flat().double().eval()
+    fast = copy.deepcopy(plain)
+    steps = [wrap, lambda layer: fastgat.accelerate(layer, verbose=False)]
+    for step in steps if wrapped_first else steps[::-1]:
+        step(fast)
+    wrap(plain)
+    assert_same(plain, fast, features(), graph())
+    assert_same(plain, fastgat.restore(fast), features(), graph(), fused=0)
 
 
 def test_restore_reaches_heads_in_a_plain_list():
@@ -67,7 +96,7 @@ def test_a_pickle_is_still_fused_in_a_fresh_process(tmp_path):
     assert_same(plain, pickle.loads(pickle.dumps(fast)), x, adj, fused=3)
     torch.save((plain, fast, x, adj), tmp_path / "model.pt")
     code = "import sys, torch; saved = torch.load(sys.argv[1], weights_only=False)\n"
-    code += "from fastgat.swap import calls; calls.LIMITS = calls.Limits(500)\n"
+    code += "from fastgat.swap import rewrite; rewrite.LEAST_ELEMENTS['pairs'] = 500\n"
     code += "from tests.swap.helpers import assert_same; assert_same(*saved, fused=3)"
     environment = {**os.environ, "PYTHONPATH": str(ROOT)}
     subprocess.run([sys.executable, "-c", code, tmp_path / "model.pt"], check=True, env=environment)
@@ -106,15 +135,19 @@ def test_compiled_code_that_may_break_its_graph_is_fused():
     assert fused_calls(fast) == 6
 
 
-def test_one_graph_and_an_exported_program_give_zeros_for_nan():
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_exported_program_gives_the_originals_result(strict):
     plain, fast = pair(layers.Linears)
     inputs = graph(empty=True), features().detach()
-    torch.compiler.reset()
-    for program in (
-        torch.compile(fast, fullgraph=True, backend="eager"),
-        torch.export.export(fast, inputs).module(),
-    ):
-        torch.testing.assert_close(program(*inputs), plain(*inputs).nan_to_num())
+    program = torch.export.export(fast, inputs, strict=strict).module()
+    torch.testing.assert_close(program(*inputs), plain(*inputs), equal_nan=True)
+
+
+def test_the_compiler_backend_fuses_a_whole_graph():
+    plain, x, adj = layers.Flat().double().eval(), features(nodes=200), graph(nodes=200, density=0.02)
+    compiled = torch.compile(plain, backend="fastgat", fullgraph=True)
+    torch.testing.assert_close(results(compiled, x, adj), results(plain, x, adj))
+    assert largest_saved(compiled, x, adj) < 200 * 200 / 4
 
 
 def test_autocast_is_fused_with_the_originals_type():
@@ -193,14 +226,76 @@ def test_the_report_counts_calls_and_names_the_line_in_the_way():
         layer(features(), graph())
 
 
-def test_a_small_call_runs_without_the_mode_once_one_as_large_has_been_seen(real_limits):
-    modes = []
-    layer = layers.Flat().double()
-    layer.act.register_forward_hook(lambda *_: modes.append(torch.overrides.has_torch_function((layer.W,))))
-    fastgat.accelerate(layer, verbose=False)
-    for nodes in (32, 32, 8, 400, 400, 32):
-        layer(features(nodes=nodes), graph(nodes=nodes))
-    assert modes == [True, False, False, True, True, False] and fused_calls(layer) == 2
+@pytest.fixture
+def captures(monkeypatch):
+    made, original = [], capture.capture
+    monkeypatch.setattr(capture, "capture", lambda *args: made.append(None) or original(*args))
+    return made
+
+
+def test_new_sizes_a_counter_and_another_instance_capture_nothing_more(captures, real_limits):
+    def forward(self, h, adj):
+        self.calls += 1
+        return layers.Flat.forward(self, h, adj)
+
+    kind = layers.variant("Counting", layers.Flat, forward=forward)
+    for layer in (kind().double(), kind().double()):
+        layer.calls = 0
+        fastgat.accelerate(layer, verbose=False)
+        for nodes in (5, 32, 8, 400, 411, 32):
+            layer(features(nodes=nodes), graph(nodes=nodes))
+        assert layer.calls == 6 and fastgat.fusion_report(layer) == [("(model)", 2, 4, "too small to gain")]
+    assert len(captures) == 1
+
+
+def test_many_widths_of_one_class_are_all_fused_and_leave_the_users_compiler_alone():
+    settings = torch._dynamo.config.get_config_copy()
+    for width in range(2, 12):
+        assert_same(*pair(lambda width=width: layers.Flat(5, width)), features(), graph())
+    assert torch._dynamo.config.get_config_copy() == settings
+
+
+def test_an_annealed_float_is_not_captured_for_each_value(captures):
+    def score(self, wh):
+        return layers.Dense.score(self, wh) / self.temperature
+
+    models = pair(layers.variant("Annealed", layers.Flat, score=score))
+    for step in range(8):
+        for model in models:
+            model.temperature, model.act.negative_slope = 0.9**step, 0.1 + step / 100
+        assert_same(*models, features(), graph())
+    assert len(captures) == 3
+
+
+def test_a_layer_that_logs_each_call_runs_as_written_and_holds_only_its_log(captures):
+    def mix(self, attention, wh):
+        self.log.append(attention.detach().mean())
+        return attention @ wh
+
+    plain, fast = models = pair(layers.variant("Logging", layers.Flat, mix=mix))
+    plain.log, fast.log = [], []
+    for _ in range(6):
+        assert_same(*models, features(), graph(), fused=None)
+    torch.testing.assert_close(fast.log, plain.log)
+    assert len(captures) <= 2 and all(entry.untyped_storage().nbytes() == 8 for entry in fast.log)
+
+
+def test_nothing_of_a_call_outlives_it():
+    layer, x, adj = pair(layers.Flat)[1], features(), graph()
+    out = layer(x, adj)
+    references = [weakref.ref(thing) for thing in (x, adj, out, layer)]
+    del x, adj, out, layer
+    gc.collect()
+    assert [reference() for reference in references] == [None] * 4
+
+
+def test_the_reference_and_the_authors_code_under_vmap_do_not_count_as_fused():
+    layer, x, adj = pair(layers.Flat)[1], features(), graph()
+    torch.func.vmap(layer, (0, None))(x[None], adj)
+    assert fused_calls(layer) == 0 and "torch.func" in fastgat.fusion_report(layer)[0].reason
+    with fastgat.use_backend("reference"):
+        layer(x, adj)
+    assert fastgat.fusion_report(layer) == [("(model)", 0, 2, "it ran the reference")]
 
 
 def test_a_models_own_dropout_of_large_features_keeps_no_mask(real_limits):

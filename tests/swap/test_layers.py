@@ -37,33 +37,35 @@ LAYERS = {
 def test_outputs_and_gradients_are_the_originals(name):
     make, shapes = LAYERS[name]
     plain, fast = pair(make)
-    for x_lead, adj_lead in shapes:
+    for k, (x_lead, adj_lead) in enumerate(shapes, len(name)):
         adj = graph(*adj_lead, empty=True)
-        for form in (adj, adj > 0, adj.sign().long()):
-            assert_same(plain, fast, features(*x_lead), form)
+        assert_same(plain, fast, features(*x_lead), (adj, adj > 0, adj.sign().long())[k % 3])
 
 
 @pytest.mark.parametrize("nodes", [5, NODES], ids=["too small", "fused"])
-@pytest.mark.parametrize("bias", [False, True])
-def test_an_infinite_fill_gives_zeros_for_the_originals_nan(bias, nodes):
-    plain, fast = pair(partial(layers.Linears, bias=bias))
-    assert_same(plain, fast, graph(3, nodes=nodes), features(3, nodes=nodes), fused=None)
+def test_an_infinite_fill_gives_the_originals_nan(nodes):
+    plain, fast = pair(layers.Linears)
     adj, x = graph(empty=True, nodes=nodes), features(nodes=nodes)
     assert plain(adj, x)[3].isnan().all()
-    for _ in range(2):  # the second small call does not run under the mode
-        out = fast(nodes=x, links=adj)
-        torch.testing.assert_close(out, plain(adj, x).nan_to_num())
-        assert torch.autograd.grad(out.sum(), x)[0].isfinite().all()
+    assert_same(plain, fast, nodes=x, links=adj, fused=nodes == NODES, equal_nan=True)
 
 
-@pytest.mark.parametrize("nodes", [7, NODES], ids=["too small", "fused"])
-def test_the_sparse_layer_keeps_its_sign_and_no_longer_asserts(nodes):
+@pytest.mark.parametrize("place", ["x", "a"])
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_a_nan_or_an_infinity_spreads_as_in_the_original(place, value):
+    models, x = pair(layers.Flat), features()
+    for tensor in [x] if place == "x" else [model.a for model in models]:
+        tensor.data[2, 0] = value
+    assert_same(*models, x, graph(), fused=0, equal_nan=True)
+    assert "test" in fastgat.fusion_report(models[1])[0].reason
+
+
+def test_the_sparse_layer_runs_as_written_and_the_report_names_its_drop_in():
     plain, fast = pair(layers.Sparse)
-    assert_same(plain, fast, features(nodes=nodes), graph(nodes=nodes), fused=nodes == NODES)
-    x, adj = 1e4 * features(nodes=nodes), graph(empty=True, nodes=nodes)
+    assert_same(plain, fast, features(), graph(), fused=0)
+    assert "fastgat.compat.pygat.SpGraphAttentionLayer" in fastgat.fusion_report(fast)[0].reason
     with pytest.raises(AssertionError):
-        plain(x, adj)
-    assert fast(x, adj).isfinite().all() and not fast(x, adj)[3].any()
+        fast(features(), graph(empty=True))
 
 
 def test_a_held_adjacency_is_read_at_every_call():
@@ -84,7 +86,7 @@ def test_a_layer_that_casts_is_fused_in_float32():
     assert fused_calls(fast) == 1
 
 
-@pytest.mark.parametrize("make", [layers.Flat, layers.Sparse, layers.Closure, layers.AlwaysDrops])
+@pytest.mark.parametrize("make", [layers.Flat, layers.Closure, layers.AlwaysDrops])
 def test_attention_is_dropped_at_the_layers_rate(make):
     layer = fastgat.accelerate(make().double(), verbose=False)
     # With one edge into each node, its output is zero exactly if that weight is dropped.

@@ -1,4 +1,4 @@
-"""Tracing, scripting and ONNX export record a swapped layer's own code."""
+"""Tracing, scripting and ONNX export record an accelerated layer's own code."""
 
 import copy
 import io
@@ -33,7 +33,7 @@ def inputs(nodes):
 def layers():
     plain = Layer().eval()
     fast = fastgat.accelerate(copy.deepcopy(plain))
-    assert type(fast) is not Layer
+    assert fastgat.fusion_report(fast)
     return plain, fast
 
 

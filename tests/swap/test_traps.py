@@ -1,4 +1,4 @@
-"""Layers that a careless deferral gets wrong. Fused or not, each gives its author's result."""
+"""Layers that a careless rewrite gets wrong. Fused or not, each gives its author's result."""
 
 import copy
 import io
@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fastgat
 from tests.swap import layers
-from tests.swap.helpers import NODES, assert_same, features, fused_calls, graph, pair, results
+from tests.swap.helpers import NODES, assert_same, features, fused_calls, graph, largest_saved, pair
 from tests.swap.layers import Dense, Flat, variant
 
 
@@ -114,6 +114,43 @@ def padded_by_a_product(softmax, e, adj):
     return (e + (1 - is_real[:, None] * is_real) * -1e4).softmax(-1)
 
 
+def filled(e, adj):
+    return e.masked_fill(adj == 0, -1e9)
+
+
+def written_through_a_mask(softmax, e, adj):
+    scores, mask = torch.full_like(e, -9e15), adj > 0
+    scores[mask] = 2 * e[mask].tanh()
+    return scores.softmax(1)
+
+
+def masked_where_scores_are_zero(softmax, e, adj):
+    e = e * adj
+    e.data.masked_fill_(e.data.eq(0), -math.inf)
+    return e.softmax(-1)
+
+
+def by_kind_of_edge(softmax, e, adj):
+    scores = torch.where(adj == 0.5, e, -9e15 * torch.ones_like(e))
+    return torch.where(adj < 0, 2 * e.tanh(), scores).softmax(-1)
+
+
+def divided_last(self, h, adj):
+    wh = h @ self.W
+    mass = self.score(wh).exp() * adj.abs()
+    return mass @ wh / (mass.sum(1, keepdim=True) + 1e-6)
+
+
+def asserting(self, attention, wh):
+    assert wh.isfinite().all()
+    return attention @ wh
+
+
+def hooked(self, attention, wh):
+    attention.register_hook(lambda grad: 3 * grad)
+    return attention @ wh
+
+
 def wrong_sparse():
     layer = layers.Sparse()
     layer.product = variant("Wrong", nn.Module, forward=lambda self, *args: WrongProduct.apply(*args))()
@@ -142,11 +179,11 @@ TRAPS = {
     "edited without grad": (weights(edited_without_grad), False),
     "assigned by a mask": (weights(assigned_by_mask), True),
     "adjacency edited before the sum": (weights(adjacency_edited_early), True),
-    "scores edited after their use": (weights(edited_after_use), False),
-    "an expanded tensor edited": (weights(expanded_then_edited), True),
-    "first read without grad": (mixing(first_read_without_grad), False),
+    "scores edited after their use": (weights(edited_after_use), None),
+    "an expanded tensor edited": (weights(expanded_then_edited), False),
+    "first read without grad": (mixing(first_read_without_grad), True),
     "half detached": (weights(lambda f, e, adj: f((e + e.detach()) / 2, adj)), True),
-    "detached weights": (mixing(lambda self, a, wh: a.detach() @ wh), False),
+    "detached weights": (mixing(lambda self, a, wh: a.detach() @ wh), True),
     "symmetrised": (weights(lambda f, e, adj: f(e + e.T, adj + adj.T)), True),
     "loops added": (weights(lambda f, e, adj: f(e, adj.abs() + LOOPS)), True),
     "scores times adjacency": (weights(lambda f, e, adj: f(e * adj, adj)), True),
@@ -168,6 +205,19 @@ TRAPS = {
     "transposed weights": (mixing(lambda self, a, wh: a.T @ wh), None),
     "NaN replaced": (lambda: mixing(alone_keeps_itself)(fill=-math.inf), None),
     "NaN cleaned": (lambda: mixing(lambda self, a, wh: a.nan_to_num() @ wh)(fill=-math.inf), True),
+    "scores through a mask": (weights(written_through_a_mask), True),
+    "the mask from the scores": (weights(masked_where_scores_are_zero), True),
+    "a score for each kind of edge": (weights(by_kind_of_edge), True),
+    "logsumexp": (weights(lambda f, e, adj: ((e := filled(e, adj)) - e.logsumexp(1, True)).exp()), True),
+    "log_softmax": (weights(lambda f, e, adj: filled(e, adj).log_softmax(-1).exp()), True),
+    "einsum with a tuple": (mixing(lambda self, a, wh: torch.einsum("ts,sc->tc", (a, wh))), True),
+    "along the targets, most pairs": (weights(lambda f, e, adj: filled(e, adj < 0.9).softmax(0)), True),
+    "along the targets, all pairs": (weights(lambda f, e, adj: e.softmax(0)), True),
+    "divided last": (variant("Late", forward=divided_last), True),
+    "entropy": (mixing(lambda self, a, wh: (a * a.log()) @ wh), False),
+    "an assertion": (mixing(asserting), True),
+    "a hook on the weights": (mixing(hooked), None),
+    "NumPy reads the weights": (mixing(lambda self, a, wh: a @ wh * a.detach().numpy().max()), False),
     "degrees": (mixing(lambda self, a, wh: a @ wh / (1 + (a > 0).sum(1, keepdim=True))), True),
 }
 
@@ -176,10 +226,10 @@ TRAPS = {
 def test_a_trap_gives_the_authors_result(name):
     make, is_fused = TRAPS[name]
     plain, fast = pair(make)
-    assert_same(plain, fast, features(), graph(), fused=is_fused)
+    assert_same(plain, fast, features(), graph(), fused=is_fused, equal_nan=name == "entropy")
     if make is not wrong_sparse:  # it asserts that no row is empty
         x, adj = features(), graph(empty=True)
-        assert_close(results(fast, x, adj), results(plain, x, adj), equal_nan=True)
+        assert_same(plain, fast, x, adj, fused=None, equal_nan=True)
     if is_fused is False:
         assert ".py:" in fastgat.fusion_report(fast)[0].reason
 
@@ -195,17 +245,11 @@ class Keeping(Flat):
         return self.mix(self.attention, wh)
 
 
-@pytest.mark.parametrize("nodes", [NODES, 300], ids=["copied", "packed"])
-def test_stored_attention_is_computed_when_read_from_the_values_of_its_call(nodes):
-    (plain, fast), x, adj = pair(Keeping), features(nodes=nodes), graph(nodes=nodes)
-    plain(x, adj), fast(x, adj).sum().backward(retain_graph=True)
-    assert fast.attention.shape == (nodes, nodes) and fast.attention.node.value is None
-    expected = torch.autograd.grad(plain.attention.square().sum(), plain.a)
-    adj.zero_(), fast.scale.data.fill_(7)
-    with torch.inference_mode():
-        assert_close(fast.attention.sum(), plain.attention.sum())
-    assert_close(fast.attention, plain.attention)
-    assert_close(torch.autograd.grad(fast.attention.square().sum(), fast.a), expected)
+def test_stored_attention_is_a_plain_tensor_that_dlpack_reads():
+    (plain, fast), x, adj = pair(Keeping), features(), graph()
+    assert_same(plain, fast, x, adj)
+    assert type(fast.attention) is torch.Tensor
+    assert_close(torch.from_dlpack(fast.attention.detach()), plain.attention)
 
 
 def test_a_layer_with_stored_attention_can_be_copied_and_saved():
@@ -281,3 +325,70 @@ def test_scores_of_one_module_and_the_sum_of_another_are_fused_at_every_call():
     models = pair(Whole)
     for _ in range(2):
         assert_same(*models, features(), graph())
+    assert [(row.name, row.fused_calls) for row in fastgat.fusion_report(models[1])][-1] == ("sum", 2)
+
+
+def test_a_gaussian_basis_in_the_parent_does_not_stop_its_child():
+    class Geometric(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer, self.mix = Flat(), nn.Linear(3, 5)
+
+        def forward(self, h, adj):
+            distances = torch.cdist(h, h).detach()[..., None]
+            basis = (-((distances - torch.arange(3)) ** 2)).exp()
+            return self.layer(h + self.mix(basis.mean(1)), adj)
+
+    models = pair(Geometric, strict=True)
+    assert_same(*models, features(), graph())
+    assert fastgat.fusion_report(models[1]) == [("layer", 1, 0, "")]
+
+
+def test_weights_that_are_sliced_for_each_head_are_fused():
+    def forward(self, h, adj):
+        z = h @ self.w
+        e = F.leaky_relu(z @ self.left + (z @ self.right).mT, 0.2)
+        attention = self.drop(filled(e, adj).softmax(-1))
+        return torch.cat([attention[k] @ z[k] for k in range(3)], 1)
+
+    plain, fast = pair(variant("Sliced", layers.Heads, forward=forward), strict=True)
+    assert_same(plain, fast, features(), graph())
+    assert largest_saved(fast.train(), features(nodes=200), graph(nodes=200, density=0.02)) < 200 * 200 / 4
+
+
+def test_a_result_keeps_the_strides_on_which_a_later_view_relies():
+    mix = mixing(lambda self, a, wh: torch.einsum("ts,sc->ct", a, wh).view(-1))
+    assert_same(*pair(mix), features(), graph())
+
+
+def test_an_input_may_be_edited_between_forward_and_backward():
+    class Summing(nn.Module):
+        def forward(self, x, edges):
+            return torch.zeros_like(x).index_add(0, edges[1], x[edges[0]])
+
+    leaf, edges, grads = features(), torch.randint(NODES, (2, 200)), []
+    for layer in (models := pair(Summing)):
+        x = leaf * 2
+        x += layer(x, edges)
+        grads.append(torch.autograd.grad(x.square().sum(), leaf))
+    assert_close(*grads)
+    assert fused_calls(models[1]) == 1
+
+
+@pytest.mark.parametrize("first", [-3, NODES], ids=["negative", "out of range"])
+def test_an_unusual_index_does_what_it_does_in_the_original(first):
+    class Counting(nn.Module):
+        calls = 0
+
+        def forward(self, x, edges):
+            self.calls += 1
+            return torch.zeros_like(x).index_add(0, edges[1], x[edges[0]])
+
+    (plain, fast), edges = pair(Counting), torch.randint(NODES, (2, 200))
+    edges[0, 0] = first
+    if first < 0:
+        assert_same(plain, fast, features(), edges, fused=0)
+    else:
+        with pytest.raises(IndexError, match="out of bounds"):
+            fast(features(), edges)
+    assert fast.calls == 1
