@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from types import FunctionType
 from typing import Any
 
+import sympy
 import torch
 import torch._dynamo
 from torch import Tensor, fx
@@ -35,6 +36,7 @@ _SETTINGS = {
     "automatic_dynamic_local_pgo": False,
 }
 _OUR_SUMS = ("attention", "aggregate", "layer")
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _entries = itertools.count()
 
 
@@ -71,9 +73,8 @@ class Capture:
 
         def compiler(graph: fx.GraphModule, inputs: Any) -> Callable[..., Any]:
             graphs.append(backend(graph))
-            return lambda *inputs: graphs[0](*inputs) if is_ready else _stop()
+            return _stop
 
-        is_ready = False
         sources = ",".join(rf".*\W{re.escape(name)}('\])?$" for name in free_ints)
         with contextlib.ExitStack() as stack:
             known = {key: value for key, value in _SETTINGS.items() if hasattr(torch._dynamo.config, key)}
@@ -91,18 +92,16 @@ class Capture:
             entry = FunctionType(self._code, self._globals)
             torch.compile(entry, backend=compiler, fullgraph=True, dynamic=True)(**call)
         (found,) = _debug_get_cache_entry_list(self._code)
-        self.run, is_ready = FunctionType(found.code, self._globals), True
+        # Dynamo wraps the graph to turn itself off, but it will not be on.
+        self._globals.update({key: graphs[0] for key in self._globals if key.startswith("__compiled_fn")})
+        self.run = FunctionType(found.code, self._globals)
 
     def fits(self, call: dict[str, Any]) -> bool:
         entries = _debug_get_cache_entry_list(self._code)  # `torch.compiler.reset` empties it
         return bool(entries) and entries[0].guard_manager.check(call)
 
-    @property
-    def is_dead(self) -> bool:
-        return not _debug_get_cache_entry_list(self._code)
 
-
-def _stop() -> Any:
+def _stop(*inputs: Any) -> Any:
     raise _Captured
 
 
@@ -240,6 +239,23 @@ def all_arguments(op: Any, args: Any, kwargs: dict[str, Any]) -> tuple[list[Any]
         v for v, slot in zip(given, schema, strict=True) if slot.alias_info and slot.alias_info.is_write
     ]
     return given, [leaf for leaf in pytree.tree_leaves(written) if torch.is_tensor(leaf)]
+
+
+def decomposed(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """The result by the simpler operators that autograd would see, or NotImplemented."""
+    is_composite = op.namespace == "aten" and torch._C._dispatch_has_kernel_for_dispatch_key(
+        op.name(), _COMPOSITE
+    )
+    return op.decompose(*args, **kwargs) if is_composite else NotImplemented
+
+
+def fix_floats(graph: fx.Graph, is_fixed: Callable[[float], bool]) -> None:
+    """Makes constants of those float inputs whose present value `is_fixed` accepts."""
+    for node in graph.nodes:
+        number = example_of(node)
+        if node.target == "item" and isinstance(number, torch.SymFloat) and number.node.has_hint():
+            if is_fixed(value := number.node.hint) and number == value:
+                number.node.shape_env.replacements[number.node.expr] = sympy.Float(value)
 
 
 def keywords_of(op: Any) -> list[str]:

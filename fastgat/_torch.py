@@ -19,6 +19,8 @@ _ORDINARY = (Tensor, torch.nn.Parameter)
 _BEFORE_2_8, _BEFORE_2_10 = torch.__version__ < "2.8", torch.__version__ < "2.10"
 _is_compiling = torch.compiler.is_compiling
 _is_functorch_wrapper = torch._C._functorch.is_functorch_wrapped_tensor
+_function_modes, _dispatch_modes = torch._C._len_torch_function_stack, torch._C._len_torch_dispatch_stack
+_is_jit_tracing = torch._C._is_tracing
 _top_saved_tensor_hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
 
 # The file of torch's compiled module, which depends on all of its libraries.
@@ -49,6 +51,13 @@ def top_function_mode() -> object:
     return torch._C._get_function_stack_at(depth - 1) if depth else None
 
 
+def is_plain_call() -> bool:
+    """Whether no tracer, mode or compiler is at work, in less time than asking for each."""
+    return not (
+        _function_modes() or _dispatch_modes() or _is_jit_tracing() or _symbolic_trace._is_fx_tracing_flag
+    )
+
+
 def never_compiled(function: _Function) -> _Function:
     """`torch.compiler.disable`, which would double the time of importing torch and us."""
     return torch._disable_dynamo(function)  # type: ignore[call-overload]
@@ -58,6 +67,11 @@ def constant_when_compiled(function: _Function) -> _Function:
     """`torch.compiler.assume_constant_result`, which would likewise import the compiler."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
+
+
+def may_compile_frames() -> bool:
+    """Whether Dynamo would be shown a function that is called now, as it is after a graph break."""
+    return torch._C._dynamo.eval_frame.get_eval_frame_callback() is not None
 
 
 def is_traced(*tensors: Tensor | None) -> bool:

@@ -57,13 +57,15 @@ class Bounds:
         run, executor = self.run, self.executor
         if (value := number(term)) is not None:
             return abs(value) if math.isfinite(value) else 0.0  # no kernel gets an infinite constant
+        if isinstance(term, Constant):
+            return run(abs, run.sizes[term.value])
         if term.dtype == torch.bool:
             return 1.0
         if isinstance(term, Noise):
             return 1 / max(1 - term.rate, 1e-9)
         if isinstance(term, Input) and is_far:
             return run(largest, executor.whole(term).var)
-        if executor.pairs.side(term) == "ij" and not isinstance(term, (Input, Constant)):
+        if executor.pairs.side(term) == "ij" and not isinstance(term, Input):
             try:
                 return self._from_operands(term, is_far)
             except Unfusable:

@@ -18,15 +18,27 @@ from fastgat.program.ir import Input, Label, Term, Unfusable, name_of, number
 from fastgat.program.masks import ADDITIVE_GAP
 from fastgat.program.script import Array, Var, atoms
 
+# Computing terms on a mask's edges pays while it has at most one edge in this many pairs.
+_SPARSE = 6
+_TESTS = ("ne", "gt", "not le")
 # A mask is tested on about a 64th of its rows at a time, within these numbers of elements.
 _LEAST_AT_ONCE, _MOST_AT_ONCE = 1 << 18, 1 << 21
 # For the edges of each mask that the graph cache holds, the indices that have been asked for.
 _indices: "weakref.WeakKeyDictionary[Structure, dict[Any, Tensor]]" = weakref.WeakKeyDictionary()
 
 
-def listed_graph(edge_index: Tensor, num_src: int, num_dst: int) -> Graph:
+def listed_graph(src: Tensor, dst: Tensor, num_src: int, num_dst: int) -> Graph:
+    """It stays in the graph cache for as long as the memory of `src` exists."""
+    count = len(src)
+    are_rows = dst.data_ptr() - src.data_ptr() == src.nbytes and src.is_contiguous() and dst.is_contiguous()
+    if (
+        are_rows and src.dtype == dst.dtype and src.untyped_storage() is dst.untyped_storage()
+    ):  # of one tensor, which needs no copy
+        edge_index = src.as_strided((2, count), (count, 1))
+    else:
+        edge_index = torch.stack([src, dst])
     try:
-        return edge_graph(edge_index, (num_src, num_dst), self_loops=False, cached=True)
+        return edge_graph(edge_index, (num_src, num_dst), self_loops=False, cached=True, source=src)
     except IndexError:
         raise Unfusable("an index is negative or out of range") from None
 
@@ -67,20 +79,46 @@ class Rows(Reference):
         return Array(self.run(Tensor.narrow, array.var, axis, Var("start"), Var("count")), array.axes)
 
 
-def packed_directly(condition: Term, order: Sequence[Label]) -> tuple[Input, bool] | None:
-    """For `input != 0` and `input > 0`, which need no tensor of flags: that input, and whether it is the second."""
-    name, args = name_of(condition), condition.operands
-    is_positive = name == "gt"
-    if name == "not" and name_of(args[0]) == "le" and not args[0].operands[0].dtype.is_floating_point:
-        name, args, is_positive = "gt", args[0].operands, True
-    leaf = args[0] if name in ("ne", "gt") and number(args[1]) == 0 else condition
-    if isinstance(leaf, Input) and [item for group in leaf.axes for item in group] == list(order):
-        return leaf, is_positive
+def packed_directly(condition: Term, order: Sequence[Label]) -> tuple[Input, str, bool] | None:
+    """For an input that is compared with 0, which needs no tensor of flags: that input, the comparison, and
+    whether its last two axes are the other way round than in `order`.
+    """
+    test = condition.operands[0] if name_of(condition) == "not" else condition
+    name = "not " * (test is not condition) + str(name_of(test))
+    leaf, name = (
+        (test.operands[0], name) if name in _TESTS and number(test.operands[1]) == 0 else (condition, "ne")
+    )
+    own = [item for group in leaf.axes for item in group] if isinstance(leaf, Input) else None
+    if own == list(order) or (len(order) == 2 and own == list(order[::-1])):
+        return leaf, name, own != list(order)  # type: ignore[return-value]
     return None
 
 
-def pack_input(tensor: Tensor, shape: Sequence[int], is_positive: bool) -> Tensor:
-    return pack(tensor.detach().reshape(shape), is_positive)
+def pack_input(tensor: Tensor, shape: Sequence[int], test: str, is_transposed: bool) -> Tensor:
+    tensor = tensor.detach().reshape(shape[:-3:-1] if is_transposed else shape)
+    if test == "not le" and not tensor.amin() >= 0:  # NaN is an edge, and a negative entry is none
+        tensor = ~(tensor <= 0)
+    bits = pack(tensor, test == "gt")
+    if not is_transposed:
+        return bits
+    mask = Mask.from_bits(bits, shape[-2])
+    if not is_sparse(mask):
+        return pack(tensor.t(), test == "gt").view(*shape[:-1], -1)
+    known = _indices.setdefault(structure := mask.structure(), {})
+    if "transposed" not in known:
+        with torch.inference_mode(False):
+            (rows, columns), blank = (
+                structure.edge_index().long(),
+                bits.new_zeros((shape[-2], (shape[-1] + 31) // 32)),
+            )
+            known["transposed"] = blank.index_put_(
+                (rows, columns >> 5), (1 << (columns & 31)).int(), accumulate=True
+            )
+    return known["transposed"].view(*shape[:-1], -1)
+
+
+def is_sparse(mask: Mask) -> bool:
+    return _SPARSE * mask.num_edges <= mask.batch_shape.numel() * mask.num_dst * mask.num_src
 
 
 def pack_rows(

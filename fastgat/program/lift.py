@@ -177,7 +177,7 @@ class Reading:
         }[name]()
         if (
             not isinstance(start, int)
-            or is_symbolic(size)
+            or (is_symbolic(size) and (start < 0 or any(is_symbolic(label.size) for label in own)))
             or len(own) > 1
             or not self.pairs.own.isdisjoint(own)
         ):

@@ -4,10 +4,14 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
+
 from fastgat.backends.scores import ADDITIVE, DOT, GATV2, Score
-from fastgat.program.ir import Label, Map, Pairs, Softmax, Sum, Term, Total, holds, number
+from fastgat.program.ir import Constant, Label, Map, Pairs, Softmax, Sum, Term, Total, holds
 from fastgat.program.simplify import Summands, added, factors, multiplied, summands
 from fastgat.program.sizes import estimate, size_of
+
+ONE = Constant(1.0, torch.float32)
 
 
 @dataclass
@@ -21,8 +25,8 @@ class Operands:
     edge: Term | None = None
     bias: Summands = field(default_factory=list)
     channels: tuple[Label, ...] = ()
-    slopes: tuple[float, Any] = (1.0, 1.0)  # the second may be a `Constant` that differs from call to call
-    scale: float = 1.0
+    slope: Any = 1.0  # a number, or a `Constant` that differs from call to call
+    scale: Term = ONE  # made of constants alone
 
 
 @dataclass
@@ -59,17 +63,22 @@ class Matcher:
         if not isinstance(term, Map) or term.name not in ("leaky_relu", "relu"):
             return None
         operands = self._by_side(summands(term.args[0]))
-        operands.slopes = 1.0, 0.0 if term.name == "relu" else term.args[1]
+        operands.slope = 0.0 if term.name == "relu" else term.args[1]
         return operands if operands.src is not None or operands.dst is not None else None
 
     def _match(self, c: float, term: Term) -> Operands | None:
         if self.side(term) != "edge" or holds(term, Total, Softmax):
             return None
-        if found := self._rectified(term):
-            slope = number(found.slopes[1])
-            found.slopes = found.slopes if slope is None else (c, c * slope)
-            return found if slope is not None or c == 1 else None
         (top, bottom), channels = factors(term), ()
+        above, below = ([part for part in parts if isinstance(part, Constant)] for parts in (top, bottom))
+        scale = multiplied([Constant(c, term.dtype), *above], below)
+        top, bottom = (
+            [part for part in top if part not in above],
+            [part for part in bottom if part not in below],
+        )
+        if len(top) == 1 and not bottom and (found := self._rectified(top[0])):
+            found.scale = scale
+            return found
         sums = [part for part in top if isinstance(part, Sum) and self.side(part) == "edge"]
         if len(sums) == 1:
             top.remove(sums[0])
@@ -83,10 +92,14 @@ class Matcher:
         paired = [part for part in top + bottom if self.side(part) == "edge"]
         if not paired:
             src, dst = joined("src"), joined("dst", "")
-            return Operands(DOT, src, dst, channels=channels, scale=c) if src and dst else None
+            return Operands(DOT, src, dst, channels=channels, scale=scale) if src and dst else None
         found = self._rectified(paired[0]) if len(paired) == 1 and paired[0] in top else None
         att = joined("")
         if found is None or att is None or joined("src", "dst") or not att.labels.isdisjoint(self.batch):
             return None
-        found.score, found.att, found.channels = GATV2, added([(c, att)]), channels
+        found.score, found.att, found.channels = (
+            GATV2,
+            att if scale == ONE else multiplied([att, scale]),
+            channels,
+        )
         return found if found.src is not None and found.dst is not None else None

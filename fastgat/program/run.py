@@ -1,49 +1,42 @@
-"""A program, ready to be called. Each call finds its graph, and takes the route that suits it."""
+"""A program, ready to be called. `masked.py` has the kind that is written on all pairs."""
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fastgat.backends.reference.program import Edges, Reference
-from fastgat.graph.graph import mask_graph
-from fastgat.graph.mask import Mask
-from fastgat.program import edges, ir
+from fastgat.ops import tally
+from fastgat.program import edges
 from fastgat.program.bounds import Bounds
 from fastgat.program.ir import (
     Axes,
     Constant,
     Input,
     Label,
-    Noise,
     Pairs,
     Softmax,
     Term,
-    Total,
     Unfusable,
     flat,
-    holds,
-    name_of,
-    rewritten,
     walk,
 )
-from fastgat.program.masks import Check, Masking, masking_of
-from fastgat.program.script import Array, Script, Var, atoms
-from fastgat.program.simplify import added, factors, multiplied, summands
+from fastgat.program.masks import Check
+from fastgat.program.script import Array, Script, Var
 from fastgat.program.sizes import is_symbolic
-from fastgat.program.tuned import NEEDS_SPARSE, Tuned
+from fastgat.program.tuned import Tuned
 
-# Computing terms on a mask's edges pays while it has at most one edge in this many pairs.
-_SPARSE = 6
+WIDE = "a score is computed through a tensor for each edge and channel"
 
 
 class Program:
     """Computes `term` with an axis for each group of `axes`, from `sources` and then `symbols`.
 
-    A call raises `Unfusable` if its values rule the program out. It has then had no effect.
+    A call raises `Unfusable` if its values rule the program out. It has then had no effect. One that runs
+    but makes a tensor for each edge and channel notes that in the tally, with the program as the part.
     """
 
     def __init__(self, term: Term, axes: Axes, pairs: Pairs, device: torch.device) -> None:
@@ -53,35 +46,26 @@ class Program:
         self.sources = list(dict.fromkeys(part.source for part in inputs))
         labels = {pairs.i, pairs.j, *pairs.indices, *flat(axes)}.union(*[part.labels for part in parts])
         numbers = [label.size for label in labels] + [p.value for p in parts if isinstance(p, Constant)]
+        numbers += [item.size for part in inputs for item in flat(part.axes)]  # type: ignore[arg-type]
         self.symbols = list(dict.fromkeys(filter(is_symbolic, numbers)))
+        self._variables = [Var(f"x{k}") for k in range(len(self.sources) + len(self.symbols))]
         floats = [part.dtype for part in (term, *inputs) if part.dtype.is_floating_point]
         self.dtype = functools.reduce(torch.promote_types, floats, torch.float32)
-        # The term that has a row for each edge and channel, if any.
-        self.wide: Term | None = None
 
     def __call__(self, *inputs: Any) -> Tensor:
         raise NotImplementedError
 
     def _executor(self, kind: type[Reference], *parameters: str) -> Any:
-        names = [f"x{k}" for k in range(len(self.sources) + len(self.symbols))]
-        script, variables = Script(*parameters, *names), [Var(name) for name in names]
+        """With a new script, which takes these parameters and then the program's inputs."""
+        variables = self._variables
+        script = Script(*parameters, *[variable.name for variable in variables])
         script.sizes.update(zip(self.symbols, variables[len(self.sources) :], strict=True))
-        executor = kind(
-            script, self.pairs, dict(zip(self.sources, variables, strict=False)), self.dtype, self.device
-        )
-        executor.given = variables  # type: ignore[attr-defined]
-        return executor
+        inputs = dict(zip(self.sources, variables, strict=False))
+        return kind(script, self.pairs, inputs, self.dtype, self.device)
 
     def _finished(self, executor: Tuned, array: Array) -> Callable[..., Tensor]:
-        if executor.widest is not None:
-            softmaxes = [part for part in walk(self.term) if isinstance(part, (Softmax, Total))]
-            lanes = self.pairs.lanes(softmaxes[0].arg if softmaxes else self.term)
-            if isinstance(softmaxes[0] if softmaxes else None, Total) and softmaxes[0] is self.term:
-                lanes = frozenset().union(
-                    *[self.pairs.lanes(t) for t in factors(softmaxes[0].arg)[0] if self.pairs.side(t) == "ij"]
-                )
-            if not set(executor.widest[1]) <= lanes:
-                self.wide = executor.widest[0]
+        if executor.is_wide:
+            executor.run(tally.note, WIDE, self)
         return executor.run.compiled(executor.run.arranged(array, *self.axes))
 
 
@@ -100,235 +84,14 @@ class OnList(Program):
             return run.arranged(executor.value(pairs.indices[labels[0]]), [edge])
 
         executor.edges, executor.rows = Edges(edge, frozenset(pairs.indices), index), pairs.i
-        both = self._edge_index(executor) or run(torch.stack, [index((pairs.j,)), index((pairs.i,))])
-        executor.graph = run(edges.listed_graph, both, run.size([pairs.j]), run.size([pairs.i]))
+        ends = [index((pairs.j,)), index((pairs.i,)), run.size([pairs.j]), run.size([pairs.i])]
+        executor.graph = run(edges.listed_graph, *ends)
         bounds = Bounds(executor)
         for part in walk(term):
             if isinstance(part, Softmax):  # the kernels give zeros where all of a node's scores are -inf
                 bounds.require(Check(part.arg, (), math.inf, "a score is NaN or infinite"))
-        self._run = self._finished(
-            executor, executor.on_edges(executor.value(term)) if edge in flat(axes) else executor.value(term)
-        )
-
-    def _edge_index(self, executor: Tuned) -> Any:
-        """The author's own tensor [2, E], if the two ends are its rows. The graph cache knows it."""
-        ends = [self.pairs.indices[end] for end in (self.pairs.j, self.pairs.i)]
-        source = getattr(ends[0], "source", None)
-        rows = [Input(source, ((ir.Pick(2, k, None),), (self.pairs.edge,)), ends[0].dtype) for k in range(2)]  # type: ignore[arg-type]
-        return executor.inputs[source] if ends == rows else None
+        array = executor.value(term)
+        self._run = self._finished(executor, executor.on_edges(array) if edge in flat(axes) else array)
 
     def __call__(self, *inputs: Any) -> Tensor:
         return self._run(*inputs)
-
-
-class OnPairs(Program):
-    """A program over all pairs, or over those that a mask leaves. `core` is its sum, or all of it."""
-
-    def __init__(self, term: Term, axes: Axes, pairs: Pairs, device: torch.device) -> None:
-        super().__init__(term, axes, pairs, device)
-        self.core = _core(term, pairs)
-        self.masking: Masking = masking_of(self.core, pairs)
-        self.rows, self.columns = self.masking.rows, pairs.other(self.masking.rows)
-        in_masks = frozenset().union(*[pairs.lanes(condition) for condition in self.masking.conditions])
-        self.batch = Tuned.ordered(in_masks, self.masking.conditions)
-        self._find_mask = self._mask_script(edges.near_peak, self.masking.conditions)
-        self._routes: dict[tuple[Any, ...], Callable[..., Tensor] | Unfusable] = {}
-        self._additive = [own for own in self.masking.conditions if name_of(own) == "additive"]
-        self._has_bias = (
-            self._mask_script(edges.is_zero_near_peak, self._additive) if self._additive else None
-        )
-        has_mask = len(self.masking.conditions) > len(self._additive)
-        self._is_plain = isinstance(self.core, Total) and not self.batch
-        routes = [
-            self._route(is_listed, is_listed or has_mask, False, False)
-            for is_listed in (False, True)[: 1 + bool(self.masking.conditions)]
-        ]
-        if all(isinstance(route, Unfusable) for route in routes):
-            raise routes[-1]  # type: ignore[misc]
-
-    def __call__(self, *inputs: Any) -> Tensor:
-        mask, extra = self._find_mask(*inputs), None
-        if mask is not None and mask.has_empty_rows:
-            extra = self._on_empty_rows(mask, inputs)
-        is_listed = mask is not None and _is_sparse(mask)
-        is_pure = not is_listed and self._has_bias is not None and self._has_bias(*inputs) is None
-        route = self._route(is_listed, mask is not None, is_pure, extra is not None)
-        if isinstance(route, Unfusable):
-            raise Unfusable(route.reason, route.source)
-        return route(mask, extra, *inputs)
-
-    def _mask_script(
-        self, additive: Callable[..., Any], conditions: Sequence[Term]
-    ) -> Callable[..., Mask | None]:
-        executor: Reference = self._executor(Reference)
-        run, parts, order = executor.run, [], (*self.batch, self.rows, self.columns)
-        for condition in conditions:
-            own = [k for k in order if k in condition.labels or k is self.columns]
-            shape = [run.size([label]) if label in own else 1 for label in order]
-            if found := edges.packed_directly(condition, own):
-                parts.append(run(edges.pack_input, executor.inputs[found[0].source], shape, found[1]))
-                continue
-            rows: edges.Rows = self._executor(edges.Rows, "start", "count")
-            rows.rows, rows.run.sizes[self.rows] = self.rows, Var("count")
-            is_additive = name_of(condition) == "additive"
-            array = rows.value(condition.operands[0] if is_additive else condition)
-            flags = rows.run.arranged(array, *[[label] if label in own else [] for label in order])
-            test = rows.run.compiled(rows.run(additive, flags) if is_additive else flags)
-            leaves = [part for part in walk(condition) if isinstance(part, Input)]
-            owner = executor.inputs[
-                max(leaves, key=lambda leaf: (not leaf.source.is_learned, len(leaf.labels))).source
-            ]
-            parts.append(run(edges.pack_rows, test, shape, owner, *executor.given))  # type: ignore[attr-defined]
-        return run.compiled(run(edges.combined, parts, [run.size([label]) for label in order]))
-
-    def _on(self, is_listed: bool, has_mask: bool) -> Tuned:
-        executor: Tuned = self._executor(Tuned, "mask", "extra")
-        run, executor.rows, executor.batch = executor.run, self.rows, self.batch if has_mask else ()
-        if has_mask:
-            executor.graph = run(edges.edges_of if is_listed else mask_graph, Var("mask"))
-        if is_listed:
-            order, edge = (*self.batch, self.rows, self.columns), Label(0)
-            run.sizes[edge] = run(getattr, executor.graph, "num_edges")
-            sizes = [run.size([label]) for label in order]
-            index = functools.cache(
-                lambda own: run(edges.index_of, executor.graph, sizes, [*map(order.index, own)])
-            )
-            executor.edges = Edges(edge, frozenset(order), index, self.batch)
-        return executor
-
-    def _cached(self, key: tuple[Any, ...], build: Callable[[], Callable[..., Tensor]]) -> Any:
-        if key not in self._routes:
-            try:
-                self._routes[key] = build()
-            except Unfusable as refusal:
-                self._routes[key] = refusal.with_traceback(None)
-        return self._routes[key]
-
-    def _route(self, is_listed: bool, has_mask: bool, is_pure: bool, has_extra: bool) -> Any:
-        def build() -> Callable[..., Tensor]:
-            executor, core = self._on(is_listed, has_mask), self.masking.term
-            if is_pure:
-                core = rewritten(core, self._without_additive)
-            bounds = Bounds(executor)
-            for check in dict.fromkeys(self.masking.checks):
-                bounds.require(check)
-            array = self._whole(executor, executor.value(core))
-            if has_extra:
-                extra = Array(Var("extra"), atoms(self._core_order))
-                tensors, axes = executor.run.aligned([array, extra])
-                array = Array(executor.run(torch.add, *tensors), axes)
-            executor.known, executor.edges = {self.core: array}, None
-            return self._finished(executor, Reference.value(executor, self.term))
-
-        key = is_listed, has_mask, is_pure, has_extra
-        return self._routes.get(key) or self._cached(key, build)
-
-    def _without_additive(self, term: Term) -> Term:
-        if not isinstance(term, Softmax):
-            return term
-        mask = summands(self._additive[0].operands[0])
-        return term.with_operands([added([part for part in summands(term.arg) if part not in mask])])
-
-    @functools.cached_property
-    def _core_order(self) -> tuple[Label, ...]:
-        labels = self.core.labels | set(self.batch)
-        return tuple(label for label in dict.fromkeys([*flat(self.axes), *labels]) if label in labels)
-
-    def _whole(self, executor: Tuned, array: Array) -> Array:
-        """Weights on listed edges, written into zeros for all pairs in the order in which they are wanted."""
-        listed, run = executor.edges, executor.run
-        if listed is None or listed.label not in array.order:
-            return array
-        order = self._core_order
-        lanes = [label for label in order if label not in listed.indexed]
-        places = [k for k, label in enumerate(order) if label in listed.indexed]
-        weights = run.arranged(array, [listed.label], *atoms(lanes))
-        indices = [listed.index((order[k],)) for k in places]
-        return Array(run(_scattered, weights, [run.size([k]) for k in order], places, indices), atoms(order))
-
-    def _on_empty_rows(self, mask: Mask, inputs: Sequence[Any]) -> Tensor | None:
-        """What the rows without edges add to the core. Under a finite fill, they attend to every node."""
-        term = self.masking.on_empty_rows
-        if term is None:
-            raise Unfusable("a node has no edges, and its weights depend on how the fill is rounded")
-        if ir.number(term) == 0:
-            return None
-        route = self._cached(("same for all",), lambda: self._same_for_all(term))
-        if isinstance(route, Unfusable):
-            mask = mask.empty_rows_filled()
-            is_listed = _is_sparse(mask)
-
-            def build() -> Callable[..., Tensor]:
-                executor = self._on(is_listed, True)
-                array = self._whole(executor, executor.value(term))
-                return executor.run.compiled(executor.run.arranged(array, *atoms(self._core_order)))
-
-            route = self._cached(("empty rows", is_listed), build)
-        if isinstance(route, Unfusable):
-            raise Unfusable(f"some nodes have no edges, and {route.reason}", route.source)
-        return route(mask, None, *inputs)
-
-    def _same_for_all(self, term: Term) -> Callable[..., Tensor]:
-        """For a result that is the same in every empty row: NaN, equal weights, or the mean of the values."""
-        executor: Reference = self._executor(Reference, "mask", "extra")
-        run, share = executor.run, multiplied([], [Constant(self.columns.size, self.dtype)])
-        term = rewritten(term, lambda own: share if isinstance(own, Softmax) and not own.arg.labels else own)
-        inner = term.arg if isinstance(term, Total) else term
-        is_by_row = not isinstance(self.core, Total) or self.core.keep is self.rows
-        if not is_by_row or self.rows in inner.labels or holds(inner, Total, Noise):
-            raise Unfusable(NEEDS_SPARSE)
-        is_empty = Array(run(_empty_rows, Var("mask")), ((*self.batch, self.rows),))
-        tensors, axes = run.aligned([is_empty, executor.value(term)])
-        return run.compiled(
-            run.arranged(Array(run(torch.where, *tensors, 0), axes), *atoms(self._core_order))
-        )
-
-
-def _core(term: Term, pairs: Pairs) -> Term:
-    if pairs.side(term) == "ij":
-        return term
-
-    def outermost(own: Term) -> list[Term]:
-        return (
-            [own] if isinstance(own, Total) else [found for part in own.operands for found in outermost(part)]
-        )
-
-    if len(totals := list(dict.fromkeys(outermost(term)))) != 1:
-        raise Unfusable("the result is not one weighted sum")
-    return totals[0]
-
-
-def _is_sparse(mask: Mask) -> bool:
-    return _SPARSE * mask.num_edges <= mask.batch_shape.numel() * mask.num_dst * mask.num_src
-
-
-def _empty_rows(mask: Mask) -> Tensor:
-    return ~mask.bits.any(-1).flatten()
-
-
-def _scattered(
-    weights: Tensor, shape: Sequence[int], places: Sequence[int], indices: Sequence[Tensor]
-) -> Tensor:
-    """Zeros, with `weights` [E, lanes] at the `indices` of the axes `places`."""
-    strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
-    offsets = sum(index * strides[axis] for axis, index in zip(places, indices, strict=True))
-    for axis in sorted(set(range(len(shape))) - set(places)):
-        offsets = offsets[..., None] + torch.arange(shape[axis], device=weights.device) * strides[axis]  # type: ignore[index]
-    return _Scattered.apply(weights, offsets, tuple(shape))
-
-
-class _Scattered(torch.autograd.Function):
-    """`put` into zeros. Torch's own would copy the gradient of all pairs, and its result would be a view."""
-
-    @staticmethod
-    def forward(ctx: Any, weights: Tensor, offsets: Tensor, shape: tuple[int, ...]) -> Tensor:
-        ctx.offsets = offsets
-        return weights.new_zeros(shape).put_(offsets, weights)
-
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> Any:
-        return upstream.take(ctx.offsets), None, None
-
-
-def program_of(term: Term, axes: Axes, pairs: Pairs, device: torch.device) -> Program:
-    return (OnPairs if pairs.edge is None else OnList)(term, axes, pairs, device)

@@ -195,6 +195,9 @@ class Trace(TorchDispatchMode):
         return example
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with self:  # in inference mode, operators such as `matmul` arrive whole
+            if (out := _dynamo.decomposed(func, args, kwargs or {})) is not NotImplemented:
+                return out
         out = func(*args, **(kwargs or {}))
         if not any(map(torch.is_tensor, results := pytree.tree_leaves(out))) and func.namespace != "aten":
             return out

@@ -1,6 +1,7 @@
 """The executor that gives the parts of a program that the tuned operators can compute to those operators."""
 
 import functools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from fastgat.backends.interface import Inputs
 from fastgat.backends.reference.program import Reference
-from fastgat.backends.scores import DOT, GATV2, Score
+from fastgat.backends.scores import ADDITIVE, DOT, GATV2, Score
 from fastgat.graph import Graph
 from fastgat.graph.graph import mask_graph
 from fastgat.ops import aggregate
@@ -35,7 +36,7 @@ class Tuned(Reference):
     graph: Any = None  # the variable of a `Graph` whose targets are the end `rows`
     rows: Label
     batch: tuple[Label, ...] = ()  # the labels in which the graph differs
-    widest: tuple[Term, tuple[Label, ...]] | None = None  # of the terms that were computed on the edges
+    is_wide = False  # whether it has made a tensor for each edge and channel
 
     @property
     def _matcher(self) -> Matcher:
@@ -59,11 +60,7 @@ class Tuned(Reference):
             return super().value(term)
         if self.edges is None and not holds(term, Softmax) and not self._is_given(term):
             raise Unfusable(NEEDS_SPARSE, term)
-        array = super().value(term)
-        own = tuple(k for k in array.order if k in self.pairs.lanes(term) and k not in self.batch)
-        if not isinstance(term, Input) and (self.widest is None or len(own) > len(self.widest[1])):
-            self.widest = term, own
-        return array
+        return super().value(term)
 
     def _is_given(self, term: Term) -> bool:
         """Whether it is computed from tensors over all pairs, and from no floats of single nodes."""
@@ -79,6 +76,9 @@ class Tuned(Reference):
             side: [t for t in top if self._matcher.side(t) == side] for side in ("src", "dst", "", "edge")
         }
         if self.edges is None or bottom or by_side["edge"] or not (by_side["src"] and by_side["dst"]):
+            self.is_wide |= (
+                self.edges is not None and self.pairs.side(term) == "ij" and not self._is_given(term)
+            )
             return super()._sum(term)
         lanes = self.ordered(self.pairs.lanes(term) - set(self.batch), top)
         ends = (by_side["dst"] + by_side[""], self.rows), (by_side["src"], self.pairs.other(self.rows))
@@ -187,11 +187,15 @@ class Tuned(Reference):
             on_pairs(weight, heads),
         ]
         graph = run(_with_axis, self.graph) if len(lead) == 2 else self.graph
-        above, below = operands.slopes
-        slopes = above, self._number(below) if isinstance(below, ir.Constant) else float(below)
-        options = operands.score, slopes, operands.scale, rate, graph
+        scale, slope = self._numeric(operands.scale), self._numeric(operands.slope)
+        if operands.score is ADDITIVE:  # it has no scale, but a slope on each side
+            options = ADDITIVE, (scale, run(operator.mul, scale, slope)), 1.0, rate, graph
+        else:
+            options = operands.score, (1.0, slope), scale if operands.score is DOT else 1.0, rate, graph  # type: ignore[assignment]
         if summed is None:
-            value = inputs[0] if operands.score.has_channels else on_nodes(zero, columns, [heads, ()])
+            shape = [run.size(group) for group in (*lead, self.nodes(columns), heads, ())]
+            zeros = functools.partial(torch.zeros, dtype=self.dtype, device=self.device)
+            value = inputs[0] if operands.score.has_channels else run(zeros, shape)
             return Array(run(_weights, *options, value, *inputs), (*pairs, heads))
         (values, keep), array = summed, self.value(summed[0])
         channels = tuple(k for k in array.order if k not in (*lanes, *self.batch, rows, columns))
@@ -202,6 +206,13 @@ class Tuned(Reference):
         else:
             out = run(_shared_out, *options, run.size([columns]), value, *inputs)
         return Array(out, (*lead, self.nodes(keep), heads, channels))
+
+    def _numeric(self, term: Any) -> Any:
+        """Arithmetic on constants, as a float or as the variable of one."""
+        if not isinstance(term, ir.Map):
+            return self.run(float, self._number(term)) if number(term) is None else number(term)
+        args, function = [self._numeric(arg) for arg in term.args], ir.FUNCTIONS[term.name]
+        return function(*args) if all(isinstance(arg, float) for arg in args) else self.run(function, *args)
 
     def _check_dense(self, operands: Operands, terms: list[Term | None], has_more: bool) -> None:
         # These would go through a list of nearly all pairs, which is slower than matrix products.

@@ -5,24 +5,27 @@ Activation checkpointing repeats a call and must get the same operations, so one
 
 import math
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
 from fastgat._torch import (
     graph_task_id,
+    is_plain_call,
     is_recorded,
     is_transformed,
+    may_compile_frames,
     never_compiled,
     pop_function_mode,
     should_break_graph,
     top_function_mode,
 )
 from fastgat.ops.routing import MIN_DROPPED, Routing
-from fastgat.ops.tally import TALLY, TOO_SMALL, Run, Tally
+from fastgat.ops.tally import TALLY, TOO_SMALL
 
 WATCH, WRAPPED = "_fastgat_watch", "_fastgat_wrapped"
 # With fewer elements in its arguments, testing the guards of a call that has nothing to fuse would be felt.
@@ -32,8 +35,9 @@ _MAX_CAPTURES, _FREE_FLOATS = 24, 3
 _CHANGES = "its Python state, such as a list that it appends to, differs in every call"
 # A list that is longer holds data, and objects are opened this deep, in search of tensors.
 _MAX_ITEMS, _MAX_DEPTH = 64, 4
-
-Outcomes = list[tuple[Tally, str | None]]
+# In place of a reason, for a call that is about to raise, or to give lazy parameters their sizes.
+UNCOUNTED = "uncounted"
+_UNKNOWN = -1, None
 
 
 @dataclass(eq=False)
@@ -57,32 +61,34 @@ class Watch:
 def call(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     state = module.__dict__
     forward = _wrapped if WRAPPED in state else type(module).forward
-    if torch.compiler.is_compiling():
+    if is_dynamo_compiling():
         # Fusing tests values, so under the user's own compiler a layer runs between two graphs.
         if should_break_graph() and WATCH in state and state[TALLY].is_layer and state[WATCH].normalises:
             return _between_graphs(module, args, kwargs)
         return forward(module, *args, **kwargs)
-    if (watch := state.get(WATCH)) is None or is_recorded():
+    if WATCH not in state:
         return forward(module, *args, **kwargs)
-    if type(top_function_mode()) is Routing:  # a parent's, which would only slow this module's operations
-        with pop_function_mode():
-            return call(module, args, kwargs)
-    kinds: list[Any] = [module.training, *kwargs]
+    if not is_plain_call():
+        if is_recorded():
+            return forward(module, *args, **kwargs)
+        if type(top_function_mode()) is Routing:  # a parent's, which would only slow this module down
+            with pop_function_mode():
+                return call(module, args, kwargs)
+    watch, kinds = state[WATCH], [module.training, len(args), *kwargs]
     size = _measure((*args, *kwargs.values()) if kwargs else args, kinds, _MAX_DEPTH)
     if watch.captures:
-        most, reason = watch.skipped.get(kind := tuple(kinds), (-1, None))
+        most, reason = watch.skipped.get(kind := tuple(kinds), _UNKNOWN)
         if size > most:
-            reason = _capturing(
-                watch, kind, size, {"module": module, "forward": forward, "args": args, "kwargs": kwargs}
-            )
+            given = {"module": module, "forward": forward, "args": args, "kwargs": kwargs}
+            reason = (_uncompiled if may_compile_frames() else _capturing)(watch, kind, size, given)
             if type(reason) is list:
                 return reason[0]
         if reason is None:
             state[TALLY].idle_calls += 1
-        else:
+        elif reason is not UNCOUNTED:
             state[TALLY].count(reason)
     # A mode would turn off the fast paths that torch's layers have for inference.
-    if watch.routes and module.training and size >= MIN_DROPPED:
+    if size >= MIN_DROPPED and watch.routes and module.training:
         with Routing():
             return forward(module, *args, **kwargs)
     return forward(module, *args, **kwargs)
@@ -99,9 +105,8 @@ def _measure(things: Any, kinds: list[Any], depth: int) -> int:
     """The elements in their tensors. To `kinds` it adds what may decide whether a call has attention."""
     size = 0
     for thing in things:
-        if isinstance(thing, Tensor):
+        if type(thing) is Tensor or isinstance(thing, Tensor):
             size += thing.numel()
-            kinds.append(thing.dim() + 2)
         elif thing is None or type(thing) is bool:
             kinds.append(thing)
         elif depth and not isinstance(thing, (int, float, str, nn.Module, type)):
@@ -111,74 +116,52 @@ def _measure(things: Any, kinds: list[Any], depth: int) -> int:
     return size
 
 
-@never_compiled
 def _capturing(watch: Watch, kind: Hashable, size: int, given: dict[str, Any]) -> list[Any] | str | None:
-    """The result, in a list, if the rewritten graph ran. Otherwise why not, or None if it has no attention."""
-    module, tally = given["module"], vars(given["module"])[TALLY]
+    """As `Captured.attempt`, with the capture that fits this call."""
+    is_layer = given["module"].__dict__[TALLY].is_layer
     if is_transformed():
-        return "it ran as written, under torch.func or forward mode" if tally.is_layer else None
-    from fastgat.swap import capture, rewrite
-
-    captured = next((own for own in watch.recent if own.fits(given)), None)
-    if is_new := captured is None:
-        if any(map(nn.parameter.is_lazy, module.parameters())):
-            return TOO_SMALL if tally.is_layer else None
-        try:
-            captured = capture.shared(given) or _new_capture(watch, kind, given, capture)
-        except capture.Uncapturable as failure:
-            watch.skipped[kind] = math.inf, failure.args[0] if tally.is_layer else None
+        return "it ran as written, under torch.func or forward mode" if is_layer else None
+    for captured in watch.recent:
+        if captured.fits(given):
+            outcome, watch.outdated = captured.attempt(given), 0
+            break
+    else:
+        if any(map(nn.parameter.is_lazy, given["module"].parameters())):
+            return UNCOUNTED
+        if isinstance(captured := _another_capture(watch, kind, given), str):
+            watch.skipped[kind] = math.inf, captured if is_layer else None
             return watch.skipped[kind][1]
         watch.recent = [captured, *watch.recent[: _MAX_CAPTURES - 1]]
-    else:
-        watch.outdated = 0
-    assert captured is not None
-
-    def owner(paths: tuple[str, ...], has: Callable[[dict[str, Any]], bool]) -> dict[str, Any] | None:
-        """The state of the innermost of these submodules that `has` accepts."""
-        states = (getattr(captured.submodule(path, given), "__dict__", {}) for path in reversed(paths))
-        return next(filter(has, states), None)
-
-    def fuses_by_itself(state: dict[str, Any]) -> bool:
-        return state[WATCH].captures if WATCH in state else TALLY in state
-
-    own = [f for f in captured.findings if not owner(f.within if f.part else f.modules, fuses_by_itself)]
-    reason = next((finding.reason for finding in own if finding.reason), None)
-    if any(finding.part for finding in own):
-        run = Run()
-        try:
-            out = run.call(captured.run, module, given["forward"], given["args"], given["kwargs"])
-        except rewrite.TooSmall:
-            reason = TOO_SMALL
-        except Exception as error:
-            # The graph has had no effect, so the author's code can run, and fail where it would have.
-            if captured.edits_inputs or rewrite.is_final(error):
-                raise
-            return TOO_SMALL
-        else:
-            watch.least_fused[kind] = min(watch.least_fused.get(kind, math.inf), size)
-            states = [
-                owner(finding.modules, fuses_by_itself) or vars(module) for finding in captured.findings
-            ]
-            reasons = [run.reasons.get(finding.part) or finding.reason for finding in captured.findings]
-            run.finish([(state[TALLY], why) for state, why in zip(states, reasons, strict=True)])
-            watch.outdated += is_new and not captured.fits(given)
-            return [out]
-    else:
-        watch.outdated += is_new and watch.made[_mode(kind, given)] > _FREE_FLOATS
-    is_lasting = reason is TOO_SMALL or size < _GUARDED or not watch.normalises
-    if is_lasting and size < watch.least_fused.get(kind, math.inf):
-        watch.skipped[kind] = size if reason is TOO_SMALL or watch.normalises else math.inf, reason
-    return reason
+        outcome = captured.attempt(given)
+        watch.outdated += type(outcome) is list and not captured.fits(given)
+    if type(outcome) is list:
+        if size < watch.least_fused.get(kind, math.inf):
+            watch.least_fused[kind] = size
+    elif outcome is not UNCOUNTED and size < watch.least_fused.get(kind, math.inf):
+        if outcome is TOO_SMALL or (watch.normalises and size < _GUARDED):
+            watch.skipped[kind] = size, outcome
+        elif not watch.normalises:
+            watch.skipped[kind] = math.inf, outcome
+    return outcome
 
 
-def _mode(kind: Hashable, given: dict[str, Any]) -> Hashable:
-    tensors = [arg for arg in given["args"] if isinstance(arg, Tensor)]
-    return kind, torch.is_grad_enabled(), *[(t.requires_grad, t.dtype, 1 in t.shape) for t in tensors]
+_uncompiled = never_compiled(_capturing)
 
 
-def _new_capture(watch: Watch, kind: Hashable, given: dict[str, Any], capture: Any) -> Any:
+def _another_capture(watch: Watch, kind: Hashable, given: dict[str, Any]) -> Any:
+    """One that fits, or why there is none."""
+    from fastgat.swap import capture
+
+    if (found := capture.shared(given)) is not None:
+        return found
+    tensors = [arg for arg in given["args"] if isinstance(arg, Tensor) and not arg.is_nested]
+    mode = kind, torch.is_grad_enabled(), *[(t.requires_grad, t.dtype, 1 in t.shape) for t in tensors]
+    is_hopeless = watch.made[mode] > _FREE_FLOATS and not watch.least_fused
     # During backward, a checkpoint is repeating a call that was fused.
-    if graph_task_id() < 0 and (watch.outdated > 1 or watch.made.total() >= _MAX_CAPTURES):
-        raise capture.Uncapturable(_CHANGES)
-    watch.made[mode := _mode(kind, given)] += 1
-    return capture.capture(given, watch.made[mode] >= _FREE_FLOATS)
+    if graph_task_id() < 0 and (is_hopeless or watch.outdated > 1 or watch.made.total() >= _MAX_CAPTURES):
+        return _CHANGES
+    watch.made[mode] += 1
+    try:
+        return capture.capture(given, watch.made[mode] >= _FREE_FLOATS)
+    except capture.Uncapturable as failure:
+        return failure.args[0]

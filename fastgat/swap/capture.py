@@ -8,12 +8,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import torch
 from torch import fx, nn
 
 from fastgat import _dynamo
+from fastgat.ops.tally import TALLY, TOO_SMALL, Run
+from fastgat.swap.calls import UNCOUNTED, WATCH
 from fastgat.swap.hints import hints_of
-from fastgat.swap.rewrite import Finding, Rewritten, obstacle_in, rewrite
+from fastgat.swap.rewrite import Declined, Finding, Rewritten, is_final, obstacle_in, rewrite
 
 # Layers of one class share their captures, since Dynamo's guards test what a module holds and not which it is.
 _by_class: "weakref.WeakKeyDictionary[type, list[Captured]]" = weakref.WeakKeyDictionary()
@@ -26,7 +27,7 @@ class Uncapturable(Exception):
 
 
 class Captured:
-    """The rewritten `forward` for the calls that `fits` accepts. `run` takes a call's four arguments."""
+    """The rewritten `forward` for the calls that `fits` accepts. A call is what `_dynamo.Capture` takes."""
 
     findings: list[Finding]
     edits_inputs: bool
@@ -35,7 +36,7 @@ class Captured:
         def backend(graph: fx.GraphModule) -> Callable[..., Any]:
             if obstacle := obstacle_in(graph.graph):
                 raise Uncapturable(obstacle)
-            rewritten: Rewritten = rewrite(graph, raises_if_small=True)
+            rewritten: Rewritten = rewrite(graph, is_eager=True)
             self.findings, self.edits_inputs = rewritten.findings, rewritten.edits_inputs
             return rewritten.graph.forward
 
@@ -43,17 +44,50 @@ class Captured:
         # Dynamo takes an int attribute for a constant, so a counter of calls would never fit twice.
         counters = {n for own in modules for n in hints_of(own).assigned if type(vars(own).get(n)) is int}
         capture = _dynamo.Capture(backend, call, free_floats, sorted(counters))
-        self.run, self.fits = capture.run, capture.fits
+        self._run, self.fits = capture.run, capture.fits
+        self._has_paths = any(finding.modules for finding in self.findings)
         self._paths: dict[str, Callable[[dict[str, Any]], Any]] = {}
 
-    def submodule(self, path: str, call: dict[str, Any]) -> Any:
-        """The module of this call that one of a finding's paths names."""
-        if path not in self._paths:
-            self._paths[path] = eval(f"lambda L: {path}", {"torch": torch})
+    def attempt(self, call: dict[str, Any]) -> list[Any] | str | None:
+        """The result in a list, counted. If the author's code is to run: why, or None if it has no attention.
+
+        What a submodule can fuse by itself is left to it, unless this module has more to fuse.
+        """
+        own, state = self.findings, call["module"].__dict__
+        if self._has_paths:
+            own = [
+                found for found in own if not self._owner(found.within if found.part else found.modules, call)
+            ]
+        reason = next((found.reason for found in own if found.reason), None)
+        if not (any(found.part for found in own) or (reason and own == self.findings)):
+            return reason
+        run = Run()
         try:
-            return self._paths[path](call)
-        except Exception:  # Dynamo reached it through a global or a closure
-            return None
+            out = run.call(self._run, *call.values())
+        except Declined as declined:
+            return TOO_SMALL if declined.args[0] else reason
+        except Exception as error:
+            if self.edits_inputs or is_final(error):
+                raise
+            return UNCOUNTED  # the graph has had no effect, so the author's code can fail where it would have
+        owners = [(found.modules and self._owner(found.modules, call)) or state for found in self.findings]
+        run.finish(
+            [(own[TALLY], found.reason_in(run)) for own, found in zip(owners, self.findings, strict=True)]
+        )
+        return [out]
+
+    def _owner(self, paths: tuple[str, ...], call: dict[str, Any]) -> dict[str, Any] | None:
+        """The state of the innermost of these submodules that fuses calls of its own."""
+        for path in reversed(paths):
+            if path not in self._paths:
+                self._paths[path] = eval(f"lambda L: {path}", {})
+            try:
+                state = vars(self._paths[path](call))
+            except Exception:  # Dynamo reached it through a global or a closure
+                continue
+            if state[WATCH].captures if WATCH in state else TALLY in state:
+                return state
+        return None
 
 
 def shared(call: dict[str, Any]) -> Captured | None:

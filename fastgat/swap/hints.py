@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-_STOCK = ("torch", "torch_geometric", "dgl", "fastgat", "builtins", "abc", "typing", "collections")
+_STOCK = ("torch", "torch_geometric", "dgl", "fastgat", "abc", "typing", "collections")
 _DEPTH = 4  # of helpers that call helpers
 _SCATTERS = ("indexadd", "indexreduce", "indexput", "scatter", "propagate", "updateall", "spmm")
 _PRODUCTS = frozenset(("@", "matmul", "mm", "bmm", "einsum", "forward"))
@@ -49,7 +49,7 @@ def hints_of(module: nn.Module) -> Hints:
 
 def is_users(module: nn.Module) -> bool:
     """FSDP and parametrizations derive classes of their own, so its bases count too."""
-    return any(package_of(base) not in _STOCK for base in type(module).__mro__)
+    return any(package_of(base) not in _STOCK for base in type(module).__mro__[:-1])
 
 
 def is_message_passing(module: nn.Module) -> bool:
@@ -58,7 +58,7 @@ def is_message_passing(module: nn.Module) -> bool:
 
 def _class_names(kind: type) -> Iterator[str]:
     seen: set[int] = set()
-    for members in [vars(base) for base in kind.__mro__ if _is_read(base)]:
+    for members in [vars(base) for base in kind.__mro__[:-1] if _is_read(base)]:
         for name, member in members.items():
             if name != "__init__":
                 yield from _names(member, seen, _DEPTH)

@@ -15,17 +15,20 @@ from fastgat._torch import ends_a_repetition
 from fastgat.ops import tally
 from fastgat.ops.routing import ROUTED, routed
 from fastgat.program.ir import Input, Unfusable, walk
-from fastgat.program.sizes import estimate, is_symbolic
-from fastgat.program.trace import VIEWS, Trace, Value
+from fastgat.program.simplify import MASKING
+from fastgat.program.sizes import is_symbolic
+from fastgat.program.trace import Trace
 from fastgat.swap import sizes
 from fastgat.swap.sites import Plan, Site
 
-# A fused call pays once the author's largest tensor has this many elements, over pairs or over listed edges.
-LEAST_ELEMENTS = {"pairs": 1 << 17, "edges": 1 << 15}
+# A fused call pays once the steps that it replaces write this many elements, over pairs or listed edges.
+LEAST_ELEMENTS = {"pairs": 600_000, "edges": 200_000}
+_STEPS = 4  # that attention is taken to have where it cannot be read
+_COPIES = frozenset(("clone", "repeat"))
 
 
-class TooSmall(Exception):
-    """Raised by a rewritten graph before it has done anything."""
+class Declined(Exception):
+    """Raised by a rewritten graph before it has done anything. Its argument: whether the call is small."""
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,11 @@ class Finding:
     part: Any = None
     # For a fused one, the modules around all that it replaces. Such a module could fuse it by itself.
     within: tuple[str, ...] = ()
+    line: str = ""  # of the sum, for what `part` notes
+
+    def reason_in(self, run: tally.Run) -> str | None:
+        noted = run.reasons.get(self.part) if self.part else None
+        return self.reason if noted is None else noted + f", at {self.line}" * bool(self.line)
 
 
 @dataclass
@@ -56,12 +64,7 @@ class FusedCall:
 
     def __init__(self, site: Site, original: Callable[..., Tensor], copied: list[int]) -> None:
         root, self.__name__ = site.found.root, "fused_call"
-        self.program, self.original, self.copied, self.line = (
-            site.program,
-            original,
-            copied,
-            _dynamo.line_of(site.node),
-        )
+        self.program, self.original, self.copied = site.program, original, copied
         self.count = len(site.program.sources) + len(site.program.symbols)
         self.add = None if site.base is None else Tensor.add_ if root.is_edit else Tensor.add
         self.dtype, self.is_meta = root.dtype, root.fake.is_meta
@@ -85,7 +88,7 @@ class FusedCall:
             if is_final(error):
                 raise
             reason = error.reason if isinstance(error, Unfusable) else f"the fused call failed with {error!r}"
-            tally.note(f"{reason}, at {self.line}" if self.line else reason, self)
+            tally.note(reason, self.program)
         else:
             out = out.contiguous() if out.dtype is self.dtype else out.contiguous().to(self.dtype)
             out = out if self.order is None else out.permute(self.order)
@@ -114,50 +117,45 @@ def obstacle_in(graph: fx.Graph) -> str | None:
     return None
 
 
-def rewrite(module: fx.GraphModule, *, raises_if_small: bool) -> Rewritten:
-    """Gives a new module, and leaves this one as it is."""
+def rewrite(module: fx.GraphModule, *, is_eager: bool) -> Rewritten:
+    """Gives a new module, and leaves this one as it is.
+
+    One that `is_eager` takes the place of the author's code, and so first raises `Declined` unless it gains.
+    """
     graph = fx.Graph()
     graph.output(graph.graph_copy(module.graph, {}))
+    # A fill must be known to be one.
+    _dynamo.fix_floats(graph, lambda value: abs(value) >= MASKING)
     sizes.detach_from_tensors(graph)
     plan = Plan(trace := Trace(graph))
-    findings = [
-        Finding(tuple(_dynamo.modules_around(node)), reason) for node, reason in plan.refusals.items()
-    ]
-    ours = [value.node for value in trace.values if value.name == "fastgat" and value.node in plan.live]
-    findings += [Finding(around := tuple(_dynamo.modules_around(node)), None, None, around) for node in ours]
-    edits_inputs = any(
-        trace.writers[value.memory] for value in trace.values if value.node.op == "placeholder"
-    )
-    if not plan.sites:
-        return Rewritten(module, findings, edits_inputs)
-
     sites = sorted(plan.sites.values(), key=lambda site: plan.position[site.node])
-    first = next(node for node in graph.nodes if node.op != "placeholder")
     calls = [_call_of(site, plan) for site in sites]
+    findings = [Finding(_around(node), reason) for node, reason in plan.refusals.items()]
+    ours = [value.node for value in trace.values if value.name == "fastgat" and value.node in plan.live]
+    findings += [Finding(_around(node), None) for node in ours]
+    if is_eager and (sites or plan.refusals):
+        _insert_gate(graph, plan)
     for site, (call, arguments) in zip(sites, calls, strict=True):
-        around = [
-            _dynamo.modules_around(node) for node in site.replaced if _is_wide(trace.results[node], site)
-        ]
-        within = tuple(path for path in around[0] if all(path in own for own in around)) if around else ()
-        findings.append(Finding(tuple(_dynamo.modules_around(site.node)), site.caveat, call, within))
-        site.node.op, site.node.target, site.node.args, site.node.kwargs = (
-            "call_function",
-            call,
-            arguments,
-            {},
+        around = [_around(value.node) for value in site.chain if value.constant is None]
+        within = tuple(path for path in around[0] if all(path in own for own in around))
+        findings.append(
+            Finding(_around(site.node), site.caveat, call.program, within, _dynamo.line_of(site.node))
         )
-    if raises_if_small:
-        share = sympy.Add(*[_elements(site, graph) for site in sites])
-        with graph.inserting_before(first):
-            graph.call_function(_require_gain, (sizes.node_of(share, first), *_kinds(sites)))
+        site.node.op, site.node.target = "call_function", call
+        site.node.args, site.node.kwargs = arguments, {}
     for node in reversed(list(graph.nodes)):
         if node in plan.position and node not in plan.live and not node.users:
             graph.erase_node(node)
-        elif node.op == "call_function" and node.target in ROUTED and node.args and raises_if_small:
+        elif is_eager and node.op == "call_function" and node.target in ROUTED and node.args:
             node.target = _routing(node.target)
-        elif _dynamo.is_assertion(node):
+        elif is_eager and _dynamo.is_assertion(node):
             node.target = _assert
+    edits_inputs = any(trace.writers[v.memory] for v in trace.values if v.node.op == "placeholder")
     return Rewritten(fx.GraphModule(module, graph), findings, edits_inputs)
+
+
+def _around(node: fx.Node) -> tuple[str, ...]:
+    return tuple(_dynamo.modules_around(node))
 
 
 def _routing(function: Any) -> Callable[..., Tensor]:
@@ -167,34 +165,43 @@ def _routing(function: Any) -> Callable[..., Tensor]:
     return route
 
 
-def _is_wide(value: Any, site: Site) -> bool:
-    return isinstance(value, Value) and value in site.chain
-
-
-def _kinds(sites: list[Site]) -> list[int]:
-    return [sum(site.found.reading.pairs.edge is None for site in sites), len(sites)]
-
-
-def _require_gain(elements: int, over_pairs: int, count: int) -> None:
-    if elements < over_pairs * LEAST_ELEMENTS["pairs"] + (count - over_pairs) * LEAST_ELEMENTS["edges"]:
-        raise TooSmall
-
-
 def _assert(condition: Tensor, message: str = "assertion error") -> None:
     assert condition, message
 
 
-def _elements(site: Site, graph: fx.Graph) -> Any:
-    """Of the author's largest tensor, from the sizes of the inputs. One that depends on data counts as their sum."""
-    made = [value for value in site.chain if value.name not in VIEWS or value.name in ("repeat", "clone")]
-    largest = max((math.prod(value.shape) for value in made), key=estimate)
-    if not is_symbolic(largest):
-        return largest
+def _insert_gate(graph: fx.Graph, plan: Plan) -> None:
+    """The author's time goes by the elements that its steps write. A fused call's is about the same for all."""
+    sums = [[*site.chain] for site in plan.sites.values()]
+    sums = sums or [plan.trace.reads[node] * _STEPS + plan.trace.made[node] for node in plan.refusals]
+    kinds = ["edges" if any(value.is_gathered for value in values) else "pairs" for values in sums]
+    values = [value for values in sums for value in values]
+    made = [v for v in (dict.fromkeys(values) if plan.sites else values) if v.name not in VIEWS - _COPIES]
+    first = next(node for node in graph.nodes if node.op != "placeholder")
+    elements = sizes.node_of(_from_inputs(sum(math.prod(value.shape) for value in made), graph), first)
+    with graph.inserting_before(first):
+        graph.call_function(_require_gain, (elements, tuple(kinds), bool(plan.sites)))
+
+
+def _require_gain(elements: int, kinds: tuple[str, ...], has_sites: bool) -> None:
+    least = [LEAST_ELEMENTS[kind] for kind in kinds]  # a further sum shares some of the first one's cost
+    if (is_small := 2 * elements < max(least) + sum(least)) or not has_sites:
+        raise Declined(is_small)
+
+
+def _from_inputs(size: Any, graph: fx.Graph) -> Any:
+    """An estimate from the sizes of the inputs. A size that depends on data counts as the sum of those."""
+    if not is_symbolic(size):
+        return size
     inputs = [_dynamo.example_of(node) for node in graph.nodes if node.op == "placeholder"]
-    known = {size for t in inputs if isinstance(t, Tensor) for size in map(_dynamo.expression, t.shape)}
-    known = {size for size in known if isinstance(size, sympy.Symbol)}
-    largest = largest.replace(lambda part: isinstance(part, sympy.Function), lambda part: part.args[0])
-    return largest.subs(dict.fromkeys(largest.free_symbols - known, sympy.Add(*known)))
+    known = {own for t in inputs if isinstance(t, Tensor) for own in map(_dynamo.expression, t.shape)}
+    known = {own for own in known if isinstance(own, sympy.Symbol)}
+    # Of a minimum, a quotient and their like, the first argument is near enough.
+    size = size.replace(lambda part: part.args and not _is_arithmetic(part), lambda part: part.args[0])
+    return size.subs(dict.fromkeys(size.free_symbols - known, sympy.Add(*known)))
+
+
+def _is_arithmetic(size: Any) -> bool:
+    return isinstance(size, (sympy.Add, sympy.Mul, sympy.Pow))
 
 
 def _call_of(site: Site, plan: Plan) -> tuple[FusedCall, tuple[Any, ...]]:
@@ -234,8 +241,8 @@ def _call_of(site: Site, plan: Plan) -> tuple[FusedCall, tuple[Any, ...]]:
 
 def compile_backend(module: fx.GraphModule, example_inputs: list[Any], **options: Any) -> Callable[..., Any]:
     """`torch.compile(backend="fastgat")`. A fused call tests values, so Inductor compiles what lies around it."""
-    rewritten = None if obstacle_in(module.graph) else rewrite(module, raises_if_small=False)
-    if rewritten is None or rewritten.graph is module:
+    rewritten = None if obstacle_in(module.graph) else rewrite(module, is_eager=False)
+    if rewritten is None or not any(finding.part for finding in rewritten.findings):
         return torch.compile(module, **options) if options else _dynamo.inductor()(module, example_inputs)
     for node in rewritten.graph.graph.nodes:
         if isinstance(node.target, FusedCall):

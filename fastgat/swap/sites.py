@@ -15,7 +15,8 @@ from fastgat import _dynamo
 from fastgat.program.ir import Noise, Term, Unfusable, holds
 from fastgat.program.labels import Opaque
 from fastgat.program.lift import scatter_of
-from fastgat.program.run import Program, program_of
+from fastgat.program.masked import OnPairs
+from fastgat.program.run import OnList, Program
 from fastgat.program.sizes import estimate, same
 from fastgat.program.trace import VIEWS, Trace, Value
 from fastgat.swap import find
@@ -88,7 +89,7 @@ class Plan:
         order = sorted(range(len(strides)), key=lambda axis: -strides[axis] if root.shape[axis] != 1 else 0)
         order = list(range(len(order))) if _is_sorted([k for k in order if root.shape[k] != 1]) else order
         try:
-            program = program_of(
+            program = (OnList if found.reading.pairs.edge else OnPairs)(
                 found.term, tuple(found.axes[k] for k in order), found.reading.pairs, root.fake.device
             )
         except Unfusable as refusal:
@@ -221,29 +222,22 @@ class Plan:
                 if value.is_gathered or (along != 1 and sum(same(size, along) for size in value.shape) > 1):
                     self.refusals[value.node] = self._why_not_summed(value)
         for site in self.sites.values():
-            edge, sources = site.found.reading.pairs.edge, site.found.reading.sources
-            messages = max(estimate(math.prod(value.shape)) for value in site.chain)
-            wide = [sources.get(site.program.wide, site.found.root)] if site.program.wide else []
-            upstream = (
-                self._closure([site.node], self.sites) if edge and site.node not in self._weights else set()
-            )
-            wide += [
-                value
-                for value in remaining
-                if value.node in upstream
-                and value.name
-                and value.name not in VIEWS
-                and value.dtype.is_floating_point
-                if any(same(size, edge.size) for size in value.shape)
-                and estimate(math.prod(value.shape)) >= messages  # type: ignore[union-attr]
-                if value.is_learned or value.is_gathered
-                if estimate(math.prod(value.shape)) > estimate(edge.size)  # type: ignore[union-attr]
-            ]
-            if wide:
-                site.caveat = _at(
-                    f"`{_dynamo.name_of(wide[0].node)}` makes a tensor for each edge and channel",
-                    wide[0].node,
-                )
+            if site.node not in self._weights and (wide := self._wide_input(site, remaining)):
+                name = _dynamo.name_of(wide.node)
+                site.caveat = _at(f"`{name}` makes a tensor for each edge and channel", wide.node)
+
+    def _wide_input(self, site: Site, remaining: list[Value]) -> Value | None:
+        """On listed edges, a tensor as large as the messages that the author's code still makes for a sum."""
+        if (edge := site.found.reading.pairs.edge) is None:
+            return None
+        upstream = self._closure([site.node], self.sites)
+        least = max(2 * estimate(edge.size), *[estimate(math.prod(value.shape)) for value in site.chain])
+        for value in remaining:
+            is_made = value.name and value.name not in VIEWS and (value.is_learned or value.is_gathered)
+            is_on_edges = value.node in upstream and any(same(size, edge.size) for size in value.shape)
+            if is_made and is_on_edges and estimate(math.prod(value.shape)) >= least:
+                return value
+        return None
 
     def _why_not_summed(self, softmax: Value) -> str:
         """Names the first operation on a softmax's result that is neither pointwise nor a view."""

@@ -228,6 +228,12 @@ class Closure(Single):
         self.mix = lambda attention, wh: F.dropout(attention, self.rate, self.training) @ wh
 
 
+def asserting(self, attention, wh):
+    """Not in a test's module, where pytest would rewrite the statement."""
+    assert wh.isfinite().all()
+    return attention @ wh
+
+
 def stable_softmax(self, e, adj):
     e = e.masked_fill(adj == 0, -9e15)
     mass = (e - e.max(-1, keepdim=True).values).exp()

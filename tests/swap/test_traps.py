@@ -141,11 +141,6 @@ def divided_last(self, h, adj):
     return mass @ wh / (mass.sum(1, keepdim=True) + 1e-6)
 
 
-def asserting(self, attention, wh):
-    assert wh.isfinite().all()
-    return attention @ wh
-
-
 def hooked(self, attention, wh):
     attention.register_hook(lambda grad: 3 * grad)
     return attention @ wh
@@ -215,7 +210,7 @@ TRAPS = {
     "along the targets, all pairs": (weights(lambda f, e, adj: e.softmax(0)), True),
     "divided last": (variant("Late", forward=divided_last), True),
     "entropy": (mixing(lambda self, a, wh: (a * a.log()) @ wh), False),
-    "an assertion": (mixing(asserting), True),
+    "an assertion": (mixing(layers.asserting), True),
     "a hook on the weights": (mixing(hooked), None),
     "NumPy reads the weights": (mixing(lambda self, a, wh: a @ wh * a.detach().numpy().max()), False),
     "degrees": (mixing(lambda self, a, wh: a @ wh / (1 + (a > 0).sum(1, keepdim=True))), True),

@@ -85,7 +85,7 @@ class Reference:
         if not any(isinstance(item, Pick) for item in items):
             return Array(var, term.axes)  # type: ignore[arg-type]
         if any(len(group) != 1 for group in term.axes):
-            sizes = [item.size if isinstance(item, Pick) else self.run.size([item]) for item in items]
+            sizes = [self.run.size([item]) for item in items]  # type: ignore[list-item]
             var = self.run(Tensor.reshape, var, sizes)
         for axis, item in reversed(list(enumerate(items))):
             if isinstance(item, Pick) and item.label is None:
