@@ -13,6 +13,7 @@ import sympy
 import torch
 import torch._dynamo
 from torch import Tensor, fx
+from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.eval_frame import _debug_get_cache_entry_list
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental import _config as shape_config
@@ -78,7 +79,7 @@ class Capture:
         sources = ",".join(rf".*\W{re.escape(name)}('\])?$" for name in free_ints)
         with contextlib.ExitStack() as stack:
             known = {key: value for key, value in _SETTINGS.items() if hasattr(torch._dynamo.config, key)}
-            stack.enter_context(torch._dynamo.config.patch(specialize_float=not free_floats, **known))
+            stack.enter_context(torch._dynamo.config.patch(known | {"specialize_float": not free_floats}))
             # Sizes that are equal by chance in this call may differ in the next.
             stack.enter_context(shape_config.patch(use_duck_shape=False))  # type: ignore[attr-defined]
             stack.enter_context(_with_free_ints(free_ints, sources))
@@ -113,7 +114,7 @@ def _with_free_ints(names: Sequence[str], sources: str) -> Iterator[None]:
         with torch._dynamo.config.patch(allow_unspec_int_on_nn_module=True):
             yield
     else:
-        with torch.compiler.config.patch(dynamic_sources=sources):
+        with torch.compiler.config.patch(dynamic_sources=sources):  # type: ignore[attr-defined]
             yield
 
 
@@ -160,7 +161,7 @@ def faking(graph: fx.Graph) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.set_grad_enabled(torch.is_grad_enabled()))
         stack.enter_context(mode)
-        stack.enter_context(torch._dispatch.python.enable_python_dispatcher())
+        stack.enter_context(enable_python_dispatcher())
         if mode.shape_env is not None:
             stack.enter_context(mode.shape_env.suppress_guards())
             stack.enter_context(mode.shape_env.ignore_fresh_unbacked_symbols())
@@ -253,9 +254,9 @@ def fix_floats(graph: fx.Graph, is_fixed: Callable[[float], bool]) -> None:
     """Makes constants of those float inputs whose present value `is_fixed` accepts."""
     for node in graph.nodes:
         number = example_of(node)
-        if node.target == "item" and isinstance(number, torch.SymFloat) and number.node.has_hint():
-            if is_fixed(value := number.node.hint) and number == value:
-                number.node.shape_env.replacements[number.node.expr] = sympy.Float(value)
+        is_input = node.target == "item" and isinstance(number, torch.SymFloat) and number.node.has_hint()
+        if is_input and is_fixed(value := number.node.hint) and number == value:  # the comparison is a guard
+            number.node.shape_env.replacements[number.node.expr] = sympy.Float(value)
 
 
 def keywords_of(op: Any) -> list[str]:

@@ -112,7 +112,7 @@ def is_exporting() -> bool:
 
 @constant_when_compiled
 def should_break_graph() -> bool:
-    """Whether the compiler would run a part of the code eagerly and not raise, and would not fuse it itself."""
+    """Whether the compiler would run a part of the code eagerly, and neither raise nor fuse it."""
     translator = _dynamo_translator()
     forbidding = ("one_graph", "export", "error_on_graph_break")
     if translator is None or any(getattr(translator, name, False) for name in forbidding):

@@ -47,7 +47,7 @@ class _EdgeDots(torch.autograd.Function):
 
 
 def shared_out(attend: Callable[..., Tensor], count: int, value: Tensor, *inputs: Tensor | None) -> Tensor:
-    """Aᵀ·value, where `attend(x, *inputs)` is A·x for x [..., count, H, D]. It must draw the same each time."""
+    """Aᵀ·value, where `attend(x, *inputs)` is A·x for x [..., count, H, D]. Its dropout must not vary."""
     return _SharedOut.apply(attend, count, value, *inputs)
 
 

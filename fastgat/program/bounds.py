@@ -1,4 +1,4 @@
-"""Bounds on the size of terms, from the largest entries of the nodes' tensors, and the checks that use them."""
+"""Bounds on terms, from the largest entries of the nodes' tensors, and the checks that use them."""
 
 import math
 import operator

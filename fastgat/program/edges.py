@@ -50,7 +50,7 @@ def edges_of(mask: Mask) -> Graph:
 
 
 def index_of(graph: Graph, sizes: tuple[int, ...], axes: tuple[int, ...]) -> Tensor:
-    """For `edges_of` a mask [*batch, rows, columns] of these sizes, each edge's place along some axes, merged."""
+    """For `edges_of` a mask [*batch, rows, columns] of these sizes: each edge's flat index on `axes`."""
     structure: Any = graph._structure
     known = _indices.setdefault(structure, {})
     if (index := known.get((sizes, axes))) is None:

@@ -42,7 +42,7 @@ class Label:
 
 @dataclass(frozen=True)
 class Pick:
-    """An axis of `size` entries, of which those from `start` on have `label`. Without one, just that entry."""
+    """An axis of `size` entries, of which those from `start` on have `label`. Without one, only that."""
 
     size: Size
     start: int
@@ -221,7 +221,7 @@ class Sum(_Unary):
 
 @dataclass(frozen=True, eq=False)
 class Total(_Unary):
-    """The "sum", "max" or "logsumexp" over the edges of each node of the end `keep`. None reduces all axes."""
+    """The "sum", "max" or "logsumexp" over the edges of each node of the end `keep`. None keeps no axis."""
 
     kind: str
     keep: Label | None

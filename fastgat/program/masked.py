@@ -222,7 +222,7 @@ def _scattered(
 ) -> Tensor:
     """Zeros, with `weights` [E, lanes] at the `indices` of the axes `places`."""
     strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
-    offsets = sum(index * strides[axis] for axis, index in zip(places, indices, strict=True))
+    offsets: Any = sum(index * strides[axis] for axis, index in zip(places, indices, strict=True))
     for axis in sorted(set(range(len(shape))) - set(places)):
-        offsets = offsets[..., None] + torch.arange(shape[axis], device=weights.device) * strides[axis]  # type: ignore[index]
+        offsets = offsets[..., None] + torch.arange(shape[axis], device=weights.device) * strides[axis]
     return weights.new_zeros(shape).put_(offsets, weights)

@@ -104,22 +104,22 @@ def _split(term: Term, factor: float = 1.0) -> _Scores:
     return _Scores(None, added([(factor, term)]), [], [])
 
 
-def conjuncts(condition: Term | None, holds: bool = True) -> list[Term]:
-    """Conditions that all hold exactly where this one does, or does not. `x != 0` has one spelling."""
+def conjuncts(condition: Term | None, value: bool = True) -> list[Term]:
+    """Conditions that all hold exactly where this one is `value`. `x != 0` has one spelling."""
     if condition is None:
         return []
     name, args = name_of(condition), condition.operands
     if name == "not":
-        return conjuncts(args[0], not holds)
-    if name == ("and" if holds else "or"):
-        return [part for arg in args for part in conjuncts(arg, holds)]
+        return conjuncts(args[0], not value)
+    if name == ("and" if value else "or"):
+        return [part for arg in args for part in conjuncts(arg, value)]
     if name == "cast" and torch.bool in (condition.dtype, args[0].dtype):
-        return conjuncts(args[0], holds)
+        return conjuncts(args[0], value)
     if name in ("eq", "ne") and number(args[1]) == 0:
-        return conjuncts(args[0], holds == (name == "ne"))
+        return conjuncts(args[0], value == (name == "ne"))
     if condition.dtype != torch.bool:
         condition = Map("ne", (condition, Constant(0, condition.dtype)), torch.bool)
-    return [condition if holds else Map("not", (condition,), torch.bool)]
+    return [condition if value else Map("not", (condition,), torch.bool)]
 
 
 def is_fixed(term: Term) -> bool:
@@ -162,9 +162,9 @@ def _assuming(term: Term, conditions: list[Term], truth: bool) -> Term:
 
     def rule(own: Term) -> Term:
         if own.dtype == torch.bool and own.labels:
-            for holds in (True, False):
-                if len(found := conjuncts(own, holds)) == 1 and found[0] in conditions:
-                    return Constant(holds == truth, torch.bool)
+            for value in (True, False):
+                if len(found := conjuncts(own, value)) == 1 and found[0] in conditions:
+                    return Constant(value == truth, torch.bool)
         if not truth and own.labels and conjuncts(own) == conditions:
             return Constant(0.0, own.dtype)
         return folded(own) if not truth or name_of(own) in ("where", "cast", "not") else own
@@ -216,7 +216,7 @@ def masking_of(term: Term, pairs: Pairs) -> Masking:
 
 
 def _checked(term: Term, masking: Masking, pairs: Pairs) -> Term:
-    """The scores of a softmax, an `exp` or a maximum on the edges. It adds the checks under which that holds."""
+    """The scores of a softmax, an `exp` or a maximum on the edges. It adds the checks that this needs."""
     scores = term.operands[0]
     found = _split(scores)
     if found.kept is None or not set(conjuncts(found.condition)) <= set(masking.conditions):

@@ -1,6 +1,6 @@
 """From an FX graph of any of torch's functions to values that aten operators compute, each assigned once.
 
-Every node is run on fake tensors, so each way to spell an operation arrives as the same few operators. An edit
+Every node is run on fake tensors, so each spelling of an operation arrives as the same few operators. An edit
 in place gives a new value. The graph keeps its nodes, so whatever is not lifted runs as it was written.
 """
 

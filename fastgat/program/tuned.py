@@ -224,7 +224,7 @@ class Tuned(Reference):
     def _outer_lanes(
         self, operands: Operands, lanes: Sequence[Label], terms: list[Term | None]
     ) -> tuple[Label, ...]:
-        """Lanes that come before the nodes in a term over all pairs are made samples, which spares its copy."""
+        """Lanes ahead of the nodes in a term over all pairs are made samples, which spares its copy."""
         if self.edges is not None or operands.score is GATV2:
             return ()
         arrays = [self.value(term) for term in terms if term is not None and self.pairs.side(term) == "ij"]

@@ -48,7 +48,7 @@ class Watch:
     routes: bool  # whether its own code has dropout or ELU
     normalises: bool  # whether its own code has a softmax, which a changed attribute could switch on
     recent: list[Any] = field(default_factory=list)  # the captures that have fitted
-    # For each kind of call, up to which size it runs as written, and why that is not fused. None: no attention.
+    # For each kind of call, up to which size it runs as written, and why. None: it has no attention.
     skipped: dict[Hashable, tuple[float, str | None]] = field(default_factory=dict)
     least_fused: dict[Hashable, float] = field(default_factory=dict)
     made: "Counter[Hashable]" = field(default_factory=Counter)  # captures, by their kind of call

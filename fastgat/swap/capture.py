@@ -16,7 +16,7 @@ from fastgat.swap.calls import UNCOUNTED, WATCH
 from fastgat.swap.hints import hints_of
 from fastgat.swap.rewrite import Declined, Finding, Rewritten, is_final, obstacle_in, rewrite
 
-# Layers of one class share their captures, since Dynamo's guards test what a module holds and not which it is.
+# Layers of one class share their captures, since Dynamo's guards test only what a module holds.
 _by_class: "weakref.WeakKeyDictionary[type, list[Captured]]" = weakref.WeakKeyDictionary()
 _MAX_FOR_A_CLASS = 128
 _lock = threading.RLock()

@@ -8,12 +8,10 @@ from fastgat import _dynamo
 from fastgat.program.ir import (
     Axes,
     Input,
-    Join,
     Label,
     Noise,
     Pairs,
     Softmax,
-    Sum,
     Term,
     Total,
     Unfusable,
@@ -51,7 +49,7 @@ class Found:
         return next((axes, term) for (own, axes), term in self.reading.terms.items() if own is value)
 
     def is_attention(self, value: Value) -> bool:
-        """Whether a value that it reads through lies on the pairs or edges, and is more than a mask or a bias."""
+        """Whether a value that it reads through lies on the edges, and is more than a mask or a bias."""
         (axes, term), pairs = self.read_as(value), self.reading.pairs
         inputs = [part for part in walk(term) if isinstance(part, Input) and part.dtype.is_floating_point]
         is_from_nodes = not is_fixed(term) and any(pairs.side(part) in ("i", "j") for part in inputs)
@@ -181,20 +179,13 @@ def _is_attention(found: Found) -> bool:
     raise Unfusable(f"`{_dynamo.name_of(scores.node)}` needs the scores of all pairs", scores)
 
 
-def weights_at(found: Found, value: Value, root: Value) -> Found:
-    """The program of a tensor over the pairs or edges that `found` has read, and that is also wanted whole."""
-    reading = found.reading
-    axes, term = found.read_as(value)
-    is_whole = all(isinstance(label, Label) and label in term.labels for label in flat(axes))
-    has_channels = not reading.pairs.lanes(term) <= _weight_lanes(found)
-    if not is_whole or has_channels or (holds(term, Join) and not holds(term, Sum)):
-        raise Unfusable("", root)
-    return Found(root, simplified(term, reading.pairs), axes, reading)
-
-
-def _weight_lanes(found: Found) -> frozenset[Label]:
-    pairs = found.reading.pairs
+def weights_at(found: Found, value: Value, root: Value) -> Found | None:
+    """The program of weights that `found` has read, and that are wanted whole. None for wider tensors."""
+    (axes, term), pairs = found.read_as(value), found.reading.pairs
     total = [part for part in walk(found.term) if isinstance(part, Total) and part.arg.labels][-1]
-    return frozenset().union(
+    lanes = frozenset().union(
         *[pairs.lanes(part) for part in factors(total.arg)[0] if pairs.side(part) == "ij"]
     )
+    if pairs.side(term) != "ij" or not set(flat(axes)) - pairs.own == pairs.lanes(term) <= lanes:
+        return None
+    return Found(root, simplified(term, pairs), axes, found.reading)

@@ -1,4 +1,4 @@
-"""What a module's own code may compute, by the names in it. Only a module that may have attention is captured."""
+"""What a module's own code may compute, by the names in it. Only one that may sum over edges is captured."""
 
 import dis
 import functools

@@ -43,12 +43,10 @@ def _is_ours(thing: Any) -> bool:
 
 @_marked
 def _reduce(module: nn.Module, protocol: int) -> Any:
-    make, arguments, state, *rest = (*type(module).__reduce_ex__(module, max(protocol, 2)), None)
-    if isinstance(state, dict):
-        state = {key: item for key, item in state.items() if not _is_ours(item)}
-    if make is not copyreg.__newobj__:  # type: ignore[attr-defined]
-        return make, arguments, state, *rest[:-1]
-    return new, arguments, state, *rest[:-1]
+    reduced: list[Any] = list(type(module).__reduce_ex__(module, max(protocol, 2)))
+    if reduced[0] is copyreg.__newobj__ and isinstance(reduced[2], dict):  # type: ignore[attr-defined]
+        reduced[0], reduced[2] = new, {key: item for key, item in reduced[2].items() if not _is_ours(item)}
+    return tuple(reduced)
 
 
 def new(kind: Any, *arguments: Any, then: Callable[[nn.Module], None] | None = None) -> Any:

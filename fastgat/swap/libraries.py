@@ -24,8 +24,7 @@ def _classes(layer: nn.Module) -> tuple[type, type] | None:
     for base in type(layer).__mro__:
         for library, ours, names in _LIBRARIES:
             if base.__name__ in names and _is_libraries(base, sys.modules.get(library)):
-                if drop_in := getattr(importlib.import_module(ours), base.__name__, None):
-                    return base, drop_in
+                return base, getattr(importlib.import_module(ours), base.__name__)
     return None
 
 
@@ -42,7 +41,7 @@ def _rebased(kind: type, old: type, new: type) -> type | None:
     if not kind.__module__.startswith(("torch.", "abc")):
         return None
     bases = [_rebased(base, old, new) if issubclass(base, old) else base for base in kind.__bases__]
-    return None if None in bases else type(kind)(kind.__name__, tuple(bases), dict(vars(kind)))  # type: ignore[misc]
+    return None if None in bases else type(kind)(kind.__name__, tuple(bases), dict(vars(kind)))  # type: ignore[misc, arg-type]
 
 
 def install(layer: Any) -> str | None:

@@ -1,6 +1,7 @@
-"""Rewriting a graph that Dynamo captured, so that programs compute its attention. The rest runs as written."""
+"""Rewriting a captured graph, so that programs compute its attention. The rest runs as written."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -17,7 +18,7 @@ from fastgat.ops.routing import ROUTED, routed
 from fastgat.program.ir import Input, Unfusable, walk
 from fastgat.program.simplify import MASKING
 from fastgat.program.sizes import is_symbolic
-from fastgat.program.trace import Trace
+from fastgat.program.trace import VIEWS, Trace
 from fastgat.swap import sizes
 from fastgat.swap.sites import Plan, Site
 
@@ -71,10 +72,10 @@ class FusedCall:
         self.order = (
             None if site.order == sorted(site.order) else [*map(site.order.index, sorted(site.order))]
         )
-        self.contexts = [torch.no_grad] * (root.name == "detach" and root.mode[0])
-        self.contexts += [
-            lambda device=root.fake.device.type: torch.autocast(device, enabled=False)
-        ] * root.mode[1]  # type: ignore[list-item]
+        has_grad, is_autocast = root.mode
+        self.contexts: list[Any] = [torch.no_grad] if has_grad and root.name == "detach" else []
+        if is_autocast:  # a program computes in a type of its own
+            self.contexts.append(functools.partial(torch.autocast, root.fake.device.type, enabled=False))
 
     def __call__(self, *inputs: Any) -> Tensor:
         own, rest = list(inputs[: self.count]), inputs[self.count + bool(self.add) :]
@@ -170,7 +171,7 @@ def _assert(condition: Tensor, message: str = "assertion error") -> None:
 
 
 def _insert_gate(graph: fx.Graph, plan: Plan) -> None:
-    """The author's time goes by the elements that its steps write. A fused call's is about the same for all."""
+    """The author's time goes by the elements that its steps write. A small fused call's is constant."""
     sums = [[*site.chain] for site in plan.sites.values()]
     sums = sums or [plan.trace.reads[node] * _STEPS + plan.trace.made[node] for node in plan.refusals]
     kinds = ["edges" if any(value.is_gathered for value in values) else "pairs" for values in sums]
@@ -240,7 +241,7 @@ def _call_of(site: Site, plan: Plan) -> tuple[FusedCall, tuple[Any, ...]]:
 
 
 def compile_backend(module: fx.GraphModule, example_inputs: list[Any], **options: Any) -> Callable[..., Any]:
-    """`torch.compile(backend="fastgat")`. A fused call tests values, so Inductor compiles what lies around it."""
+    """`torch.compile(backend="fastgat")`. A fused call tests values, so Inductor compiles around it."""
     rewritten = None if obstacle_in(module.graph) else rewrite(module, is_eager=False)
     if rewritten is None or not any(finding.part for finding in rewritten.findings):
         return torch.compile(module, **options) if options else _dynamo.inductor()(module, example_inputs)

@@ -4,6 +4,7 @@ A sum is fused if nothing else needs the tensors that it reads through. Where so
 returns its attention, that tensor gets a program of its own, and what follows is computed from it.
 """
 
+import contextlib
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -114,7 +115,7 @@ class Plan:
         return self.position[node] > self.position[other]
 
     def _has_effect(self, node: fx.Node) -> bool:
-        values = [value for value in self.trace.made[node]]
+        values = self.trace.made[node]
         is_random = any(
             torch.Tag.nondeterministic_seeded in getattr(value.op, "tags", ()) for value in values
         )
@@ -163,7 +164,7 @@ class Plan:
         return False
 
     def _wanted(self, site: Site) -> list[tuple[Value, fx.Node]]:
-        """The values that it reads through and that something else needs, earliest first, with their readers."""
+        """The values that it reads through and that other nodes need, earliest first, with those nodes."""
         chain = site.chain
         readers = (
             self.live - {node for value in chain for node in (value.node, value.holder)} - self.sites.keys()
@@ -185,22 +186,21 @@ class Plan:
         """For a tensor over the pairs or edges that `reader` needs whole."""
         result, root = self.trace.results[reader], value
         is_detached = isinstance(result, Value) and result.name == "detach" and result.args[0] is value
+        # The sum stays fused beside weights that take no gradient, unless the two must share a draw.
         if is_detached and not holds(site.chain[value], Noise) and result.op != "data":
             root = result
-        try:
-            if site.node in self._weights or value in self._kept:
-                raise Unfusable("")
-            self._weights[root.node] = self._site(find.weights_at(site.found, value, root))
-        except (Unfusable, Opaque):
-            if site.found.reading.pairs.edge is None or value in self._kept or site.node in self._weights:
-                verb = "the caller gets" if reader.op == "output" else f"`{_dynamo.name_of(reader)}` needs"
-                return self._refuse(
-                    site, f"{verb} the whole tensor", value.node if reader.op == "output" else reader
-                )
-            root = value  # on listed edges, the author's code can compute it
-        if root is value:
+        is_first = site.node not in self._weights and value not in self._kept
+        with contextlib.suppress(Unfusable, Opaque):
+            if is_first and (found := find.weights_at(site.found, value, root)):
+                self._weights[root.node] = self._site(found)
+                self._kept.add(root)
+                return True
+        if is_first and site.found.reading.pairs.edge:  # on listed edges, the author's code can compute it
             self._kept.add(value)
-        return True
+            return True
+        if reader.op == "output":
+            return self._refuse(site, "the caller gets the whole tensor", value.node)
+        return self._refuse(site, f"`{_dynamo.name_of(reader)}` needs the whole tensor", reader)
 
     def _refuse(self, site: Site, reason: str, culprit: fx.Node) -> bool:
         self._weights.pop(site.node, None)

@@ -18,18 +18,19 @@ def _size(number: Any) -> Size:
 
 
 def node_of(size: Size, before: fx.Node) -> Any:
-    """A number, or a node ahead of `before` that gives it. Raises `LookupError` if no such node can be made."""
+    """A number, or a node ahead of `before` that gives it. Raises `LookupError` if there can be none."""
     if not is_symbolic(size := plain(size)):
         return size
     graph, earlier = before.graph, [node for node in before.graph.nodes if node < before]
     examples = [(node, _dynamo.example_of(node)) for node in earlier]
     # An input comes first. Then arithmetic, since a tensor that is asked for its size must be computed.
+    is_arithmetic = isinstance(size, (sympy.Add, sympy.Mul, sympy.Pow))
     for node, example in examples:
-        if isinstance(example, _dynamo.SYMBOLIC) and _size(example) == size:
-            if node.op == "placeholder" or not isinstance(size, (sympy.Add, sympy.Mul, sympy.Pow)):
-                return node
+        is_usable = isinstance(example, _dynamo.SYMBOLIC) and (node.op == "placeholder" or not is_arithmetic)
+        if is_usable and _size(example) == size:
+            return node
     with graph.inserting_before(before):
-        if isinstance(size, (sympy.Add, sympy.Mul, sympy.Pow)):
+        if is_arithmetic:
             combine = {sympy.Add: operator.add, sympy.Mul: operator.mul, sympy.Pow: operator.pow}[type(size)]
             parts = [node_of(part, before) for part in size.args]
             return functools.reduce(lambda a, b: graph.call_function(combine, (a, b)), parts)
@@ -42,7 +43,8 @@ def node_of(size: Size, before: fx.Node) -> Any:
 def detach_from_tensors(graph: fx.Graph) -> None:
     """A tensor that is asked only for its size or its type need not exist, so those are taken elsewhere."""
     for node in list(graph.nodes):
-        example, asked = _dynamo.example_of(node), node.args[0] if node.args else None
+        example = _dynamo.example_of(node)
+        asked: Any = node.args[0] if node.args else None
         if node.target == "type_as" and len(node.args) == 2:
             node.target, node.args = "to", (asked, example.device, example.dtype)
         if node.op == "call_method" and str(node.target).startswith("new_"):

@@ -1,4 +1,4 @@
-"""Edge programs in torch's own operations: the definition of each node, on all pairs or on a list of edges."""
+"""Edge programs in torch's own operations: the definition of each node, on all pairs or listed edges."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -29,7 +29,7 @@ class Edges:
 
 
 class Reference:
-    """Writes the operations that compute terms into a script. Without `edges`, pairs keep both their labels."""
+    """Writes the operations that compute terms into a script. Without `edges`, it works on all pairs."""
 
     def __init__(
         self,
@@ -70,7 +70,7 @@ class Reference:
         arrays = [self.value(operand) for operand in operands]
         return [self.on_edges(array) for array in arrays] if self.pairs.side(term) == "ij" else arrays
 
-    def _number(self, term: ir.Constant) -> Any:
+    def _number(self, term: Any) -> Any:
         return self.run.sizes[term.value] if number(term) is None else term.value
 
     def _own_dtype(self, term: Term) -> torch.dtype:
