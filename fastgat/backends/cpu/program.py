@@ -1,0 +1,150 @@
+"""Edge programs on the CPU: their sweeps as instructions for the interpreter in csrc/cpu/simd/program."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fastgat._runtime import cpu_module
+from fastgat.backends.interface import dropout_rule
+from fastgat.backends.native import DTYPES
+from fastgat.graph.structure import Structure
+from fastgat.program.steps import SHARED, WITH_MATRIX, Program, Step
+from fastgat.program.sweeps import Schedule, Sweep, operands_of, source_of, steps_of
+
+_STORAGES = {**DTYPES, torch.bool: 4}
+# A tile's results should fit the first cache beside the rows that it gathers. The widest vector has 16 lanes.
+_TILE_BYTES, _TILES, _LANES = 24 << 10, (64, 32, 16, 8, 4), 16
+_CHEAP = (
+    "load",
+    "store",
+    "sum",
+    "max",
+    "add",
+    "sub",
+    "mul",
+    "neg",
+    "mul_add",
+    "gate",
+    "where",
+    "spread",
+    "fold",
+)
+
+
+class Instruction(NamedTuple):
+    """The struct of that name in csrc/cpu/program/code.h."""
+
+    op: str
+    args: Sequence[Any]  # steps, until they are numbered
+    tensor: int = -1
+    place: int = SHARED
+    width: int = 0
+    offset: int = 0
+    sizes: Sequence[int] = ()
+    number: float = 0.0
+    runs: Sequence[int] = ()
+
+
+def prepare(program: Program, schedule: Schedule) -> Any:
+    sweeps = [_assembled(sweep, schedule.homes, program.dtype) for sweep in schedule.sweeps]
+    return cpu_module.make_plan(sweeps, program.dtype is torch.float64)
+
+
+def run(plan: Any, tensors: list[Tensor], graph: Any, seed: Tensor | None) -> None:
+    rows = (graph.by_dst, graph.by_src) if isinstance(graph, Structure) else None
+    layouts = [(t.stride(0) * t.itemsize if t.ndim else 0, _STORAGES[t.dtype]) for t in tensors]
+    own_seed = 0 if seed is None else seed.item()
+    cpu_module.run_plan(
+        plan, rows, graph.num_src, graph.num_dst, tensors, layouts, own_seed, torch.get_num_threads()
+    )
+
+
+def _instruction(step: Step, homes: dict[Step, int]) -> Instruction:
+    plain = Instruction(step.op, operands_of(step), width=step.width)
+    if (source := source_of(step)) is not None:
+        plain = plain._replace(tensor=homes[source], place=source.place)
+        return plain._replace(sizes=step.params) if step.op in WITH_MATRIX else plain._replace(op="load")
+    if step.op == "constant":
+        return plain._replace(number=step.params[0])
+    if step.op == "noise":
+        threshold, scale = dropout_rule(step.params[1])
+        return plain._replace(sizes=(step.params[0], threshold), number=scale)
+    return plain._replace(runs=_runs(step.params)) if step.op == "take" else plain._replace(sizes=step.params)
+
+
+def _runs(lanes: Sequence[int]) -> list[int]:
+    runs: list[int] = []
+    for lane in lanes:
+        if runs and lane == (-1 if runs[-2] < 0 else runs[-2] + runs[-1]):
+            runs[-1] += 1
+        else:
+            runs += [lane, 1]
+    return runs
+
+
+def _instructions(sweep: Sweep, homes: dict[Step, int], dtype: torch.dtype) -> dict[Any, Instruction]:
+    """By their step or write. A write follows its operands at once, which frees their room."""
+    starts = {"max": -math.inf, "peak": torch.finfo(dtype).min}
+    code: dict[Any, Instruction] = {}
+    for write in reversed(sweep.writes):
+        code.update({step: _instruction(step, homes) for step in steps_of([write]) if step not in code})
+        step, op = write.step, write.step.op if write.is_total else "store"
+        own = Instruction(op.replace("peak", "max"), write.rows, write.tensor, step.place, step.width)
+        code[write] = own._replace(sizes=step.params if op == "outer" else (), number=starts.get(op, 0.0))
+    return code
+
+
+def _merged(code: dict[Any, Instruction]) -> dict[Any, Instruction]:
+    """Products go into the instructions before or after them, which saves a pass through the cache."""
+    for key, own in code.items():
+        for k in (0, 1) if own.op == "mul" else ():
+            if (inner := code[own.args[k]]).op == "spread" and len(inner.args) == 1:
+                code[key] = inner._replace(args=(inner.args[0], own.args[1 - k]))
+    uses = Counter(arg for own in code.values() for arg in own.args)
+    for key, own in code.items():
+        for k, arg in enumerate(own.args if own.op in ("add", "sum", "fold") else ()):
+            if code[arg].op == "mul" and uses[arg] == 1:
+                args = (*code[arg].args, *own.args[:k], *own.args[k + 1 :])
+                code[key] = own._replace(op=own.op.replace("add", "mul_add"), args=args)
+    live = {key for key in code if not isinstance(key, Step)}
+    for key in reversed(code):
+        live.update(code[key].args if key in live else ())
+    return {key: own for key, own in code.items() if key in live}
+
+
+def _assembled(sweep: Sweep, homes: dict[Step, int], dtype: torch.dtype) -> tuple[Any, ...]:
+    """The struct `Sweep`. A result takes the room of one that is no longer read."""
+    code = _merged(_instructions(sweep, homes, dtype))
+    position = {key: k for k, key in enumerate(code)}
+    last_reader = {arg: key for key, own in code.items() for arg in own.args}
+    # These are set once for all tiles, so they keep their room.
+    fixed = {
+        k
+        for k, own in code.items()
+        if own.op in ("constant", "lanes") or (own.op, own.place) == ("load", SHARED)
+    }
+    free: dict[int, list[int]] = {}
+    offsets, lanes, busy, cost = dict[Any, int](), 0, 0, 1
+    for key, own in code.items():
+        room = -(-own.width // _LANES) * _LANES
+        if isinstance(key, Step) and key not in fixed and free.get(room):
+            offsets[key] = free[room].pop()
+        elif isinstance(key, Step):
+            offsets[key], lanes, busy = lanes, lanes + room, busy + own.width * (key not in fixed)
+        for arg in set(own.args) - fixed:
+            if last_reader[arg] is key:
+                free.setdefault(-(-arg.width // _LANES) * _LANES, []).append(offsets[arg])
+        is_matrix = own.op in ("product", "outer")
+        cost += math.prod(own.sizes) // 2 if is_matrix else (own.width + 8) * (1 if own.op in _CHEAP else 4)
+    # A matrix is read once for each tile, so it asks for more rows.
+    least = 16 if any(own.op in ("product", "outer") for own in code.values()) else _TILES[-1]
+    tile = next((rows for rows in _TILES if rows * busy * dtype.itemsize <= _TILE_BYTES), 0)
+    numbered = [
+        own._replace(args=[position[arg] for arg in own.args], offset=offsets.get(key, 0))
+        for key, own in code.items()
+    ]
+    return sweep.domain, _TILES[-1] if sweep.domain == SHARED else max(tile, least), lanes, cost, numbered

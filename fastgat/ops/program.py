@@ -1,0 +1,210 @@
+"""The general engine as a differentiable operator. Its backward runs the derived program through it again.
+
+It takes any number of tensors and has derivatives of any order, so it is no `differentiable.Operation`.
+"""
+
+import functools
+import importlib
+import math
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from fastgat._runtime import addressable, describe
+from fastgat._torch import (
+    below_autograd,
+    direct_apply,
+    is_batched_gradient,
+    is_traced,
+    is_transformed,
+    never_compiled,
+    profiled_as,
+)
+from fastgat.backends import memory, selection
+from fastgat.backends.reference import steps as reference
+from fastgat.graph.graph import structure_of
+from fastgat.graph.mask import Mask
+from fastgat.graph.structure import Structure
+from fastgat.ops.differentiable import needs_gradients
+from fastgat.program.derive import derivative
+from fastgat.program.steps import EDGE, SHARED, Program, Result, parsed
+from fastgat.program.sweeps import schedule
+
+Edges = Structure | Mask  # a `Mask` stands for all pairs
+
+
+def edges_of(structure: Structure | Mask) -> Edges:
+    """The engine walks a mask as the list of its edges."""
+    return structure.structure() if isinstance(structure, Mask) and structure.bits.shape[-1] else structure
+
+
+def run_program(
+    program: Program, inputs: Sequence[Tensor], edges: Edges, seed: Tensor | None, backend: str
+) -> Sequence[Tensor]:
+    """The program's outputs."""
+    if backend == "reference" or is_transformed():
+        return reference.run(program, inputs, edges, seed)
+    if is_traced(*inputs):
+        return torch.ops.fastgat.program(program.text, list(inputs), edges.tensors(), seed, backend)
+    if needs_gradients(inputs):
+        return _apply((program, edges, backend, False), seed, *inputs)
+    return _launch(program, inputs, edges, seed, backend)
+
+
+@functools.cache
+def _engine(backend: str) -> Any:
+    """The module with `prepare` and `run`. The CUDA kernels have no engine of their own."""
+    if backend == "cuda" and "triton" not in selection.available_backends("cuda"):
+        warnings.warn(
+            "Edge programs need Triton on a GPU. Without it they hold a row for each edge.", RuntimeWarning, 2
+        )
+        return None
+    return importlib.import_module(f"fastgat.backends.{backend.replace('cuda', 'triton')}.program")
+
+
+def _counts(edges: Edges) -> tuple[int, ...]:
+    """The number of rows of each place."""
+    num_dst, num_src = edges.num_dst, edges.num_src
+    return 1, num_dst, num_src, edges.num_edges if isinstance(edges, Structure) else num_dst * num_src
+
+
+def _blanks(
+    program: Program, wanted: Sequence[Result], inputs: Sequence[Tensor], edges: Edges, make: Any
+) -> list[Tensor]:
+    counts, first, blanks = _counts(edges), inputs[0], []
+    for step, shape, like, dtype in wanted:
+        if like is not None:
+            blanks.append(make(first, inputs[like].shape, inputs[like].dtype))
+        else:
+            blanks.append(
+                make(first, (counts[step.place], *shape) if step.place else shape, dtype or program.dtype)
+            )
+    return blanks
+
+
+def _allocate(like: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    return memory.allocate(like, shape, dtype) if shape else like.new_empty((), dtype=dtype)
+
+
+def _launch(
+    program: Program, inputs: Sequence[Tensor], edges: Edges, seed: Tensor | None, backend: str
+) -> list[Tensor]:
+    if (engine := _engine(backend)) is None:
+        return reference.run(program, inputs, edges, seed)
+    if (known := program.derived.get(engine)) is None:
+        order = schedule(program)
+        wanted = (*program.outputs, *[Result(step, (step.width,)) for step in order.scratch])
+        known = program.derived[engine] = engine.prepare(program, order), wanted
+    with profiled_as("FusedProgram"):
+        tensors = list(map(addressable, inputs))
+        for k, tensor in enumerate(tensors):
+            # Rows may lie apart or all in one place, as a slice's and an expanded tensor's do.
+            if not tensor.is_contiguous() and (
+                program.inputs[k].place == SHARED or not tensor[0].is_contiguous()
+            ):
+                is_expanded = program.inputs[k].place != SHARED and not tensor.stride(0)
+                tensors[k] = tensor[:1].contiguous().expand_as(tensor) if is_expanded else tensor.contiguous()
+        made = _blanks(program, known[1], inputs, edges, _allocate)
+        engine.run(known[0], tensors + made, edges, seed)
+    return made[: len(program.outputs)]
+
+
+class FusedProgram(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: Any, seed: Tensor | None, *inputs: Tensor) -> tuple[Tensor, ...]:
+        program, edges, backend, is_recorded = ctx.call = call
+        if is_recorded:
+            with below_autograd():
+                outputs = torch.ops.fastgat.program(
+                    program.text, list(inputs), edges.tensors(), seed, backend
+                )
+        else:
+            outputs = _launch(program, inputs, edges, seed, backend)
+        ctx.save_for_backward(seed, *inputs, *outputs[len(program.results) :])
+        ctx.set_materialize_grads(False)
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
+        (program, edges, backend, _), (seed, *tensors) = ctx.call, ctx.saved_tensors
+        given = [grad for grad in upstream if grad is not None]
+        derived = derivative(
+            program, ctx.needs_input_grad[2:], tuple([grad is not None for grad in upstream])
+        )
+        grads: list[Tensor | None] = [None] * len(program.inputs)
+        if derived.results:
+            _check(derived, tensors := tensors + given, edges)  # hooks on saved tensors may have changed them
+            backend = "reference" if any(map(is_batched_gradient, given)) else backend
+            for result, grad in zip(
+                derived.results, run_program(derived, tensors, edges, seed, backend), strict=False
+            ):
+                grads[result.like] = grad  # type: ignore[index]
+        return None, None, *grads
+
+
+_apply = direct_apply(FusedProgram)
+
+
+def _check(program: Program, inputs: Sequence[Tensor], edges: Edges) -> None:
+    """The kernels trust these sizes, dtypes and devices."""
+    counts, device = _counts(edges), edges.tensors()[0].device
+    for step, tensor in zip(program.inputs, inputs, strict=True):
+        shape, dtype = tensor.shape, tensor.dtype
+        is_narrower = step.place == EDGE and (dtype is torch.bool or dtype.is_floating_point)
+        if not (
+            (dtype is program.dtype or (is_narrower and dtype.itemsize < program.dtype.itemsize))
+            and math.prod(shape[step.place != SHARED :]) == step.width
+            and (step.place == SHARED or (shape and shape[0] == counts[step.place]))
+            and tensor.device == device
+        ):
+            raise ValueError(
+                f"this edge program takes {counts[step.place]} rows of {step.width} {program.dtype} on {device} "
+                f"as its input {step.params[0]}, got {describe(tensor)} on {tensor.device}"
+            )
+
+
+def _kernel(text: str, inputs: list[Tensor], graph: list[Tensor], seed: Tensor | None, backend: str) -> Any:
+    """A recorded program may be run on other inputs than its example's, and on another device."""
+    program, edges = parsed(text), structure_of([tensor.contiguous() for tensor in graph])
+    _check(program, inputs, edges)
+    usable = selection.available_backends(inputs[0].device)
+    if (backend := backend if backend in usable else usable[0]) == "reference":
+        return reference.run(program, inputs, edges, seed)
+    return _launch(program, inputs, edges, seed, backend)
+
+
+def _fake(text: str, inputs: list[Tensor], graph: list[Tensor], seed: Tensor | None, backend: str) -> Any:
+    program = parsed(text)
+    return _blanks(
+        program, program.outputs, inputs, structure_of(graph), lambda t, s, d: t.new_empty(s, dtype=d)
+    )
+
+
+def _by_reference(
+    text: str, inputs: list[Tensor], graph: list[Tensor], seed: Tensor | None, backend: str
+) -> Any:
+    return reference.run(parsed(text), inputs, structure_of(graph), seed)
+
+
+def _autograd(text: str, inputs: list[Tensor], graph: list[Tensor], seed: Tensor | None, backend: str) -> Any:
+    if any(forward_ad.unpack_dual(tensor).tangent is not None for tensor in inputs):
+        return _by_reference(text, inputs, graph, seed, backend)
+    if needs_gradients(inputs):
+        return list(_apply((parsed(text), structure_of(graph), backend, True), seed, *inputs))
+    with below_autograd():
+        return torch.ops.fastgat.program(text, inputs, graph, seed, backend)
+
+
+_LIBRARY = torch.library.Library("fastgat", "FRAGMENT")
+_LIBRARY.define(
+    "program(str text, Tensor[] inputs, Tensor[] graph, Tensor? seed, str backend) -> Tensor[]",
+    tags=(torch.Tag.pt2_compliant_tag,),
+)
+_LIBRARY.impl("program", never_compiled(_kernel), "CompositeExplicitAutograd")
+_LIBRARY.impl("program", never_compiled(_autograd), "Autograd")
+_LIBRARY.impl("program", _by_reference, "FuncTorchDynamicLayerFrontMode")
+torch.library.register_fake("fastgat::program", _fake, lib=_LIBRARY)

@@ -1,0 +1,128 @@
+"""Tracing a message once, and finding that trace again. Dynamo's guards tell whether it still holds."""
+
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from fastgat import _dynamo
+from fastgat.program.ir import Unfusable
+from fastgat.program.message import Message, marked
+from fastgat.swap.capture import _quiet
+
+# So many kinds of call are remembered, and for each so many traces, the newest first.
+_MAX_KINDS, _MAX_TRACES = 512, 16
+_kinds: dict[Any, "_Kind"] = {}
+_lock = threading.RLock()
+
+
+class _Reached(Exception):
+    """Leaves the captured code with the graph's inputs, in place of running the graph."""
+
+
+def _leave(*inputs: Any) -> None:
+    raise _Reached(*inputs)
+
+
+class _Kind:
+    """Calls of one function with rows of the same shapes. Dynamo sees stand-ins for the rows."""
+
+    def __init__(self, rows: dict[str, Tensor]) -> None:
+        self.traces: list[tuple[_dynamo.Capture, Message]] = []
+        with torch.inference_mode(False):
+            self.rows = {
+                n: t.new_zeros((1, *t.shape[1:]), requires_grad=t.is_floating_point())
+                for n, t in rows.items()
+            }
+            self.index = next(iter(rows.values())).new_zeros(_EDGES, dtype=torch.int64)
+        for row in self.rows.values():
+            torch._dynamo.mark_static(row)
+
+
+# It is no likely number of channels, so code that confuses the two axes fails.
+_EDGES = 1009
+
+
+def traced(
+    key: Any,
+    message: Callable[..., Any],
+    rows: dict[str, Tensor],
+    shared: dict[str, Any],
+    ends: Sequence[str],
+    reduce: Any,
+) -> tuple[Message, Sequence[Any]]:
+    """The message's trace, and that graph's inputs in this call: shared tensors, and those that it holds."""
+    if (kind := _kinds.get(key)) is None:
+        with _lock:
+            kind = _kinds[key] = _Kind(rows)
+            if len(_kinds) > _MAX_KINDS:
+                del _kinds[next(iter(_kinds))]
+    call = {"module": message, "forward": marked, "args": (kind.index, kind.rows, shared), "kwargs": {}}
+    for capture, found in kind.traces:
+        if capture.fits(call):
+            break
+    else:
+        capture, found = _new_trace(kind, call, ends, reduce)
+    try:
+        capture.run(**call)
+    except _Reached as reached:
+        return found, reached.args
+    raise AssertionError("the captured code has not reached its graph")
+
+
+def _new_trace(kind: _Kind, call: dict[str, Any], ends: Sequence[str], reduce: Any) -> tuple[Any, Message]:
+    with _lock, _quiet():
+        found = None
+        # A message that keeps changing may hold a float that is annealed, so its floats become inputs.
+        if len(kind.traces) >= 3:
+            try:
+                found = _captured(call, ends, reduce, True)
+            except NotImplementedError:  # a rate of dropout, for one, must be a constant
+                pass
+        found = found or _captured(call, ends, reduce, False)
+        kind.traces = [found, *kind.traces][:_MAX_TRACES]
+        return found
+
+
+def _captured(
+    call: dict[str, Any], ends: Sequence[str], reduce: Any, free_floats: bool
+) -> tuple[Any, Message]:
+    graphs: list[fx.Graph] = []
+
+    def backend(module: fx.GraphModule) -> Callable[..., Any]:
+        _fix_sizes(module.graph)
+        graphs.append(graph := fx.Graph())
+        graph.output(graph.graph_copy(module.graph, {}))
+        return _leave
+
+    try:
+        capture = _dynamo.Capture(backend, call, free_floats, ())
+    except Exception as error:
+        what, line = _dynamo.failure_of(error)
+        raise NotImplementedError(f"propagate cannot trace the message{_at(line)}: {what}") from error
+    return capture, message_of(graphs[0], ends, reduce)
+
+
+def message_of(graph: fx.Graph, ends: Sequence[str], reduce: Any) -> Message:
+    try:
+        return Message(graph, ends, reduce)
+    except Unfusable as error:
+        line = _dynamo.line_of(error.source.node) if error.source else ""
+        raise NotImplementedError(f"propagate cannot fuse the message{_at(line)}: {error.reason}") from None
+
+
+def _at(line: str) -> str:
+    return f", at {line}" if line else ""
+
+
+def _fix_sizes(graph: fx.Graph) -> None:
+    """Makes a guard of every size but the number of edges."""
+    index = next(node for node in graph.nodes if node.target is torch.ops.aten.index_select.default).args[2]
+    count = _dynamo.expression(_dynamo.example_of(index).shape[0])
+    for node in graph.find_nodes(op="placeholder"):
+        example = _dynamo.example_of(node)
+        for size in example.shape if isinstance(example, Tensor) else [example]:
+            if isinstance(size, torch.SymInt) and _dynamo.expression(size) != count:
+                int(size)
