@@ -123,6 +123,7 @@ def failure_of(error: BaseException) -> tuple[str, str]:
     cause = getattr(error, "inner_exception", error)
     lines = str(getattr(cause, "msg", cause)).strip().splitlines()
     stack = getattr(error, "real_stack", None) or ()
+    lines = ["a size depends on data"] if "data-dependent expression" in " ".join(lines[:2]) else lines
     return lines[0][:120] if lines else type(cause).__name__, _place([(f.filename, f.lineno) for f in stack])
 
 

@@ -8,7 +8,19 @@ import torch
 from torch import Tensor
 
 from fastgat.backends.reference.program import Reference
-from fastgat.program.ir import Constant, Input, Join, Lookup, Map, Noise, Sum, Term, Unfusable, number
+from fastgat.program.ir import (
+    Constant,
+    Input,
+    Join,
+    Lookup,
+    Map,
+    Noise,
+    Sum,
+    Term,
+    Unfusable,
+    name_of,
+    number,
+)
 from fastgat.program.masks import Check
 
 _AT_MOST_ONE = ("tanh", "sigmoid", "sin", "cos", "erf", "sign", "hardsigmoid")
@@ -25,8 +37,11 @@ def largest(tensor: Tensor) -> float:
     return max(-least.item(), most.item())
 
 
-def _smallest(tensor: Tensor) -> float:
-    return max(tensor.detach().abs().min().item(), 1e-300) if tensor.numel() else 1.0
+def _smallest(tensor: Tensor, is_absolute: bool) -> float:
+    least = (
+        (tensor.detach().abs() if is_absolute else tensor.detach()).min().item() if tensor.numel() else 1.0
+    )
+    return least if least >= 0 else math.nan
 
 
 def _require(bound: float, limit: float, reason: str) -> None:
@@ -73,6 +88,16 @@ class Bounds:
                     raise
         return run(largest, executor.value(term).var)
 
+    def _least(self, term: Term, is_absolute: bool = False) -> Any:
+        """A lower bound of a sum or product of terms of the nodes, or NaN if one of them is negative."""
+        if (value := number(term)) is not None:
+            return value if value >= 0 else math.nan
+        if self.executor.pairs.side(term) != "ij":
+            return self.run(_smallest, self.executor.value(term).var, is_absolute)
+        if name_of(term) not in ("add", "mul"):
+            raise Unfusable("there is no bound for a divisor on the pairs that the mask removes", term)
+        return self.run(sum if name_of(term) == "add" else math.prod, [*map(self._least, term.operands)])
+
     def _from_operands(self, term: Term, is_far: bool) -> Any:
         run, name = self.run, getattr(term, "name", None)
 
@@ -91,9 +116,12 @@ class Bounds:
             return run(lambda bound: 1 + 0 * bound, *bounds(term.operands[0]))
         if name == "exp":
             return run(lambda bound: math.exp(min(bound, 700)), *bounds(*term.operands))
-        if name == "div" and self.executor.pairs.side(divisor := term.operands[1]) != "ij":
-            least = abs(number(divisor) or 0) or run(_smallest, self.executor.value(divisor).var)
-            return run(operator.truediv, *bounds(term.operands[0]), least)
+        if name == "div" and (is_far or self.executor.pairs.side(term.operands[1]) != "ij"):
+            divisor, is_node = term.operands[1], self.executor.pairs.side(term.operands[1]) != "ij"
+            least = abs(number(divisor) or 0) or self._least(divisor, is_node)
+            return run(
+                lambda top, bottom: top / bottom if bottom > 0 else math.inf, *bounds(term.operands[0]), least
+            )
         if isinstance(term, Map) and name in (*_LINEAR, "leaky_relu", "_prelu_kernel"):
             given = [abs(arg) for arg in term.args[1:] if isinstance(arg, (int, float))] + bounds(
                 *term.operands[1:]

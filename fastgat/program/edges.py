@@ -14,12 +14,15 @@ from fastgat.graph.graph import edge_graph
 from fastgat.graph.mask import Mask
 from fastgat.graph.packing import pack
 from fastgat.graph.structure import Structure
+from fastgat.ops.tally import TOO_SMALL
 from fastgat.program.ir import Input, Label, Term, Unfusable, name_of, number
 from fastgat.program.masks import ADDITIVE_GAP
 from fastgat.program.script import Array, Var, atoms
 
 # Computing terms on a mask's edges pays while it has at most one edge in this many pairs.
 _SPARSE = 6
+# With more, as in a lookup of a few rows, moving work to the nodes would add to it.
+_NODES_FOR_AN_EDGE = 2
 _TESTS = ("ne", "gt", "not le")
 # A mask is tested on about a 64th of its rows at a time, within these numbers of elements.
 _LEAST_AT_ONCE, _MOST_AT_ONCE = 1 << 18, 1 << 21
@@ -27,9 +30,11 @@ _LEAST_AT_ONCE, _MOST_AT_ONCE = 1 << 18, 1 << 21
 _indices: "weakref.WeakKeyDictionary[Structure, dict[Any, Tensor]]" = weakref.WeakKeyDictionary()
 
 
-def listed_graph(src: Tensor, dst: Tensor, num_src: int, num_dst: int) -> Graph:
-    """It stays in the graph cache for as long as the memory of `src` exists."""
+def listed_graph(src: Tensor, dst: Tensor, num_src: int, num_dst: int, origin: Tensor) -> Graph:
+    """It stays in the graph cache for as long as the memory of `origin` exists."""
     count = len(src)
+    if max(num_src, num_dst) > _NODES_FOR_AN_EDGE * count:
+        raise Unfusable(TOO_SMALL)
     are_rows = dst.data_ptr() - src.data_ptr() == src.nbytes and src.is_contiguous() and dst.is_contiguous()
     if (
         are_rows and src.dtype == dst.dtype and src.untyped_storage() is dst.untyped_storage()
@@ -38,7 +43,7 @@ def listed_graph(src: Tensor, dst: Tensor, num_src: int, num_dst: int) -> Graph:
     else:
         edge_index = torch.stack([src, dst])
     try:
-        return edge_graph(edge_index, (num_src, num_dst), self_loops=False, cached=True, source=src)
+        return edge_graph(edge_index, (num_src, num_dst), self_loops=False, cached=True, source=origin)
     except IndexError:
         raise Unfusable("an index is negative or out of range") from None
 

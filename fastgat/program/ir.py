@@ -104,6 +104,13 @@ class Input(Term):
 
 
 @dataclass(frozen=True, eq=False)
+class Placed(Input):
+    """A tensor with a row for each pair at which `condition` holds, in their order. `axes` are all pairs'."""
+
+    condition: Term
+
+
+@dataclass(frozen=True, eq=False)
 class Constant(Term):
     value: Any  # a Python number, or a `Size` or float that is symbolic
     dtype: torch.dtype = field(compare=False)

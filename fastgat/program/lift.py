@@ -23,6 +23,7 @@ from fastgat.program.ir import (
     Map,
     Noise,
     Pairs,
+    Placed,
     Size,
     Softmax,
     Sum,
@@ -32,7 +33,7 @@ from fastgat.program.ir import (
 )
 from fastgat.program.labels import Opaque, broadcast, new_axis, regrouped, through_view
 from fastgat.program.simplify import cast, sliced
-from fastgat.program.sizes import is_symbolic, plain, same, size_of
+from fastgat.program.sizes import estimate, is_symbolic, plain, same, size_of
 from fastgat.program.trace import GATHERS, PRODUCTS, SCATTERS, VIEWS, Value
 
 _RENAMED = {
@@ -130,7 +131,7 @@ class Reading:
         if value.name in VIEWS and not value.dtype.is_floating_point:  # two spellings of one index must meet
             return True
         if self.pairs.edge is not None:
-            return self.pairs.edge in labels and value.is_gathered
+            return self.pairs.edge in labels and (value.is_gathered or value.is_learned)
         return self.pairs.own <= labels or not labels.isdisjoint(self._selections)
 
     def _rule(self, value: Value) -> Callable[[Value, Axes], Term]:
@@ -288,6 +289,10 @@ class Reading:
         left, right = value.args[has_bias : has_bias + 2]
         if not value.dtype.is_floating_point or (has_bias and value.args[3:] != (1, 1)):
             raise Opaque(value)
+        # Features of the edges are widened in the program. Torch narrows them faster, and saves memory so.
+        is_narrowed = estimate(left.shape[-1]) >= estimate(value.shape[-1] if len(right.shape) > 1 else 1)
+        if self.pairs.edge in flat(axes) and not value.is_gathered and is_narrowed:
+            raise Opaque(value)
         inner = self._summed(value, axes, 0, left.shape[-1])
         rows, columns = (axes, ()) if len(right.shape) == 1 else (axes[:-1], axes[-1:])
         factors = self.read(left, (*rows, inner)), self.read(right, (*axes[:-2], inner, *columns))
@@ -378,7 +383,8 @@ class Reading:
             least = Map("clamp_min", (count, 1), value.dtype, torch.ops.aten.clamp_min.default)
             return Map("div", (total, least), value.dtype)
         if value is self.spine[-1]:  # whoever calls the program adds the base
-            if found.kind != "sum" or not (found.includes_base or base == 0):
+            is_alone = base == 0 and not found.includes_base
+            if not (is_alone or (found.kind == "sum" and found.includes_base)):
                 raise Opaque(value)
         elif found.includes_base and base != neutral:
             if base is None or found.kind != "max":
@@ -387,7 +393,7 @@ class Reading:
         return total
 
     def _assignment(self, value: Value, axes: Axes) -> Term:
-        """`base[mask] = values`, where the values are one number or were selected by the same mask."""
+        """`base[mask] = values`, where the values are one number, or have a row for each pair of the mask."""
         if value.name != "index_put" or value.args[3] or self.pairs.edge is not None:
             raise Opaque(value)
         base, (*skipped, mask), values = value.args[:3]
@@ -395,6 +401,11 @@ class Reading:
             raise Opaque(value)
         start, stop = len(skipped), len(skipped) + len(mask.shape)
         condition, place = self.read(mask, axes[start:stop]), stop - len(axes) - 1
+        if values.shape and not values.is_selected:
+            if start or len(values.shape) != -place or values.holder is None:
+                raise Opaque(value)
+            placed = Placed(values, axes, values.dtype, condition)
+            return Map("where", (condition, placed, self.read(base, axes)), value.dtype)
         selected = self.axis((value, axes), values.shape[place] if len(values.shape) >= -place else 1)
         self._selections.update(dict.fromkeys(selected, (condition, axes[start:stop])))
         chosen = self._operand(values, (*axes[:start], selected, *axes[stop:]), value.dtype)

@@ -9,10 +9,12 @@ import torch
 from torch import Tensor
 
 from fastgat.backends.reference.program import Edges, Reference
+from fastgat.graph import Graph
 from fastgat.graph.graph import mask_graph
 from fastgat.graph.mask import Mask
 from fastgat.program import edges, ir
 from fastgat.program.bounds import Bounds
+from fastgat.program.choice import Choosing, outermost
 from fastgat.program.ir import (
     Axes,
     Constant,
@@ -20,7 +22,9 @@ from fastgat.program.ir import (
     Label,
     Noise,
     Pairs,
+    Placed,
     Softmax,
+    Sum,
     Term,
     Total,
     Unfusable,
@@ -30,11 +34,11 @@ from fastgat.program.ir import (
     rewritten,
     walk,
 )
-from fastgat.program.masks import Masking, masking_of
+from fastgat.program.masks import Masking, conjuncts, is_fixed, masking_of
 from fastgat.program.run import Program
 from fastgat.program.script import Array, Var, atoms
-from fastgat.program.simplify import added, multiplied, summands
-from fastgat.program.tuned import NEEDS_SPARSE, Tuned
+from fastgat.program.simplify import added, factors, multiplied, summands
+from fastgat.program.tuned import NEEDS_SPARSE
 
 
 class OnPairs(Program):
@@ -42,11 +46,19 @@ class OnPairs(Program):
 
     def __init__(self, term: Term, axes: Axes, pairs: Pairs, device: torch.device) -> None:
         super().__init__(term, axes, pairs, device)
-        self.core = _core(term, pairs)
+        self.core, *others = outermost(term, pairs)
+        if others:
+            raise Unfusable("the result is not one weighted sum")
         self.masking: Masking = masking_of(self.core, pairs)
         self.rows, self.columns = self.masking.rows, pairs.other(self.masking.rows)
         in_masks = frozenset().union(*[pairs.lanes(condition) for condition in self.masking.conditions])
-        self.batch = Tuned.ordered(in_masks, self.masking.conditions)
+        self.batch = Choosing.ordered(in_masks, self.masking.conditions)
+        order = (*self.batch, self.rows, self.columns)
+        for part in walk(self.core):
+            if isinstance(part, Placed) and (
+                conjuncts(part.condition) != self.masking.conditions or flat(part.axes)[: len(order)] != order  # type: ignore[arg-type]
+            ):
+                raise Unfusable("scores are written through a mask that is not the softmax's", part.source)
         self._find_mask = self._mask_script(edges.near_peak, self.masking.conditions)
         self._routes: dict[tuple[Any, ...], Callable[..., Tensor] | Unfusable] = {}
         self._additive = [own for own in self.masking.conditions if name_of(own) == "additive"]
@@ -54,10 +66,15 @@ class OnPairs(Program):
             self._mask_script(edges.is_zero_near_peak, self._additive) if self._additive else None
         )
         has_mask = len(self.masking.conditions) > len(self._additive)
-        routes = [
-            self._route(is_listed, is_listed or has_mask, False, False)
-            for is_listed in (False, True)[: 1 + bool(self.masking.conditions)]
-        ]
+        # A network makes the author's pairs so costly that the engine gains however many are edges.
+        self._has_network = any(
+            isinstance(part, Sum) and any(pairs.side(own) == "ij" for own in factors(part.arg)[0])
+            for part in walk(self.masking.term)
+            if holds(part, Input) and not is_fixed(part)
+        )
+        may_list = self._has_network or self.masking.conditions
+        routes = [self._route(False, has_mask, False, False)]
+        routes += [self._route(True, bool(self.masking.conditions), False, False)] if may_list else []
         if all(isinstance(route, Unfusable) for route in routes):
             raise routes[-1]  # type: ignore[misc]
 
@@ -68,6 +85,8 @@ class OnPairs(Program):
         is_listed = mask is not None and edges.is_sparse(mask)
         is_pure = not is_listed and self._has_bias is not None and self._has_bias(*inputs) is None
         route = self._route(is_listed, mask is not None, is_pure, extra is not None)
+        if isinstance(route, Unfusable) and self._has_network:
+            route = self._route(True, mask is not None, False, extra is not None)
         if isinstance(route, Unfusable):
             raise Unfusable(route.reason, route.source)
         return route(mask, extra, *inputs)
@@ -96,12 +115,15 @@ class OnPairs(Program):
             parts.append(run(edges.pack_rows, test, shape, owner, *self._variables))
         return run.compiled(run(edges.combined, parts, [run.size([label]) for label in order]))
 
-    def _on(self, is_listed: bool, has_mask: bool) -> Tuned:
-        executor: Tuned = self._executor(Tuned, "mask", "extra")
+    def _on(self, is_listed: bool, has_mask: bool) -> Choosing:
+        executor: Choosing = self._executor(Choosing, "mask", "extra")
         run, executor.rows, executor.batch = executor.run, self.rows, self.batch if has_mask else ()
         if has_mask:
             executor.graph = run(edges.edges_of if is_listed else mask_graph, Var("mask"))
-        if is_listed:
+        if is_listed and not has_mask:
+            executor.graph = run(_all_pairs, run.size([self.columns]), run.size([self.rows]), self.device)
+            executor.edges, executor.is_walked = Edges(Label(0), self.pairs.own, _no_index), True
+        elif is_listed:
             order, edge = (*self.batch, self.rows, self.columns), Label(0)
             run.sizes[edge] = run(getattr, executor.graph, "num_edges")
             sizes = [run.size([label]) for label in order]
@@ -127,7 +149,7 @@ class OnPairs(Program):
             bounds = Bounds(executor)
             for check in dict.fromkeys(self.masking.checks):
                 bounds.require(check)
-            array = self._whole(executor, executor.value(core))
+            array = self._whole(executor, executor.result(core))
             if has_extra:
                 extra = Array(Var("extra"), atoms(self._core_order))
                 tensors, axes = executor.run.aligned([array, extra])
@@ -149,7 +171,7 @@ class OnPairs(Program):
         labels = self.core.labels | set(self.batch)
         return tuple(label for label in dict.fromkeys([*flat(self.axes), *labels]) if label in labels)
 
-    def _whole(self, executor: Tuned, array: Array) -> Array:
+    def _whole(self, executor: Choosing, array: Array) -> Array:
         """Weights on listed edges, written into zeros for all pairs in the order in which they are wanted."""
         listed, run = executor.edges, executor.run
         if listed is None or listed.label not in array.order:
@@ -164,7 +186,7 @@ class OnPairs(Program):
     def _on_empty_rows(self, mask: Mask, inputs: Sequence[Any]) -> Tensor | None:
         """What the rows without edges add to the core. Under a finite fill, they attend to every node."""
         term = self.masking.on_empty_rows
-        if term is None:
+        if term is None or holds(term, Placed):
             raise Unfusable("a node has no edges, and its weights depend on how the fill is rounded")
         if ir.number(term) == 0:
             return None
@@ -175,7 +197,7 @@ class OnPairs(Program):
 
             def build() -> Callable[..., Tensor]:
                 executor = self._on(is_listed, True)
-                array = self._whole(executor, executor.value(term))
+                array = self._whole(executor, executor.result(term))
                 return executor.run.compiled(executor.run.arranged(array, *atoms(self._core_order)))
 
             route = self._cached(("empty rows", is_listed), build)
@@ -199,18 +221,14 @@ class OnPairs(Program):
         )
 
 
-def _core(term: Term, pairs: Pairs) -> Term:
-    if pairs.side(term) == "ij":
-        return term
+def _all_pairs(num_src: int, num_dst: int, device: torch.device) -> Graph:
+    return mask_graph(Mask.all_pairs(num_src, num_dst, device))
 
-    def outermost(own: Term) -> list[Term]:
-        return (
-            [own] if isinstance(own, Total) else [found for part in own.operands for found in outermost(part)]
-        )
 
-    if len(totals := list(dict.fromkeys(outermost(term)))) != 1:
-        raise Unfusable("the result is not one weighted sum")
-    return totals[0]
+def _no_index(labels: tuple[Label, ...]) -> Any:
+    raise Unfusable(
+        "over all pairs, a network as the score is not fused with a term or a result for each pair"
+    )
 
 
 def _empty_rows(mask: Mask) -> Tensor:

@@ -12,6 +12,7 @@ from fastgat.backends.reference.program import Edges, Reference
 from fastgat.ops import tally
 from fastgat.program import edges
 from fastgat.program.bounds import Bounds
+from fastgat.program.choice import Choosing
 from fastgat.program.ir import (
     Axes,
     Constant,
@@ -27,9 +28,8 @@ from fastgat.program.ir import (
 from fastgat.program.masks import Check
 from fastgat.program.script import Array, Script, Var
 from fastgat.program.sizes import is_symbolic
-from fastgat.program.tuned import Tuned
 
-WIDE = "a score is computed through a tensor for each edge and channel"
+WIDE = "the engine lacks one of its operations, so it makes a tensor for each edge and channel"
 
 
 class Program:
@@ -43,7 +43,9 @@ class Program:
         self.term, self.axes, self.pairs, self.device = term, axes, pairs, device
         parts = list(walk(term, *pairs.indices.values()))
         inputs = [part for part in parts if isinstance(part, Input)]
-        self.sources = list(dict.fromkeys(part.source for part in inputs))
+        self.sources = list(
+            dict.fromkeys([*[part.source for part in inputs], *([_origin(pairs)] if pairs.edge else [])])
+        )
         labels = {pairs.i, pairs.j, *pairs.indices, *flat(axes)}.union(*[part.labels for part in parts])
         numbers = [label.size for label in labels] + [p.value for p in parts if isinstance(p, Constant)]
         numbers += [item.size for part in inputs for item in flat(part.axes)]  # type: ignore[arg-type]
@@ -63,7 +65,7 @@ class Program:
         inputs = dict(zip(self.sources, variables, strict=False))
         return kind(script, self.pairs, inputs, self.dtype, self.device)
 
-    def _finished(self, executor: Tuned, array: Array) -> Callable[..., Tensor]:
+    def _finished(self, executor: Choosing, array: Array) -> Callable[..., Tensor]:
         if executor.is_wide:
             executor.run(tally.note, WIDE, self)
         return executor.run.compiled(executor.run.arranged(array, *self.axes))
@@ -75,7 +77,7 @@ class OnList(Program):
     def __init__(self, term: Term, axes: Axes, pairs: Pairs, device: torch.device) -> None:
         super().__init__(term, axes, pairs, device)
         assert pairs.edge is not None
-        executor: Tuned = self._executor(Tuned)
+        executor: Choosing = self._executor(Choosing)
         run, edge = executor.run, pairs.edge
 
         def index(labels: tuple[Label, ...]) -> Any:
@@ -85,13 +87,23 @@ class OnList(Program):
 
         executor.edges, executor.rows = Edges(edge, frozenset(pairs.indices), index), pairs.i
         ends = [index((pairs.j,)), index((pairs.i,)), run.size([pairs.j]), run.size([pairs.i])]
-        executor.graph = run(edges.listed_graph, *ends)
+        executor.graph = run(edges.listed_graph, *ends, executor.inputs[_origin(pairs)])
         bounds = Bounds(executor)
         for part in walk(term):
             if isinstance(part, Softmax):  # the kernels give zeros where all of a node's scores are -inf
                 bounds.require(Check(part.arg, (), math.inf, "a score is NaN or infinite"))
-        array = executor.value(term)
+        array = executor.result(term)
         self._run = self._finished(executor, executor.on_edges(array) if edge in flat(axes) else array)
 
     def __call__(self, *inputs: Any) -> Tensor:
         return self._run(*inputs)
+
+
+def _origin(pairs: Pairs) -> Any:
+    """The input that the sources' indices were made from, as by adding loops. It outlives the call."""
+    pending = [part.source for part in walk(pairs.indices[pairs.j]) if isinstance(part, Input)]
+    for value in pending:
+        if value.node.op == "placeholder":
+            return value
+        pending += [own for own in value.operands if not own.dtype.is_floating_point and own not in pending]
+    return pending[0]

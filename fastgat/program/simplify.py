@@ -157,6 +157,13 @@ def _contracted(term: Term, over: tuple[Label, ...], pairs: Pairs) -> Term:
                 parts.append((1.0, _contracted(multiplied([part, *rest]), labels, pairs)))  # type: ignore[arg-type]
                 start += 1 if own is None else own.size
             return added(parts)
+        if isinstance(factor, Sum):  # (e·W)·a is e·(W·a)
+            inner, below = factors(factor.arg)
+            own, shared = ([t for t in inner if bool(pairs.side(t)) == has] for has in (True, False))
+            if not below and all(t.labels.isdisjoint(over) for t in own):
+                return _contracted(
+                    multiplied([*own, _summed(multiplied(shared + others), over)]), factor.over, pairs
+                )
         if len(parts := summands(factor)) > 1:
             return added([(c, _contracted(multiplied([part, *others]), over, pairs)) for c, part in parts])
     return _summed(term, over)

@@ -17,7 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from fastgat import _dynamo
 from fastgat._torch import pytree
 from fastgat.program.ir import Size
-from fastgat.program.sizes import is_symbolic, plain
+from fastgat.program.sizes import is_symbolic, plain, quotient
 
 RESHAPES = frozenset(
     (
@@ -68,13 +68,18 @@ class Value:
     needs_grad: bool = False
     is_learned: bool = False  # it depends on a parameter
     is_given: bool = False  # it depends on another input
-    is_gathered: bool = False  # it has rows that were gathered from a tensor of floats
+    gathered: tuple[Size, ...] = ()  # the shape of the index by which its rows were gathered from floats
+    is_selected: bool = False  # its rows were gathered by a mask
     is_normalised: bool = False  # it is a softmax or an exponential, or pointwise in one
     reduced: frozenset["Value"] = field(default=frozenset(), repr=False)  # it is pointwise in their totals
 
     @property
     def operands(self) -> list["Value"]:
         return [leaf for leaf in pytree.tree_leaves(self.args) if isinstance(leaf, Value)]
+
+    @property
+    def is_gathered(self) -> bool:
+        return bool(self.gathered)
 
     @property
     def is_pointwise(self) -> bool:
@@ -265,9 +270,15 @@ def _describe(value: Value) -> None:
     value.needs_grad = is_followed or (value.fake.requires_grad and name != "detach")
     value.is_learned = any(operand.is_learned for operand in operands)
     value.is_given = any(operand.is_given for operand in operands)
-    value.is_gathered = (name in GATHERS and is_float) or (
-        name not in SCATTERS.difference(["index_put"]) and any(operand.is_gathered for operand in operands)
-    )
+    if name in GATHERS and is_float and len(operands) > 1:
+        index = operands[1]
+        value.is_selected = index.dtype == torch.bool
+        own = [index.shape[value.args[1]]] if name == "gather" and index.shape else index.shape
+        value.gathered = () if value.is_selected else tuple(own)
+    elif name not in SCATTERS:
+        value.is_selected = any(operand.is_selected for operand in operands)
+        found = [v.gathered for v in operands if v.gathered and _has_rows(value, v.gathered[0])]
+        value.gathered = found[0] if found else ()
     is_passed = is_local or name in ("cat", "stack")
     value.is_normalised = name in ("exp", "_softmax") or (
         is_passed and any(v.is_normalised for v in operands)
@@ -276,6 +287,10 @@ def _describe(value: Value) -> None:
         value.reduced = frozenset(operand.under_views() for operand in operands)
     elif is_local or name in GATHERS:
         value.reduced = frozenset().union(*[operand.reduced for operand in operands])
+
+
+def _has_rows(value: Value, count: Size) -> bool:
+    return any(size == count or quotient(size, count) for size in value.shape)
 
 
 def _constant(value: Value) -> Any:

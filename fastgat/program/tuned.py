@@ -19,6 +19,7 @@ from fastgat.ops.attention_call import prepare, shaped
 from fastgat.ops.dropout import draw_seed
 from fastgat.program import ir
 from fastgat.program.ir import Input, Label, Noise, Softmax, Term, Total, Unfusable, holds, number, walk
+from fastgat.program.masks import is_fixed
 from fastgat.program.match import Matcher, Operands
 from fastgat.program.script import Array
 from fastgat.program.simplify import added, factors, multiplied
@@ -36,7 +37,6 @@ class Tuned(Reference):
     graph: Any = None  # the variable of a `Graph` whose targets are the end `rows`
     rows: Label
     batch: tuple[Label, ...] = ()  # the labels in which the graph differs
-    is_wide = False  # whether it has made a tensor for each edge and channel
 
     @property
     def _matcher(self) -> Matcher:
@@ -63,12 +63,10 @@ class Tuned(Reference):
         return super().value(term)
 
     def _is_given(self, term: Term) -> bool:
-        """Whether it is computed from tensors over all pairs, and from no floats of single nodes."""
+        """Whether it is computed from tensors over all pairs, or is a mask."""
         floats = [part for part in walk(term) if isinstance(part, Input) and part.dtype.is_floating_point]
-        return not holds(term, Noise) and all(
-            self.pairs.side(part) in ("", "ij") or not (part.source.is_learned or part.source.needs_grad)
-            for part in floats
-        )
+        is_on_pairs = all(self.pairs.side(part) in ("", "ij") for part in floats)
+        return is_fixed(term) or (is_on_pairs and not holds(term, Noise))
 
     def _sum(self, term: ir.Sum) -> Array:
         top, bottom = factors(term.arg)
@@ -76,10 +74,7 @@ class Tuned(Reference):
             side: [t for t in top if self._matcher.side(t) == side] for side in ("src", "dst", "", "edge")
         }
         if self.edges is None or bottom or by_side["edge"] or not (by_side["src"] and by_side["dst"]):
-            self.is_wide |= (
-                self.edges is not None and self.pairs.side(term) == "ij" and not self._is_given(term)
-            )
-            return super()._sum(term)
+            return self._by_broadcasting(term)
         lanes = self.ordered(self.pairs.lanes(term) - set(self.batch), top)
         ends = (by_side["dst"] + by_side[""], self.rows), (by_side["src"], self.pairs.other(self.rows))
         both = [
@@ -87,9 +82,11 @@ class Tuned(Reference):
         ]
         return Array(self.run(edge_dots, *both, self.graph), (lanes, (self.edges.label,)))
 
+    def _by_broadcasting(self, term: ir.Sum) -> Array:
+        return super()._sum(term)
+
     def _softmax(self, term: Softmax) -> Array:
-        has_infinity = any(abs(number(part) or 0) == torch.inf for part in walk(term))
-        if self.edges is not None and (term.keep is not self.rows or has_infinity):
+        if self.edges is not None and (term.keep is not self.rows or _has_infinity(term)):
             return super()._softmax(term)
         return self._attend(term, None, [], [])
 
@@ -102,11 +99,12 @@ class Tuned(Reference):
         softmaxes = [part for part in top if isinstance(part, Softmax)]
         if values and len(softmaxes) == 1 and softmaxes[0].keep is self.rows:
             weights = [part for part in top if part is not softmaxes[0]]
-            has_infinity = any(abs(number(part) or 0) == torch.inf for part in walk(softmaxes[0]))
             is_read_again = (
                 any(holds(part, Softmax) for part in weights + bottom) or softmaxes[0] in self.known
             )
-            if self.edges is None or not (is_read_again or has_infinity or term.keep is not self.rows):
+            if self.edges is None or not (
+                is_read_again or _has_infinity(softmaxes[0]) or term.keep is not self.rows
+            ):
                 return self._attend(softmaxes[0], (multiplied(values), term.keep), weights, bottom)
         lanes = frozenset().union(*[self.pairs.lanes(part) for part in top + bottom])
         if (
@@ -230,6 +228,11 @@ class Tuned(Reference):
         arrays = [self.value(term) for term in terms if term is not None and self.pairs.side(term) == "ij"]
         order = max((array.order for array in arrays), key=len, default=(self.rows,))
         return tuple(label for label in order[: order.index(self.rows)] if label in lanes)
+
+
+def _has_infinity(term: Term) -> bool:
+    """The kernels give zeros for a node whose scores are all -inf, and torch's softmax gives NaN."""
+    return any(abs(number(part) or 0) == torch.inf for part in walk(term))
 
 
 def _with_axis(graph: Graph) -> Graph:

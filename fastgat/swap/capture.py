@@ -1,6 +1,8 @@
 """Capturing a module's `forward`, and finding the capture that fits a call. It loads the compiler."""
 
+import functools
 import logging
+import re
 import threading
 import warnings
 import weakref
@@ -46,7 +48,6 @@ class Captured:
         capture = _dynamo.Capture(backend, call, free_floats, sorted(counters))
         self._run, self.fits = capture.run, capture.fits
         self._has_paths = any(finding.modules for finding in self.findings)
-        self._paths: dict[str, Callable[[dict[str, Any]], Any]] = {}
 
     def attempt(self, call: dict[str, Any]) -> list[Any] | str | None:
         """The result in a list, counted. If the author's code is to run: why, or None if it has no attention.
@@ -79,15 +80,19 @@ class Captured:
     def _owner(self, paths: tuple[str, ...], call: dict[str, Any]) -> dict[str, Any] | None:
         """The state of the innermost of these submodules that fuses calls of its own."""
         for path in reversed(paths):
-            if path not in self._paths:
-                self._paths[path] = eval(f"lambda L: {path}", {})
             try:
-                state = vars(self._paths[path](call))
+                state = vars(_finder(path)(call))
             except Exception:  # Dynamo reached it through a global or a closure
                 continue
             if state[WATCH].captures if WATCH in state else TALLY in state:
                 return state
         return None
+
+
+@functools.lru_cache(maxsize=1024)
+def _finder(path: str) -> Callable[[dict[str, Any]], Any]:
+    """Dynamo writes a container's item as an attribute whose name is a number."""
+    return eval("lambda L: " + re.sub(r"\.(\d+)", r"._modules['\1']", path), {})
 
 
 def shared(call: dict[str, Any]) -> Captured | None:

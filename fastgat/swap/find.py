@@ -1,6 +1,7 @@
 """Finding the sums over pairs or edges in a traced graph, and reading each as a program."""
 
 import itertools
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +12,7 @@ from fastgat.program.ir import (
     Label,
     Noise,
     Pairs,
+    Placed,
     Softmax,
     Term,
     Total,
@@ -24,7 +26,7 @@ from fastgat.program.labels import Opaque, Split, new_axis
 from fastgat.program.lift import Reading, scatter_of
 from fastgat.program.masks import is_fixed
 from fastgat.program.simplify import factors, simplified
-from fastgat.program.sizes import estimate, is_symbolic, same
+from fastgat.program.sizes import estimate, is_symbolic, same, size_of
 from fastgat.program.trace import PRODUCTS, VIEWS, Value
 
 # Of the ways to name two axes the ends of the pairs, so many are tried.
@@ -45,6 +47,12 @@ class Found:
         """The masks of dropout that it draws."""
         return {(part.source, part.picks) for part in walk(self.term) if isinstance(part, Noise)}
 
+    @property
+    def total(self) -> Any:
+        """Its outermost sum over the edges, or None if it has a row for each edge."""
+        totals = [part for part in walk(self.term) if isinstance(part, Total) and part.arg.labels]
+        return totals[-1] if totals and not self.reading.pairs.own <= set(flat(self.axes)) else None
+
     def read_as(self, value: Value) -> tuple[Axes, Term]:
         return next((axes, term) for (own, axes), term in self.reading.terms.items() if own is value)
 
@@ -53,12 +61,12 @@ class Found:
         (axes, term), pairs = self.read_as(value), self.reading.pairs
         inputs = [part for part in walk(term) if isinstance(part, Input) and part.dtype.is_floating_point]
         is_from_nodes = not is_fixed(term) and any(pairs.side(part) in ("i", "j") for part in inputs)
-        is_computed = is_from_nodes or value.is_gathered or holds(term, Softmax, Total, Noise)
+        is_computed = is_from_nodes or value.is_gathered or holds(term, Softmax, Total, Noise, Placed)
         return is_computed and pairs.own <= set(flat(axes))
 
 
 def spine_of(root: Value) -> list[Value] | None:
-    """The values from a node's result down to a sum that may be over pairs or edges, if there is one."""
+    """The values from a node's result down to a sum that may be over pairs, edges or an edge's channels."""
     spine = [root]
     while True:
         value, is_first = spine[-1], len(spine) == 1
@@ -68,11 +76,13 @@ def spine_of(root: Value) -> list[Value] | None:
                 return None
             spine.append(source)
         elif (scatter := scatter_of(value)) is not None:
-            is_sum = scatter.kind in ("sum", "mean") and value.dtype.is_floating_point
+            is_sum = scatter.kind in ("sum", "mean", "max") and value.dtype.is_floating_point
             return spine if is_first and is_sum and scatter.source.is_gathered else None
         else:
             is_sum = value.name in PRODUCTS or value.name in ("sum", "mean")
-            return spine if is_sum and any(operand.is_normalised for operand in value.operands) else None
+            is_on_edges = len(root.gathered) == 1 and root.name != "div"
+            is_weighted = any(operand.is_normalised for operand in value.operands)
+            return spine if is_sum and (is_on_edges or is_weighted) else None
 
 
 def read(spine: list[Value], kept: set[Value]) -> Found | None:
@@ -81,7 +91,10 @@ def read(spine: list[Value], kept: set[Value]) -> Found | None:
     while True:
         axes = tuple(flat(label.atoms() for label in group) for group in made["result"])
         try:
-            return (_over_edges if scatter_of(spine[-1]) else _over_pairs)(spine, axes, kept, made)
+            kind = (
+                _over_edges if scatter_of(spine[-1]) else _over_channels if spine[0].gathered else _over_pairs
+            )
+            return kind(spine, axes, kept, made)
         except Split:
             continue
 
@@ -97,7 +110,17 @@ def _attempt(pairs: Pairs, spine: list[Value], axes: Axes, kept: set[Value], mad
 def _over_edges(spine: list[Value], axes: Axes, kept: set[Value], made: Any) -> Found | None:
     scatter = scatter_of(spine[0])
     assert scatter is not None
-    if scatter.source.under_views().name == "exp":  # the sum under a softmax
+    # The sum or the maximum under a softmax has one number for each head.
+    if (
+        scatter.source.under_views().name == "exp"
+        or math.prod(spine[0].shape) == spine[0].shape[scatter.axis]
+    ):
+        return None
+    if (
+        scatter.kind == "max"
+        and not scatter.source.needs_grad
+        and scatter.source.under_views() is not scatter.source
+    ):
         return None
     try:
         (i,), count = axes[scatter.axis], scatter.source.shape[scatter.axis]
@@ -105,21 +128,41 @@ def _over_edges(spine: list[Value], axes: Axes, kept: set[Value], made: Any) -> 
         found = _attempt(pairs, spine, axes, kept, made)
     except (Opaque, ValueError, IndexError):
         raise Unfusable("the edges are not one list of indices for all samples and heads", spine[0]) from None
-    total = next(
-        part for part in reversed([*walk(found.term)]) if isinstance(part, Total) and part.arg.labels
+    if isinstance(messages := found.total.arg, Input) and pairs.edge in messages.labels:
+        if messages.source in kept:
+            return None
+        name = _dynamo.name_of(messages.source.node)
+        raise Unfusable(f"`{name}` makes a tensor for each edge and channel", messages.source)
+    return _with_ends(found, i)
+
+
+def _over_channels(spine: list[Value], axes: Axes, kept: set[Value], made: Any) -> Found | None:
+    """Scores of listed edges that no sum has read, such as those of link prediction."""
+    edges = [label for label in flat(axes) if same(label.size, spine[0].gathered[0])]
+    if len(edges) != 1 or (edges[0],) not in axes:
+        return None
+    try:
+        found = _attempt(Pairs(Label(0), Label(0), edges[0]), spine, axes, kept, made)
+    except Opaque:
+        return None
+    return _with_ends(found, None) if len(found.reading.pairs.indices) > 1 else None
+
+
+def _with_ends(found: Found, i: Label | None) -> Found:
+    """Names the sources: of the labels that the edges index, the one with the widest rows."""
+    pairs = found.reading.pairs
+    inputs = [part for part in walk(found.term) if isinstance(part, Input)]
+
+    def width(label: Label) -> tuple[bool, float]:
+        own = [estimate(size_of(pairs.lanes(part))) for part in inputs if label in part.labels]
+        return is_symbolic(label.size), max(own, default=0)
+
+    ranked = sorted(
+        pairs.indices.keys() - {i}, key=lambda label: (width(label), [*pairs.indices].index(label))
     )
-    top = factors(total.arg)[0]
-    indexed = {part: part.labels & {pairs.edge, *pairs.indices} for part in top}
-    values = [part for part in top if len(indexed[part]) == 1 and indexed[part].isdisjoint([i, pairs.edge])]
-    values = [part for part in values if not holds(part, Total)]
-    widest = max(top, key=lambda part: (len(pairs.lanes(part)), part in values), default=total)
-    weights = frozenset().union(*[pairs.lanes(part) for part in top if part not in values])
-    if widest not in values or (weights and pairs.lanes(widest) <= weights):
-        source = found.reading.sources.get(widest, scatter.source)
-        raise Unfusable(
-            "each edge has a message of its own, which is not a weight times a source's row", source
-        )
-    (pairs.j,) = indexed[widest]
+    pairs.i = i or ranked.pop()
+    pairs.j = ranked.pop() if ranked else Label(pairs.i.size)  # nothing is gathered but the targets' own rows
+    pairs.indices.setdefault(pairs.j, pairs.indices[pairs.i])
     found.term = simplified(found.term, pairs)
     return found
 
@@ -162,7 +205,7 @@ def _is_attention(found: Found) -> bool:
     if not (values and masses and holds(totals[-1].arg, Softmax, Total)):
         return False
     inputs = [part for part in walk(*masses) if isinstance(part, Input) and part.dtype.is_floating_point]
-    if any(pairs.side(part) in ("i", "j") for part in inputs):
+    if any(pairs.side(part) in ("i", "j") or isinstance(part, Placed) for part in inputs):
         # A classifier's softmax runs over rows of its weights.
         return any(
             pairs.side(part) == "j" and part.source.is_given
@@ -182,7 +225,8 @@ def _is_attention(found: Found) -> bool:
 def weights_at(found: Found, value: Value, root: Value) -> Found | None:
     """The program of weights that `found` has read, and that are wanted whole. None for wider tensors."""
     (axes, term), pairs = found.read_as(value), found.reading.pairs
-    total = [part for part in walk(found.term) if isinstance(part, Total) and part.arg.labels][-1]
+    if (total := found.total) is None:
+        return None
     lanes = frozenset().union(
         *[pairs.lanes(part) for part in factors(total.arg)[0] if pairs.side(part) == "ij"]
     )

@@ -3,8 +3,9 @@
 import contextlib
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any
 
 import sympy
@@ -18,7 +19,7 @@ from fastgat.ops.routing import ROUTED, routed
 from fastgat.program.ir import Input, Unfusable, walk
 from fastgat.program.simplify import MASKING
 from fastgat.program.sizes import is_symbolic
-from fastgat.program.trace import VIEWS, Trace
+from fastgat.program.trace import VIEWS, Trace, Value
 from fastgat.swap import sizes
 from fastgat.swap.sites import Plan, Site
 
@@ -45,7 +46,8 @@ class Finding:
 
     def reason_in(self, run: tally.Run) -> str | None:
         noted = run.reasons.get(self.part) if self.part else None
-        return self.reason if noted is None else noted + f", at {self.line}" * bool(self.line)
+        is_placed = noted and self.line and noted is not tally.TOO_SMALL
+        return f"{noted}, at {self.line}" if is_placed else noted or self.reason
 
 
 @dataclass
@@ -172,21 +174,28 @@ def _assert(condition: Tensor, message: str = "assertion error") -> None:
 
 def _insert_gate(graph: fx.Graph, plan: Plan) -> None:
     """The author's time goes by the elements that its steps write. A small fused call's is constant."""
-    sums = [[*site.chain] for site in plan.sites.values()]
-    sums = sums or [plan.trace.reads[node] * _STEPS + plan.trace.made[node] for node in plan.refusals]
-    kinds = ["edges" if any(value.is_gathered for value in values) else "pairs" for values in sums]
-    values = [value for values in sums for value in values]
-    made = [v for v in (dict.fromkeys(values) if plan.sites else values) if v.name not in VIEWS - _COPIES]
     first = next(node for node in graph.nodes if node.op != "placeholder")
-    elements = sizes.node_of(_from_inputs(sum(math.prod(value.shape) for value in made), graph), first)
+
+    def measured(sums: list[list[Value]], values: Iterable[Value]) -> tuple[Any, tuple[str, ...]]:
+        elements = _from_inputs(sum(math.prod(value.shape) for value in values), graph)
+        kinds = ["edges" if any(value.is_gathered for value in own) else "pairs" for own in sums]
+        return sizes.node_of(elements, first), tuple(kinds)
+
+    fused = [[v for v in site.chain if v.name not in VIEWS - _COPIES] for site in plan.sites.values()]
+    refused = [plan.trace.reads[node] * _STEPS + plan.trace.made[node] for node in plan.refusals]
+    arguments = measured(fused, dict.fromkeys(chain(*fused))), measured(refused, chain(*refused))
     with graph.inserting_before(first):
-        graph.call_function(_require_gain, (elements, tuple(kinds), bool(plan.sites)))
+        graph.call_function(_require_gain, arguments)
 
 
-def _require_gain(elements: int, kinds: tuple[str, ...], has_sites: bool) -> None:
+def _require_gain(fused: tuple[int, tuple[str, ...]], refused: tuple[int, tuple[str, ...]]) -> None:
+    if not _is_large(*fused):
+        raise Declined(not _is_large(*refused))
+
+
+def _is_large(elements: int, kinds: tuple[str, ...]) -> bool:
     least = [LEAST_ELEMENTS[kind] for kind in kinds]  # a further sum shares some of the first one's cost
-    if (is_small := 2 * elements < max(least) + sum(least)) or not has_sites:
-        raise Declined(is_small)
+    return bool(kinds) and 2 * elements >= max(least) + sum(least)
 
 
 def _from_inputs(size: Any, graph: fx.Graph) -> Any:

@@ -5,6 +5,7 @@ returns its attention, that tensor gets a program of its own, and what follows i
 """
 
 import contextlib
+import functools
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -45,7 +46,7 @@ class Site:
     def sources(self) -> list[Value]:
         return self.program.sources + ([self.base] if self.base else [])
 
-    @property
+    @functools.cached_property
     def chain(self) -> dict[Value, Term]:
         """The values that it reads through."""
         return {value: term for (value, _), term in self.found.reading.terms.items()}
@@ -56,6 +57,7 @@ class Plan:
         self.trace, self.position = trace, trace.position
         self.refusals: dict[fx.Node, str] = {}  # the sums and softmaxes that run as written, and why
         self._kept: set[Value] = set()
+        self._known: dict[fx.Node, Site | None] = {}
         self._weights: dict[fx.Node, Site] = {}
         self._inputs = {
             value.memory for value in trace.values if value.node.op in ("placeholder", "get_attr")
@@ -70,19 +72,27 @@ class Plan:
 
     def _sums(self) -> dict[fx.Node, Site]:
         sites: dict[fx.Node, Site] = {}
-        inside: set[Value] = set()
+        inside = {value for site in self._weights.values() for value in site.chain}
         for node, value in reversed(self.trace.results.items()):
             if not isinstance(value, Value) or value.node is not node or value in inside:
                 continue
             if node not in self.refusals and node not in self._weights and (spine := find.spine_of(value)):
                 try:
-                    if found := find.read(spine, self._kept):
-                        sites[node] = self._site(found)
-                        inside.update(sites[node].chain)
+                    if site := self._read(node, spine):
+                        sites[node] = site
+                        inside.update(site.chain)
                 except Unfusable as refusal:
                     if value.name != "div":  # the sum that it divides is tried next
                         self.refusals[node] = self._worded(refusal, value)
         return sites
+
+    def _read(self, node: fx.Node, spine: list[Value]) -> Site | None:
+        """A sum is read again only once a value that it read through must be kept."""
+        known = self._known.get(node)
+        if node not in self._known or (known is not None and not self._kept.isdisjoint(known.chain)):
+            found = find.read(spine, self._kept)
+            self._known[node] = found and self._site(found)
+        return self._known[node]
 
     def _site(self, found: Found) -> Site:
         root, scatter = found.root, scatter_of(found.root)
@@ -152,8 +162,10 @@ class Plan:
         for value, reader in self._wanted(site):
             if site.found.is_attention(value):
                 return self._give_weights(site, value, reader)
-            if value.needs_grad and value not in self._kept and site.node not in self._weights:
-                self._kept.add(value)  # the gradient must pass through the tensor that the author can see
+            # The gradient must pass through the tensor that the author can see, and a product is not made twice.
+            is_kept = value.needs_grad or (value.is_learned and value.constant is None)
+            if is_kept and value not in self._kept and site.node not in self._weights:
+                self._kept.add(value)
                 return True
         for node in site.replaced:
             for value in self.trace.reads[node]:
@@ -195,7 +207,9 @@ class Plan:
                 self._weights[root.node] = self._site(found)
                 self._kept.add(root)
                 return True
-        if is_first and site.found.reading.pairs.edge:  # on listed edges, the author's code can compute it
+        if (
+            is_first and site.found.reading.pairs.edge and site.found.total
+        ):  # on listed edges, the author's code can compute it
             self._kept.add(value)
             return True
         if reader.op == "output":
@@ -214,15 +228,21 @@ class Plan:
     def _explain(self) -> None:
         """Finds what still runs over pairs or edges as it was written."""
         remaining = [v for v in self.trace.values if v.node in self.live and v.node not in self.sites]
-        self.refusals = {node: reason for node, reason in self.refusals.items() if node in self.live}
+        self.refusals = {
+            node: reason
+            for node, reason in self.refusals.items()
+            if node in self.live and not self.trace.results[node].gathered
+        }
         explained = self._closure(self.refusals, {})
         for value in remaining:
             if value.name in ("_softmax", "_log_softmax") and value.node not in explained:
                 along = value.shape[value.args[1]]
-                if value.is_gathered or (along != 1 and sum(same(size, along) for size in value.shape) > 1):
+                if along in value.gathered or (
+                    along != 1 and sum(same(size, along) for size in value.shape) > 1
+                ):
                     self.refusals[value.node] = self._why_not_summed(value)
         for site in self.sites.values():
-            if site.node not in self._weights and (wide := self._wide_input(site, remaining)):
+            if site.found.total and (wide := self._wide_input(site, remaining)):
                 name = _dynamo.name_of(wide.node)
                 site.caveat = _at(f"`{name}` makes a tensor for each edge and channel", wide.node)
 

@@ -100,6 +100,13 @@ class Reference:
         is_ready = term.dtype == self._own_dtype(term)
         return array if is_ready else Array(self.run(Tensor.to, array.var, self.dtype), array.axes)
 
+    def _placed(self, term: ir.Placed) -> Array:
+        if self.edges is None:
+            raise Unfusable("scores that are written through a mask are fused only if that is sparse", term)
+        lanes = [label for label in self.whole(term).order if label not in self.edges.indexed]
+        rows = self.run.reshaped(Array(self.inputs[term.source], ()), atoms([self.edges.label, *lanes]))
+        return Array(self.run(Tensor.to, rows.var, self._own_dtype(term)), rows.axes)
+
     def _map(self, term: ir.Map) -> Array:
         if term.op is None and term.name not in (*FUNCTIONS, "cast"):
             raise Unfusable("a tensor is edited through `.data`", term)

@@ -1,0 +1,61 @@
+"""The executor of `accelerate`. The tuned operators get what they can compute, and the general engine what
+would otherwise need a tensor for each edge and channel.
+"""
+
+from collections.abc import Callable
+
+from fastgat.program.general import on_engine
+from fastgat.program.ir import Pairs, Softmax, Sum, Term, Total, Unfusable, holds
+from fastgat.program.script import Array
+from fastgat.program.simplify import factors
+from fastgat.program.sizes import estimate, size_of
+from fastgat.program.tuned import Tuned
+
+# So many numbers for each edge are heads. More are channels.
+_MAX_HEADS = 16
+
+
+class Choosing(Tuned):
+    is_wide = False  # whether the engine has refused a term, so that torch computes it on all edges
+    is_walked = False  # whether the edges are all pairs, which only the engine takes without a list
+
+    def result(self, term: Term) -> Array:
+        """Of a whole program."""
+        for part in outermost(term, self.pairs):
+            if self.is_walked:
+                self.known[part] = on_engine(self, part)
+            elif self.edges is not None and self._has_wide_rows(part):
+                self.known[part] = self._on_engine(part, self.value)
+        return self.value(term)
+
+    def _has_wide_rows(self, term: Term) -> bool:
+        """Whether it is more than weights for each head, times rows of one end."""
+        lanes = self.pairs.lanes(term) - set(self.batch)
+        if not isinstance(term, Total):
+            return estimate(size_of(lanes)) > _MAX_HEADS
+        top, bottom = factors(term.arg)
+        weights = [
+            part for part in top if self.pairs.side(part) == "ij" or holds(part, Total, Softmax)
+        ] + bottom
+        heads = frozenset().union(*map(self.pairs.lanes, weights)) - set(self.batch)
+        has_values = any(self.pairs.side(part) for part in top if part not in weights)
+        return term.kind != "sum" or not has_values or (heads == lanes and estimate(size_of(heads)) > 4)
+
+    def _by_broadcasting(self, term: Sum) -> Array:
+        if self.edges is None or self.pairs.side(term) != "ij" or self._is_given(term):
+            return super()._by_broadcasting(term)
+        return self._on_engine(term, super()._by_broadcasting)
+
+    def _on_engine(self, term: Term, otherwise: Callable[..., Array]) -> Array:
+        try:
+            return on_engine(self, term)
+        except Unfusable:
+            self.is_wide = True
+            return otherwise(term)
+
+
+def outermost(term: Term, pairs: Pairs) -> list[Term]:
+    """The program's totals, or the program itself if it has a row for each edge."""
+    if isinstance(term, Total) or pairs.side(term) == "ij":
+        return [term]
+    return list(dict.fromkeys(found for part in term.operands for found in outermost(part, pairs)))
