@@ -5,14 +5,15 @@ endif()
 add_compile_options(-Wall -Wno-psabi $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
 
 pybind11_add_module(_cpu NO_EXTRAS bindings.cpp aggregate.cpp attention.cpp dense.cpp features.cpp graph.cpp interrupt.cpp isa.cpp
-                    layer.cpp)
+                    products.cpp layer/bindings.cpp layer/layer.cpp)
 target_sources(_cpu PRIVATE sampling/bindings.cpp sampling/neighbors.cpp sampling/node2vec.cpp sampling/reach.cpp
                             sampling/table.cpp sampling/walks.cpp)
 target_sources(_cpu PRIVATE team.cpp threads.cpp)
 
 # pybind11 takes longer to compile than the files that use it, so they are compiled as one.
 set_target_properties(_cpu PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
-set_source_files_properties(bindings.cpp interrupt.cpp sampling/bindings.cpp PROPERTIES UNITY_GROUP python)
+set_source_files_properties(bindings.cpp interrupt.cpp layer/bindings.cpp sampling/bindings.cpp
+                            PROPERTIES UNITY_GROUP python)
 
 find_package(Threads REQUIRED)
 target_link_libraries(_cpu PRIVATE Threads::Threads)
@@ -50,7 +51,7 @@ function(add_instruction_set name vector_bytes)
   endif()
   string(TOUPPER ${name} upper)
   set_property(SOURCE isa.cpp APPEND PROPERTY COMPILE_DEFINITIONS FASTGAT_HAS_${upper})
-  add_library(${name} OBJECT simd/aggregate.cpp simd/kernels.cpp simd/additive/kernels.cpp
+  add_library(${name} OBJECT simd/aggregate.cpp simd/kernels.cpp simd/products.cpp simd/additive/kernels.cpp
                              simd/dense/kernels.cpp simd/sparse/channels.cpp simd/sparse/kernels.cpp)
   target_compile_definitions(${name} PRIVATE FASTGAT_ISA=${name} FASTGAT_VECTOR_BYTES=${vector_bytes})
   target_compile_options(${name} PRIVATE -ffp-contract=off -fno-strict-aliasing -ftree-vectorize ${ARGN})

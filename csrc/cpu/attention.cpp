@@ -229,7 +229,7 @@ bool suits_fast_path(bool is_double, int64_t heads, int64_t width, int64_t edges
   constexpr int64_t kMaxRow = 256;
   // With fewer edges for each target, edge terms cost less than the sums that the fast path saves.
   constexpr int64_t kMinDegreeWithTerms = 4;
-  const bool has_edges = is_plain || width < 8 || edges >= kMinDegreeWithTerms * targets;
+  const bool has_edges = is_plain || width < kMinWidth || edges >= kMinDegreeWithTerms * targets;
   return !is_double && has_edges && std::min<int64_t>(heads, 8) * width <= kMaxRow;
 }
 

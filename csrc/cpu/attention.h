@@ -5,6 +5,9 @@
 
 namespace fastgat::cpu {
 
+// The general kernels load whole vectors from inside a head, so narrower heads must be padded.
+constexpr int64_t kMinWidth = 8;
+
 // Whether GAT's fast path is the faster for a sparse graph. It takes any head that is narrower than 8, unless
 // in float64.
 bool suits_fast_path(bool is_double, int64_t heads, int64_t width, int64_t edges, int64_t targets,

@@ -16,7 +16,7 @@
 #include "cpu/features.h"
 #include "cpu/graph.h"
 #include "cpu/isa.h"
-#include "cpu/layer.h"
+#include "cpu/layer/bindings.h"
 #include "cpu/sampling/bindings.h"
 #include "cpu/team.h"
 #include "cpu/threads.h"
@@ -86,43 +86,6 @@ void bind_attention(py::module_& m) {
   });
 }
 
-LayerTensors read_layer_tensors(Item addresses) {
-  const auto at = [&](int i) { return addresses[i].address<void>(); };
-  return {at(0), at(1), at(2), at(3), at(4), at(5), at(6)};
-}
-
-Layer read_layer(Item item) {
-  const Item sizes = item[0], flags = item[1], graph = item[4];
-  Problem p{flags[0].integer() ? DType::kFloat64 : DType::kFloat32};
-  p.batch = 1, p.num_edges = graph[0][2].elements(), p.heads = sizes[1].integer(),
-  p.width = sizes[2].integer();
-  p.by_dst = read_rows(graph[0], sizes[0].integer()), p.by_src = read_rows(graph[1], sizes[0].integer());
-  p.slope_above = p.scale = 1, p.slope_below = item[2].real(), p.dropout = read_dropout(item[3]);
-  return {p,
-          graph[2].is_none() ? nullptr : graph[2].data<int32_t>(),
-          sizes[3].integer(),
-          sizes[4].integer(),
-          flags[1].integer() != 0,
-          flags[2].integer() != 0,
-          read_layer_tensors(item[5])};
-}
-
-void bind_layer(py::module_& m) {
-  m.def("layer_workspace", [](py::handle layer) { return workspace_size(read_layer({layer})); });
-  m.def("layer_forward", [](py::handle given, uintptr_t workspace, uintptr_t out, int threads) {
-    const Layer layer = read_layer({given});
-    py::gil_scoped_release release;
-    forward(layer, at<void>(workspace), at<void>(out), threads);
-  });
-  m.def("layer_backward",
-        [](py::handle given, uintptr_t workspace, uintptr_t d_out, py::handle gradients, int threads) {
-          const Layer layer = read_layer({given});
-          const LayerTensors grads = read_layer_tensors({gradients});
-          py::gil_scoped_release release;
-          backward(layer, at<void>(workspace), at<void>(d_out), grads, threads);
-        });
-}
-
 void bind_features(py::module_& m) {
   const auto without_gil = py::call_guard<py::gil_scoped_release>();
   m.def(
@@ -147,16 +110,6 @@ void bind_features(py::module_& m) {
           }();
           found.write(at<int32_t>(entries), at<char>(values), threads);
         });
-  m.def("add_loops", [](py::handle by_dst, int64_t targets, std::array<uintptr_t, 3> tensors,
-                        int64_t features, bool is_double, int threads) {
-    const Rows rows = read_rows({by_dst}, targets);
-    py::gil_scoped_release release;
-    const auto run = [&](auto zero) {
-      using S = decltype(zero);
-      add_loops(rows, at<int32_t>(tensors[0]), features, at<S>(tensors[1]), at<S>(tensors[2]), threads);
-    };
-    is_double ? run(0.0) : run(0.0f);
-  });
   m.def("drop_elements",
         [](int dtype, uintptr_t x, uintptr_t out, int64_t count, py::handle rule, int threads) {
           const DropoutRule dropout = read_dropout({rule});
@@ -307,14 +260,15 @@ PYBIND11_MODULE(_cpu, m) {
   m.def("instruction_sets", instruction_sets);
   m.def("instruction_set", instruction_set);
   m.def("select_instruction_set", select_instruction_set);
+  m.def("is_amd", is_amd);
   m.def("allow_streaming", allow_streaming);
   m.def("prefer_huge_pages", [](uintptr_t data, int64_t bytes) { prefer_huge_pages(at<void>(data), bytes); });
   bind_attention(m);
-  bind_layer(m);
   bind_features(m);
   bind_products(m);
   bind_dense(m);
   bind_aggregate(m);
   bind_graphs(m);
+  layer::bind(m);
   sampling::bind(m);
 }

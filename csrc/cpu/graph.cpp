@@ -70,9 +70,9 @@ int64_t count_edges(const EdgeList& edges) {
 
 bool sort_edges(const EdgeList& edges, SortedEdges by_dst, SortedEdges by_src, int32_t* origin, int threads) {
   with_ids(edges, [&](auto* src, auto* dst) {
-    parallel_for(2, edges.count < kParallelEdges ? 1 : threads, [&](int64_t side, int) {
-      if (side == 0) return sort_by(edges, dst, src, edges.num_dst, by_dst, nullptr);
-      sort_by(edges, src, dst, edges.num_src, by_src, origin);
+    parallel_for(by_src.ptr ? 2 : 1, edges.count < kParallelEdges ? 1 : threads, [&](int64_t side, int) {
+      if (side == 0) return sort_by(edges, dst, src, edges.num_dst, by_dst, origin);
+      sort_by(edges, src, dst, edges.num_src, by_src, nullptr);
     });
   });
   const int32_t* end = by_dst.ptr + edges.num_dst + 1;

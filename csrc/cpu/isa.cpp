@@ -94,6 +94,8 @@ void select_instruction_set(const std::string& name) {
 
 const Kernels& kernels() { return *selected.load()->kernels; }
 
+bool is_amd() { return processor.is_amd; }
+
 bool may_stream() { return streams; }
 
 bool allow_streaming(bool allowed) { return streams.exchange(allowed); }

@@ -13,6 +13,8 @@ std::string instruction_set();
 void select_instruction_set(const std::string& name);
 const Kernels& kernels();
 
+bool is_amd();
+
 bool may_stream();
 bool allow_streaming(bool allowed);  // for tests; returns the previous setting
 

@@ -152,13 +152,22 @@ struct EdgeTest {
   int64_t largest;    // leaves out NaN
 };
 
-// c = a b, or with `adds` c += a b, for each block and head. The columns of b and c are adjacent.
+// c = a b + bias, or with `adds` c += that, for each block and head. The columns of c are adjacent.
 struct Products {
   struct Matrices {
     void* data;
     int64_t strides[4];  // of blocks, heads, rows and columns, in elements
   } a, b, c;
   int64_t heads, inner, columns;
+  bool is_double, adds;
+  const void* bias = nullptr;  // one row, or null
+};
+
+// For each row, `scale_rows` sets c = a[0] * b, and `dot_rows` sets c[0] = <a, b>. With `adds` they add to c.
+// Only the strides of rows are read: columns are adjacent.
+struct RowPass {
+  Products::Matrices a, b, c;
+  int64_t rows, columns;
   bool is_double, adds;
 };
 
@@ -183,6 +192,7 @@ struct Kernels {
   int64_t (*count_bits)(const uint32_t* bits, int64_t words);
   GatherKernels (*gather)(const Gather&);
   void (*multiply)(const Products&, int64_t block, int64_t first_row, int64_t end_row);
+  void (*scale_rows)(const RowPass&), (*dot_rows)(const RowPass&);
   void (*node_scores)(const NodeScores&, int64_t first_row, int64_t end_row, void* d_att);
   void (*elu)(const float* x, const float* d_out, float* result, int64_t count, float alpha);
 };

@@ -6,6 +6,7 @@ medians. Memory is the peak above the inputs, in a fresh process.
 examples:
   fastgat bench                                    one layer on a synthetic citation graph
   fastgat bench --workload citations --profile     a PyG model's whole step, before and after accelerate
+  fastgat bench cora.npz --workload small --molecules molbace.npz
   fastgat bench cora.npz --workload train --heads 8 --dropout 0.6 --peers dense
   fastgat bench pubmed.npz --workload operator --heads 8 --dim 32 --peers all
   fastgat bench pubmed.npz --workload operator --score dot --edge-terms
@@ -24,7 +25,7 @@ from fastgat.bench.contenders import CHOICES, select
 from fastgat.bench.contenders.base import Skipped
 from fastgat.bench.machine import describe
 from fastgat.bench.scores import SCORES
-from fastgat.cli import arguments, inputs
+from fastgat.cli import arguments, bench_small, inputs
 from fastgat.cli.output import print_json, print_table, progress
 
 _DEFAULT_PEERS = ("dense", "dense-pairwise", "plain", "pyg", "dgl")
@@ -33,12 +34,12 @@ _DEFAULT_PEERS = ("dense", "dense-pairwise", "plain", "pyg", "dgl")
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     inputs.add_graph_arguments(parser)
+    titles = {**report.WORKLOAD_TITLES, bench_small.WORKLOAD: bench_small.TITLE}
     add(
         "--workload",
-        choices=WORKLOADS,
+        choices=(*WORKLOADS, bench_small.WORKLOAD),
         default="layer",
-        help="; ".join(f"{name}: {text}" for name, text in report.WORKLOAD_TITLES.items())
-        + " (default: layer)",
+        help="; ".join(f"{name}: {text}" for name, text in titles.items()) + " (default: layer)",
     )
     of_steps = "or a training step's own"
     add("--heads", type=arguments.positive_int, metavar="H", help=f"heads (default: 1, {of_steps})")
@@ -69,15 +70,28 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--budget",
         type=arguments.non_negative_float,
-        default=2.0,
         metavar="SECONDS",
-        help="time to share among the contenders, each of which runs at least three times (default: 2)",
+        help="time to share among the contenders, each of which runs at least three times "
+        f"(default: 2, or {bench_small.DEFAULT_BUDGET} for each cell of the small models)",
     )
     add("--no-memory", action="store_true", help="measure time only")
     add("--profile", action="store_true", help="also say where each contender's time on the host goes")
+    bench_small.add_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> int:
+    try:
+        _run(args)
+    except Mismatch as error:
+        print(f"fastgat bench: error: {error}", file=sys.stderr)
+        return 1
+    return 0
+
+
+def _run(args: argparse.Namespace) -> None:
+    is_small = args.workload == bench_small.WORKLOAD
+    _refuse_foreign_options(args, is_small)
+    budget = (bench_small.DEFAULT_BUDGET if is_small else 2.0) if args.budget is None else args.budget
     sizes = {name: getattr(args, name) for name in ("batch", "nodes", "density") if name in args}
     reading = inputs.given_options(args, inputs.GRAPH_OPTIONS).items()
     heads, dim, dropout = STEPS.get(args.workload, (1, 8, 0.0))
@@ -85,7 +99,7 @@ def run(args: argparse.Namespace) -> int:
         path=args.data,
         reading=tuple((name, tuple(v) if isinstance(v, list) else v) for name, v in reading),
         pairs=Pairs(**sizes) if sizes else None,
-        workload=args.workload,
+        workload="layer" if is_small else args.workload,
         heads=args.heads or heads,
         dim=args.dim or dim,
         dtype=args.dtype,
@@ -94,6 +108,8 @@ def run(args: argparse.Namespace) -> int:
         edge_terms=args.edge_terms,
         device=str(args.device),
     )
+    if is_small:
+        return bench_small.run(args, case, budget)
     others = select(args.peers or _DEFAULT_PEERS, case.workload)
     # One that was asked for by name is listed even without this workload, and its entry says so.
     others += [name for name in args.peers or () if name not in (*others, "all", "none")]
@@ -102,16 +118,13 @@ def run(args: argparse.Namespace) -> int:
         cell = measure(
             case,
             others,
-            budget=args.budget,
+            budget=budget,
             memory=not args.no_memory,
             profile=args.profile,
             progress=progress,
         )
     except Skipped as reason:
         raise ValueError(f"workload {case.workload!r} cannot run: {reason}") from None
-    except Mismatch as error:
-        print(f"fastgat bench: error: {error}", file=sys.stderr)
-        return 1
     if args.json:
         print_json({"machine": machine, "synthetic": args.data is None, **cell.to_json()})
     else:
@@ -123,7 +136,18 @@ def run(args: argparse.Namespace) -> int:
         print(*report.machine_lines(machine), "", sep="\n")
         _print_entries(cell)
         _print_profiles(cell)
-    return 0
+
+
+def _refuse_foreign_options(args: argparse.Namespace, is_small: bool) -> None:
+    """The small models fix their own layers, dtypes and peers, and the other workloads lack their options."""
+    fixed = {"dtype": "float32", "score": "gat", "device": "cpu", "dropout": "None", "peers": "None"}
+    fixed |= {"edge_terms": "False", "profile": "False"}
+    if is_small:
+        foreign = [name for name, default in fixed.items() if str(getattr(args, name)) != default]
+    else:
+        foreign = [name for name in bench_small.OPTIONS if name in args]
+    if foreign:
+        raise ValueError(f"--{foreign[0].replace('_', '-')} is no option of the workload {args.workload!r}")
 
 
 def _print_entries(cell: Cell) -> None:

@@ -8,7 +8,7 @@ not follow later writes into the tensors that it was made from.
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import dgl
 import torch
@@ -17,13 +17,17 @@ from torch import Tensor, nn
 
 from fastgat._runtime import describe
 from fastgat._torch import is_traced, is_transformed
+from fastgat.backends.layer import ABSENT, LayerInputs, LayerSpec
+from fastgat.backends.scores import ADDITIVE, DOT, GATV2
 from fastgat.compat.drop_in import DropIn, are_matrices, are_numbers, runs_stock_code
-from fastgat.compat.parts import add_to, heads_of, scores_only, values_and_scores
 from fastgat.compat.weights import for_each_head, output_and_weights, through_weights
 from fastgat.graph import Graph, as_graph
-from fastgat.nn.edges import check_edge_rows
+from fastgat.nn.projection import projection
 from fastgat.nn.submodules import is_untouched
-from fastgat.ops import dot_attention, feature_dropout, gat_attention, gatv2_attention
+from fastgat.ops import feature_dropout
+from fastgat.ops.edge_rows import check_edge_rows
+from fastgat.ops.layer import layer as fused_layer
+from fastgat.ops.layer_steps import Attention, EdgeTerms
 
 __all__ = ["DotGatConv", "GATConv", "GATv2Conv"]
 
@@ -41,23 +45,17 @@ class GATConv(DropIn, stock.GATConv):
             return super().forward(_as_dgl(graph), feat, edge_weight, get_attention)
         h_src, h_dst = _inputs(partial(_drop, self.feat_drop), graph, edges, feat)
         fc_src, fc_dst = (self.fc_src, self.fc_dst) if "fc_src" in self._modules else (self.fc, self.fc)
-        shape = (self._num_heads, self._out_feats)
-        att_src, att_dst = for_each_head(self.attn_l, shape, h_src), for_each_head(self.attn_r, shape, h_src)
-        if fc_src is fc_dst and not isinstance(feat, tuple):
-            value, score_src, score_dst = values_and_scores(
-                fc_src, nn.Linear, h_src, torch.cat([att_src, att_dst])
-            )
-            score_dst = _targets(score_dst, edges)
-        else:
-            value, score_src = values_and_scores(fc_src, nn.Linear, h_src, att_src)
-            score_dst = scores_only(fc_dst, nn.Linear, h_dst, att_dst)
+        value = projection(fc_src, nn.Linear, h_src)
+        is_shared = fc_src is fc_dst and not isinstance(feat, tuple)
+        query = ABSENT if is_shared else projection(fc_dst, nn.Linear, h_dst)
+        shape, terms = (self._num_heads, self._out_feats), None
+        att, att_dst = for_each_head(self.attn_l, shape, h_src), for_each_head(self.attn_r, shape, h_src)
         if edge_weight is not None:
-            edge_weight = edge_weight.unsqueeze(-1).to(att_src.dtype)
-            check_edge_rows(edge_weight, "edge_weight", (edges.num_edges,), value.device)
-        score_src, score_dst = _nodes_last(score_src, 1), _nodes_last(score_dst, 1)
-        operator = partial(gat_attention, score_src=score_src, score_dst=score_dst, edge_weight=edge_weight)
-        out, weights = _attend(self, operator, _nodes_last(value, 2), edges, get_attention)
-        return _finish(self, out, weights, h_dst, self.bias if self.has_explicit_bias else None)
+            terms = EdgeTerms(weight=edge_weight.unsqueeze(-1).to(att.dtype))
+            check_edge_rows(terms.weight, "edge_weight", (edges.num_edges,), h_src.device)
+        bias = self.bias if self.has_explicit_bias else None
+        parts = _Parts(h_src, h_dst, isinstance(feat, tuple), value, query, att, att_dst, bias)
+        return _run(self, ADDITIVE.name, parts, edges, terms, get_attention)
 
 
 class GATv2Conv(DropIn, stock.GATv2Conv):
@@ -70,17 +68,16 @@ class GATv2Conv(DropIn, stock.GATv2Conv):
         if edges is None:
             return super().forward(_as_dgl(graph), feat, get_attention)
         h_src, h_dst = _inputs(partial(_drop, self.feat_drop), graph, edges, feat)
-        shape = (self._num_heads, self._out_feats)
-        src = heads_of(self.fc_src, nn.Linear, h_src, shape)
-        if isinstance(feat, tuple) or (not self.share_weights and is_untouched(self.fc_dst, nn.Linear)):
-            dst = heads_of(self.fc_dst, nn.Linear, h_dst, shape)
-        else:  # DGL projects all rows of a block, which a hook or a normalisation can tell
-            dst = _targets(
-                src if self.share_weights else heads_of(self.fc_dst, nn.Linear, h_src, shape), edges
-            )
-        src, att = _nodes_last(src, 2), for_each_head(self.attn, shape, h_src).squeeze(0)
-        operator = partial(gatv2_attention, src, _nodes_last(dst, 2), att)
-        return _finish(self, *_attend(self, operator, src, edges, get_attention), h_dst, None)
+        is_pair, value = isinstance(feat, tuple), projection(self.fc_src, nn.Linear, h_src)
+        query: Any = ABSENT
+        if is_pair or not self.share_weights:
+            # DGL projects all rows of a block, which a hook or a normalisation can tell.
+            weight, bias, rows = projection(self.fc_dst, nn.Linear, h_dst if is_pair else h_src)
+            query = weight, bias, None if rows is None else _targets(rows, edges)
+        att = for_each_head(self.attn, (self._num_heads, self._out_feats), h_src)
+        return _run(
+            self, GATV2.name, _Parts(h_src, h_dst, is_pair, value, query, att), edges, None, get_attention
+        )
 
 
 class DotGatConv(DropIn, stock.DotGatConv):
@@ -94,11 +91,25 @@ class DotGatConv(DropIn, stock.DotGatConv):
         if edges is None or not are_matrices(*(feat if is_pair else (feat,))):
             return super().forward(_as_dgl(graph), feat, get_attention)
         h_src, h_dst = _inputs(lambda rows: rows, graph, edges, feat)
-        shape = (self._num_heads, self._out_feats)
-        src = heads_of(self.fc_src if is_pair else self.fc, nn.Linear, h_src, shape)
-        dst = heads_of(self.fc_dst, nn.Linear, h_dst, shape) if is_pair else _targets(src, edges)
-        out, weights = _results(partial(dot_attention, dst, src, graph=edges), src, edges, get_attention)
+        value = projection(self.fc_src if is_pair else self.fc, nn.Linear, h_src)
+        query = projection(self.fc_dst, nn.Linear, h_dst) if is_pair else ABSENT
+        inputs = LayerInputs(h_src, h_dst if is_pair else None, *value, *ABSENT, *query)
+        spec = LayerSpec(DOT.name, self._num_heads, self._out_feats, scale=(self._out_feats or 1) ** -0.5)
+        out, weights = _results(inputs, edges, spec, None, get_attention)
         return out if weights is None else (out, weights)
+
+
+class _Parts(NamedTuple):
+    """What differs between the two GAT layers, with DGL's order of axes."""
+
+    h_src: Tensor
+    h_dst: Tensor
+    is_pair: bool
+    value: Any  # the three places of a projection
+    query: Any
+    att: Tensor
+    att_dst: Tensor | None = None
+    bias: Tensor | None = None
 
 
 def _is_for_each_edge(weight: Any, edges: Graph) -> bool:
@@ -202,37 +213,40 @@ def _targets(rows: Tensor, edges: Graph) -> Tensor:
     return rows if rows.shape[0] == edges.num_dst else rows[: edges.num_dst]
 
 
-def _nodes_last(tensor: Tensor, tail: int) -> Tensor:
-    """`[N, *, tail axes]` as `[*, N, tail axes]`."""
-    return tensor if tensor.dim() == tail + 1 else tensor.movedim(0, -1 - tail)
-
-
-def _attend(
-    layer: Any, operator: Callable[..., Any], value: Tensor, edges: Graph, attention: bool
-) -> tuple[Tensor, Tensor | None]:
-    """`_results`, with the layer's slope and dropout."""
-    slope, drop = layer.leaky_relu.negative_slope, layer.attn_drop
-    operator = partial(operator, graph=edges, negative_slope=slope, dropout=drop.p if drop.training else 0.0)
-    return _results(operator, value, edges, attention)
-
-
-def _results(
-    operator: Callable[..., Any], value: Tensor, edges: Graph, attention: bool
-) -> tuple[Tensor, Tensor | None]:
-    """The output of an operator that lacks only its value and, if asked for, the weights `[E, *, H, 1]`."""
-    if not attention:
-        return operator(value=value), None
-    out, weights = output_and_weights(operator, value)
-    weights = weights.movedim(-2, 0).unsqueeze(-1).contiguous()
-    return through_weights(out, weights.squeeze(-1).movedim(0, -2), value, edges), weights
-
-
-def _finish(layer: Any, out: Tensor, weights: Tensor | None, h_dst: Tensor, bias: Tensor | None) -> Any:
-    if out.dim() > 3:
-        out = out.movedim(-3, 0).contiguous()
-    if layer.res_fc is not None:
-        out = add_to(out, torch.unflatten(layer.res_fc(h_dst), -1, (-1, layer._out_feats)))
-    out = add_to(out, None if bias is None else bias.view(out.shape[-2:]))
+def _run(
+    layer: Any, score: str, parts: _Parts, edges: Graph, terms: EdgeTerms | None, attention: bool
+) -> Any:
+    """The result of a layer with a LeakyReLU, dropout, a residual and an activation."""
+    h_src, h_dst, is_pair, value, query, att, att_dst, bias = parts
+    res_fc, heads, width = layer.res_fc, layer._num_heads, layer._out_feats
+    skip = ABSENT if res_fc is None else projection(res_fc, nn.Linear, h_dst)
+    nodes: Any = h_src, h_dst if is_pair else None, *value, *ABSENT, *query, *skip
+    if h_src.dim() > 2:  # [N, *, F] becomes [*, N, F]. Weights have two axes and biases one.
+        nodes = [t.movedim(0, -2) if t is not None and t.dim() > 2 else t for t in nodes]
+    inputs = LayerInputs(*nodes, att, att_dst, bias=bias)
+    drop, promotes = layer.attn_drop, bias is not None or (skip[2] is not None and skip[2].dtype == att.dtype)
+    settings = layer.leaky_relu.negative_slope, drop.p if drop.training else 0.0, 0.0, promotes
+    out, weights = _results(
+        inputs, edges, LayerSpec(score, heads, width, False, False, *settings), terms, attention
+    )
     if layer.activation:
         out = layer.activation(out)
     return out if weights is None else (out, weights)
+
+
+def _results(
+    inputs: LayerInputs, edges: Graph, spec: LayerSpec, terms: EdgeTerms | None, attention: bool
+) -> tuple[Tensor, Tensor | None]:
+    """The output `[N, *, H, D]` and, if asked for, the weights `[E, *, H, 1]`."""
+    result = fused_layer(
+        inputs, edges, spec, edges.num_dst, terms=terms, attend=_with_weights if attention else None
+    )
+    out, weights = result if attention else (result, None)
+    out = out if out.dim() == 2 else out.movedim(-2, 0).contiguous()
+    return torch.unflatten(out, -1, (spec.heads, spec.width)), weights
+
+
+def _with_weights(attention: Attention) -> tuple[Tensor, Tensor]:
+    out, weights = output_and_weights(attention, attention.spec.dropout)
+    weights = weights.movedim(-2, 0).unsqueeze(-1).contiguous()
+    return through_weights(attention, out, weights.squeeze(-1).movedim(0, -2)), weights

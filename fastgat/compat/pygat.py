@@ -9,6 +9,7 @@ for a sparse `adj`.
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -17,6 +18,7 @@ from torch import Tensor, nn
 
 from fastgat._torch import Replicable
 from fastgat.backends.interface import Inputs
+from fastgat.backends.layer import LayerInputs, LayerSpec
 from fastgat.backends.scores import ADDITIVE
 from fastgat.compat import pygat_parts as parts
 from fastgat.compat.drop_in import is_exporting_onnx
@@ -24,11 +26,13 @@ from fastgat.compat.pygat_parts import attend_to_all
 from fastgat.graph import Graph, adjacency_graph
 from fastgat.graph.convert import empty_rows_graph
 from fastgat.nn.checks import check_input, check_size
-from fastgat.nn.projection import dropped_for, project, project_and_score
 from fastgat.nn.submodules import is_untouched, keeps_method
 from fastgat.ops import feature_dropout, gat_attention
-from fastgat.ops.attention_call import prepare, shaped
 from fastgat.ops.checks import check_number, check_rate
+from fastgat.ops.dropout import draw_seed
+from fastgat.ops.layer import layer
+from fastgat.ops.layer_steps import Attention, with_weights
+from fastgat.ops.projection import dropped_for, project
 
 __all__ = ["GAT", "GraphAttentionLayer", "SpGAT", "SpGraphAttentionLayer"]
 
@@ -49,6 +53,7 @@ class _Head(nn.Module):
     """One attention head. `_attend` runs any number of them at once."""
 
     _positive_edges: ClassVar[bool]  # edges are adj > 0 rather than adj != 0
+    _sign: ClassVar[float]  # of the scores
     _squared: Any  # what the original makes of a dense `adj` that is not N×N
     a: nn.Parameter
     leakyrelu: Any
@@ -72,10 +77,11 @@ class _Head(nn.Module):
         """Whether all that pyGAT's `forward` calls is as it came, so that the kernels can stand in for it."""
         raise NotImplementedError
 
-    @staticmethod
-    def _aggregate(inputs: Inputs, graph: Any, settings: _Settings, wants_attention: bool) -> _Result:
-        """Sum the values `[..., N, H, D]` with the weights that the scores give."""
-        raise NotImplementedError
+    def _sum(self, inputs: LayerInputs, graph: Any, spec: LayerSpec, wants_attention: bool) -> _Result:
+        """The layer operator's output."""
+        if wants_attention:
+            return layer(inputs, graph, spec, attend=with_weights)
+        return layer(inputs, graph, spec), None
 
     def _attend_by_parts(self, value: Tensor, graph: Graph | None, wants_attention: bool) -> _Result:
         """Sum `value [..., N, D]`, calling this head's methods and submodules as pyGAT calls them."""
@@ -100,12 +106,15 @@ class _Head(nn.Module):
         self, x: Tensor, graph: Graph | None, weight: Tensor, a: Tensor, wants_attention: bool
     ) -> _Result:
         """Run heads with this one's settings, given their `W` side by side and their `a` stacked."""
-        settings = self._settings()
-        att = a.reshape(-1, 2, self.W.shape[1]).transpose(0, 1)
-        value, score_dst, score_src = project_and_score(x, weight.t().contiguous(), att)
-        inputs = Inputs(value, score_src, score_dst, None, None, None, None)
-        out, attention = self._aggregate(inputs, graph, settings, wants_attention)
-        return F.elu(out.flatten(-2)) if settings.elu else out.flatten(-2), attention
+        (slope, rate, has_elu), width = self._settings(), self.W.shape[1]
+        att_dst, att = a.reshape(-1, 2, width).unbind(1)
+        inputs = LayerInputs(x, None, weight.t(), att=att, att_dst=att_dst)
+        below = self._sign * check_number(slope, "negative_slope")
+        spec = LayerSpec(
+            ADDITIVE.name, att.shape[0], width, False, False, below, rate, slope_above=self._sign
+        )
+        out, attention = self._sum(inputs, graph, spec, wants_attention)
+        return F.elu(out) if has_elu else out, attention
 
     def _attend_alone(self, name: str, x: Tensor, adj: Any, wants_attention: bool) -> Any:
         weight = self.W
@@ -127,7 +136,7 @@ class GraphAttentionLayer(_Head):
     such row costs time in proportion to the number of nodes.
     """
 
-    _positive_edges = True
+    _positive_edges, _sign = True, 1.0
     _squared = staticmethod(parts.broadcast)
 
     def __init__(
@@ -163,24 +172,13 @@ class GraphAttentionLayer(_Head):
     def _rate(self) -> float:
         return self.dropout if self.training else 0.0
 
-    @staticmethod
-    def _aggregate(inputs: Inputs, graph: Any, settings: _Settings, wants_attention: bool) -> _Result:
-        value, rate = inputs.value, settings.dropout
-        options: Any = {
-            "negative_slope": settings.slope,
-            "dropout": rate,
-            "return_attention": wants_attention,
-        }
-        result: Any = gat_attention(
-            value, inputs.src, inputs.dst, graph, edge_bias=inputs.edge_bias, **options
-        )
-        out, attention = result if wants_attention else (result, None)
-        if graph is None:
-            return out, attention
-        if wants_attention and graph.is_dense and graph.has_empty_rows:
-            rest, equal = gat_attention(value, None, None, empty_rows_graph(graph), **options)
-            return out + rest, attention + equal
-        return attend_to_all(out, value, graph, rate), attention
+    def _sum(self, inputs: LayerInputs, graph: Any, spec: LayerSpec, wants_attention: bool) -> _Result:
+        if wants_attention or (graph is not None and graph.has_empty_rows):
+            return layer(inputs, graph, spec, attend=partial(_filling_empty_rows, wants_attention))
+        out = layer(inputs, graph, spec)
+        if spec.dropout and graph is not None:
+            draw_seed(out.device)  # as `attend_to_all` does, where it is not known that no row is empty
+        return out, None
 
     def _attend_by_parts(self, value: Tensor, graph: Graph | None, wants_attention: bool) -> _Result:
         scores = self._prepare_attentional_mechanism_input(value)
@@ -191,8 +189,24 @@ class GraphAttentionLayer(_Head):
             src, dst = graph.edge_index
             scores = scores[..., dst, src]
         inputs = Inputs(value.unsqueeze(-2), None, None, None, None, scores.unsqueeze(-1), None)
-        out, attention = self._aggregate(inputs, graph, _Settings(1.0, self._rate(), False), wants_attention)
+        spec = LayerSpec(ADDITIVE.name, 1, value.shape[-1], slope_below=1.0, dropout=self._rate())
+        out, attention = _filling_empty_rows(wants_attention, Attention(inputs, graph, spec, None))
         return out.squeeze(-2), attention
+
+
+def _filling_empty_rows(wants_weights: bool, attention: Attention) -> _Result:
+    """The heads' sums, in which a row without edges attends equally to all nodes."""
+    value, graph, rate = attention.value, attention.graph, attention.spec.dropout
+    result = attention.run(value, rate, wants_weights)
+    out, weights = result if wants_weights else (result, None)
+    if graph is None:
+        return out, weights
+    if wants_weights and graph.is_dense and graph.has_empty_rows:
+        rest, equal = gat_attention(
+            value, None, None, empty_rows_graph(graph), dropout=rate, return_attention=True
+        )
+        return out + rest, weights + equal
+    return attend_to_all(out, value, graph, rate), weights
 
 
 class SpecialSpmm(nn.Module):
@@ -209,7 +223,7 @@ class SpGraphAttentionLayer(_Head):
     their meaning. A row with no edge gives zeros, where the original fails an assertion.
     """
 
-    _positive_edges = False
+    _positive_edges, _sign = False, -1.0
     _squared = staticmethod(parts.resized)
 
     def __init__(
@@ -232,13 +246,6 @@ class SpGraphAttentionLayer(_Head):
 
     def _has_stock_parts(self) -> bool:
         return is_untouched(self.dropout, nn.Dropout) and is_untouched(self.special_spmm, SpecialSpmm)
-
-    @staticmethod
-    def _aggregate(inputs: Inputs, graph: Any, settings: _Settings, wants_attention: bool) -> _Result:
-        slopes = (-1.0, -check_number(settings.slope, "slope"))
-        run, call, batch = prepare(ADDITIVE, inputs, graph, settings.dropout, wants_attention, slopes)
-        result = shaped(run(), call, batch)
-        return result if wants_attention else (result, None)
 
     def _attend_by_parts(self, value: Tensor, graph: Graph | None, wants_attention: bool) -> _Result:
         edges, rows = parts.listed_edges(graph, value), value.flatten(0, -2)

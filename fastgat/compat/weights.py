@@ -4,49 +4,51 @@ In PyG and DGL the output is computed from the very tensor that is returned, so 
 it, and a hook on it changes the gradients before it. Neither step makes a tensor `[E, H, D]`.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fastgat._torch import is_traced, is_transformed
-from fastgat.graph import Graph
-from fastgat.ops import aggregate, feature_dropout
+from fastgat.ops import aggregate, dot_attention, feature_dropout
+from fastgat.ops.layer_steps import Attention
 
 
-def output_and_weights(attention: Callable[..., Any], value: Tensor) -> tuple[Tensor, Tensor]:
-    """The first step, by an operator that lacks only its `value`. The output has no gradient."""
-    out, weights = attention(value=value.detach(), return_attention=True)
+def output_and_weights(attention: Attention, dropout: float) -> tuple[Tensor, Tensor]:
+    """The first step. The output has no gradient."""
+    out, weights = attention.run(attention.value.detach(), dropout, True)
     return out.detach(), weights
 
 
-def weighted_sum(weights: Tensor, value: Tensor, graph: Graph) -> Tensor:
+def weighted_sum(attention: Attention, weights: Tensor) -> Tensor:
     """The second step: `[..., N_dst, H, D]` from `weights [..., E, H]`."""
-    by_head = aggregate(value.transpose(-2, -3), graph, "sum", edge_weight=weights.transpose(-1, -2))
-    return by_head.transpose(-2, -3).contiguous()
+    graph: Any = attention.graph
+    value, attr, matrix = attention.value, attention.inputs.edge_attr, attention.inputs.edge_value
+    if matrix is None:
+        return aggregate(value, graph, "sum", edge_weight=weights, heads=True)
+    # Without channels all scores are equal, and `edge_weight` undoes their softmax.
+    degree = graph.in_degree[graph.edge_index[1]].unsqueeze(-1)
+    query = value.new_zeros((graph.num_dst, value.shape[1], 0))
+    factors = weights.to(torch.promote_types(weights.dtype, torch.float32)) * degree
+    key = value.detach()[..., :0]
+    return dot_attention(query, key, value, graph, edge_attr=attr, edge_value=matrix, edge_weight=factors)
 
 
-def through_weights(
-    out: Tensor, weights: Tensor, value: Tensor, graph: Graph, total: Any = weighted_sum
-) -> Tensor:
+def through_weights(attention: Attention, out: Tensor, weights: Tensor) -> Tensor:
     """`out` again, now from `weights`."""
-    again = total(weights, value, graph)
+    again = weighted_sum(attention, weights)
     if not (is_traced(again, out) or is_transformed()):
         # The two round differently, and asking for the weights should not change the output.
         again.detach().copy_(out)
     return again
 
 
-def with_undropped_weights(
-    attention: Callable[..., Any], value: Tensor, graph: Graph, rate: float, total: Any = None
-) -> tuple[Tensor, Tensor]:
+def with_undropped_weights(attention: Attention) -> tuple[Tensor, Tensor]:
     """Both steps, for a layer that returns its weights from before dropout."""
-    out, weights = output_and_weights(attention, value)
-    total = total or weighted_sum
-    if rate:
-        return total(feature_dropout(weights, rate), value, graph), weights
-    return through_weights(out, weights, value, graph, total), weights
+    out, weights = output_and_weights(attention, 0.0)
+    if rate := attention.spec.dropout:
+        return weighted_sum(attention, feature_dropout(weights, rate)), weights
+    return through_weights(attention, out, weights), weights
 
 
 def for_each_head(att: Tensor, shape: tuple[int, int], x: Tensor) -> Tensor:

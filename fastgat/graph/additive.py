@@ -14,8 +14,8 @@ HAS_BIASES = (
     "than 0 for allowed pairs: pass a boolean mask as the graph, and these values as edge_bias"
 )
 ALL_ZEROS = (
-    "the adjacency is all zeros, so it has no edges. If it is an additive mask that allows every pair, "
-    "pass `mask == 0` or None instead"
+    "the float adjacency is all zeros, which may mean no edges, or an additive mask that allows every pair: "
+    "pass `adj != 0` for the first, or `mask == 0` for the second"
 )
 
 

@@ -14,6 +14,7 @@ from fastgat.graph.adjacency import check_adjacency, sparse_edges
 from fastgat.graph.build import build
 from fastgat.graph.edge_order import Lookalike
 from fastgat.graph.mask import Mask
+from fastgat.graph.onnx import BoolMask, is_exporting_onnx
 from fastgat.graph.packing import pack
 from fastgat.graph.structure import MAX_COUNT, Structure
 
@@ -71,7 +72,7 @@ class Graph:
         `adj` is torch.sparse, SciPy, or a dense tensor, whose leading dimensions give each sample a mask.
         In an additive mask, of 0 and -inf or a value like it, i attends to j where the entry is 0.
         One that also holds biases is refused, or on a GPU gives only its pattern. A dense float `adj` of
-        zeros alone has no edges, and warns on the CPU.
+        zeros alone could be either kind, and is refused.
 
         A dense adjacency's edges go row by row. A sparse one's go as they are stored, so its own values serve
         as per-edge inputs, unless it stores zeros or repeats entries, or `self_loops` is set.
@@ -269,6 +270,8 @@ def matrix_graph(adj: Any, *, self_loops: bool, positive: bool, additive: bool, 
     num_src, num_dst = node_counts((adj.shape[-1], adj.shape[-2]))
     self_loops = bool(self_loops)
     if isinstance(adj, Tensor) and adj.layout == torch.strided:
+        if is_exporting_onnx():
+            return mask_graph(BoolMask.of_adjacency(adj, positive, additive, self_loops), self_loops)
         mask = Mask.from_bits(pack(adj.detach(), positive, additive, self_loops), num_src)
         return mask_graph(mask.knowing_its_loops() if self_loops else mask, self_loops)
     edges = sparse_edges(adj, positive, additive, loops_last=self_loops and not cached)

@@ -1,6 +1,5 @@
 """From a dense adjacency to the bits of a `Mask`, eagerly or as a registered operator."""
 
-import warnings
 from collections.abc import Callable
 
 import torch
@@ -8,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fastgat._runtime import addressable, cpu_module, describe
-from fastgat._torch import is_traced, is_transformed
+from fastgat._torch import assert_on_device, is_traced, is_transformed
 from fastgat.graph import cache
 from fastgat.graph.additive import ALL_ZEROS, BLOCKED, DTYPES, HAS_BIASES, surely_blocks
 from fastgat.graph.adjacency import is_edge
@@ -56,14 +55,21 @@ def _pack(adj: Tensor, positive: bool, additive: bool, loops: bool) -> Tensor:
     else:
         bits, may_be_negative = _pack_where(adj, lambda part: is_edge(part, positive)), True
     if additive and adj.dtype in DTYPES:
-        if adj.is_cpu and adj.is_floating_point() and not bits.count_nonzero():
-            warnings.warn(ALL_ZEROS, stacklevel=2)
-        elif may_be_negative:
+        if adj.is_floating_point():
+            _refuse_all_zeros(bits)
+        if may_be_negative:
             bits = _allowed_if_additive(adj.detach(), bits)
     if loops:
         bits = with_diagonal(bits, adj.shape[-1])
     cache.stands_for(bits, adj)
     return bits
+
+
+def _refuse_all_zeros(non_zero: Tensor) -> None:
+    if not non_zero.is_cpu:  # raising here would wait for the device
+        assert_on_device(non_zero.any(), ALL_ZEROS)
+    elif not non_zero.count_nonzero():
+        raise ValueError(ALL_ZEROS)
 
 
 def _allowed_if_additive(adj: Tensor, non_zero: Tensor) -> Tensor:

@@ -3,14 +3,11 @@
 import math
 from typing import Any
 
-import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import nn
 
-from fastgat.graph import Graph
+from fastgat.backends.layer import ABSENT
+from fastgat.backends.scores import ADDITIVE, DOT, GATV2
 from fastgat.nn.base import AttentionLayer, glorot, new_parameter
-from fastgat.nn.projection import project, project_and_score, score_matrix
-from fastgat.ops import dot_attention, gat_attention, gatv2_attention
 
 
 class GraphAttention(AttentionLayer):
@@ -35,6 +32,8 @@ class GraphAttention(AttentionLayer):
         value_dropout: on the `W x_j` that are summed, in training. The scores see them whole.
     """
 
+    _score = ADDITIVE.name
+
     def _add_score_parameters(self, in_dst: int) -> None:
         shape = (self.heads, self.out_features)
         self.weight_dst = (
@@ -47,30 +46,10 @@ class GraphAttention(AttentionLayer):
         glorot(self.att, 1)
         glorot(self.att_edge, 1)
 
-    def _narrow_edges(self, edge_attr: Tensor, weight: Tensor) -> Tensor:
-        # With a_edge folded into W_edge, an edge is H scores and never H·D features.
-        assert self.att_edge is not None
-        return F.linear(edge_attr, score_matrix(self.att_edge) @ weight)
-
-    def _attend(
-        self, x_src: Tensor, x_dst: Tensor, graph: Graph | None, edges: Tensor | None, **options: Any
-    ) -> Any:
-        weight, weight_dst, att = self.weight, self.weight_dst, self.att
-        if x_dst is x_src and weight_dst is None:
-            value, score_src, score_dst = project_and_score(x_src, weight, att)
-        else:
-            value, score_src = project_and_score(x_src, weight, att[:1])
-            score_dst = project(x_dst, score_matrix(att[1]) @ (weight if weight_dst is None else weight_dst))
-        value = self._drop_values(value)
-        return gat_attention(
-            value,
-            score_src,
-            score_dst,
-            graph,
-            edge_score=edges,
-            negative_slope=self.negative_slope,
-            **options,
-        )
+    def _score_parameters(self, is_pair: bool, has_edges: bool) -> tuple[Any, Any]:
+        query = self.weight_dst
+        query = self.weight if query is None and is_pair else query
+        return (*ABSENT, query, None, None), (*self.att.unbind(), self.att_edge if has_edges else None)
 
 
 class GraphAttentionV2(AttentionLayer):
@@ -83,6 +62,7 @@ class GraphAttentionV2(AttentionLayer):
     The arguments are those of `GraphAttention`; `bias` also decides whether there is a `b_dst`.
     """
 
+    _score = GATV2.name
     weight_dst: nn.Parameter
 
     def _add_score_parameters(self, in_dst: int) -> None:
@@ -95,24 +75,8 @@ class GraphAttentionV2(AttentionLayer):
         if self.bias_dst is not None:
             nn.init.zeros_(self.bias_dst)
 
-    def _attend(
-        self, x_src: Tensor, x_dst: Tensor, graph: Graph | None, edges: Tensor | None, **options: Any
-    ) -> Any:
-        shape = (self.heads, self.out_features)
-        src = torch.unflatten(project(x_src, self.weight), -1, shape)
-        dst = torch.unflatten(project(x_dst, self.weight_dst, self.bias_dst), -1, shape)
-        if edges is not None and self.weight_edge is not None:
-            options.update(edge_attr=edges, edge_key=torch.unflatten(self.weight_edge, 0, shape))
-        value = self._drop_values(src) if self.training and self.value_dropout else None
-        return gatv2_attention(
-            src,
-            dst,
-            self.att,
-            graph,
-            value=value,
-            negative_slope=self.negative_slope,
-            **options,
-        )
+    def _score_parameters(self, is_pair: bool, has_edges: bool) -> tuple[Any, Any]:
+        return (*ABSENT, self.weight_dst, self.bias_dst, None), (self.att, None, None)
 
 
 class GraphTransformer(AttentionLayer):
@@ -125,6 +89,7 @@ class GraphTransformer(AttentionLayer):
     `bias` also decides whether there is a `b_dst`. A bias on the keys would change no weight.
     """
 
+    _score = DOT.name
     weight_dst: nn.Parameter
 
     def _add_score_parameters(self, in_dst: int) -> None:
@@ -140,13 +105,8 @@ class GraphTransformer(AttentionLayer):
         if self.bias_dst is not None:
             nn.init.zeros_(self.bias_dst)
 
-    def _attend(
-        self, x_src: Tensor, x_dst: Tensor, graph: Graph | None, edges: Tensor | None, **options: Any
-    ) -> Any:
-        shape = (self.heads, self.out_features)
-        query = torch.unflatten(project(x_dst, self.weight_dst, self.bias_dst), -1, shape)
-        key, value = (torch.unflatten(project(x_src, w), -1, shape) for w in (self.weight_key, self.weight))
-        if edges is not None and self.weight_edge is not None:
-            matrix = torch.unflatten(self.weight_edge, 0, shape)
-            options.update(edge_attr=edges, edge_key=matrix, edge_value=matrix)
-        return dot_attention(query, key, self._drop_values(value), graph, **options)
+    def _score_parameters(self, is_pair: bool, has_edges: bool) -> tuple[Any, Any]:
+        return (self.weight_key, None, None, self.weight_dst, self.bias_dst, None), ABSENT
+
+    def _scale(self) -> float:
+        return self.out_features**-0.5

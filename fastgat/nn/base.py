@@ -1,19 +1,17 @@
-"""All that the attention layers share: their options, their inputs and what follows the operator."""
+"""All that the attention layers share: their options, and their call of the layer operator."""
 
 import math
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor, nn
 
-from fastgat.graph import Graph, as_graph
-from fastgat.graph.edge_order import check_edge_order
-from fastgat.nn.checks import check_input, check_size
-from fastgat.nn.edges import check_edge_rows, means_on_loops, zeros_on_loops
-from fastgat.nn.projection import project
+from fastgat.backends.layer import ABSENT, LayerInputs, LayerSpec
+from fastgat.nn.checks import check_edge_features, check_input, check_size
 from fastgat.nn.sides import targets_are_sources
-from fastgat.ops import feature_dropout
 from fastgat.ops.checks import check_number, check_rate
+from fastgat.ops.layer import layer
+from fastgat.ops.layer_steps import EdgeTerms, with_weights
 
 
 def new_parameter(*shape: int) -> nn.Parameter:
@@ -29,6 +27,7 @@ def glorot(parameter: Tensor | None, fan_out: int) -> None:
 class AttentionLayer(nn.Module):
     """A subclass says how an edge is scored."""
 
+    _score: ClassVar[str]
     weight_dst: nn.Parameter | None
 
     def __init__(
@@ -107,41 +106,31 @@ class AttentionLayer(nn.Module):
             `[..., N_dst, heads · out_features]`, or `[..., N_dst, out_features]` without `concat`.
         """
         x_src, x_dst = self._sides(x)
-        num_src, num_dst = x_src.shape[-2], x_dst.shape[-2]
         loops = (
             targets_are_sources(x_src, x_dst, graph) if self.self_loops == "auto" else bool(self.self_loops)
         )
-        given, graph = graph, as_graph(graph, num_src, num_dst, self_loops=loops)
-
-        if edge_attr is not None or edge_bias is not None:
-            dense = graph is None or graph.is_dense
-            looped = loops and not dense and graph is not given
-            rows = (num_dst, num_src) if dense else (graph.num_given_edges if looped else graph.num_edges,)
-            if edge_attr is not None:
-                if self.weight_edge is None:
-                    raise ValueError("edge_attr was given, but the layer was built without edge_dim")
-                check_edge_rows(edge_attr, "edge_attr", rows, x_src.device)
-                check_edge_order(graph, edge_attr, "edge_attr", -2)
-                check_input(edge_attr, "edge_attr", self.weight_edge)
-                edge_attr = self._narrow_edges(edge_attr, self.weight_edge)
-                edge_attr = means_on_loops(edge_attr, graph) if looped else edge_attr
-            if edge_bias is not None:
-                check_edge_rows(edge_bias, "edge_bias", rows, x_src.device)
-                check_edge_order(graph, edge_bias, "edge_bias", -2)
-                edge_bias = zeros_on_loops(edge_bias, graph) if looped else edge_bias
-
-        result = self._attend(
-            x_src,
-            x_dst,
-            graph,
-            edge_attr,
-            dropout=self.dropout if self.training else 0.0,
-            edge_bias=edge_bias,
-            return_attention=return_attention,
+        matrix = None
+        if edge_attr is not None:
+            if (matrix := self.weight_edge) is None:
+                raise ValueError("edge_attr was given, but the layer was built without edge_dim")
+            check_edge_features(edge_attr, matrix)
+        skip: Any = ABSENT
+        if self.residual:
+            weight = self.weight_residual
+            skip = (None, None, x_dst) if weight is None else (weight, None, None)
+        is_pair = x_dst is not x_src
+        projections, vectors = self._score_parameters(is_pair, edge_attr is not None)
+        inputs = LayerInputs(
+            *(x_src, x_dst if is_pair else None, self.weight, None, None, *projections, *skip),
+            *(*vectors, edge_attr, matrix, None, self.bias),
         )
-        if return_attention:
-            return self._combine(result[0], x_dst), result[1]
-        return self._combine(result, x_dst)
+        rates = (self.dropout, self.value_dropout) if self.training else (0.0, 0.0)
+        width, averages = self.out_features, not self.concat
+        spec = LayerSpec(
+            self._score, self.heads, width, loops, averages, self.negative_slope, *rates, False, self._scale()
+        )
+        terms = None if edge_bias is None else EdgeTerms(edge_bias)
+        return layer(inputs, graph, spec, terms=terms, attend=with_weights if return_attention else None)
 
     def extra_repr(self) -> str:
         defaults = AttentionLayer.__init__.__kwdefaults__ or {}
@@ -169,30 +158,15 @@ class AttentionLayer(nn.Module):
             )
         return x_src, x_dst
 
-    def _drop_values(self, value: Tensor) -> Tensor:
-        return feature_dropout(value, self.value_dropout, self.training) if self.value_dropout else value
-
-    def _combine(self, out: Tensor, x_dst: Tensor) -> Tensor:
-        """Join the heads, then add the residual and the bias in the heads' dtype, as autocast expects."""
-        out = out.flatten(-2) if self.concat or self.heads == 1 else out.mean(-2)
-        if self.residual:
-            skip = x_dst if self.weight_residual is None else project(x_dst, self.weight_residual)
-            out = out + (skip if skip.layout == torch.strided else skip.to_dense()).to(out.dtype)
-        bias = self.bias
-        return out if bias is None else out + bias.to(out.dtype)
-
     def _add_score_parameters(self, in_dst: int) -> None:
         raise NotImplementedError
 
     def _reset_score_parameters(self) -> None:
         raise NotImplementedError
 
-    def _narrow_edges(self, edge_attr: Tensor, weight: Tensor) -> Tensor:
-        """The linear map of `edge_attr`, if any, that is cheaper before loops are added than after."""
-        return edge_attr
-
-    def _attend(
-        self, x_src: Tensor, x_dst: Tensor, graph: Graph | None, edges: Tensor | None, **options: Any
-    ) -> Any:
-        """Project, and call the operator with `options`. `edges` is what `_narrow_edges` made."""
+    def _score_parameters(self, is_pair: bool, has_edges: bool) -> tuple[Any, Any]:
+        """Of `LayerInputs`, the places of the keys and the queries, and att, att_dst and att_edge."""
         raise NotImplementedError
+
+    def _scale(self) -> float:
+        return 1.0

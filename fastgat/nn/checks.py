@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastgat.ops.edge_rows import check_edge_kind
+
 _FEATURE_LAYOUTS = (torch.strided, torch.sparse_coo, torch.sparse_csr)
 _AUTOCAST_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
@@ -38,3 +40,9 @@ def check_input(x: Any, name: str, weight: Tensor) -> None:
         and weight.dtype in _AUTOCAST_DTYPES
     ):
         raise TypeError(f"{name} is {x.dtype}, but the layer's parameters are {weight.dtype}")
+
+
+def check_edge_features(edge_attr: Any, weight: Tensor) -> None:
+    """As `check_input`, but the features must be dense. The layer operator counts their rows."""
+    check_edge_kind(edge_attr, "edge_attr")
+    check_input(edge_attr, "edge_attr", weight)

@@ -21,6 +21,7 @@ from fastgat._torch import (
     profiled_as,
 )
 from fastgat.backends.interface import Saving
+from fastgat.graph.onnx import is_exporting_onnx
 from fastgat.ops import hooks
 
 Tensors = Sequence[Tensor | None]
@@ -66,6 +67,8 @@ def bind(operation: Operation, call: Any) -> Callable[[], Tensors]:
     if call.options.backend == "reference" or is_transformed():
         return functools.partial(operation.reference, call)
     if is_traced(*inputs):
+        if is_exporting_onnx():
+            return functools.partial(operation.reference, call)
         return functools.partial(_by_registered_operator, operation, call)
     if needs_gradients(inputs):
         return functools.partial(operation.apply, operation, call, *inputs)

@@ -102,7 +102,7 @@ class _Operators:
     def backward(self, *arguments: Any) -> list[Tensor]:
         saved, upstream, needed, rest = self._split(arguments)
         call, count = self._runnable(rest), self.operation.num_results
-        shapes, device = self.operation.shapes(call), call.inputs[0].device
+        shapes, device = self.operation.shapes(call), _first(call.inputs).device
         saved = _present(saved, shapes[count:])
         for index, (tensor, described) in enumerate(zip((*upstream, *saved), shapes, strict=True)):
             if tensor is not None and described is not None:
@@ -171,7 +171,7 @@ class _Operators:
     def _runnable(self, arguments: Sequence[Any]) -> Any:
         """With the backend that was recorded or, for a program that has since moved, the best one here."""
         call = self._checked(arguments)
-        device = call.inputs[0].device
+        device = _first(call.inputs).device
         usable = selection.available_backends(device)[:-1]
         if not usable:
             raise RuntimeError(f"this program calls fastgat's fused kernels, and none runs on {device} here")
@@ -187,14 +187,20 @@ class _Operators:
             else:
                 shape, dtype = described
                 dtype = dtype if i < self.operation.num_results else BITS.get(dtype, dtype)
-                blanks.append(make(call.inputs[0], shape, dtype=dtype))
+                blanks.append(make(_first(call.inputs), shape, dtype=dtype))
         return blanks
 
     @staticmethod
     def _outputs(call: Any, tensors: Tensors) -> Any:
         """An absent tensor is an empty one of integers, which autograd leaves alone."""
-        outputs = tuple(call.inputs[0].new_empty(0, dtype=torch.int32) if t is None else t for t in tensors)
+        outputs = tuple(
+            _first(call.inputs).new_empty(0, dtype=torch.int32) if t is None else t for t in tensors
+        )
         return outputs[0] if len(outputs) == 1 else outputs
+
+
+def _first(inputs: Tensors) -> Tensor:
+    return next(tensor for tensor in inputs if tensor is not None)
 
 
 def _present(tensors: Tensors, shapes: Sequence[object]) -> list[Tensor | None]:

@@ -154,10 +154,9 @@ def test_a_model_looks_up_one_graph_and_makes_one_call_for_each_layer(name, monk
         monkeypatch.setattr(pygat, function, recorded)
 
     record("adjacency_graph", lambda args: args[0])
-    record("gat_attention", lambda args: args[0])
-    record("prepare", lambda args: args[1].value)
+    record("layer", lambda args: args[0].att)
     build(name, dropout=0.5)(torch.randn(9, 5), torch.eye(9))
-    assert calls == [(9, 9), (9, 3, 4), (9, 1, 6)]
+    assert calls == [(9, 9), (3, 4), (1, 6)]
 
 
 def halve_input(module, arguments):

@@ -42,7 +42,7 @@ def kernel_calls(result):
             seen.add(node)
             stack += [parent for parent, _ in node.next_functions]
     names = [node.constants[0].name for node in seen if node.name().startswith("Fused")]
-    return names.count("attention") + names.count("projected_attention") or names.count("aggregate")
+    return names.count("attention") + names.count("layer") or names.count("aggregate")
 
 
 def assert_same_call(stock, ours, *args, fused=True, **kwargs):

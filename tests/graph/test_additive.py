@@ -59,5 +59,12 @@ def test_what_is_ambiguous_is_said():
         Graph.from_adjacency(mask + torch.rand(35, 35))
     with pytest.raises(ValueError, match="additive mask"):
         Graph.from_adjacency(mask.to_sparse())
-    with pytest.warns(UserWarning, match="additive mask"):
-        assert Graph.from_adjacency(torch.zeros(3, 3)).num_edges == 0
+
+
+@pytest.mark.parametrize(
+    "read", [Graph.from_adjacency, lambda adj: nn.GraphAttention(2, 2)(torch.ones(3, 2), adj)]
+)
+def test_a_float_mask_of_zeros_alone_is_refused_with_both_spellings(read):
+    with pytest.raises(ValueError, match=r"`adj != 0`.*`mask == 0`"):
+        read(torch.zeros(3, 3))
+    read(torch.zeros(3, 3) != 0), read(torch.zeros(3, 3) == 0)

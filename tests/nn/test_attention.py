@@ -162,12 +162,7 @@ def test_value_dropout_leaves_the_weights_alone(kind):
     assert_close(layer(x, edges, return_attention=True)[1], by_formula(layer, x, edges)[1], **EXACT)
 
 
-def test_gat_turns_edge_features_into_scores_without_widening_them(monkeypatch):
-    # The operator is replaced by a sum of its inputs, so that only the layer's own tensors count.
-    def summed(value, score_src, score_dst, graph, *, edge_score, **options):
-        return value + edge_score.sum()
-
-    monkeypatch.setattr("fastgat.nn.attention.gat_attention", summed)
+def test_gat_turns_edge_features_into_scores_without_widening_them():
     layer, edges = GraphAttention(5, 32, 4, edge_dim=3), random_edges(10, 10, 2000)
     attr = torch.randn(2000, 3, requires_grad=True)
     with LargestFloat() as largest:

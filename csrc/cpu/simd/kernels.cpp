@@ -2,11 +2,9 @@
 #include "cpu/simd/elementwise.h"
 #include "cpu/simd/node_scores.h"
 #include "cpu/simd/products.h"
+#include "cpu/simd/row_passes.h"
 
 namespace fastgat::cpu::FASTGAT_ISA {
-
-template void multiply_rows<float>(Products, int64_t, int64_t, int64_t);
-template void multiply_rows<double>(Products, int64_t, int64_t, int64_t);
 
 AttentionKernels general_attention(const Problem&);
 AttentionKernels additive_attention(const Problem&);
@@ -16,6 +14,6 @@ GatherKernels gather_kernels(const Gather&);
 
 extern const Kernels kKernels = {kNarrowBytes,   general_attention, additive_attention, attention_weights,
                                  dense,          drop_elements,     pack_row,           count_bits,
-                                 gather_kernels, multiply,          node_scores,        elu};
+                                 gather_kernels, multiply, scale_rows, dot_rows,        node_scores,        elu};
 
 }  // namespace fastgat::cpu::FASTGAT_ISA

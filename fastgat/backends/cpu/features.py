@@ -5,8 +5,7 @@ from torch import Tensor
 
 from fastgat._runtime import addressable, cpu_module
 from fastgat._torch import profiled_as
-from fastgat.backends import memory, native
-from fastgat.graph.structure import Structure
+from fastgat.backends import memory, native, plan
 
 
 def _flat(tensor: Tensor) -> Tensor:
@@ -47,12 +46,12 @@ def non_zeros(x: Tensor, limit: int) -> tuple[Tensor, Tensor] | None:
     return (found[0], found[1]) if found else None
 
 
-def features_with_loops(attr: Tensor, structure: Structure) -> Tensor:
-    """The given edges' `attr` for a graph with new loops, each of which gets its node's mean."""
-    assert structure.origin is not None
-    attr, width = _flat(attr), attr.shape[1]
-    out = memory.allocate(attr, (structure.num_edges, width), attr.dtype)
-    addresses = structure.origin.data_ptr(), attr.data_ptr(), out.data_ptr()
-    is_double, threads = attr.dtype is torch.float64, torch.get_num_threads()
-    cpu_module.add_loops(structure.by_dst, structure.num_dst, addresses, width, is_double, threads)
+def product(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
+    """a @ b + bias, for matrices of float32 or float64."""
+    out = memory.allocate(a, (a.shape[0], b.shape[1]), a.dtype)
+    if not plan.OWNS_LARGE_PRODUCTS:
+        a, b = a.detach(), b.detach()
+        return torch.mm(a, b, out=out) if bias is None else torch.addmm(bias.detach(), a, b, out=out)
+    matrices = addressable(a), addressable(b), out, None if bias is None else _flat(bias)
+    cpu_module.project(matrices, *a.shape, b.shape[1], a.dtype is torch.float64, torch.get_num_threads())
     return out

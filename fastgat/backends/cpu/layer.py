@@ -1,60 +1,89 @@
-"""Launching csrc/cpu/layer.h: a GAT layer after its projection."""
+"""Launching csrc/cpu/layer: a whole layer, as one call forward and one backward.
 
+It computes in float32 or float64. Half-precision tensors are widened on the way in, and results rounded once.
+"""
+
+import functools
+import operator
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from fastgat._runtime import addressable, cpu_module
+from fastgat._runtime import addressable, cpu_module, is_addressable
 from fastgat.backends import fused, memory, native
-from fastgat.backends.interface import Saving
+from fastgat.backends.interface import Saving, dropout_rule
+from fastgat.backends.layer import LayerCall, UnsortedEdges
+from fastgat.graph.mask import Mask
+from fastgat.graph.structure import raise_bad_id
+
+DTYPES = tuple(native.DTYPES)
+_is_given = functools.partial(operator.is_not, None)
 
 
-class LayerInputs(NamedTuple):
-    value: Tensor  # [N, H * D]
-    att_src: Tensor  # [1, H, D]
-    att_dst: Tensor
-    bias: Tensor | None  # [H * D], or [D] for the mean over heads
-    edge_attr: Tensor | None = None  # [edges as they were given, F]
-    edge_matrix: Tensor | None = None  # [H * D, F]
-    att_edge: Tensor | None = None  # [1, H, D]
+def forward(call: LayerCall, saving: Saving) -> tuple[tuple[Tensor], tuple[Tensor | None]]:
+    options, structure = call.options, call.structure
+    dtype, layer = DTYPES[options.dtype], _layer(call, saving)
+    like = next(filter(_is_given, layer[1]))
+    out = memory.allocate(like, (structure.num_dst, _out_width(call)), dtype)
+    workspace = cpu_module.layer_forward(
+        layer, out, lambda size: memory.allocate(like, (size,), dtype), torch.get_num_threads()
+    )
+    if workspace is False:
+        raise_bad_id(*structure)
+    return (out if options.out_dtype == options.dtype else out.to(DTYPES[options.out_dtype]),), (workspace,)
 
 
-class LayerOptions(NamedTuple):
-    negative_slope: float
-    dropout: float
-    averages: bool
+def backward(call: LayerCall, saved: Sequence[Any], upstream: Sequence[Any], needed: Sequence[bool]) -> Any:
+    dtype, layer = DTYPES[call.options.dtype], _layer(call, Saving.ALL)
+    grads = [memory.allocate(t, t.shape, dtype) if need else None for t, need in zip(layer[1], needed)]  # noqa: B905
+    (d_out,) = _laid_out(upstream, dtype)
+    cpu_module.layer_backward(layer, fused.as_saved(saved[0], dtype), d_out, grads, torch.get_num_threads())
+    return [g if g is None or t.dtype is dtype else g.to(t.dtype) for g, t in zip(grads, call.inputs)]  # type: ignore[union-attr]  # noqa: B905
 
 
-def forward(call: Any, saving: Saving) -> tuple[tuple[Tensor], tuple[Tensor]]:
-    (value, att_src, *_), (layer, _held) = call.inputs, _layer(call, bool(saving))
-    workspace = memory.allocate(value, (cpu_module.layer_workspace(layer),), value.dtype)
-    shape = (len(value), att_src.shape[2]) if call.options.averages else value.shape
-    out = memory.allocate(value, shape, value.dtype)
-    cpu_module.layer_forward(layer, workspace.data_ptr(), out.data_ptr(), torch.get_num_threads())
-    return (out,), (workspace,)
-
-
-def backward(call: Any, saved: Sequence[Any], upstream: Sequence[Any], needed: Sequence[bool]) -> Any:
-    (layer, _held), dtype = _layer(call, True), call.inputs.value.dtype
-    workspace, d_out = fused.as_saved(saved[0], dtype), addressable(upstream[0]).contiguous()
-    grads = [
-        None if t is None or (name == "edge_attr" and not need) else memory.allocate(t, t.shape, dtype)
-        for name, t, need in zip(LayerInputs._fields, call.inputs, needed, strict=True)
+def shapes(call: LayerCall) -> list[tuple[tuple[int, ...], torch.dtype]]:
+    """Of what `forward` returns with `Saving.NEEDED`. The counts of nodes may be symbolic."""
+    options, structure, presence = call.options, call.structure, [t is not None for t in call.inputs]
+    source, target = (cpu_module.layer_workspace(options, presence, *one) for one in ((1, 0), (0, 1)))
+    return [
+        ((structure.num_dst, _out_width(call)), DTYPES[options.out_dtype]),
+        ((source * structure.num_src + target * structure.num_dst,), DTYPES[options.dtype]),
     ]
-    addresses = workspace.data_ptr(), d_out.data_ptr(), [0 if t is None else t.data_ptr() for t in grads]
-    cpu_module.layer_backward(layer, *addresses, torch.get_num_threads())
-    return grads
 
 
-def _layer(call: Any, saves: bool) -> tuple[tuple[Any, ...], Any]:
-    """The module's struct `Layer`, and the tensors that must outlive its addresses."""
-    inputs, structure, (slope, dropout, averages), seed = call
-    held = [t if t is None else addressable(t).contiguous() for t in inputs]
-    attr, (_, heads, width) = inputs.edge_attr, inputs.att_src.shape
-    sizes = len(inputs.value), heads, width, *((0, 0) if attr is None else attr.shape)
-    flags = inputs.value.dtype is torch.float64, averages, saves
-    rule = native.dropout(seed, dropout)
-    graph = structure.by_dst, structure.by_src, structure.origin
-    return (sizes, flags, slope, rule, graph, [0 if t is None else t.data_ptr() for t in held]), held
+def _out_width(call: LayerCall) -> int:
+    options = call.options
+    return options.width if options.averages else options.heads * options.width
+
+
+def _laid_out(tensors: Sequence[Any], dtype: torch.dtype) -> list[Any]:
+    return [
+        t
+        if t is None or (t.dtype is dtype and t.is_contiguous() and is_addressable(t))
+        else addressable(t).to(dtype).contiguous()
+        for t in tensors
+    ]
+
+
+def _layer(call: LayerCall, saving: Saving) -> tuple[Any, ...]:
+    """The module's struct `Layer`."""
+    inputs, structure, options, seed = call
+    edges: tuple[Any, ...]
+    if type(structure) is UnsortedEdges:
+        ids = structure.edge_index
+        given, edges = ids.shape[1], (ids, ids.itemsize)
+    else:
+        is_dense = isinstance(structure, Mask)
+        rows = structure.structure() if is_dense else structure
+        given = 0 if inputs.edge_attr is None else inputs.edge_attr.shape[0]
+        edges = rows.by_dst, rows.by_src, rows.origin, is_dense
+    rules: Any = None, None
+    if seed is not None:
+        first = seed.data_ptr()
+        of_weights = first + 8 * bool(options.value_dropout), *dropout_rule(options.dropout)
+        of_values = first, *dropout_rule(options.value_dropout)
+        rules = of_weights if options.dropout else None, of_values if options.value_dropout else None
+    graph = structure.num_src, structure.num_dst, given, options.self_loops, edges
+    return options, _laid_out(inputs, DTYPES[options.dtype]), graph, rules, saving

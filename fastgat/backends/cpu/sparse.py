@@ -9,9 +9,7 @@ from torch import Tensor
 from fastgat._runtime import cpu_module
 from fastgat.backends import native
 from fastgat.backends.interface import Call, Gather, Inputs, Kernels
-
-# The general kernels load whole vectors from inside a head, so narrower heads are padded.
-MIN_WIDTH = 8
+from fastgat.backends.plan import MIN_WIDTH
 
 
 def _padded_width(width: int, dtype: torch.dtype) -> int:

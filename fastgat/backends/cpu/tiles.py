@@ -6,13 +6,9 @@ import torch
 from torch import Tensor
 
 from fastgat._runtime import cpu_module
-from fastgat.backends import native
+from fastgat.backends import native, plan
 from fastgat.backends.interface import Call, Inputs, Kernels
 
-# Below this share of pairs, listing a new mask's edges and running the sparse kernels beats the tiles.
-SPARSE_DENSITY = 0.15
-# A listed edge takes the memory of 200 pairs, so many edges are listed only at a far lower density.
-_MANY_EDGES, _LOW_DENSITY = 1 << 22, 0.01
 # The sparse kernels take a mask for each sample in a call each, which needs this many pairs to pay.
 _SAMPLE_PAIRS = 1 << 20
 
@@ -23,8 +19,7 @@ def _are_faster(call: Call) -> bool:
     # Only the tiles add up the gradient of a shared edge term without a copy for each sample and head.
     if (mask.batch_shape and pairs < _SAMPLE_PAIRS) or not call.inputs.is_plain():
         return True
-    edges = mask.num_edges / max(mask.batch_shape.numel(), 1)
-    return edges > pairs * (SPARSE_DENSITY if edges < _MANY_EDGES else _LOW_DENSITY)
+    return plan.is_worth_tiling(mask.num_edges / max(mask.batch_shape.numel(), 1), pairs)
 
 
 def _forward(call: Call, out: Tensor) -> None:

@@ -14,6 +14,7 @@ from torch import Tensor
 from fastgat.backends.interface import Call, Inputs, dropout_rule, sum_dtype
 from fastgat.backends.scores import SCORES
 from fastgat.graph.mask import Mask
+from fastgat.graph.onnx import is_exporting_onnx
 
 
 def attention(call: Call) -> tuple[Tensor, Tensor | None]:
@@ -53,7 +54,7 @@ def _over_edges(call: Call) -> tuple[Tensor, Tensor]:
         a = a * weight.index_select(-2, edge)
 
     messages = a.unsqueeze(-1) * _with_features(value.index_select(-3, j), edge_value, attr)
-    out = value.new_zeros((*batch, graph.num_dst, *value.shape[-2:])).index_add(-3, i, messages)
+    out = sum_by_target(messages, i, graph.num_dst, -3)
     out, a = out / total.unsqueeze(-1), a / total.index_select(-2, i)
     if options.is_dense and options.return_attention:
         a = a.new_zeros((*batch, graph.num_dst * graph.num_src, heads)).index_add(-2, edge, a)
@@ -110,15 +111,23 @@ def _full_precision(device_type: str) -> contextlib.AbstractContextManager[objec
     return contextlib.nullcontext()
 
 
+def sum_by_target(rows: Tensor, i: Tensor, num_dst: int, axis: int = -2) -> Tensor:
+    """The sum of each target's rows. `axis`, which counts from the end, has a row for each entry of `i`."""
+    zeros = rows.new_zeros((*rows.shape[:axis], num_dst, *rows.shape[axis + 1 :]))
+    if is_exporting_onnx():  # its `index_add` takes no repeated index
+        return zeros.scatter_add(axis, i.reshape(-1, *[1] * (-1 - axis)).expand_as(rows), rows)
+    return zeros.index_add(axis, i, rows)
+
+
 def softmax_parts(e: Tensor, i: Tensor, num_dst: int) -> tuple[Tensor, Tensor]:
     """Each edge's numerator and each target's denominator in the softmax of e [..., E, H] by target i.
 
     A row that is empty or all -inf gives zeros over 1.
     """
-    zeros = e.new_zeros((*e.shape[:-2], num_dst, e.shape[-1]))
-    largest = zeros.scatter_reduce(-2, i[:, None].expand_as(e), e.detach(), "amax", include_self=False)
+    lowest = e.new_full((*e.shape[:-2], num_dst, e.shape[-1]), -torch.inf)
+    largest = lowest.scatter_reduce(-2, i[:, None].expand_as(e), e.detach(), "amax")
     p = (e - largest.masked_fill(largest == -torch.inf, 0).index_select(-2, i)).exp()
-    total = zeros.index_add(-2, i, p)
+    total = sum_by_target(p, i, num_dst)
     return p, total.masked_fill(total == 0, 1)
 
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fastgat.backends.interface import AggregateCall, sum_dtype
+from fastgat.backends.reference import sum_by_target
 from fastgat.graph.mask import Mask
 from fastgat.graph.structure import Structure
 
@@ -23,8 +24,7 @@ def aggregate(call: AggregateCall) -> tuple[Tensor]:
     if counts is not None:  # Both factors are masked, so that neither's gradient sees the other's NaN.
         messages, factor = messages.where(counts, 0), factor.where(counts, 0)
     messages = messages * factor
-    out = messages.new_zeros((*messages.shape[:-2], structure.num_dst, value.shape[-1]))
-    out = out.index_add(-2, i, messages)
+    out = sum_by_target(messages, i, structure.num_dst)
     if reduce == "mean":
         out = out / structure.in_degree().clamp(min=1).unsqueeze(-1)
     return (out.to(value.dtype),)
@@ -43,13 +43,13 @@ def _edges(structure: Structure | Mask, device: torch.device) -> tuple[Tensor, T
 def _is_winner(messages: Tensor, is_edge: Tensor | None, i: Tensor, num_dst: int) -> Tensor:
     """Marks the first of each target's largest messages. NaN is larger than all else."""
 
-    def row_wise(tensor: Tensor, how: str) -> Tensor:
-        rows = tensor.new_zeros((*tensor.shape[:-2], num_dst, tensor.shape[-1]))
-        rows = rows.scatter_reduce(-2, i[:, None].expand_as(tensor), tensor, how, include_self=False)
+    def row_wise(tensor: Tensor, how: str, start: float) -> Tensor:
+        rows = tensor.new_full((*tensor.shape[:-2], num_dst, tensor.shape[-1]), start)
+        rows = rows.scatter_reduce(-2, i[:, None].expand_as(tensor), tensor, how)
         return rows.index_select(-2, i)
 
     messages = messages if is_edge is None else messages.where(is_edge, -torch.inf)
-    is_largest = (messages == row_wise(messages, "amax")) | messages.isnan()
+    is_largest = (messages == row_wise(messages, "amax", -torch.inf)) | messages.isnan()
     is_largest = is_largest if is_edge is None else is_largest & is_edge
     position = torch.arange(i.shape[0], device=i.device)[:, None]
-    return position == row_wise(position.where(is_largest, i.shape[0]), "amin")
+    return position == row_wise(position.where(is_largest, i.shape[0]), "amin", 2**62)

@@ -5,7 +5,7 @@ Each is a subclass of the stock layer with no state of its own, so assigning `__
 Besides what `stock.needs_stock` lists, the stock code runs for a `torch_sparse.SparseTensor`, for
 `torch.jit.trace` of `DenseGATConv` with a mask for each sample and, under PyG 2.5, for an `EdgeIndex` whose
 targets have no features or that is returned with added loops. As in PyG, a stored zero of `adj_t` is an edge.
-A `Graph` spares the cache's look-up only in calls without `edge_attr`.
+In the GAT layers, a `Graph` spares the cache's look-up only in calls without `edge_attr`.
 """
 
 from fastgat.compat.pyg import version  # noqa: F401 (first, to refuse an old PyG in plain words)
@@ -13,7 +13,7 @@ from fastgat.compat.pyg.conv import GATConv, GATv2Conv
 from fastgat.compat.pyg.dense import DenseGATConv
 from fastgat.compat.pyg.hetero import HANConv, HGTConv
 from fastgat.compat.pyg.relational import RGATConv
-from fastgat.compat.pyg.softmax import AttentionalAggregation, GENConv
+from fastgat.compat.pyg.softmax import AttentionalAggregation, GENConv, GlobalAttention
 from fastgat.compat.pyg.transformer import AGNNConv, TransformerConv
 
 __all__ = [
@@ -23,6 +23,7 @@ __all__ = [
     "GATConv",
     "GATv2Conv",
     "GENConv",
+    "GlobalAttention",
     "HANConv",
     "HGTConv",
     "RGATConv",

@@ -1,7 +1,6 @@
-"""PyG's `GATConv` and `GATv2Conv` on the fused operators."""
+"""PyG's `GATConv` and `GATv2Conv` on the layer operator."""
 
 import warnings
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -10,25 +9,17 @@ import torch_geometric.nn as pyg
 from torch import Tensor
 
 from fastgat._torch import constant_when_compiled
+from fastgat.backends.layer import ABSENT, LayerInputs, LayerSpec
+from fastgat.backends.scores import ADDITIVE, GATV2
 from fastgat.compat.drop_in import are_numbers, runs_stock_code
-from fastgat.compat.parts import (
-    add_to,
-    heads_of,
-    projected,
-    scores_only,
-    values_and_scores,
-    weight_alone,
-    with_scores,
-)
-from fastgat.compat.pyg.edges import Edges, attention_result, attr_rows, is_mean, read_edges
+from fastgat.compat.pyg.edges import Edges, attention_result, is_mean, read_edges, with_loops
 from fastgat.compat.pyg.stock import MessagePassingDropIn, attention_dropout, needs_stock, sides
-from fastgat.compat.pyg.version import wants_attention
+from fastgat.compat.pyg.version import VERSION, wants_attention
 from fastgat.compat.weights import for_each_head, output_and_weights, through_weights
 from fastgat.graph import Graph
-from fastgat.nn.submodules import is_untouched
-from fastgat.ops import gat_attention, gatv2_attention
-from fastgat.ops.eager import suits_cpu
-from fastgat.ops.projected_attention import LayerInputs, projected_attention
+from fastgat.nn.projection import projection, weight_alone
+from fastgat.ops.layer import layer as fused_layer
+from fastgat.ops.layer_steps import Attention, EdgeTerms
 
 _FUNCTIONS = ("softmax", "add_self_loops", "remove_self_loops")
 
@@ -37,6 +28,7 @@ class GATConv(MessagePassingDropIn, pyg.GATConv):
     """`torch_geometric.nn.GATConv`, fused. `x` may also be `[..., N, F]`, and `edge_index` a `Graph`."""
 
     _functions = _FUNCTIONS
+    _scripts = VERSION < (2, 8)
 
     def forward(
         self,
@@ -54,42 +46,27 @@ class GATConv(MessagePassingDropIn, pyg.GATConv):
             self._count_stock_call()
             return _run_stock(self, x, edge_index, edge_attr, size, return_attention_weights)
         x_src, x_dst = sides(x)
-        skip = _skip(self, x_dst)
-        lin, shape = self.lin, (self.heads, self.out_channels)
-        att_src, att_dst = (
+        skip, lin, shape = _skip(self, x_dst), self.lin, (self.heads, self.out_channels)
+        value = projection(self.lin_src if lin is None else lin, pyg.Linear, x_src)
+        # Of a pair that holds one tensor twice, the stock layer projects both, which a hook can tell.
+        is_shared = lin is not None and x_dst is x_src and (x is x_src or value[2] is None)
+        query: Any = ABSENT
+        if x_dst is not None and not is_shared:
+            query = projection(self.lin_dst if lin is None else lin, pyg.Linear, x_dst)
+        vectors = (
             for_each_head(self.att_src, shape, x_src),
-            for_each_head(self.att_dst, shape, x_src),
+            None if x_dst is None else for_each_head(self.att_dst, shape, x_src),
+            None if edges.attr is None else for_each_head(self.att_edge, shape, x_src),
         )
-        score_dst: Tensor | None = None
-        if lin is not None and x_dst is x_src and (x is x_src or is_untouched(lin, pyg.Linear)):
-            if x_src.dim() == 2 and suits_cpu(x_src):
-                value = projected(lin, pyg.Linear, x_src)
-                if not attention and (out := _in_one_step(self, value, att_src, att_dst, edges)) is not None:
-                    return out if skip is None else out + skip
-                value, score_src, score_dst = with_scores(value, torch.cat([att_src, att_dst]))
-            else:
-                value, score_src, score_dst = values_and_scores(
-                    lin, pyg.Linear, x_src, torch.cat([att_src, att_dst])
-                )
-        else:
-            value, score_src = values_and_scores(
-                self.lin_src if lin is None else lin, pyg.Linear, x_src, att_src
-            )
-            if x_dst is not None:
-                score_dst = scores_only(self.lin_dst if lin is None else lin, pyg.Linear, x_dst, att_dst)
-        edge_score: Tensor | None = None
-        if (attr := attr_rows(self, edges)) is not None:
-            edge_score = scores_only(
-                self.lin_edge, pyg.Linear, attr, for_each_head(self.att_edge, shape, x_src)
-            )
-        operator = partial(gat_attention, score_src=score_src, score_dst=score_dst, edge_score=edge_score)
-        return _attend(self, operator, value, edges, skip, att_src.dtype, attention)
+        nodes = x_src, None if x_dst is x_src else x_dst, *value, *ABSENT, *query, *skip
+        return _run_fused(self, ADDITIVE.name, nodes, vectors, edges, attention)
 
 
 class GATv2Conv(MessagePassingDropIn, pyg.GATv2Conv):
     """`torch_geometric.nn.GATv2Conv`, fused. `x` may also be `[..., N, F]`, and `edge_index` a `Graph`."""
 
     _functions = _FUNCTIONS
+    _scripts = VERSION < (2, 8)
 
     def forward(
         self,
@@ -109,21 +86,12 @@ class GATv2Conv(MessagePassingDropIn, pyg.GATv2Conv):
         if edges is None:
             self._count_stock_call()
             return _run_stock(self, x, edge_index, edge_attr, return_attention_weights)
-        skip = _skip(self, x_dst)
-        shape = (self.heads, self.out_channels)
-        att = for_each_head(self.att, shape, x_src).squeeze(0)
-        src = heads_of(self.lin_l, pyg.Linear, x_src, shape)
-        dst = src
-        if not (self.share_weights and isinstance(x, Tensor)):
-            dst = heads_of(self.lin_r, pyg.Linear, x_dst, shape)
-        operator = partial(gatv2_attention, src, dst, att)
-        if (attr := attr_rows(self, edges)) is not None:
-            weight = weight_alone(self.lin_edge, pyg.Linear)
-            if weight is not None and weight.dtype == attr.dtype and weight.shape[1] == attr.shape[-1]:
-                operator = partial(operator, edge_attr=attr, edge_key=torch.unflatten(weight, 0, shape))
-            else:
-                operator = partial(operator, edge_feat=heads_of(self.lin_edge, pyg.Linear, attr, shape))
-        return _attend(self, operator, src, edges, skip, att.dtype, attention)
+        skip, value = _skip(self, x_dst), projection(self.lin_l, pyg.Linear, x_src)
+        is_shared = self.share_weights and isinstance(x, Tensor)
+        query = ABSENT if is_shared else projection(self.lin_r, pyg.Linear, x_dst)
+        att = for_each_head(self.att, (self.heads, self.out_channels), x_src)
+        nodes = x_src, None if x_dst is x_src else x_dst, *value, *ABSENT, *query, *skip
+        return _run_fused(self, GATV2.name, nodes, (att, None, None), edges, attention)
 
 
 @constant_when_compiled
@@ -147,53 +115,36 @@ def _fusable_edges(layer: Any, x: Any, given: Any, attr: Any, size: Any, attenti
     return read_edges(layer, given, attr, x_src, x_dst, size, attention)
 
 
-def _skip(layer: Any, x_dst: Tensor | None) -> Tensor | None:
-    """The residual term. It comes first, so that lazy weights are drawn in the stock layer's order."""
+def _skip(layer: Any, x_dst: Tensor | None) -> Any:
+    """The residual projection. It comes first, so that lazy weights are drawn in the stock layer's order."""
     res = getattr(layer, "res", None)  # PyG 2.5 has none
-    return None if res is None or x_dst is None else res(x_dst)
+    return ABSENT if res is None or x_dst is None else projection(res, pyg.Linear, x_dst)
 
 
-def _in_one_step(layer: Any, value: Tensor, att_src: Tensor, att_dst: Tensor, edges: Edges) -> Tensor | None:
-    """`GATConv` from its projected features [N, H·D], or None where `projected_attention` does not apply."""
-    inputs = LayerInputs(value, att_src, att_dst, layer.bias)
-    if edges.attr is not None:
-        if layer.add_self_loops and not is_mean(layer.fill_value):
-            return None
-        inputs = LayerInputs(
-            *inputs[:4], edges.attr, weight_alone(layer.lin_edge, pyg.Linear), layer.att_edge
-        )
-    averages = not layer.concat and layer.heads > 1
-    return projected_attention(inputs, edges.graph, averages, layer.negative_slope, attention_dropout(layer))
+def _run_fused(layer: Any, score: str, nodes: Any, vectors: Any, edges: Edges, attention: bool) -> Any:
+    """`nodes` are the `LayerInputs` up to the skip, and `vectors` the three that follow."""
+    graph, attr, loops, matrix, terms = edges.index, edges.attr, layer.add_self_loops, None, None
+    if attr is not None:
+        matrix = weight_alone(layer.lin_edge, pyg.Linear)
+        # The operator gives a new loop the mean, and a `lin_edge` that is called must see the loops' rows.
+        if loops and (matrix is None or not is_mean(layer.fill_value)):
+            (graph, attr), loops = with_loops(edges, nodes[0].shape[-2], layer.fill_value), False
+        if matrix is None:
+            terms, attr = EdgeTerms(rows=layer.lin_edge(attr)), None
+    inputs = LayerInputs(*nodes, *vectors, attr, matrix, None, layer.bias)
+    sizes, rate = (layer.heads, layer.out_channels), attention_dropout(layer)
+    spec = LayerSpec(score, *sizes, loops, not layer.concat, layer.negative_slope, rate, 0.0, True)
+    attend = (
+        partial(_with_weights, edges.given, layer.add_self_loops, vectors[0].dtype) if attention else None
+    )
+    return fused_layer(inputs, graph, spec, edges.num_dst, terms=terms, attend=attend, name="edge_index")
 
 
-def _attend(
-    layer: Any,
-    operator: Callable[..., Any],
-    value: Tensor,
-    edges: Edges,
-    skip: Tensor | None,
-    dtype: torch.dtype,
-    attention: bool,
-) -> Any:
-    """The layer's result from an operator that has its scores. Under autocast, PyG's has this `dtype`."""
-    dropout = attention_dropout(layer)
-    operator = partial(operator, graph=edges.graph, negative_slope=layer.negative_slope, dropout=dropout)
-    if not attention:
-        return _finish(layer, operator(value=value).to(dtype), skip)
-    out, weights = output_and_weights(operator, value)
-    pair, weights = attention_result(edges, weights.to(dtype), layer.add_self_loops)
-    return _finish(layer, through_weights(out, weights, value, edges.graph).to(dtype), skip), pair
-
-
-def _finish(layer: Any, out: Tensor, skip: Tensor | None) -> Tensor:
-    """Join the heads and add the rest."""
-    bias = layer.bias
-    if layer.concat or layer.heads == 1:
-        # Before flattening, as autograd copies the gradient of a view that is edited in place.
-        out = add_to(out, None if bias is None else bias.view(out.shape[-2:])).flatten(-2)
-    else:
-        out = add_to(out.mean(-2), bias)
-    return out if skip is None else out + skip
+def _with_weights(given: Any, loops: bool, dtype: torch.dtype, attention: Attention) -> Any:
+    """The heads' sums, and the pair that PyG returns. Under autocast, its weights have this `dtype`."""
+    out, weights = output_and_weights(attention, attention.spec.dropout)
+    pair, weights = attention_result(given, attention.graph, weights.to(dtype), loops)
+    return through_weights(attention, out, weights), pair
 
 
 def _run_stock(layer: Any, x: Any, given: Any, attr: Any, *rest: Any) -> Any:

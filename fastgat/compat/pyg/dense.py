@@ -1,4 +1,4 @@
-"""PyG's `DenseGATConv` on the fused operator."""
+"""PyG's `DenseGATConv` on the layer operator."""
 
 from types import FunctionType
 from typing import Any
@@ -8,11 +8,13 @@ import torch_geometric.nn as pyg
 from torch import Tensor
 
 from fastgat._runtime import describe
+from fastgat.backends.layer import LayerInputs, LayerSpec
+from fastgat.backends.scores import ADDITIVE
 from fastgat.compat.drop_in import DropIn, are_numbers, is_exporting_onnx, is_stock_method
-from fastgat.compat.parts import values_and_scores
 from fastgat.compat.weights import for_each_head
 from fastgat.graph import Graph, adjacency_graph
-from fastgat.ops import gat_attention
+from fastgat.nn.projection import projection
+from fastgat.ops.layer import layer
 
 
 class DenseGATConv(DropIn, pyg.DenseGATConv):
@@ -59,20 +61,18 @@ class DenseGATConv(DropIn, pyg.DenseGATConv):
             raise ValueError(f"adj has batch shape {list(graph.batch_shape)}, but x has {x.shape[0]} samples")
 
         shape = (self.heads, self.out_channels)
-        att = torch.cat([for_each_head(self.att_src, shape, x), for_each_head(self.att_dst, shape, x)])
-        value, score_src, score_dst = values_and_scores(self.lin, pyg.Linear, x, att)
-        dropout = self.dropout if self.training else 0.0
-        out = gat_attention(
-            value, score_src, score_dst, graph, negative_slope=self.negative_slope, dropout=dropout
+        att, att_dst = for_each_head(self.att_src, shape, x), for_each_head(self.att_dst, shape, x)
+        value = projection(self.lin, pyg.Linear, x)
+        inputs = LayerInputs(x, None, *value, att=att, att_dst=att_dst, bias=self.bias)
+        settings = not self.concat, self.negative_slope, self.dropout if self.training else 0.0
+        out = layer(
+            inputs, graph, LayerSpec(ADDITIVE.name, *shape, False, *settings, promotes=self.bias is not None)
         )
-        out = out.flatten(-2) if self.concat else out.mean(-2)
-        if self.bias is not None:
-            out = out + self.bias
-        return out if mask is None else out * mask.reshape(-1, count, 1).to(value.dtype)
+        return out if mask is None else out * mask.reshape(-1, count, 1).to(out.dtype)
 
 
-def _needs_stock(layer: Any, x: Any, adj: Any, add_loop: bool) -> bool:
-    if not isinstance(x, Tensor) or x.is_meta or not are_numbers(layer.negative_slope, layer.dropout):
+def _needs_stock(conv: Any, x: Any, adj: Any, add_loop: bool) -> bool:
+    if not isinstance(x, Tensor) or x.is_meta or not are_numbers(conv.negative_slope, conv.dropout):
         return True
     if not isinstance(adj, Tensor) or adj.layout != torch.strided or x.dim() not in (2, 3):
         return False

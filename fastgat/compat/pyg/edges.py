@@ -8,22 +8,20 @@ from torch_geometric import EdgeIndex
 from torch_geometric.nn import Linear
 from torch_geometric.utils import scatter
 
-from fastgat._torch import is_traced, is_transformed
-from fastgat.backends.cpu.features import features_with_loops
+from fastgat._torch import is_traced, is_transformed, stored_coo
 from fastgat.compat.pyg.version import VERSION
 from fastgat.graph import Graph, as_graph, cache
-from fastgat.nn.edges import check_edge_rows
 from fastgat.nn.submodules import is_untouched
-from fastgat.ops.eager import suits_cpu
+from fastgat.ops.edge_rows import check_edge_kind, check_edge_rows
 
 _SPARSE = (torch.sparse_coo, torch.sparse_csr)
 
 
 class Edges(NamedTuple):
     given: Any  # as the caller gave them
-    graph: Graph  # with the layer's loops
-    index: Any  # the same as a list, if they have features
+    index: Any  # an edge_index or, if they have no features, perhaps a Graph
     attr: Tensor | None  # [..., edges as given, edge_dim]
+    num_dst: int
 
 
 def _index_of(
@@ -69,16 +67,20 @@ def _index_of(
     return index, attr, num_dst
 
 
-def bare_graph(
+def bare_edges(
     given: Any, x_src: Tensor, x_dst: Tensor | None, *, size: Any = None, loops: bool = False
-) -> Graph | None:
-    """The edges that the stock layer would attend over. None if only it can tell, or they have features."""
+) -> tuple[Any, int] | None:
+    """An edge_index or a Graph, and the number of targets. None if only PyG can tell, or with features."""
     if isinstance(given, Tensor) and given.layout == torch.sparse_coo and not given.is_coalesced():
         return None
     found = _index_of(given, None, x_src, x_dst, size, loops, True)
-    if found is None or found[1] is not None:
-        return None
-    return as_graph(found[0], x_src.shape[-2], found[2], self_loops=loops, name="edge_index")
+    return None if found is None or found[1] is not None else (found[0], found[2])
+
+
+def bare_graph(given: Any, x_src: Tensor, x_dst: Tensor | None, *, size: Any = None) -> Graph | None:
+    """The same as a `Graph`."""
+    found = bare_edges(given, x_src, x_dst, size=size)
+    return None if found is None else as_graph(found[0], x_src.shape[-2], found[1], name="edge_index")
 
 
 def is_index(tensor: Any) -> bool:
@@ -92,9 +94,12 @@ def listed(given: Any) -> Any:
 
 
 def edge_count(given: Any) -> int:
-    """Of a plain `edge_index`. Other forms count as many, since the stock layers are slow on them."""
-    is_plain = type(given) is Tensor and given.layout == torch.strided and given.dim() == 2
-    return given.shape[1] if is_plain else 1 << 40
+    """In any of their forms. What is no graph counts as many, so that it meets the usual checks."""
+    if isinstance(given, Graph):
+        return given.num_edges
+    if isinstance(given, Tensor) and given.layout in _SPARSE:
+        return (stored_coo(given)[1] if given.is_sparse else given.values()).shape[0]
+    return given.shape[1] if isinstance(given, Tensor) and given.dim() == 2 else 1 << 40
 
 
 def edge_list(given: Any) -> Tensor | None:
@@ -106,30 +111,17 @@ def edge_list(given: Any) -> Tensor | None:
 def read_edges(
     layer: Any, given: Any, attr: Any, x_src: Tensor, x_dst: Tensor | None, size: Any, attention: bool
 ) -> Edges | None:
-    """As `bare_graph` for the GAT layers, with the edges' features."""
-    num_src, loops = x_src.shape[-2], layer.add_self_loops
-    found = _index_of(given, attr, x_src, x_dst, size, loops, attention)
+    """As `bare_edges` for the GAT layers, with the edges' features."""
+    found = _index_of(given, attr, x_src, x_dst, size, layer.add_self_loops, attention)
     if found is None:
         return None
     index, attr, num_dst = found
-    if attr is not None and layer.lin_edge is None:
-        attr = None
+    if attr is None or layer.lin_edge is None:
+        return Edges(given, index, None, num_dst)
     if isinstance(attr, Tensor) and _is_for_stock(layer, attr, index, x_src):
         return None
-
-    graph = as_graph(index, num_src, num_dst, self_loops=loops, name="edge_index")
-    assert graph is not None
-    if attr is not None:
-        attr = attr.unsqueeze(-1) if isinstance(attr, Tensor) and attr.dim() == 1 else attr
-        check_edge_rows(attr, "edge_attr", (index.shape[1],), x_src.device)
-    return Edges(given, graph, index, attr)
-
-
-def attr_rows(layer: Any, edges: Edges) -> Tensor | None:
-    """The edges' features in the order of their graph, with those of the layer's loops."""
-    if edges.attr is None or not layer.add_self_loops:
-        return edges.attr
-    return _with_loops(edges.attr, edges.index, edges.graph, layer.fill_value)
+    check_edge_kind(attr, "edge_attr")
+    return Edges(given, index, attr.unsqueeze(-1) if attr.dim() == 1 else attr, num_dst)
 
 
 def is_mean(fill_value: Any) -> bool:
@@ -142,22 +134,21 @@ def _is_for_stock(layer: Any, attr: Tensor, index: Tensor, x_src: Tensor) -> boo
         return True
     if not attr.is_floating_point():
         return not is_untouched(layer.lin_edge, Linear)  # an embedding of edge types, for one
-    if layer.add_self_loops or attr.dim() not in (1, 2) or index.dim() != 2:
+    if index.dim() != 2:
         return False
-    # It broadcasts a single row, and reads none if there is no edge.
-    return attr.shape[0] != index.shape[1] and (attr.shape[0] == 1 or index.shape[1] == 0)
+    # Without an edge, `GATConv` does not read it, whatever its shape.
+    if index.shape[1] == 0 and attr.shape[-2:] != (0, getattr(layer.lin_edge, "in_channels", None)):
+        return True
+    # It broadcasts a single row.
+    return not layer.add_self_loops and attr.dim() in (1, 2) and attr.shape[0] == 1 and index.shape[1] != 1
 
 
-def _with_loops(attr: Tensor, index: Tensor, graph: Graph, fill_value: Any) -> Tensor:
-    """The rows of `attr` in the order of `graph`: without the old loops, and with filled new ones."""
-    if (
-        is_mean(fill_value)
-        and attr.dim() == 2
-        and not attr.requires_grad
-        and index.is_cpu
-        and suits_cpu(attr)
-    ):
-        return features_with_loops(attr, graph._rows())
+def with_loops(edges: Edges, num_src: int, fill_value: Any) -> tuple[Graph, Tensor]:
+    """The graph with new loops, and the features in its order: old loops dropped, and new ones filled."""
+    index, attr = edges.index, edges.attr
+    graph = as_graph(index, num_src, edges.num_dst, self_loops=True, name="edge_index")
+    assert graph is not None and attr is not None
+    check_edge_rows(attr, "edge_attr", (index.shape[1],), index.device)
     given, loops = index.shape[1], min(graph.num_src, graph.num_dst)
     shape = (*attr.shape[:-2], loops, attr.shape[-1])
     drops = is_traced() or graph.num_edges != given + loops
@@ -174,18 +165,19 @@ def _with_loops(attr: Tensor, index: Tensor, graph: Graph, fill_value: Any) -> T
         fill = attr.new_full(shape, 1 if fill_value is None else fill_value)
     rows = torch.cat([attr, fill], -2)
     if not drops:
-        return rows
+        return graph, rows
     ids = graph.edge_ids
     is_new = ids < 0
-    return rows.index_select(-2, torch.where(is_new, is_new.cumsum(0) + (given - 1), ids))
+    return graph, rows.index_select(-2, torch.where(is_new, is_new.cumsum(0) + (given - 1), ids))
 
 
-def attention_result(edges: Edges, weights: Tensor, loops: bool) -> tuple[tuple[Tensor, Tensor], Tensor]:
+def attention_result(
+    given: Any, graph: Any, weights: Tensor, loops: bool
+) -> tuple[tuple[Tensor, Tensor], Tensor]:
     """The pair that PyG returns beside the output: the edges in the form given, and their weights.
 
     With it come the weights in the order of the graph, computed from those in the pair.
     """
-    given, graph = edges.given, edges.graph
     if isinstance(given, Graph) or given.layout == torch.strided:
         return (_listed(given, graph, loops), weights), weights
     index = graph.edge_index.flip(0)

@@ -8,17 +8,17 @@ import torch.nn.functional as F
 import torch_geometric.nn as pyg
 from torch import Tensor
 
+from fastgat.backends.layer import LayerInputs, LayerSpec
+from fastgat.backends.plan import MIN_ELEMENTS_OF_A_RELATION
+from fastgat.backends.scores import ADDITIVE
 from fastgat.compat.drop_in import are_matrices, are_numbers, is_small
-from fastgat.compat.parts import heads_of, weight_alone
 from fastgat.compat.pyg.edges import bare_graph, edge_count, edge_list, listed
 from fastgat.compat.pyg.stock import MessagePassingDropIn, attention_dropout, needs_stock
 from fastgat.graph.joined import Place, join
-from fastgat.nn.projection import score_matrix
+from fastgat.nn.projection import projected, weight_alone
 from fastgat.nn.submodules import is_untouched
-from fastgat.ops import dot_attention, gat_attention
-
-# With fewer in its messages, PyG's HANConv is the faster.
-_MIN_ELEMENTS_OF_A_RELATION = 1 << 14
+from fastgat.ops import dot_attention
+from fastgat.ops.layer import layer as fused_layer
 
 
 class HGTConv(MessagePassingDropIn, pyg.HGTConv):
@@ -83,7 +83,7 @@ def _with_skip(layer: Any, kind: str, out: Tensor, x: Tensor) -> Tensor:
 
 
 class HANConv(MessagePassingDropIn, pyg.HANConv):
-    """`torch_geometric.nn.HANConv`: `gat_attention` for each relation, whose edges may also be a `Graph`."""
+    """`torch_geometric.nn.HANConv`: a GAT layer for each relation, whose edges may also be a `Graph`."""
 
     _faster_stock = "on small graphs"
     _functions = ("softmax", "group")
@@ -95,8 +95,10 @@ class HANConv(MessagePassingDropIn, pyg.HANConv):
         return_semantic_attention_weights: bool = False,
     ) -> Any:
         counts = [edge_count(edges) for edges in edge_index_dict.values()]
-        if is_small(sum(counts) * self.out_channels, _MIN_ELEMENTS_OF_A_RELATION * len(counts)):
-            return self._forward_small(x_dict, edge_index_dict, return_semantic_attention_weights)
+        if is_small(sum(counts) * self.out_channels, MIN_ELEMENTS_OF_A_RELATION * len(counts)):
+            return self._forward_small(
+                x_dict, _all_listed(edge_index_dict), return_semantic_attention_weights
+            )
         graphs: list[Any] = [None]
         if _is_fusable(self, x_dict, edge_index_dict) and are_numbers(self.negative_slope):
             graphs = [bare_graph(edges, x_dict[r[0]], x_dict[r[2]]) for r, edges in edge_index_dict.items()]
@@ -104,16 +106,17 @@ class HANConv(MessagePassingDropIn, pyg.HANConv):
             return super().forward(x_dict, _all_listed(edge_index_dict), return_semantic_attention_weights)
 
         shape = (self.heads, self.out_channels // self.heads)
-        values = {kind: heads_of(self.proj[kind], pyg.Linear, x, shape) for kind, x in x_dict.items()}
+        spec = LayerSpec(
+            ADDITIVE.name, *shape, False, False, self.negative_slope, attention_dropout(self), 0.0, True
+        )
+        values = {kind: projected(self.proj[kind], pyg.Linear, x) for kind, x in x_dict.items()}
         received: dict[str, list[Tensor]] = {kind: [] for kind in x_dict}
         for relation, graph in zip(edge_index_dict, graphs, strict=True):
             name, (src, _, dst) = "__".join(relation), relation
-            att_src, att_dst = self.lin_src[name], self.lin_dst[name]
-            score_src = F.linear(values[src].flatten(1), score_matrix(att_src))
-            score_dst = F.linear(values[dst].flatten(1), score_matrix(att_dst))
-            options = {"negative_slope": self.negative_slope, "dropout": attention_dropout(self)}
-            out = gat_attention(values[src], score_src, score_dst, graph, **options)
-            received[dst].append(out.to(att_src.dtype).relu_().flatten(1))
+            query = None if src == dst else values[dst]
+            vectors = {"att": self.lin_src[name], "att_dst": self.lin_dst[name]}
+            inputs = LayerInputs(None, None, value_rows=values[src], query_rows=query, **vectors)
+            received[dst].append(fused_layer(inputs, graph, spec, values[dst].shape[0]).relu())
 
         # A softmax over one relation is 1. Some type must still call it, for its parameters' gradients.
         is_spared = not return_semantic_attention_weights and is_untouched(self.k_lin, torch.nn.Linear)

@@ -1,6 +1,5 @@
-"""PyG's `RGATConv` on `gat_attention`, over one source for each relation and node."""
+"""PyG's `RGATConv` on GAT's attention, over one source for each relation and node."""
 
-from functools import partial
 from typing import Any
 
 import torch
@@ -8,13 +7,17 @@ import torch.nn.functional as F
 import torch_geometric.nn as pyg
 from torch import Tensor
 
+from fastgat.backends.interface import Inputs
+from fastgat.backends.layer import LayerSpec
+from fastgat.backends.plan import MIN_GATHERED_WEIGHTS
+from fastgat.backends.scores import ADDITIVE
 from fastgat.compat.drop_in import are_matrices, are_numbers, is_small
-from fastgat.compat.parts import weight_alone
 from fastgat.compat.pyg.edges import edge_count, edge_list, is_index, listed
 from fastgat.compat.pyg.stock import MessagePassingDropIn, attention_dropout, needs_stock
 from fastgat.compat.weights import with_undropped_weights
 from fastgat.graph.joined import by_relation
-from fastgat.ops import gat_attention
+from fastgat.nn.projection import weight_alone
+from fastgat.ops.layer_steps import Attention
 
 
 class RGATConv(MessagePassingDropIn, pyg.RGATConv):
@@ -40,7 +43,9 @@ class RGATConv(MessagePassingDropIn, pyg.RGATConv):
         return_attention_weights: Any = None,
     ) -> Any:
         if are_matrices(x) and _is_stock_faster(self, edge_count(edge_index), *x.shape):
-            return self._forward_small(x, edge_index, edge_type, edge_attr, size, return_attention_weights)
+            return self._forward_small(
+                x, listed(edge_index), edge_type, edge_attr, size, return_attention_weights
+            )
         edges = edge_list(edge_index)
         if edges is None or edge_type is None or not _is_fusable(self, x, edges, edge_type, edge_attr, size):
             return super().forward(
@@ -57,16 +62,15 @@ class RGATConv(MessagePassingDropIn, pyg.RGATConv):
         if edge_attr is not None:
             term = _edge_scores(self, edge_attr.unsqueeze(1) if edge_attr.dim() == 1 else edge_attr)
             edge_score = term if edge_score is None else edge_score + term
-        scores: dict[str, Any] = {
-            "score_src": score_src,
-            "score_dst": score_dst if is_apart else None,
-            "edge_score": edge_score,
-        }
-        operator = partial(gat_attention, graph=graph, negative_slope=self.negative_slope, **scores)
+        inputs = Inputs(value, score_src, score_dst if is_apart else None, None, edge_score, None, None)
+        settings = False, False, self.negative_slope, attention_dropout(self)
+        attention = Attention(
+            inputs, graph, LayerSpec(ADDITIVE.name, self.heads, self.out_channels, *settings), None
+        )
         if isinstance(return_attention_weights, bool):
-            out, weights = with_undropped_weights(operator, value, graph, attention_dropout(self))
+            out, weights = with_undropped_weights(attention)
         else:
-            out, weights = operator(value=value, dropout=attention_dropout(self)), None
+            out, weights = attention.run(value, attention.spec.dropout), None
         out = self.update(torch.unflatten(out, 0, (self.num_relations, nodes)).sum(0) if is_apart else out)
         return out if weights is None else (out, (listed(edge_index), weights))
 
@@ -85,7 +89,9 @@ def _is_fusable(layer: Any, x: Any, edges: Tensor, edge_type: Any, attr: Any, si
 def _is_stock_faster(layer: Any, count: int, nodes: int, width: int) -> bool:
     """We project every node under every relation. The stock layer gathers a whole matrix for each edge."""
     gathered = count * width * layer.heads * layer.out_channels
-    return is_small(gathered, 1 << 18) or is_small(count * (16 + width), 8 * layer.num_relations * nodes)
+    return is_small(gathered, MIN_GATHERED_WEIGHTS) or is_small(
+        count * (16 + width), 8 * layer.num_relations * nodes
+    )
 
 
 def _weights(layer: Any) -> Tensor:

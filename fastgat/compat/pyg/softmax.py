@@ -8,17 +8,13 @@ from torch import Tensor
 from torch_geometric.nn.aggr import basic
 
 from fastgat._torch import is_traced, is_transformed
+from fastgat.backends.plan import MIN_MESSAGE_ELEMENTS, MIN_POOLED_ELEMENTS
 from fastgat.compat.drop_in import DropIn, are_matrices, is_exporting_onnx, is_small, runs_stock_code
 from fastgat.compat.pyg.edges import bare_graph, edge_count, is_index, listed
 from fastgat.compat.pyg.stock import MessagePassingDropIn, needs_stock, sides
 from fastgat.graph import Graph
 from fastgat.graph.joined import pooling
 from fastgat.ops import aggregate, gat_attention
-
-# Below this many elements of x, PyG's few passes over them take less time than our call.
-_MIN_POOLED_ELEMENTS = 1 << 18
-# The same for the messages of GENConv.
-_MIN_MESSAGE_ELEMENTS = 40_000
 
 
 def _is_narrow(scores: Tensor) -> bool:
@@ -61,15 +57,17 @@ class GENConv(MessagePassingDropIn, pyg.GENConv):
     def forward(
         self, x: Any, edge_index: Any, edge_attr: Tensor | None = None, size: tuple[int, int] | None = None
     ) -> Tensor:
-        if is_small(edge_count(edge_index) * self.out_channels, _MIN_MESSAGE_ELEMENTS):
-            return self._forward_small(x, edge_index, edge_attr, size)
+        if size is None and isinstance(edge_index, Graph):
+            size = edge_index.num_src, edge_index.num_dst
+        if not torch.compiler.is_compiling() and is_small(
+            edge_count(edge_index) * self.out_channels, MIN_MESSAGE_ELEMENTS
+        ):
+            return self._forward_small(x, listed(edge_index), edge_attr, size)
         x_src, x_dst = sides(x)
         is_fusable = edge_attr is None and not needs_stock(self) and self.out_channels > 0
         is_fusable = is_fusable and are_matrices(x_src) and (x_dst is None or are_matrices(x_dst))
         graph = bare_graph(edge_index, x_src, x_dst, size=size) if is_fusable else None
         if graph is None:
-            if size is None and isinstance(edge_index, Graph):
-                size = edge_index.num_src, edge_index.num_dst
             return super().forward(x, listed(edge_index), edge_attr, size)
 
         parts, softmax = self._modules, self.aggr_module
@@ -93,7 +91,7 @@ class AttentionalAggregation(DropIn, pyg.AttentionalAggregation):
 
     _steps = ("reduce",)
     _functions = ("softmax",)
-    _faster_stock = f"where x has under {_MIN_POOLED_ELEMENTS:,} elements"
+    _faster_stock = f"where x has under {MIN_POOLED_ELEMENTS:,} elements"
 
     def forward(
         self,
@@ -103,22 +101,43 @@ class AttentionalAggregation(DropIn, pyg.AttentionalAggregation):
         dim_size: int | None = None,
         dim: int = -2,
     ) -> Tensor:
-        if isinstance(x, Tensor) and is_small(x.numel(), _MIN_POOLED_ELEMENTS):
-            return self._forward_small(x, index, ptr, dim_size, dim)
-        is_fusable = are_matrices(x) and dim in (0, -2) and dim_size is not None
-        groups = _groups(index, ptr, x.shape[0]) if is_fusable else None
-        if groups is None or dim_size is None or not runs_stock_code(self) or is_exporting_onnx():
-            return super().forward(x, index, ptr, dim_size, dim)
+        return _pooled(self, x, index, ptr, dim_size, dim)
 
-        batch = {"batch": index, "batch_size": dim_size}
-        gate = self.gate_nn(x) if self.gate_mlp is None else self.gate_mlp(x, **batch)
-        if self.mlp is not None or self.nn is not None:
-            x = self.nn(x) if self.mlp is None else self.mlp(x, **batch)
-        if are_matrices(x, gate) and x.shape[1] and gate.shape in (x.shape, (x.shape[0], 1)):
-            return _softmax_sum(x, gate, pooling(groups, dim_size))
-        # The gate has been called, so the rest is the stock layer's last two steps.
-        weights = self._stock_module.softmax(gate, index, ptr, dim_size, dim)
-        return self.reduce(weights * x, index, ptr, dim_size, dim)
+
+class GlobalAttention(DropIn, pyg.GlobalAttention):
+    """`torch_geometric.nn.GlobalAttention`, the older name of `AttentionalAggregation`."""
+
+    _steps, _functions = AttentionalAggregation._steps, AttentionalAggregation._functions
+    _stock_module, _faster_stock = AttentionalAggregation._stock_module, AttentionalAggregation._faster_stock
+
+    def forward(
+        self,
+        x: Tensor,
+        index: Tensor | None = None,
+        ptr: Tensor | None = None,
+        dim_size: int | None = None,
+        dim: int = -2,
+    ) -> Tensor:
+        return _pooled(self, x, index, ptr, dim_size, dim)
+
+
+def _pooled(pool: Any, x: Tensor, index: Any, ptr: Any, dim_size: int | None, dim: int) -> Tensor:
+    if isinstance(x, Tensor) and is_small(x.numel(), MIN_POOLED_ELEMENTS):
+        return pool._forward_small(x, index, ptr, dim_size, dim)
+    is_fusable = are_matrices(x) and dim in (0, -2) and dim_size is not None
+    groups = _groups(index, ptr, x.shape[0]) if is_fusable else None
+    if groups is None or dim_size is None or not runs_stock_code(pool) or is_exporting_onnx():
+        return DropIn.forward(pool, x, index, ptr, dim_size, dim)
+
+    batch = {"batch": index, "batch_size": dim_size}
+    gate = pool.gate_nn(x) if pool.gate_mlp is None else pool.gate_mlp(x, **batch)
+    if pool.mlp is not None or pool.nn is not None:
+        x = pool.nn(x) if pool.mlp is None else pool.mlp(x, **batch)
+    if are_matrices(x, gate) and x.shape[1] and gate.shape in (x.shape, (x.shape[0], 1)):
+        return _softmax_sum(x, gate, pooling(groups, dim_size))
+    # The gate has been called, so the rest is the stock layer's last two steps.
+    weights = pool._stock_module.softmax(gate, index, ptr, dim_size, dim)
+    return pool.reduce(weights * x, index, ptr, dim_size, dim)
 
 
 def _groups(index: Any, ptr: Any, rows: int) -> Tensor | None:

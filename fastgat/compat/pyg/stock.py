@@ -11,7 +11,6 @@ from torch_geometric.nn import MessagePassing
 from torch_geometric.nn.aggr import SumAggregation
 
 from fastgat.compat.drop_in import DropIn, are_numbers, is_exporting_onnx, runs_stock_code
-from fastgat.compat.pyg.version import VERSION
 from fastgat.nn.submodules import is_untouched, keeps_method
 
 
@@ -24,6 +23,8 @@ class MessagePassingDropIn(DropIn):
     )
     # The one that the kernels stand in for.
     _aggregation: ClassVar[type] = SumAggregation
+    # Whether TorchScript takes the stock layer.
+    _scripts: ClassVar[bool] = True
     aggr_module: Any
     flow: str
 
@@ -65,8 +66,8 @@ class MessagePassingDropIn(DropIn):
     def __prepare_scriptable__(self) -> Any:
         """The stock layer on the same state. TorchScript finds its overloads through the exact class."""
         name = self._stock.__name__
-        if VERSION >= (2, 8) or type(self) is not self._drop_in:
-            cause = "nor PyG's own since 2.8" if VERSION >= (2, 8) else "in a subclass"
+        if not self._scripts or type(self) is not self._drop_in:
+            cause = "in a subclass" if self._scripts else "nor PyG's own"
             raise RuntimeError(
                 f"torch.jit.script cannot compile fastgat's {name}, {cause}: "
                 "use torch.compile, torch.export or torch.jit.trace"

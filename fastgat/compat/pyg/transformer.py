@@ -1,6 +1,5 @@
-"""PyG's `TransformerConv` and `AGNNConv` on `dot_attention`."""
+"""PyG's `TransformerConv` and `AGNNConv` on the layer operator."""
 
-from functools import partial
 from typing import Any
 
 import torch
@@ -8,26 +7,21 @@ import torch.nn.functional as F
 import torch_geometric.nn as pyg
 from torch import Tensor
 
-from fastgat.compat.drop_in import are_matrices, is_small
-from fastgat.compat.parts import heads_of, projected, weight_alone
-from fastgat.compat.pyg.edges import bare_graph, edge_count, listed
+from fastgat.backends.layer import ABSENT, LayerInputs, LayerSpec
+from fastgat.backends.scores import DOT
+from fastgat.compat.drop_in import are_matrices
+from fastgat.compat.pyg.edges import bare_edges, edge_count, listed
 from fastgat.compat.pyg.stock import MessagePassingDropIn, attention_dropout, needs_stock, sides
 from fastgat.compat.weights import with_undropped_weights
-from fastgat.graph import Graph
-from fastgat.ops import dot_attention
-
-# Below this many elements of E×H×C, projecting edge features on the nodes takes longer than on the edges.
-_MIN_EDGE_ELEMENTS = 1 << 17
+from fastgat.nn.projection import projected, projection, weight_alone
+from fastgat.ops.layer import layer
+from fastgat.ops.layer_steps import EdgeTerms
 
 
 class TransformerConv(MessagePassingDropIn, pyg.TransformerConv):
     """`torch_geometric.nn.TransformerConv`, fused. `edge_index` may also be a `Graph`."""
 
     _functions = ("softmax",)
-
-    @property
-    def _faster_stock(self) -> str | None:  # type: ignore[override]
-        return None if self.lin_edge is None else "on small graphs, and on those with few edges for each node"
 
     def forward(
         self,
@@ -36,61 +30,49 @@ class TransformerConv(MessagePassingDropIn, pyg.TransformerConv):
         edge_attr: Tensor | None = None,
         return_attention_weights: bool | None = None,
     ) -> Any:
-        (x_src, x_dst), shape = sides(x), (self.heads, self.out_channels)
-        if not torch.compiler.is_compiling() and are_matrices(edge_attr, x_dst) and self.lin_edge is not None:
-            # We make a row of features for each target and head, and PyG a row of channels for each edge.
-            ours = max(x_dst.shape[0] * self.heads * edge_attr.shape[1], _MIN_EDGE_ELEMENTS)  # type: ignore[union-attr]
-            if is_small(edge_count(edge_index) * self.heads * self.out_channels, ours):
-                return self._forward_small(x, edge_index, edge_attr, return_attention_weights)
+        (x_src, x_dst), lin_edge, wants_weights = (
+            sides(x),
+            self.lin_edge,
+            isinstance(return_attention_weights, bool),
+        )
         is_fusable = not needs_stock(self) and are_matrices(x_src, x_dst)
-        graph = bare_graph(edge_index, x_src, x_dst) if is_fusable else None
-        features = None if graph is None else _edge_features(self, edge_attr, graph)
-        if graph is None or features is None:
+        edges = bare_edges(edge_index, x_src, x_dst) if is_fusable else None
+        # Without `lin_edge`, the stock layer adds `edge_attr` to the values as it is.
+        if edges is None or not (edge_attr is None if lin_edge is None else _has_rows(edge_attr, edges[0])):
             return super().forward(x, listed(edge_index), edge_attr, return_attention_weights)
 
-        query = heads_of(self.lin_query, pyg.Linear, x_dst, shape)
+        query = projection(self.lin_query, pyg.Linear, x_dst)
         key, value = (
-            heads_of(self.lin_key, pyg.Linear, x_src, shape),
-            heads_of(self.lin_value, pyg.Linear, x_src, shape),
+            projection(self.lin_key, pyg.Linear, x_src),
+            projection(self.lin_value, pyg.Linear, x_src),
         )
-        operator, rate = partial(dot_attention, query, key, graph=graph, **features), attention_dropout(self)
-        if not isinstance(return_attention_weights, bool):
-            return _with_root(self, operator(value=value, dropout=rate), x_dst)
-        total = partial(_sum_with_features, features) if features else None
-        out, weights = with_undropped_weights(operator, value, graph, rate, total)
-        return _with_root(self, out, x_dst), (listed(edge_index), weights)
+        matrix = terms = gate = None
+        if lin_edge is not None and (matrix := weight_alone(lin_edge, pyg.Linear)) is None:
+            terms, edge_attr = EdgeTerms(rows=lin_edge(edge_attr).flatten(1)), None
+        lin_beta = self.lin_beta if self.root_weight else None
+        calls_gate = lin_beta is not None and (gate := weight_alone(lin_beta, pyg.Linear)) is None
+        skip = projection(self.lin_skip, pyg.Linear, x_dst) if self.root_weight and not calls_gate else ABSENT
+        inputs = LayerInputs(
+            *(x_src, None if x_dst is x_src else x_dst, *value, *key, *query, *skip),
+            *(None, None, None, edge_attr, matrix, gate),
+        )
+        width, rate = self.out_channels, attention_dropout(self)
+        spec = LayerSpec(
+            DOT.name, self.heads, width, False, not self.concat, 1.0, rate, scale=(width or 1) ** -0.5
+        )
+        attend = with_undropped_weights if wants_weights else None
+        result = layer(inputs, edges[0], spec, terms=terms, attend=attend, name="edge_index")
+        out = result[0] if wants_weights else result
+        if calls_gate:
+            root = projected(self.lin_skip, pyg.Linear, x_dst)
+            share = self.lin_beta(torch.cat([out, root, out - root], -1)).sigmoid()
+            out = share * root + (1 - share) * out
+        return (out, (listed(edge_index), result[1])) if wants_weights else out
 
 
-def _edge_features(layer: Any, attr: Any, graph: Graph) -> dict[str, Any] | None:
-    """The operator's arguments, or None unless `lin_edge` is one bare product of a row for each edge."""
-    if layer.lin_edge is None:
-        return {} if attr is None else None  # the stock layer adds `attr` to the values as it is
-    weight = weight_alone(layer.lin_edge, pyg.Linear)
-    if weight is None or not are_matrices(attr) or attr.shape != (graph.num_edges, weight.shape[1]):
-        return None
-    matrix = torch.unflatten(weight, 0, (layer.heads, layer.out_channels))
-    return {"edge_attr": attr, "edge_key": matrix, "edge_value": matrix}
-
-
-def _sum_with_features(features: dict[str, Any], weights: Tensor, value: Tensor, graph: Graph) -> Tensor:
-    """Without channels all scores are equal, and `edge_weight` undoes their softmax."""
-    degree = graph.in_degree[graph.edge_index[1]].unsqueeze(-1)
-    query = value.new_zeros((graph.num_dst, value.shape[1], 0))
-    factors = weights.to(torch.promote_types(weights.dtype, torch.float32)) * degree
-    options: dict[str, Any] = {**features, "edge_key": None, "edge_weight": factors}
-    return dot_attention(query, value.detach()[..., :0], value, graph, **options)
-
-
-def _with_root(layer: Any, out: Tensor, x_dst: Tensor) -> Tensor:
-    """Join the heads, and add or gate in the targets' own features."""
-    out = out.flatten(-2) if layer.concat else out.mean(-2)
-    if not layer.root_weight:
-        return out
-    root = projected(layer.lin_skip, pyg.Linear, x_dst)
-    if layer.lin_beta is None:
-        return out + root
-    gate = layer.lin_beta(torch.cat([out, root, out - root], -1)).sigmoid()
-    return gate * root + (1 - gate) * out
+def _has_rows(attr: Any, edges: Any) -> bool:
+    """Whether `attr` is a row of floats for each edge. The stock layer takes more, or refuses it."""
+    return are_matrices(attr) and attr.shape[0] == edge_count(edges)
 
 
 class AGNNConv(MessagePassingDropIn, pyg.AGNNConv):
@@ -100,9 +82,12 @@ class AGNNConv(MessagePassingDropIn, pyg.AGNNConv):
 
     def forward(self, x: Tensor, edge_index: Any) -> Tensor:
         is_fusable = not needs_stock(self) and are_matrices(x) and self.beta.shape in ((), (1,))
-        graph = bare_graph(edge_index, x, x, loops=self.add_self_loops) if is_fusable else None
-        if graph is None:
+        edges = bare_edges(edge_index, x, x, loops=self.add_self_loops) if is_fusable else None
+        if edges is None:
             return super().forward(x, listed(edge_index))
         query = self.beta * (key := F.normalize(x, dim=-1))
-        query, key, value = (t.to(query.dtype).unsqueeze(-2) for t in (query, key, x))
-        return dot_attention(query, key, value, graph, scale=1.0).squeeze(-2)
+        value, key = x.to(query.dtype), key.to(query.dtype)
+        inputs = LayerInputs(None, None, value_rows=value, key_rows=key, query_rows=query)
+        return layer(
+            inputs, edges[0], LayerSpec(DOT.name, 1, x.shape[1], self.add_self_loops), name="edge_index"
+        )

@@ -11,7 +11,7 @@ from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import fastgat
-from tests.compat.pyg.helpers import ours, stock
+from tests.compat.pyg.helpers import make, ours, stock
 from tests.compat.pyg.layers import LAYERS, build, combinations, every_layer, inputs_of
 from tests.compat.twins import arguments, assert_same_call, assert_same_results, kernel_calls
 
@@ -61,7 +61,7 @@ def test_compiled_layers_are_fused_and_take_other_sizes(name):
     for nodes in (9, 13):
         inputs = inputs_of(name, plain, nodes)
         assert_same_results(plain, fast, plain(*inputs), compiled(*inputs), inputs)
-    assert "fastgat.attention" in calls
+    assert {"fastgat.attention", "fastgat.layer"} & set(calls)
 
 
 @every_layer
@@ -98,8 +98,7 @@ def test_hooks_on_submodules_count(name):
         for module in layer.modules():
             if isinstance(module, (torch.nn.Linear, stock.Linear, stock.HeteroLinear)):
                 module.register_forward_hook(lambda module, inputs, out: out.tanh())
-    # `TransformerConv` can fuse only a `lin_edge` that is one bare product.
-    assert_same_call(*layers, *inputs_of(name, layers[0]), fused=name != "TransformerConv")
+    assert_same_call(*layers, *inputs_of(name, layers[0]))
 
 
 @every_layer
@@ -124,6 +123,24 @@ def test_no_edges(name):
 
     inputs = tree_map_only(torch.Tensor, emptied, inputs_of(name, layers[0]))
     assert_close(layers[1](*inputs), layers[0](*inputs))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:torch.jit.script compiles PyG's own")
+@pytest.mark.parametrize(
+    ("name", "arguments"), [("TransformerConv", (5, 4)), ("GENConv", (5, 5)), ("AGNNConv", ())]
+)
+def test_what_scripts_as_a_stock_layer_scripts_as_a_drop_in(name, arguments):
+    class Typed(torch.nn.Module):
+        def __init__(self, layer):
+            super().__init__()
+            self.layer = layer
+
+        def forward(self, x: torch.Tensor, edge_index: torch.Tensor) -> torch.Tensor:
+            return self.layer(x, edge_index)
+
+    plain, fast = map(Typed, make(name, *arguments))
+    inputs = torch.randn(9, 5).double(), torch.randint(9, (2, 30))
+    assert_close(torch.jit.script(fast)(*inputs), plain(*inputs))
 
 
 def test_the_benchmark_compares_and_times_every_layer(dgl, capsys):

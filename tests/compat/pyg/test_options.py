@@ -225,6 +225,12 @@ def test_no_edges_or_no_nodes(name, loops, sizes, attention):
     assert_same_call(*layers, x, index, leaf(0, 2), return_attention_weights=attention)
 
 
+@pytest.mark.parametrize("shape", [(0,), (0, 7), (3, 2), (0, 0)])
+def test_gat_reads_no_edge_features_without_an_edge(shape):
+    layers = make("GATConv", 5, 4, 3, edge_dim=2, add_self_loops=False)
+    assert_same_call(*layers, leaf(9, 5), torch.zeros(2, 0).long(), torch.zeros(shape).double(), fused=False)
+
+
 @both_layers
 def test_odd_inputs_that_the_stock_layer_takes(name):
     layers, x = make(name, 5, 4, 3, edge_dim=2, add_self_loops=False), leaf(9, 5)

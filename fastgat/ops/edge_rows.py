@@ -6,16 +6,21 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fastgat.backends.reference import sum_by_target
 from fastgat.graph import Graph
 from fastgat.graph.edge_order import COUNT_HINT
 
 
-def check_edge_rows(term: Any, name: str, rows: tuple[int, ...], device: torch.device) -> None:
-    """Raise unless `term` is a dense floating-point tensor `[..., *rows, width]` on `device`."""
+def check_edge_kind(term: Any, name: str) -> None:
     if not isinstance(term, Tensor):
         raise TypeError(f"{name} must be a tensor, got {type(term).__name__}")
     if term.layout != torch.strided or not term.is_floating_point():
         raise TypeError(f"{name} must be a dense floating-point tensor, got {term.layout} of {term.dtype}")
+
+
+def check_edge_rows(term: Any, name: str, rows: tuple[int, ...], device: torch.device) -> None:
+    """Raise unless `term` is a dense floating-point tensor `[..., *rows, width]` on `device`."""
+    check_edge_kind(term, name)
     if term.device != device:
         raise ValueError(f"{name} is on {term.device}, but the layer is on {device}")
     if tuple(term.shape[-1 - len(rows) : -1]) != rows:
@@ -37,6 +42,6 @@ def means_on_loops(term: Tensor, graph: Graph) -> Tensor:
     rows = zeros_on_loops(term, graph)
     dst = graph.edge_index[1].long()
     wide = rows.to(torch.promote_types(rows.dtype, torch.float32))
-    total = wide.new_zeros(*rows.shape[:-2], graph.num_dst, rows.shape[-1]).index_add(-2, dst, wide)
+    total = sum_by_target(wide, dst, graph.num_dst)
     mean = total / (graph.in_degree - 1).clamp(min=1).unsqueeze(-1)
     return torch.where((graph.edge_ids < 0).unsqueeze(-1), mean.to(rows.dtype).index_select(-2, dst), rows)

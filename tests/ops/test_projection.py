@@ -1,12 +1,14 @@
-"""Features that are sparse, or nearly all zeros, are multiplied by `aggregate`."""
+"""Each way to a projection equals `F.linear`."""
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
-from fastgat.nn import projection
-from fastgat.ops import feature_dropout
+from fastgat.backends import plan
+from fastgat.nn import GraphAttention, GraphTransformer
+from fastgat.ops import feature_dropout, projection
+from tests.nn.helpers import assert_same_with_gradients, random_edges, randomised
 
 
 @pytest.fixture
@@ -71,3 +73,21 @@ def test_listed_features_lose_the_entries_that_dense_ones_would(change):
     torch.manual_seed(5)
     assert listed.is_sparse
     assert torch.equal(listed.to_dense(), feature_dropout(x, 0.6))
+
+
+@pytest.mark.parametrize("owns", [False, True])
+@pytest.mark.parametrize("change", [torch.clone, torch.t, lambda x: x[:, ::2], lambda x: x[:1].expand_as(x)])
+def test_a_large_dense_product_by_either_library(monkeypatch, owns, change):
+    monkeypatch.setattr(plan, "OWNS_LARGE_PRODUCTS", owns)
+    assert_is_linear(change(torch.randn(1100, 601, dtype=torch.float64)).requires_grad_())
+
+
+@pytest.mark.parametrize("kind", [GraphAttention, GraphTransformer])
+@pytest.mark.parametrize("change", [torch.clone, torch.Tensor.to_sparse])
+def test_a_layer_lists_its_features_once_and_stays_one_call(sparse_products, monkeypatch, kind, change):
+    listings, listed = [], projection._listed
+    monkeypatch.setattr(projection, "_listed", lambda *given: listings.append(1) or listed(*given))
+    x, edges, layer = words(), random_edges(700, 700, 2000), randomised(kind(400, 8, 2, residual=True))
+    out = layer(change(x), edges)
+    assert len(listings) == 1 and sparse_products and out.grad_fn.name() == "FusedLayerBackward"
+    assert_same_with_gradients(out, layer(x.requires_grad_(), edges), list(layer.parameters()))

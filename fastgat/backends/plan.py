@@ -1,0 +1,253 @@
+"""How a layer's call is run: what it must satisfy to be one native call, and every size that changes its way.
+
+`plan_layer` decides once for each kind of call. The numbers of nodes and edges are no part of the kind.
+"""
+
+import functools
+import math
+from numbers import Real
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fastgat._runtime import cpu_module
+from fastgat.backends.interface import sum_dtype
+from fastgat.backends.layer import LayerInputs, LayerOptions, LayerSpec
+from fastgat.backends.native import DTYPES
+from fastgat.backends.scores import ADDITIVE, DOT, GATV2, SCORES
+
+# The general CPU kernels load whole vectors from inside a head, so narrower heads are padded.
+MIN_WIDTH = 8
+
+# Up to here, sorting the edges in each call takes less time than finding them in the cache.
+MAX_UNSORTED_EDGES = 1 << 13
+
+# Below this share of pairs, listing a new mask's edges and running the sparse kernels beats the tiles.
+SPARSE_DENSITY = 0.15
+# A listed edge takes the memory of 200 pairs, so many edges are listed only at a far lower density.
+_MANY_EDGES, _LOW_DENSITY = 1 << 22, 0.01
+
+# Torch's matrix library is slow on AMD's processors. On others it is left the products of at least this many
+# multiplications, which hide its start and a step of autograd.
+OWNS_LARGE_PRODUCTS = cpu_module is not None and cpu_module.is_amd()
+_MIN_LIBRARY_PRODUCT = 1 << 24
+# A product on its own is worth our step of autograd from here on.
+MIN_LONE_PRODUCT = 1 << 21
+
+# Listing the non-zeros of a dense matrix pays if it is this large and wide, and at most this share of it is
+# not zero. A dense product takes longer for each output, so the share grows with them, up to a limit.
+MIN_LISTED_ELEMENTS, MIN_LISTED_COLUMNS = 1 << 18, 128
+_LEAST_DENSITY, _DENSITY_PER_OUTPUT, _MAX_DENSITY = 0.03, 0.002, 0.12
+
+# The dot product's edge features take N×H×F numbers on the targets. Beyond this many, the E×H×D on the edges
+# are worth a look.
+_MANY_NUMBERS_ON_TARGETS = 1 << 21
+
+# With fewer elements in their messages, PyG's own layers are faster than these drop-ins.
+MIN_POOLED_ELEMENTS = 1 << 18  # AttentionalAggregation
+MIN_MESSAGE_ELEMENTS = 40_000  # GENConv
+MIN_ELEMENTS_OF_A_RELATION = 1 << 14  # HANConv
+MIN_GATHERED_WEIGHTS = 1 << 18  # RGATConv
+
+
+def is_worth_tiling(edges: float, pairs: int) -> bool:
+    """For one sample's mask, on the CPU."""
+    return edges > pairs * (SPARSE_DENSITY if edges < _MANY_EDGES else _LOW_DENSITY)
+
+
+def listed_density(outputs: int) -> float:
+    """The largest share of non-zeros at which a product with so many outputs should skip the zeros."""
+    return min(max(_LEAST_DENSITY, _DENSITY_PER_OUTPUT * outputs), _MAX_DENSITY)
+
+
+def projects_on_edges(spec: LayerSpec, features: int, num_dst: int, num_edges: int) -> bool:
+    """Whether a dot product's edge features are so wide that each edge should get its own key and value."""
+    if spec.score != DOT.name or torch.compiler.is_compiling():
+        return False
+    on_targets = num_dst * spec.heads * features
+    return on_targets > max(_MANY_NUMBERS_ON_TARGETS, 2 * num_edges * spec.heads * spec.width)
+
+
+class LayerPlan(NamedTuple):
+    """For a kind of call that can be one native call."""
+
+    options: LayerOptions
+    is_x_unread: bool  # whether x_src or x_dst is given, though no weight multiplies it
+    # From this many rows on, x_src and x_dst may be better projected beforehand.
+    many_rows: float
+
+
+_ORDINARY = (Tensor, torch.nn.Parameter)
+# For each input, the count that its first axis has: 1 for sources, 2 for targets, 3 for edges, or 0.
+_ROWS = {
+    "x_src": 1,
+    "value_rows": 1,
+    "key_rows": 1,
+    "x_dst": 2,
+    "query_rows": 2,
+    "skip_rows": 2,
+    "edge_attr": 3,
+}
+_COUNTED = tuple(_ROWS.get(name, 0) for name in LayerInputs._fields)
+
+
+def plan_layer(inputs: LayerInputs, spec: LayerSpec, counts: tuple[int, int, int]) -> LayerPlan | None:
+    """None unless the CPU's native layer takes the call. `counts` are of sources, targets and given edges."""
+    num_src, num_dst, num_edges = counts
+    if num_dst == 0 or (kinds := _kinds(inputs, counts)) is None:
+        return None
+    attr = inputs.edge_attr
+    if attr is not None and projects_on_edges(spec, attr.shape[1], num_dst, num_edges):
+        return None
+    cast = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None
+    has_more_targets = True if inputs.x_dst is None and num_dst > num_src else False  # noqa: SIM210
+    decide = _decide if torch.compiler.is_compiling() else _decided
+    return decide(spec, kinds, cast, has_more_targets)
+
+
+def _kinds(inputs: LayerInputs, counts: tuple[int, int, int]) -> Any:
+    """Each input's shape without an axis of nodes or edges, its dtype and layout. None if one is unfit."""
+    kinds: list[Any] = []
+    for tensor, counted in zip(inputs, _COUNTED):  # noqa: B905
+        if tensor is None:
+            kinds.append(None)
+        elif type(tensor) not in _ORDINARY or not tensor.is_cpu or tensor.is_nested:
+            return None
+        elif not counted:
+            kinds.append((tensor.shape, tensor.dtype, tensor.layout))
+        elif len(shape := tensor.shape) != 2 or shape[0] != counts[counted - 1] or shape[0] == 0:
+            return None
+        else:
+            kinds.append(((shape[1],), tensor.dtype, tensor.layout))
+    return tuple(kinds)
+
+
+def _decide(
+    spec: LayerSpec, kinds: Any, cast: torch.dtype | None, has_more_targets: bool
+) -> LayerPlan | None:
+    shapes: Any = LayerInputs(*[kind and tuple(kind[0]) for kind in kinds])
+    dtypes: Any = LayerInputs(*[kind and kind[1] for kind in kinds])
+    present = [kind[1] for kind in kinds if kind]
+    if not all(dtype in DTYPES for dtype in present) or not _are_constants_valid(spec):
+        return None
+    # Autocast lets the narrower types mix, and leaves float64 alone.
+    is_cast = cast is not None and torch.float64 not in present
+    if not is_cast and any(dtype != present[0] for dtype in present):
+        return None
+    if any(kind and kind[2] != torch.strided for kind in kinds):
+        return None
+    in_src, features = _columns(shapes.x_src), _columns(shapes.edge_attr)
+    in_dst = in_src if shapes.x_dst is None else _columns(shapes.x_dst)
+    if not (_have_right_shapes(shapes, spec, in_src, in_dst, features) and _suit_the_score(shapes, spec)):
+        return None
+    reads_x_dst = shapes.query_weight is not None or shapes.skip_weight is not None
+    reads_x_src = shapes.value_weight is not None or shapes.key_weight is not None
+    shares_values = shapes.query_weight is None and shapes.query_rows is None
+    shares_values = shares_values and (spec.score != ADDITIVE.name or shapes.att_dst is not None)
+    if shares_values and (has_more_targets or shapes.x_dst is not None):
+        return None
+    if has_more_targets and reads_x_dst:
+        return None
+
+    dtype = cast if is_cast and shapes.value_weight is not None else dtypes.value_weight or dtypes.value_rows
+    # Dropout numbers the values without the padding.
+    is_padded = spec.width < MIN_WIDTH and (spec.score != ADDITIVE.name or dtype == torch.float64)
+    if is_padded and spec.value_dropout:
+        return None
+    out_dtype = torch.promote_types(dtype, dtypes.att) if spec.promotes else dtype
+    # The widths come from the weights, whose sizes a compiler knows.
+    in_src = _columns(shapes.value_weight or shapes.key_weight)
+    in_dst = _columns(shapes.query_weight or shapes.skip_weight)
+    if shapes.x_dst is None:
+        in_src, reads_x_src = in_src or in_dst, reads_x_src or reads_x_dst
+    options = LayerOptions(
+        *(DTYPES[sum_dtype(dtype)], list(SCORES).index(spec.score), spec.heads, spec.width),
+        *(in_src, in_dst, _columns(shapes.edge_matrix), bool(spec.averages)),
+        *(float(spec.slope_above), float(spec.slope_below), float(spec.scale), bool(spec.self_loops)),
+        *(float(spec.dropout), float(spec.value_dropout), DTYPES[out_dtype], "cpu"),
+    )
+    is_x_unread = (shapes.x_src is not None and not reads_x_src) or (
+        shapes.x_dst is not None and not reads_x_dst
+    )
+    widest = max(in_src, in_dst)
+    many_rows = MIN_LISTED_ELEMENTS / widest if widest >= MIN_LISTED_COLUMNS else math.inf
+    if widest and not OWNS_LARGE_PRODUCTS:
+        many_rows = min(many_rows, _MIN_LIBRARY_PRODUCT / (widest * spec.heads * spec.width))
+    return LayerPlan(options, is_x_unread, many_rows)
+
+
+_decided = functools.lru_cache(1024)(_decide)
+
+
+def fits_options(inputs: LayerInputs, spec: LayerSpec, counts: Any, options: LayerOptions) -> bool:
+    """Whether a plan for these inputs, with or without autocast, could have had these options."""
+    kinds = _kinds(inputs, counts)
+    found = kinds and _decide(spec, kinds, torch.float32, inputs.x_dst is None and counts[1] > counts[0])
+    return bool(found) and found.options._replace(out_dtype=options.out_dtype) == options  # type: ignore[union-attr]
+
+
+def is_for_the_library(rows: int, weight: Tensor) -> bool:
+    """Whether torch should multiply so many rows by this weight. Compiled code takes no side by the size."""
+    if OWNS_LARGE_PRODUCTS:
+        return False
+    return torch.compiler.is_compiling() or rows * weight.numel() >= _MIN_LIBRARY_PRODUCT
+
+
+def _columns(shape: Any) -> int:
+    return shape[-1] if shape else 0
+
+
+def _are_constants_valid(spec: LayerSpec) -> bool:
+    rates, others = (spec.dropout, spec.value_dropout), (spec.slope_above, spec.slope_below, spec.scale)
+    if not all(isinstance(number, (float, int, Real)) for number in (*rates, *others)):
+        return False
+    are_finite = all(-math.inf < number < math.inf for number in others)
+    return are_finite and all(0 <= rate <= 1 for rate in rates) and spec.heads > 0 and spec.width > 0
+
+
+def _have_right_shapes(shapes: Any, spec: LayerSpec, in_src: int, in_dst: int, features: int) -> bool:
+    row = spec.heads * spec.width
+    out_row = spec.width if spec.averages else row
+    for weight, bias, rows, inputs, outputs in (
+        (shapes.value_weight, shapes.value_bias, shapes.value_rows, in_src, row),
+        (shapes.key_weight, shapes.key_bias, shapes.key_rows, in_src, row),
+        (shapes.query_weight, shapes.query_bias, shapes.query_rows, in_dst, row),
+        (shapes.skip_weight, shapes.skip_bias, shapes.skip_rows, in_dst, out_row),
+        (shapes.edge_matrix, None, None, features, row),
+    ):
+        if weight is None:
+            if bias is not None or (rows is not None and rows != (outputs,)):
+                return False
+        elif (
+            rows is not None
+            or inputs == 0
+            or weight != (outputs, inputs)
+            or (bias is not None and bias != (outputs,))
+        ):
+            return False
+    vectors = (shapes.att, row), (shapes.att_dst, row), (shapes.att_edge, row)
+    return all(
+        shape is None or math.prod(shape) == size
+        for shape, size in (*vectors, (shapes.gate, 3 * out_row), (shapes.bias, out_row))
+    )
+
+
+def _suit_the_score(shapes: Any, spec: LayerSpec) -> bool:
+    """Whether the layer has just the parts that its formula names, in forms that the native layer takes."""
+    has_edges = shapes.edge_attr is not None
+    if (shapes.value_weight or shapes.value_rows) is None or (shapes.edge_matrix is not None) != has_edges:
+        return False
+    if shapes.gate is not None and (shapes.skip_weight or shapes.skip_rows) is None:
+        return False
+    if spec.score == ADDITIVE.name:
+        # The targets' scores come from the values, or from x_dst with att_dst folded into the weight.
+        if shapes.key_weight or shapes.key_rows or shapes.query_bias or shapes.query_rows:
+            return False
+        has_dst = shapes.att_dst is not None or shapes.query_weight is None
+        return shapes.att is not None and has_dst and (shapes.att_edge is not None) == has_edges
+    if spec.score == GATV2.name:
+        is_whole = shapes.att is not None and spec.slope_above == 1
+    else:
+        is_whole = spec.score == DOT.name and shapes.att is None and not spec.promotes
+    return is_whole and shapes.att_dst is None and shapes.att_edge is None

@@ -1,0 +1,188 @@
+"""A whole attention layer as one operator. backends/layer.py has its formula, layer_steps.py its steps."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastgat._runtime import addressable
+from fastgat._torch import is_exporting, is_traced, is_transformed
+from fastgat.backends import plan, selection
+from fastgat.backends.cpu import layer as native
+from fastgat.backends.layer import LayerCall, LayerInputs, LayerOptions, LayerSpec, UnsortedEdges
+from fastgat.backends.scores import SCORES
+from fastgat.graph import Graph, as_graph
+from fastgat.graph.edge_order import check_edge_order
+from fastgat.graph.graph import mask_graph
+from fastgat.graph.mask import Mask
+from fastgat.graph.structure import MAX_COUNT, sort_edges
+from fastgat.ops.differentiable import Operation, bind, needs_gradients, without_gradients
+from fastgat.ops.layer_steps import Attend, EdgeTerms, by_steps
+from fastgat.ops.projection import project_large
+from fastgat.ops.registry import register
+
+
+def layer(
+    inputs: LayerInputs,
+    graph: Any,
+    spec: LayerSpec,
+    num_dst: int | None = None,
+    *,
+    terms: EdgeTerms | None = None,
+    attend: Attend | None = None,
+    name: str = "graph",
+) -> Any:
+    """The output [..., N_dst, H * D], or [..., N_dst, D] if the heads are averaged.
+
+    A call that `backends.plan` accepts is one native call. Any other runs step by step on the attention
+    operators, which also raise the errors.
+
+    Args:
+        graph: anything that `as_graph` takes. Errors call it `name`.
+        num_dst: the number of targets, if `inputs.x_dst` is None and they are not as many as the sources.
+        terms: further inputs with a row for each edge.
+        attend: runs attention in the layer's place. The result is then (output, what else it returned).
+    """
+    num_src = (inputs.value_rows if inputs.x_src is None else inputs.x_src).shape[-2]  # type: ignore[union-attr]
+    if num_dst is None:
+        num_dst = num_src if inputs.x_dst is None else inputs.x_dst.shape[-2]
+    is_compiled = torch.compiler.is_dynamo_compiling()
+    # An exported program may move to any device, and the other tracers and transforms follow the steps.
+    is_followed = is_exporting() if is_compiled else is_traced(*inputs)
+    may_be_native = terms is None and attend is None and not (is_followed or is_transformed())
+    if may_be_native and not is_compiled and _is_small_list(graph) and num_src <= MAX_COUNT >= num_dst:
+        counts = num_src, num_dst, graph.shape[1]
+        if found := _planned(inputs, spec, counts):
+            inputs, options = found
+            if not needs_gradients(inputs):
+                edges = UnsortedEdges(addressable(graph).contiguous(), num_src, num_dst)
+                return without_gradients(LAYER, LayerCall(inputs, edges, options, _seed(options)))[0]
+            # Backward sorts the edges again, and the caller may have edited them by then.
+            edges = UnsortedEdges(
+                addressable(graph).clone(memory_format=torch.contiguous_format), num_src, num_dst
+            )
+            return LAYER.apply(LAYER, LayerCall(inputs, edges, options, _seed(options)), *inputs)[0]
+        may_be_native = False
+
+    given, graph = graph, as_graph(graph, num_src, num_dst, self_loops=spec.self_loops, name=name)
+    has_new_loops = spec.self_loops and graph is not None and graph is not given and not graph.is_dense
+    if spec.self_loops and not has_new_loops:
+        spec = _with_loops(spec, False)
+    if may_be_native and graph is not None and _is_for_native(graph, inputs, is_compiled):
+        rows = 0 if graph.is_dense else graph.num_given_edges if has_new_loops else graph.num_edges
+        if found := _planned(inputs, spec, (num_src, num_dst, rows)):
+            if inputs.edge_attr is not None:
+                check_edge_order(graph, inputs.edge_attr, "edge_attr", -2)
+            return bind(LAYER, LayerCall(found[0], graph._structure, found[1], _seed(found[1])))()[0]
+    out, rest = by_steps(inputs, graph, spec, num_dst, terms, attend)
+    return out if attend is None else (out, rest)
+
+
+def _with_loops(spec: LayerSpec, self_loops: bool) -> LayerSpec:
+    score, heads, width, _, *rest = spec
+    return LayerSpec(score, heads, width, self_loops, *rest)  # type: ignore[arg-type]
+
+
+def _is_small_list(graph: Any) -> bool:
+    if type(graph) is not Tensor or graph.dtype not in (torch.int64, torch.int32) or is_traced(graph):
+        return False
+    if not graph.is_cpu or graph.layout is not torch.strided or graph.is_nested:
+        return False
+    shape = graph.shape
+    return len(shape) == 2 and shape[0] == 2 and 0 < shape[1] <= plan.MAX_UNSORTED_EDGES
+
+
+def _is_for_native(graph: Graph, inputs: LayerInputs, is_compiled: bool) -> bool:
+    """Shards exchange rows between the steps, and most masks are for the tiles."""
+    if type(graph) is not Graph or not graph._given.is_cpu or (not is_compiled and is_traced(graph._given)):
+        return False
+    if not graph.is_dense:
+        return True
+    if is_compiled or graph.batch_shape or inputs.edge_attr is not None:
+        return False
+    return not plan.is_worth_tiling(graph.num_edges, graph.num_dst * graph.num_src)
+
+
+def _planned(
+    inputs: LayerInputs, spec: LayerSpec, counts: tuple[int, int, int]
+) -> tuple[LayerInputs, LayerOptions] | None:
+    """The native call's inputs and options, or None if it does not take this one."""
+    found = plan.plan_layer(inputs, spec, counts)
+    x_src = inputs.x_src
+    is_sparse = found is None and x_src is not None and x_src.layout != torch.strided and x_src.is_cpu
+    if not (found or is_sparse) or selection.select("cpu") != "cpu":
+        return None
+    if found and not torch.compiler.is_compiling() and counts[0] < found.many_rows > counts[1]:
+        return _without_unread(inputs) if found.is_x_unread else inputs, found.options
+    inputs = _without_unread(project_large(inputs, spec, counts[1]))
+    again = plan.plan_layer(inputs, spec, counts)
+    if again and found and again.options.out_dtype != found.options.out_dtype:
+        # Under autocast, a product that skips zeros keeps its precision, as the native ones do.
+        return inputs, again.options._replace(out_dtype=found.options.out_dtype)
+    return again and (inputs, again.options)
+
+
+def _without_unread(inputs: LayerInputs) -> LayerInputs:
+    x_src, x_dst, *rest = inputs
+    reads_targets = inputs.query_weight is not None or inputs.skip_weight is not None
+    reads_sources = inputs.value_weight is not None or inputs.key_weight is not None
+    reads_sources = reads_sources or (reads_targets and x_dst is None)
+    return LayerInputs(x_src if reads_sources else None, x_dst if reads_targets else None, *rest)
+
+
+def _seed(options: LayerOptions) -> Tensor | None:
+    """The numbers that the steps would draw."""
+    count = (options.dropout > 0) + (options.value_dropout > 0)
+    return torch.randint(2**62, (count,), device="cpu") if count else None
+
+
+def _spec_of(options: LayerOptions) -> LayerSpec:
+    shared = {name: getattr(options, name) for name in LayerSpec._fields if name in options._fields}
+    return LayerSpec(**shared)._replace(score=list(SCORES)[options.score])
+
+
+def _reference(call: LayerCall) -> tuple[Tensor]:
+    """The steps, at the native call's precision."""
+    given, structure, options, seed = call
+    inputs = LayerInputs._make(t if t is None else t.to(native.DTYPES[options.dtype]) for t in given)
+    if isinstance(structure, Mask):
+        graph = mask_graph(structure)
+    else:
+        if isinstance(structure, UnsortedEdges):
+            structure = sort_edges(*structure, options.self_loops)
+        rows = 0 if inputs.edge_attr is None else inputs.edge_attr.shape[0]
+        graph = Graph(structure, structure.by_dst.ptr.new_empty((rows, 0)), options.self_loops, False, False)
+    with torch.autocast("cpu", enabled=False):
+        out, _ = by_steps(inputs, graph, _spec_of(options), structure.num_dst, seed=seed)
+    return (out.to(native.DTYPES[options.out_dtype]),)
+
+
+def _fits(call: LayerCall) -> bool:
+    """Compiled code has guarded the shapes. This is for whoever calls `torch.ops.fastgat.layer` otherwise."""
+    (inputs, structure, options, seed), attr = call, call.inputs.edge_attr
+    if isinstance(structure, Mask) or (options.self_loops and structure.origin is None):
+        return False
+    if (0 if seed is None else seed.numel()) != (options.dropout > 0) + (options.value_dropout > 0):
+        return False
+    rows = attr.shape[0] if attr is not None and options.self_loops else structure.num_edges
+    return plan.fits_options(inputs, _spec_of(options), (structure.num_src, structure.num_dst, rows), options)
+
+
+# Backward finds the scores again from these. All else of a score is in the workspace.
+_EXACT = "value_rows", "key_rows", "query_rows", "att", "att_edge", "edge_attr", "edge_matrix"
+LAYER = register(
+    Operation(
+        "layer",
+        LayerCall,
+        LayerInputs,
+        option_type=LayerOptions,
+        num_results=1,
+        num_saved=1,
+        reference=_reference,
+        forward=native.forward,
+        backward=native.backward,
+        shapes=native.shapes,
+        fits=_fits,
+        exact=tuple(map(LayerInputs._fields.index, _EXACT)),
+    )
+)
