@@ -29,6 +29,23 @@ void for_rows(const Rows& by_dst, const int32_t* origin, int64_t features, int t
       });
 }
 
+// Calls f(zero, get, set) on a row's columns, 16 bytes at a time and then one by one.
+template <class S, class F>
+void for_pieces(int64_t columns, F f) {
+  const auto visit = [&](int64_t column, auto zero) {
+    const auto get = [=](const S* row) {
+      auto piece = zero;
+      return std::memcpy(&piece, row + column, sizeof piece), piece;
+    };
+    f(zero, get, [=](S* row, decltype(zero) piece) { std::memcpy(row + column, &piece, sizeof piece); });
+  };
+  typedef S Piece __attribute__((vector_size(16)));
+  int64_t column = 0;
+  for (constexpr int64_t kStep = 16 / sizeof(S); column + kStep <= columns; column += kStep)
+    visit(column, Piece{});
+  for (; column < columns; ++column) visit(column, S{});
+}
+
 }  // namespace
 
 NonZeros::NonZeros(const char* matrix, int64_t size, int64_t rows, int64_t columns, int64_t stride,
@@ -85,12 +102,13 @@ template <class S>
 void add_loops(const Rows& by_dst, const int32_t* origin, int64_t features, const S* given, S* out,
                int threads) {
   for_rows(by_dst, origin, features, threads, [=](auto* first, auto* stop, int64_t loop, S count) {
-    for (int64_t f = 0; f < features; ++f) {
-      S total = 0;
-      for (auto* edge = first; edge < stop; ++edge)
-        total += out[*edge * features + f] = given[origin[*edge] * features + f];
-      if (loop >= 0) out[loop * features + f] = total / count;
-    }
+    for_pieces<S>(features, [&](auto total, auto get, auto set) {
+      for (auto* edge = first; edge < stop; ++edge) {
+        const auto piece = get(given + origin[*edge] * features);
+        set(out + *edge * features, piece), total += piece;
+      }
+      if (loop >= 0) set(out + loop * features, total / count);
+    });
   });
 }
 
@@ -98,11 +116,11 @@ template <class S>
 void pass_loops_back(const Rows& by_dst, const int32_t* origin, int64_t features, const S* d_out, S* d_given,
                      int threads) {
   for_rows(by_dst, origin, features, threads, [=](auto* first, auto* stop, int64_t loop, S count) {
-    for (int64_t f = 0; f < features; ++f) {
-      const S share = loop >= 0 ? d_out[loop * features + f] / count : 0;
+    for_pieces<S>(features, [&](auto zero, auto get, auto set) {
+      const auto share = loop >= 0 ? get(d_out + loop * features) / count : zero;
       for (auto* edge = first; edge < stop; ++edge)
-        d_given[origin[*edge] * features + f] = d_out[*edge * features + f] + share;
-    }
+        set(d_given + origin[*edge] * features, get(d_out + *edge * features) + share);
+    });
   });
 }
 

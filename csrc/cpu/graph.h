@@ -19,7 +19,8 @@ struct SortedEdges {
 // The number of edges that the graph will have, or -1 if an id is out of range.
 int64_t count_edges(const EdgeList& edges);
 
-// Fills `by_dst` and, unless they are null, `by_src` and each edge's origin. Returns whether some target has no edge.
+// Fills `by_dst` and, unless they are null, `by_src` and each edge's origin. Returns whether some target has
+// no edge.
 bool sort_edges(const EdgeList& edges, SortedEdges by_dst, SortedEdges by_src, int32_t* origin, int threads);
 
 // Lists the set bits of a matrix [rows, words] row by row.

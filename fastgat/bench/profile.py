@@ -14,7 +14,8 @@ REST = "Python and autograd"
 # Each part, with the words in the names of its operations. An operation's part includes all that it calls.
 _PARTS = {
     "optimizer": ("Optimizer.",),
-    "attention, fused": ("FusedAttention", "FusedProjectedAttention"),
+    "layers, fused": ("FusedLayer",),
+    "attention, fused": ("FusedAttention",),
     "sparse products": ("FusedAggregate", "FusedNonZeros"),
     "dropout": ("dropout", "FusedDropElements"),
     "ELU": ("aten::elu", "FusedElu"),

@@ -18,12 +18,14 @@ from torch import Tensor, nn
 from fastgat._runtime import describe
 from fastgat._torch import is_traced, is_transformed
 from fastgat.backends.layer import ABSENT, LayerInputs, LayerSpec
+from fastgat.backends.plan import MAX_UNSORTED_EDGES
 from fastgat.backends.scores import ADDITIVE, DOT, GATV2
 from fastgat.compat.drop_in import DropIn, are_matrices, are_numbers, runs_stock_code
 from fastgat.compat.weights import for_each_head, output_and_weights, through_weights
 from fastgat.graph import Graph, as_graph
+from fastgat.graph.graph import edge_graph
 from fastgat.nn.projection import projection
-from fastgat.nn.submodules import is_untouched
+from fastgat.nn.submodules import is_untouched, member
 from fastgat.ops import feature_dropout
 from fastgat.ops.edge_rows import check_edge_rows
 from fastgat.ops.layer import layer as fused_layer
@@ -43,13 +45,18 @@ class GATConv(DropIn, stock.GATConv):
         edges = _fusable_graph(self, graph, feat)
         if edges is None or not (edge_weight is None or _is_for_each_edge(edge_weight, edges)):
             return super().forward(_as_dgl(graph), feat, edge_weight, get_attention)
-        h_src, h_dst = _inputs(partial(_drop, self.feat_drop), graph, edges, feat)
-        fc_src, fc_dst = (self.fc_src, self.fc_dst) if "fc_src" in self._modules else (self.fc, self.fc)
+        h_src, h_dst = _inputs(partial(_drop, member(self, "feat_drop")), graph, edges, feat)
+        fc_src, fc_dst = (
+            (self.fc_src, self.fc_dst) if "fc_src" in self._modules else (member(self, "fc"),) * 2
+        )
         value = projection(fc_src, nn.Linear, h_src)
         is_shared = fc_src is fc_dst and not isinstance(feat, tuple)
         query = ABSENT if is_shared else projection(fc_dst, nn.Linear, h_dst)
         shape, terms = (self._num_heads, self._out_feats), None
-        att, att_dst = for_each_head(self.attn_l, shape, h_src), for_each_head(self.attn_r, shape, h_src)
+        att, att_dst = (
+            for_each_head(member(self, "attn_l"), shape, h_src),
+            for_each_head(member(self, "attn_r"), shape, h_src),
+        )
         if edge_weight is not None:
             terms = EdgeTerms(weight=edge_weight.unsqueeze(-1).to(att.dtype))
             check_edge_rows(terms.weight, "edge_weight", (edges.num_edges,), h_src.device)
@@ -67,7 +74,7 @@ class GATv2Conv(DropIn, stock.GATv2Conv):
         edges = _fusable_graph(self, graph, feat)
         if edges is None:
             return super().forward(_as_dgl(graph), feat, get_attention)
-        h_src, h_dst = _inputs(partial(_drop, self.feat_drop), graph, edges, feat)
+        h_src, h_dst = _inputs(partial(_drop, member(self, "feat_drop")), graph, edges, feat)
         is_pair, value = isinstance(feat, tuple), projection(self.fc_src, nn.Linear, h_src)
         query: Any = ABSENT
         if is_pair or not self.share_weights:
@@ -120,8 +127,14 @@ def _is_for_each_edge(weight: Any, edges: Graph) -> bool:
 def _fusable_graph(layer: Any, graph: Any, feat: Any) -> Graph | None:
     """`_graph_of`, for a layer with a LeakyReLU and dropout on its attention."""
     edges = _graph_of(layer, graph, feat)
-    are_stock = is_untouched(layer.leaky_relu, nn.LeakyReLU) and is_untouched(layer.attn_drop, nn.Dropout)
-    return edges if are_stock and are_numbers(layer.leaky_relu.negative_slope, layer.attn_drop.p) else None
+    are_stock = is_untouched(member(layer, "leaky_relu"), nn.LeakyReLU) and is_untouched(
+        member(layer, "attn_drop"), nn.Dropout
+    )
+    return (
+        edges
+        if are_stock and are_numbers(member(layer, "leaky_relu").negative_slope, member(layer, "attn_drop").p)
+        else None
+    )
 
 
 def _graph_of(layer: Any, graph: Any, feat: Any) -> Graph | None:
@@ -167,8 +180,10 @@ def _convert(graph: Any) -> Graph | None:
     if edges is None:
         if len(graph.canonical_etypes) != 1 or len(graph.srctypes) != 1 or len(graph.dsttypes) != 1:
             return None
-        # `HeteroGraphConv` makes a new index for each relation and call, so look the content up too.
-        edges = as_graph(_edge_index(graph), graph.num_src_nodes(), graph.num_dst_nodes())
+        edge_index, counts = _edge_index(graph), (graph.num_src_nodes(), graph.num_dst_nodes())
+        # `HeteroGraphConv` makes a new index for each relation and call, so a large graph is also looked up.
+        is_large = edge_index.shape[1] > MAX_UNSORTED_EDGES or not edge_index.is_cpu
+        edges = edge_graph(edge_index, counts, self_loops=False, cached=is_large)
         if not (is_traced() or is_transformed()):
             cache[__name__] = edges
     return edges
@@ -218,14 +233,17 @@ def _run(
 ) -> Any:
     """The result of a layer with a LeakyReLU, dropout, a residual and an activation."""
     h_src, h_dst, is_pair, value, query, att, att_dst, bias = parts
-    res_fc, heads, width = layer.res_fc, layer._num_heads, layer._out_feats
+    res_fc, heads, width = member(layer, "res_fc"), layer._num_heads, layer._out_feats
     skip = ABSENT if res_fc is None else projection(res_fc, nn.Linear, h_dst)
     nodes: Any = h_src, h_dst if is_pair else None, *value, *ABSENT, *query, *skip
     if h_src.dim() > 2:  # [N, *, F] becomes [*, N, F]. Weights have two axes and biases one.
         nodes = [t.movedim(0, -2) if t is not None and t.dim() > 2 else t for t in nodes]
     inputs = LayerInputs(*nodes, att, att_dst, bias=bias)
-    drop, promotes = layer.attn_drop, bias is not None or (skip[2] is not None and skip[2].dtype == att.dtype)
-    settings = layer.leaky_relu.negative_slope, drop.p if drop.training else 0.0, 0.0, promotes
+    drop, promotes = (
+        member(layer, "attn_drop"),
+        bias is not None or (skip[2] is not None and skip[2].dtype == att.dtype),
+    )
+    settings = member(layer, "leaky_relu").negative_slope, drop.p if drop.training else 0.0, 0.0, promotes
     out, weights = _results(
         inputs, edges, LayerSpec(score, heads, width, False, False, *settings), terms, attention
     )

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from fastgat.backends.layer import ABSENT, LayerInputs, LayerSpec
 from fastgat.nn.checks import check_edge_features, check_input, check_size
 from fastgat.nn.sides import targets_are_sources
+from fastgat.nn.submodules import member
 from fastgat.ops.checks import check_number, check_rate
 from fastgat.ops.layer import layer
 from fastgat.ops.layer_steps import EdgeTerms, with_weights
@@ -121,8 +122,8 @@ class AttentionLayer(nn.Module):
         is_pair = x_dst is not x_src
         projections, vectors = self._score_parameters(is_pair, edge_attr is not None)
         inputs = LayerInputs(
-            *(x_src, x_dst if is_pair else None, self.weight, None, None, *projections, *skip),
-            *(*vectors, edge_attr, matrix, None, self.bias),
+            *(x_src, x_dst if is_pair else None, member(self, "weight"), None, None, *projections, *skip),
+            *(*vectors, edge_attr, matrix, None, member(self, "bias")),
         )
         rates = (self.dropout, self.value_dropout) if self.training else (0.0, 0.0)
         width, averages = self.out_features, not self.concat
@@ -140,7 +141,7 @@ class AttentionLayer(nn.Module):
 
     def _sides(self, x: Any) -> tuple[Tensor, Tensor]:
         """Check the features, and return those of the sources and of the targets."""
-        weight = self.weight
+        weight = member(self, "weight")
         if not isinstance(x, (tuple, list)):
             check_input(x, "x", weight)
             if isinstance(self.in_features, tuple) and self.in_features[0] != self.in_features[1]:

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from fastgat.nn.submodules import bare_weight
+from fastgat.nn.submodules import bare_weight, member
 from fastgat.ops.projection import project
 
 __all__ = ["project", "projected", "projection", "weight_alone"]
@@ -17,16 +17,16 @@ __all__ = ["project", "projected", "projection", "weight_alone"]
 def projection(linear: Any, kind: type, x: Tensor) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
     """The three places of `linear` in `LayerInputs`. `kind` is the class that it came with."""
     weight = bare_weight(linear, kind)
-    return (None, None, linear(x)) if weight is None else (weight, linear.bias, None)
+    return (None, None, linear(x)) if weight is None else (weight, member(linear, "bias"), None)
 
 
 def projected(linear: Any, kind: type, x: Tensor) -> Tensor:
     """`linear(x)`, by the fastest means."""
     weight = bare_weight(linear, kind)
-    return linear(x) if weight is None else project(x, weight, linear.bias)
+    return linear(x) if weight is None else project(x, weight, member(linear, "bias"))
 
 
 def weight_alone(linear: Any, kind: type) -> Tensor | None:
     """The matrix that `linear` multiplies by, if it does nothing else."""
     weight = bare_weight(linear, kind)
-    return weight if weight is not None and linear.bias is None else None
+    return weight if weight is not None and member(linear, "bias") is None else None

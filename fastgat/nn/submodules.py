@@ -8,18 +8,25 @@ from types import FunctionType
 from typing import Any
 
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
 from fastgat._torch import constant_when_compiled, has_hooks
 
 
 def is_untouched(module: Any, kind: Any) -> bool:
     """Whether calling `module` would run the `forward` that `kind` came with, and nothing else."""
-    return (
-        type(module) is kind
-        and not has_hooks(module)
-        and keeps_method(module, kind, "forward")
-        and _is_called_as_usual(kind)
-    )
+    if type(module) is not kind or has_hooks(module) or "forward" in module.__dict__:
+        return False
+    return _runs_own_code(kind, kind.forward)
+
+
+def member(module: Any, name: str) -> Any:
+    """`module.name` for a parameter or a submodule, in a fifth of the time of `nn.Module.__getattr__`."""
+    if not is_dynamo_compiling() and name not in (state := module.__dict__):
+        for members in (state["_parameters"], state["_modules"]):
+            if name in members:
+                return members[name]
+    return getattr(module, name)
 
 
 def keeps_method(module: Any, kind: Any, name: str) -> bool:
@@ -34,7 +41,7 @@ def bare_weight(linear: Any, kind: type = nn.Linear) -> Tensor | None:
     """
     if not is_untouched(linear, kind):
         return None
-    weight = linear.weight
+    weight = member(linear, "weight")
     return weight if type(weight) in (nn.Parameter, Tensor) else None
 
 
@@ -49,10 +56,21 @@ def _is_original(function: Any, kind: Any, name: str) -> bool:
     return False
 
 
+# For each class, the last `forward` and `__call__` that were found to be its own.
+_own_code: dict[type, tuple[Any, Any]] = {}
+
+
 @constant_when_compiled
-def _is_called_as_usual(kind: Any) -> bool:
-    """Whether `kind.__call__` is torch's, or that of the library that `kind` belongs to."""
-    return _home(kind.__call__).partition(".")[0] in ("torch", kind.__module__.partition(".")[0])
+def _runs_own_code(kind: Any, forward: Any) -> bool:
+    """Whether `forward` is the original, and `kind.__call__` is torch's or that of `kind`'s library."""
+    call, known = kind.__call__, _own_code.get(kind)
+    if known and known[0] is forward and known[1] is call:
+        return True
+    is_usual = _home(call).partition(".")[0] in ("torch", kind.__module__.partition(".")[0])
+    if not (is_usual and _is_original(forward, kind, "forward")):
+        return False
+    _own_code[kind] = forward, call
+    return True
 
 
 def _home(function: Any) -> str:

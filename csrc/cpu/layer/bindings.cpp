@@ -69,35 +69,41 @@ void bind(pybind11::module_& m) {
   m.def("layer_workspace", [](py::handle kind, py::handle presence, int64_t num_src, int64_t num_dst) {
     static char something;
     Layer layer = read_kind({kind}, num_src, num_dst);
-    for (size_t i = 0; i < layer.in.size(); ++i) layer.in[i] = Item{presence}[i].integer() ? &something : nullptr;
+    for (size_t i = 0; i < layer.in.size(); ++i)
+      layer.in[i] = Item{presence}[i].integer() ? &something : nullptr;
     layer.saving = Saving::kNeeded;
     return workspace_size(layer);
   });
   // Returns the workspace, which `allocate(size)` makes, or None if nothing is saved, or False for a bad id.
-  m.def("layer_forward", [](py::handle given, py::handle out, py::handle allocate, int threads) -> py::object {
-    const Layer layer = read_layer({given});
-    if (layer.attention.num_edges < 0) return py::bool_(false);
-    const py::object workspace = layer.saving == Saving::kNothing ? py::none() : allocate(workspace_size(layer));
-    void *memory = workspace.is_none() ? nullptr : Item{workspace}.data<void>(), *result = Item{out}.data<void>();
-    {
-      py::gil_scoped_release release;
-      forward(layer, memory, result, threads);
-    }
-    return workspace;
-  });
-  m.def("layer_backward", [](py::handle given, py::handle workspace, py::handle d_out, py::handle grads, int threads) {
-    Layer layer = read_layer({given});
-    // A compiled forward saves only what is needed, and the rest of the workspace comes after that.
-    if (Item{workspace}.elements() < workspace_size(layer)) layer.saving = Saving::kNeeded;
-    const LayerAddresses addresses = read_addresses({grads});
-    void *memory = Item{workspace}.data<void>(), *upstream = Item{d_out}.data<void>();
-    py::gil_scoped_release release;
-    backward(layer, memory, upstream, addresses, threads);
-  });
+  m.def("layer_forward",
+        [](py::handle given, py::handle out, py::handle allocate, int threads) -> py::object {
+          const Layer layer = read_layer({given});
+          if (layer.attention.num_edges < 0) return py::bool_(false);
+          const py::object workspace =
+              layer.saving == Saving::kNothing ? py::none() : allocate(workspace_size(layer));
+          void *memory = workspace.is_none() ? nullptr : Item{workspace}.data<void>(),
+               *result = Item{out}.data<void>();
+          {
+            py::gil_scoped_release release;
+            forward(layer, memory, result, threads);
+          }
+          return workspace;
+        });
+  m.def("layer_backward",
+        [](py::handle given, py::handle workspace, py::handle d_out, py::handle grads, int threads) {
+          Layer layer = read_layer({given});
+          // A compiled forward saves only what is needed, and the rest of the workspace comes after that.
+          if (Item{workspace}.elements() < workspace_size(layer)) layer.saving = Saving::kNeeded;
+          const LayerAddresses addresses = read_addresses({grads});
+          void *memory = Item{workspace}.data<void>(), *upstream = Item{d_out}.data<void>();
+          py::gil_scoped_release release;
+          backward(layer, memory, upstream, addresses, threads);
+        });
   // (a, b, result, bias): result = a b + bias, with a contiguous result and bias.
-  m.def("project", [](py::handle matrices, int64_t rows, int64_t inner, int64_t columns, bool is_double, int threads) {
-    (is_double ? project<double> : project<float>)({matrices}, rows, inner, columns, threads);
-  });
+  m.def("project",
+        [](py::handle matrices, int64_t rows, int64_t inner, int64_t columns, bool is_double, int threads) {
+          (is_double ? project<double> : project<float>)({matrices}, rows, inner, columns, threads);
+        });
 }
 
 }  // namespace fastgat::cpu::layer

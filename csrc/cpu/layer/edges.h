@@ -32,9 +32,11 @@ class FoldedScores {
     for (int64_t head = 0; head < c_.heads; ++head) {
       const int64_t first = head * c_.width;
       const Matrix<S> d_folded{d_folded_ + head * features_};
-      if (d_att) c_.dot_rows(d_att + first, {matrix_ + first * features_, features_}, d_folded, c_.width, features_);
+      if (d_att)
+        c_.dot_rows(d_att + first, {matrix_ + first * features_, features_}, d_folded, c_.width, features_);
       if (d_matrix)
-        c_.scale_rows({d_matrix + first * features_, features_}, {att_ + first, 1}, d_folded, c_.width, features_);
+        c_.scale_rows({d_matrix + first * features_, features_}, {att_ + first, 1}, d_folded, c_.width,
+                      features_);
     }
   }
 
@@ -65,7 +67,8 @@ class Edges {
       return sorted;
     };
     int32_t* origin = c.features && has_new_loops() ? c.template temporary<int32_t>(c.num_edges) : nullptr;
-    sort_edges(c.layer.edges, place(by_dst), needs_sources ? place(by_src) : SortedEdges{}, origin, c.threads);
+    sort_edges(c.layer.edges, place(by_dst), needs_sources ? place(by_src) : SortedEdges{}, origin,
+               c.threads);
     origin_ = origin;
   }
 
@@ -92,7 +95,8 @@ class Edges {
   const int32_t* origin_;
 };
 
-// The dot product's edge_matrix, applied on the targets as `Projected` in fastgat/backends/interface.py has it.
+// The dot product's edge_matrix, applied on the targets as `Projected` in fastgat/backends/interface.py has
+// it.
 template <class S>
 class EdgesOnTargets {
  public:
@@ -134,7 +138,8 @@ class EdgesOnTargets {
     c_.scale_all(rows, c_.layer.attention.scale, rows, c_.num_dst, c_.heads * c_.features, false);
   }
   void onto_features(S* rows, S* result) const {
-    c_.product(of_features(result), c_.features, c_.heads).plus(of_channels(rows), matrix_, c_.num_dst, c_.width);
+    c_.product(of_features(result), c_.features, c_.heads)
+        .plus(of_channels(rows), matrix_, c_.num_dst, c_.width);
     c_.multiply();
   }
   void add_from_features(S* rows, S* total) const {

@@ -14,14 +14,17 @@ class Passes {
       : c_(layer, workspace, threads), in_(c_.in), edges_(c_, is_backward), output_(c_), p_(layer.attention) {
     for_padded(in_, in_, [&](S*& tensor, S*, int64_t heads, int64_t inner) {
       S* given = std::exchange(tensor, c_.zeros(heads * c_.width * inner));
-      c_.copy_rows({tensor, c_.width * inner}, {given, c_.given_width * inner}, heads, c_.given_width * inner);
+      c_.copy_rows({tensor, c_.width * inner}, {given, c_.given_width * inner}, heads,
+                   c_.given_width * inner);
     });
     value_ = in_.value.weight ? c_.kept(c_.at.value) : in_.value.rows;
     key_ = in_.key.weight ? c_.kept(c_.at.key) : in_.key.rows ? in_.key.rows : value_;
     query_ = in_.query.weight ? c_.kept(c_.at.query) : in_.query.rows ? in_.query.rows : value_;
-    if (is_gat() && in_.query.weight) of_targets_.emplace(c_, in_.att_dst, in_.query.weight, c_.x_dst(), c_.num_dst);
+    if (is_gat() && in_.query.weight)
+      of_targets_.emplace(c_, in_.att_dst, in_.query.weight, c_.x_dst(), c_.num_dst);
     if (is_gat() && c_.features)
-      of_edges_.emplace(c_, in_.att_edge, in_.edge_matrix, Matrix<S>{in_.edge_attr, c_.features}, layer.edges.count);
+      of_edges_.emplace(c_, in_.att_edge, in_.edge_matrix, Matrix<S>{in_.edge_attr, c_.features},
+                        layer.edges.count);
     if (c_.score == kDot && c_.features) on_targets_.emplace(c_);
   }
 
@@ -35,8 +38,9 @@ class Passes {
     if (is_gat()) {
       if (!in_.att_dst) std::fill_n(c_.kept(c_.at.dst_scores), c_.num_dst * c_.heads, S(0));
       const NodeScores scores = node_scores(c_.kept(c_.at.node_scores), nullptr);
-      c_.for_blocks(c_.num_src, c_.row,
-                    [&](int64_t first, int64_t rows) { c_.build.node_scores(scores, first, first + rows, nullptr); });
+      c_.for_blocks(c_.num_src, c_.row, [&](int64_t first, int64_t rows) {
+        c_.build.node_scores(scores, first, first + rows, nullptr);
+      });
     }
     describe_attention(per_edge);
     if (on_targets_) p_.projected = on_targets_->before_attention(query_);
@@ -90,7 +94,8 @@ class Passes {
   View features(S* data) const { return {data, 0, c_.row, c_.width}; }
   View numbers(S* data) const { return {data, 0, c_.heads, 1}; }
 
-  // If heads are padded, calls f(tensor, its twin, heads, inner) on each tensor [heads, D, inner] of the first.
+  // If heads are padded, calls f(tensor, its twin, heads, inner) on each tensor [heads, D, inner] of the
+  // first.
   template <class F>
   void for_padded(LayerTensors<S>& tensors, const LayerTensors<S>& twins, F f) const {
     if (c_.width == c_.given_width) return;
@@ -105,16 +110,18 @@ class Passes {
     visit_all(tensors.key, twins.key, c_.num_src, c_.x_src());
     visit_all(tensors.query, twins.query, c_.num_dst, c_.x_dst());
     visit(tensors.att, twins.att, 1, 1), visit(tensors.att_dst, twins.att_dst, 1, 1);
-    visit(tensors.att_edge, twins.att_edge, 1, 1), visit(tensors.edge_matrix, twins.edge_matrix, 1, c_.features);
+    visit(tensors.att_edge, twins.att_edge, 1, 1),
+        visit(tensors.edge_matrix, twins.edge_matrix, 1, c_.features);
   }
 
   void project(const Projection<S>& p, Matrix<S> x, S* result, int64_t rows, int64_t columns) {
     const int64_t inner = x.row_stride;
-    if (p.weight) c_.product({result, columns}, columns).plus(x, {p.weight, 1, inner}, rows, inner).bias = p.bias;
+    if (p.weight)
+      c_.product({result, columns}, columns).plus(x, {p.weight, 1, inner}, rows, inner).bias = p.bias;
   }
 
-  void pass_back(const Projection<S>& p, const Projection<S>& grads, Matrix<S> x, Matrix<S> d_rows, int64_t rows,
-                 Product<S>& d_x) {
+  void pass_back(const Projection<S>& p, const Projection<S>& grads, Matrix<S> x, Matrix<S> d_rows,
+                 int64_t rows, Product<S>& d_x) {
     if (!p.weight) return;
     const int64_t inner = x.row_stride, columns = d_rows.row_stride;
     d_x.plus(d_rows, {p.weight, inner}, rows, columns);
@@ -126,7 +133,8 @@ class Passes {
   S* find_per_edge() {
     const int64_t columns = is_gat() ? c_.heads : c_.features;
     const bool is_new = of_edges_ || (c_.features && edges_.has_new_loops());
-    S *given = in_.edge_attr, *rows = is_new ? c_.or_temporary(c_.kept(c_.at.edges), c_.num_edges * columns) : given;
+    S *given = in_.edge_attr,
+      *rows = is_new ? c_.or_temporary(c_.kept(c_.at.edges), c_.num_edges * columns) : given;
     // A score is linear in the features, so a loop's is the mean of its node's other edges' scores.
     if (of_edges_) of_edges_->find(given = edges_.given_for(rows, columns));
     c_.multiply();
@@ -166,7 +174,8 @@ class Passes {
   }
 
   GivenKey edge_key(S* gradient) const {
-    return c_.score == kGatv2 && c_.features ? GivenKey{in_.edge_matrix, gradient, c_.width, c_.features} : GivenKey{};
+    return c_.score == kGatv2 && c_.features ? GivenKey{in_.edge_matrix, gradient, c_.width, c_.features}
+                                             : GivenKey{};
   }
 
   void attend_backward(const Gradients& d, S* d_edge_matrix) {
@@ -177,7 +186,8 @@ class Passes {
   // Attention's backward for GAT. Returns no keys' gradient, and that of the scores from x_dst.
   std::pair<S*, S*> pass_to_scores(Gradients d, const LayerTensors<S>& grads) {
     const int64_t size = c_.num_src * c_.heads;
-    S *d_scores = c_.temporary(2 * size), *d_edges = of_edges_ ? c_.temporary(c_.num_edges * c_.heads) : nullptr;
+    S *d_scores = c_.temporary(2 * size),
+      *d_edges = of_edges_ ? c_.temporary(c_.num_edges * c_.heads) : nullptr;
     const bool is_shared = c_.at.dst_scores < 0;
     S* d_dst = is_shared ? d_scores + size : c_.temporary(c_.num_dst * c_.heads);
     std::fill(d_scores + size + is_shared * c_.num_dst * c_.heads, d_scores + 2 * size, S(0));
@@ -209,7 +219,8 @@ class Passes {
     S *d_heads = d.out.row<S>(0, 0), *d_value = d.in.value.row<S>(0, 0);
     S* d_key = c_.or_temporary(grads.key.rows, c_.num_src * c_.row);
     S* d_query = c_.or_temporary(grads.query.rows, c_.num_dst * c_.row);
-    S* d_attr = grads.edge_attr && edges_.has_new_loops() ? c_.temporary(c_.num_edges * c_.features) : grads.edge_attr;
+    S* d_attr = grads.edge_attr && edges_.has_new_loops() ? c_.temporary(c_.num_edges * c_.features)
+                                                          : grads.edge_attr;
     d.in.src = features(d_key), d.in.dst = features(d_query), d.in.edge_attr = {d_attr, 0, c_.features, 1};
     if (in_.att) d.in.att = {c_.or_temporary(grads.att, c_.row), 0, c_.width, 1};
     if (on_targets_) p_.projected = on_targets_->before_backward(d_heads);
@@ -251,7 +262,8 @@ void forward(const Layer& given, void* workspace, void* out, int threads) {
 void backward(const Layer& given, void* workspace, void* d_out, const LayerAddresses& grads, int threads) {
   layer::with_sum_type(given, [&](auto zero) {
     using S = decltype(zero);
-    layer::Passes<S>(given, workspace, threads, true).backward(static_cast<S*>(d_out), layer::typed<S>(grads));
+    layer::Passes<S>(given, workspace, threads, true)
+        .backward(static_cast<S*>(d_out), layer::typed<S>(grads));
   });
 }
 

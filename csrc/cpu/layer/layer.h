@@ -1,5 +1,5 @@
-// A whole attention layer in one call, from its input features to its output. `LayerInputs` and `LayerSpec` in
-// fastgat/backends/layer.py say what each part means, and fastgat/ops/layer_steps.py is the reference.
+// A whole attention layer in one call, from its input features to its output. `LayerInputs` and `LayerSpec`
+// in fastgat/backends/layer.py say what each part means, and fastgat/ops/layer_steps.py is the reference.
 #pragma once
 
 #include <array>
@@ -39,7 +39,8 @@ struct Layer {
   LayerAddresses in;
 };
 
-// The numbers that forward leaves for backward. With `kNeeded` that is a multiple of each of the two counts of nodes.
+// The numbers that forward leaves for backward. With `kNeeded` that is a multiple of each of the two counts
+// of nodes.
 int64_t workspace_size(const Layer& layer);
 
 // `workspace` is null with `kNothing`.

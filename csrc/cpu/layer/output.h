@@ -81,7 +81,8 @@ class Output {
     if (c_.row == columns_) return f(0, 0, columns_, 1);
     const bool averages = c_.layer.averages;
     for (int64_t head = 0; head < c_.heads; ++head)
-      f(head * c_.width, averages ? 0 : head * c_.given_width, c_.given_width, averages ? S(1) / c_.heads : 1);
+      f(head * c_.width, averages ? 0 : head * c_.given_width, c_.given_width,
+        averages ? S(1) / c_.heads : 1);
   }
 
   void apply_gate(Matrix<S> out, int64_t first, int64_t rows) const {

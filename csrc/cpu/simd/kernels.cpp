@@ -12,8 +12,8 @@ Pass attention_weights(DType);
 DenseKernels dense(const Problem& p, bool is_backward);
 GatherKernels gather_kernels(const Gather&);
 
-extern const Kernels kKernels = {kNarrowBytes,   general_attention, additive_attention, attention_weights,
-                                 dense,          drop_elements,     pack_row,           count_bits,
-                                 gather_kernels, multiply, scale_rows, dot_rows,        node_scores,        elu};
+extern const Kernels kKernels = {
+    kNarrowBytes, general_attention, additive_attention, attention_weights, dense,    drop_elements, pack_row,
+    count_bits,   gather_kernels,    multiply,           scale_rows,        dot_rows, node_scores,   elu};
 
 }  // namespace fastgat::cpu::FASTGAT_ISA

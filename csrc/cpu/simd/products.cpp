@@ -75,7 +75,8 @@ void multiply_panel(const Panel<S>& p, int64_t rows) {
   });
 }
 
-// Four rows of `to` from a Narrow vector of columns of `from`, in each of which the four numbers are adjacent.
+// Four rows of `to` from a Narrow vector of columns of `from`, in each of which the four numbers are
+// adjacent.
 FASTGAT_INLINE void transpose_four(const float* from, int64_t stride, float* to, int64_t pitch) {
   using N = Narrow<float>;
   N v[4];
@@ -152,9 +153,17 @@ void multiply_rows(const Products& p, int64_t block, int64_t begin, int64_t end)
         for (; p.columns - n >= least; n += kPitch) {
           const int64_t columns = std::min<int64_t>(kPitch, p.columns - n);
           const S* bias = p.bias && k == 0 ? static_cast<const S*>(p.bias) + n : nullptr;
-          Panel<S> panel{at(p.a, begin, k), at(p.b, k, n),  bias,  at(p.c, begin, 0) + n,
-                         p.a.strides[2],    p.a.strides[3], b_row, p.c.strides[2],
-                         inner,             columns,        p.adds || k > 0};
+          Panel<S> panel{at(p.a, begin, k),
+                         at(p.b, k, n),
+                         bias,
+                         at(p.c, begin, 0) + n,
+                         p.a.strides[2],
+                         p.a.strides[3],
+                         b_row,
+                         p.c.strides[2],
+                         inner,
+                         columns,
+                         p.adds || k > 0};
           // A copy pays if many rows of b, which may share few cache sets, are read for several tiles.
           if (b_column != 1 || columns < kPitch || (rows > kRowsInTile && inner > 16)) {
             pack<kPitch>(panel.b, b_row, b_column, inner, columns, packed);

@@ -1,5 +1,5 @@
-// Matrix products on one thread. The result is cut into panels of a few vectors' width, and a panel into tiles
-// whose sums stay in registers. Each sum runs over the inner axis in order, so no cut changes its bits.
+// Matrix products on one thread. The result is cut into panels of a few vectors' width, and a panel into
+// tiles whose sums stay in registers. Each sum runs over the inner axis in order, so no cut changes its bits.
 #pragma once
 
 #include "cpu/kernels.h"

@@ -18,6 +18,7 @@ from fastgat.compat.pyg.version import VERSION, wants_attention
 from fastgat.compat.weights import for_each_head, output_and_weights, through_weights
 from fastgat.graph import Graph
 from fastgat.nn.projection import projection, weight_alone
+from fastgat.nn.submodules import member
 from fastgat.ops.layer import layer as fused_layer
 from fastgat.ops.layer_steps import Attention, EdgeTerms
 
@@ -38,7 +39,7 @@ class GATConv(MessagePassingDropIn, pyg.GATConv):
         size: tuple[int, int] | None = None,
         return_attention_weights: bool | None = None,
     ) -> Any:
-        if edge_attr is not None and self.lin_edge is None and runs_stock_code(self):
+        if edge_attr is not None and member(self, "lin_edge") is None and runs_stock_code(self):
             _warn_of_unused_edge_attr()
         attention = wants_attention(return_attention_weights)
         edges = _fusable_edges(self, x, edge_index, edge_attr, size, attention)
@@ -46,7 +47,7 @@ class GATConv(MessagePassingDropIn, pyg.GATConv):
             self._count_stock_call()
             return _run_stock(self, x, edge_index, edge_attr, size, return_attention_weights)
         x_src, x_dst = sides(x)
-        skip, lin, shape = _skip(self, x_dst), self.lin, (self.heads, self.out_channels)
+        skip, lin, shape = _skip(self, x_dst), member(self, "lin"), (self.heads, self.out_channels)
         value = projection(self.lin_src if lin is None else lin, pyg.Linear, x_src)
         # Of a pair that holds one tensor twice, the stock layer projects both, which a hook can tell.
         is_shared = lin is not None and x_dst is x_src and (x is x_src or value[2] is None)
@@ -54,9 +55,9 @@ class GATConv(MessagePassingDropIn, pyg.GATConv):
         if x_dst is not None and not is_shared:
             query = projection(self.lin_dst if lin is None else lin, pyg.Linear, x_dst)
         vectors = (
-            for_each_head(self.att_src, shape, x_src),
-            None if x_dst is None else for_each_head(self.att_dst, shape, x_src),
-            None if edges.attr is None else for_each_head(self.att_edge, shape, x_src),
+            for_each_head(member(self, "att_src"), shape, x_src),
+            None if x_dst is None else for_each_head(member(self, "att_dst"), shape, x_src),
+            None if edges.attr is None else for_each_head(member(self, "att_edge"), shape, x_src),
         )
         nodes = x_src, None if x_dst is x_src else x_dst, *value, *ABSENT, *query, *skip
         return _run_fused(self, ADDITIVE.name, nodes, vectors, edges, attention)
@@ -79,17 +80,17 @@ class GATv2Conv(MessagePassingDropIn, pyg.GATv2Conv):
         if x_dst is None and isinstance(x_src, Tensor):
             raise ValueError("x must hold the targets' features too: GATv2Conv cannot take (x_src, None)")
         # A user's own `edge_update` may have a use for it.
-        if edge_attr is not None and self.lin_edge is None and runs_stock_code(self):
+        if edge_attr is not None and member(self, "lin_edge") is None and runs_stock_code(self):
             raise ValueError("edge_attr was given, but the layer was built without edge_dim")
         attention = wants_attention(return_attention_weights)
         edges = _fusable_edges(self, x, edge_index, edge_attr, None, attention)
         if edges is None:
             self._count_stock_call()
             return _run_stock(self, x, edge_index, edge_attr, return_attention_weights)
-        skip, value = _skip(self, x_dst), projection(self.lin_l, pyg.Linear, x_src)
+        skip, value = _skip(self, x_dst), projection(member(self, "lin_l"), pyg.Linear, x_src)
         is_shared = self.share_weights and isinstance(x, Tensor)
-        query = ABSENT if is_shared else projection(self.lin_r, pyg.Linear, x_dst)
-        att = for_each_head(self.att, (self.heads, self.out_channels), x_src)
+        query = ABSENT if is_shared else projection(member(self, "lin_r"), pyg.Linear, x_dst)
+        att = for_each_head(member(self, "att"), (self.heads, self.out_channels), x_src)
         nodes = x_src, None if x_dst is x_src else x_dst, *value, *ABSENT, *query, *skip
         return _run_fused(self, GATV2.name, nodes, (att, None, None), edges, attention)
 
@@ -125,13 +126,13 @@ def _run_fused(layer: Any, score: str, nodes: Any, vectors: Any, edges: Edges, a
     """`nodes` are the `LayerInputs` up to the skip, and `vectors` the three that follow."""
     graph, attr, loops, matrix, terms = edges.index, edges.attr, layer.add_self_loops, None, None
     if attr is not None:
-        matrix = weight_alone(layer.lin_edge, pyg.Linear)
+        matrix = weight_alone(member(layer, "lin_edge"), pyg.Linear)
         # The operator gives a new loop the mean, and a `lin_edge` that is called must see the loops' rows.
         if loops and (matrix is None or not is_mean(layer.fill_value)):
             (graph, attr), loops = with_loops(edges, nodes[0].shape[-2], layer.fill_value), False
         if matrix is None:
             terms, attr = EdgeTerms(rows=layer.lin_edge(attr)), None
-    inputs = LayerInputs(*nodes, *vectors, attr, matrix, None, layer.bias)
+    inputs = LayerInputs(*nodes, *vectors, attr, matrix, None, member(layer, "bias"))
     sizes, rate = (layer.heads, layer.out_channels), attention_dropout(layer)
     spec = LayerSpec(score, *sizes, loops, not layer.concat, layer.negative_slope, rate, 0.0, True)
     attend = (

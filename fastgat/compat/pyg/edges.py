@@ -11,7 +11,7 @@ from torch_geometric.utils import scatter
 from fastgat._torch import is_traced, is_transformed, stored_coo
 from fastgat.compat.pyg.version import VERSION
 from fastgat.graph import Graph, as_graph, cache
-from fastgat.nn.submodules import is_untouched
+from fastgat.nn.submodules import is_untouched, member
 from fastgat.ops.edge_rows import check_edge_kind, check_edge_rows
 
 _SPARSE = (torch.sparse_coo, torch.sparse_csr)
@@ -116,7 +116,7 @@ def read_edges(
     if found is None:
         return None
     index, attr, num_dst = found
-    if attr is None or layer.lin_edge is None:
+    if attr is None or member(layer, "lin_edge") is None:
         return Edges(given, index, None, num_dst)
     if isinstance(attr, Tensor) and _is_for_stock(layer, attr, index, x_src):
         return None
@@ -133,11 +133,14 @@ def _is_for_stock(layer: Any, attr: Tensor, index: Tensor, x_src: Tensor) -> boo
     if attr.dim() > x_src.dim() or attr.layout != torch.strided:
         return True
     if not attr.is_floating_point():
-        return not is_untouched(layer.lin_edge, Linear)  # an embedding of edge types, for one
+        return not is_untouched(member(layer, "lin_edge"), Linear)  # an embedding of edge types, for one
     if index.dim() != 2:
         return False
     # Without an edge, `GATConv` does not read it, whatever its shape.
-    if index.shape[1] == 0 and attr.shape[-2:] != (0, getattr(layer.lin_edge, "in_channels", None)):
+    if index.shape[1] == 0 and attr.shape[-2:] != (
+        0,
+        getattr(member(layer, "lin_edge"), "in_channels", None),
+    ):
         return True
     # It broadcasts a single row.
     return not layer.add_self_loops and attr.dim() in (1, 2) and attr.shape[0] == 1 and index.shape[1] != 1

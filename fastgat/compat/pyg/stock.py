@@ -11,7 +11,7 @@ from torch_geometric.nn import MessagePassing
 from torch_geometric.nn.aggr import SumAggregation
 
 from fastgat.compat.drop_in import DropIn, are_numbers, is_exporting_onnx, runs_stock_code
-from fastgat.nn.submodules import is_untouched, keeps_method
+from fastgat.nn.submodules import is_untouched, keeps_method, member
 
 
 class MessagePassingDropIn(DropIn):
@@ -29,7 +29,7 @@ class MessagePassingDropIn(DropIn):
     flow: str
 
     def _unfused_option(self) -> str | None:
-        if type(self.aggr_module) is not self._aggregation:
+        if type(member(self, "aggr_module")) is not self._aggregation:
             return f"it aggregates with {type(self.aggr_module).__name__}"
         return None if self.flow == "source_to_target" else f"flow is {self.flow!r}"
 
@@ -102,7 +102,7 @@ def _generating_code(layer: Any) -> Iterator[None]:
 
 def needs_stock(layer: Any) -> bool:
     """Whether anything watches or changes the messages of `layer`, which the kernels never form."""
-    aggregation = layer.aggr_module
+    aggregation = member(layer, "aggr_module")
     return bool(
         layer._explain
         or layer._unfused_option()

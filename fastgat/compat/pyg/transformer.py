@@ -14,6 +14,7 @@ from fastgat.compat.pyg.edges import bare_edges, edge_count, listed
 from fastgat.compat.pyg.stock import MessagePassingDropIn, attention_dropout, needs_stock, sides
 from fastgat.compat.weights import with_undropped_weights
 from fastgat.nn.projection import projected, projection, weight_alone
+from fastgat.nn.submodules import member
 from fastgat.ops.layer import layer
 from fastgat.ops.layer_steps import EdgeTerms
 
@@ -32,7 +33,7 @@ class TransformerConv(MessagePassingDropIn, pyg.TransformerConv):
     ) -> Any:
         (x_src, x_dst), lin_edge, wants_weights = (
             sides(x),
-            self.lin_edge,
+            member(self, "lin_edge"),
             isinstance(return_attention_weights, bool),
         )
         is_fusable = not needs_stock(self) and are_matrices(x_src, x_dst)
@@ -41,17 +42,21 @@ class TransformerConv(MessagePassingDropIn, pyg.TransformerConv):
         if edges is None or not (edge_attr is None if lin_edge is None else _has_rows(edge_attr, edges[0])):
             return super().forward(x, listed(edge_index), edge_attr, return_attention_weights)
 
-        query = projection(self.lin_query, pyg.Linear, x_dst)
+        query = projection(member(self, "lin_query"), pyg.Linear, x_dst)
         key, value = (
-            projection(self.lin_key, pyg.Linear, x_src),
-            projection(self.lin_value, pyg.Linear, x_src),
+            projection(member(self, "lin_key"), pyg.Linear, x_src),
+            projection(member(self, "lin_value"), pyg.Linear, x_src),
         )
         matrix = terms = gate = None
         if lin_edge is not None and (matrix := weight_alone(lin_edge, pyg.Linear)) is None:
             terms, edge_attr = EdgeTerms(rows=lin_edge(edge_attr).flatten(1)), None
-        lin_beta = self.lin_beta if self.root_weight else None
+        lin_beta = member(self, "lin_beta") if self.root_weight else None
         calls_gate = lin_beta is not None and (gate := weight_alone(lin_beta, pyg.Linear)) is None
-        skip = projection(self.lin_skip, pyg.Linear, x_dst) if self.root_weight and not calls_gate else ABSENT
+        skip = (
+            projection(member(self, "lin_skip"), pyg.Linear, x_dst)
+            if self.root_weight and not calls_gate
+            else ABSENT
+        )
         inputs = LayerInputs(
             *(x_src, None if x_dst is x_src else x_dst, *value, *key, *query, *skip),
             *(None, None, None, edge_attr, matrix, gate),
@@ -64,7 +69,7 @@ class TransformerConv(MessagePassingDropIn, pyg.TransformerConv):
         result = layer(inputs, edges[0], spec, terms=terms, attend=attend, name="edge_index")
         out = result[0] if wants_weights else result
         if calls_gate:
-            root = projected(self.lin_skip, pyg.Linear, x_dst)
+            root = projected(member(self, "lin_skip"), pyg.Linear, x_dst)
             share = self.lin_beta(torch.cat([out, root, out - root], -1)).sigmoid()
             out = share * root + (1 - share) * out
         return (out, (listed(edge_index), result[1])) if wants_weights else out

@@ -12,7 +12,7 @@ namespace {
 template <class T, class Score, bool kTerm, bool kTargets, bool kSums>
 struct ChannelOperation : Operation<kSums, !kSums> {
   using S = Sum<T>;
-  static constexpr bool kReadsOwn = true, kIsRare = kTerm;
+  static constexpr bool kReadsOwn = true, kIsRare = kTerm && !std::is_same_v<T, float>;
   struct Edges {
     Wide<S> weight;
     int64_t terms[kPackEdges];  // where each edge's lie in scratch

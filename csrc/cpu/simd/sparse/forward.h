@@ -88,7 +88,7 @@ struct Attend : Operation<true, false>, TargetScores<S> {
     const V weight = exp(pack.get(swept) - row.shift);
     pack.advance(row.sum, row.sum + weight);
     const V scaled = heads.scaled(weight, pack);
-    if (scales) pack.set(swept, scaled);
+    if (seldom(scales)) pack.set(swept, scaled);
     return {scaled};
   }
   FASTGAT_INLINE N end(const Row& row, int64_t r) const {

@@ -71,7 +71,7 @@ class Heads {
   }
   FASTGAT_INLINE N get(Column column, int64_t row) const {
     const S* at = column.data + row * column.stride;
-    if (kPitch == 1 || column.is_shared) return splat<N>(*at);
+    if (kPitch == 1 || seldom(column.is_shared)) return splat<N>(*at);
     return kPitch == kLanes<N> && count == kPitch ? load<N>(at) : load_first<N>(at, count);
   }
   FASTGAT_INLINE void set(Column column, int64_t row, N v) const {
@@ -99,7 +99,7 @@ class Heads {
 
   // Where the tile's edge e, in its row r, is found in per-edge tensors and in dropout's hash.
   FASTGAT_INLINE int64_t edge_id(int64_t r, int64_t e) const {
-    if (!row_step_) return uint32_t(tile.edge[e]);
+    if (!seldom(row_step_)) return uint32_t(tile.edge[e]);
     return (tile.first_row + r) * row_step_ + tile.neighbor[e] * neighbor_step_;
   }
 
@@ -118,7 +118,7 @@ class Heads {
   template <class P, class Dst, class Src>
   FASTGAT_INLINE Score score(P pack, const N* swept, Dst dst, Src src) const {
     Score score = has_channels ? Score{pack.get(swept), splat<V>(1)} : scalar_score(dst(), src(), pack);
-    if (bias_) score.value += get_edges(bias_, pack);
+    if (seldom(bias_)) score.value += get_edges(bias_, pack);
     return score;
   }
 
@@ -130,7 +130,7 @@ class Heads {
   // x times dropout's factor, x times edge_weight, and both.
   template <class P>
   FASTGAT_INLINE V dropped(V x, P pack) const {
-    if (!has_dropout) return x;
+    if (!seldom(has_dropout)) return x;
     const auto word = [&](int64_t e) FASTGAT_LAMBDA {
       return splat<Vec<uint32_t, kPitch>>(dropout_word(edge_id(pack.r, e)));
     };
@@ -138,7 +138,7 @@ class Heads {
   }
   template <class P>
   FASTGAT_INLINE V weighted(V x, P pack) const {
-    return weight_ ? x * get_edges(weight_, pack) : x;
+    return seldom(weight_) ? x * get_edges(weight_, pack) : x;
   }
   template <class P>
   FASTGAT_INLINE V scaled(V x, P pack) const {

@@ -8,7 +8,8 @@ namespace fastgat::cpu::FASTGAT_ISA {
 // A vector's place among the features.
 struct Place {
   int64_t head, column;
-  int64_t index;  // counts the vectors
+  int64_t index;   // counts the vectors
+  int64_t offset;  // the column, less a multiple of a cache line. It is a constant wherever that is known
 };
 
 // Where each vector of features belongs to one head.
@@ -65,7 +66,8 @@ struct FixedShape : WholeHeads<V> {
   template <class F>
   static FASTGAT_INLINE void for_vectors(int64_t head, F f) {
     unroll<kPerHead>([&](auto v) FASTGAT_LAMBDA {
-      f(Place{head, head * kWidth + v * kLanes<V>, head * kPerHead + v}, std::false_type{});
+      const int64_t column = head * kWidth + v * kLanes<V>;
+      f(Place{head, column, head * kPerHead + v, kWidth % 32 ? column : v * kLanes<V>}, std::false_type{});
     });
   }
   static FASTGAT_INLINE V fresh_lanes(V, V all) { return all; }
@@ -142,8 +144,8 @@ struct AnyShape : WholeHeads<V> {
       const int64_t column = head * width, index = head * (whole + has_tail);
 #pragma GCC unroll 1
       for (int64_t v = 0; v < whole; ++v)
-        f(Place{head, column + v * kLanes<V>, index + v}, std::false_type{});
-      if (has_tail) f(Place{head, column + width - kLanes<V>, index + whole}, std::true_type{});
+        f(Place{head, column + v * kLanes<V>, index + v, 0}, std::false_type{});
+      if (has_tail) f(Place{head, column + width - kLanes<V>, index + whole, 0}, std::true_type{});
     }
   }
   // `all` in the lanes that only the last vector covers, and `old` in the overlap.
@@ -165,6 +167,9 @@ FASTGAT_INLINE void with_shape(int64_t heads, int64_t width, F f) {
     constexpr bool kHasWide = sizeof(Wide<S>) > kNarrowBytes;
     if constexpr (kTuning == Tuning::kFixed) {
       if (heads == kBlock && width == 8) return f(Eights<S>{});
+      if constexpr (kBlock == 8) {
+        if (heads == 4 && width == 16) return f(FixedShape<Wide<S>, 4, 16>{});
+      }
       if constexpr (kHasWide) {
         if (heads == kBlock && width == 32) return f(WideHeads<Wide<S>>{});
       } else if constexpr (kBlock == 8) {

@@ -61,8 +61,8 @@ struct PassBack : Operation<true, true> {
   }
   template <class P>
   FASTGAT_INLINE void take(Row& row, const Edges& edges, P pack, V dot) const {
-    if (attr_dots) dot += pack.get(attr_dots);
-    if (d_attention) dot += heads.get_edges(d_attention, pack);
+    if (seldom(attr_dots)) dot += pack.get(attr_dots);
+    if (seldom(d_attention)) dot += heads.get_edges(d_attention, pack);
     const V d_score =
         edges.softmax * (dot * edges.factor - target(&Record::delta, pack) - target(&Record::rest, pack));
     pack.advance(row.d_own, fma(d_score, edges.slope, row.d_own));

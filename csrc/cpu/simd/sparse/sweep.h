@@ -121,7 +121,7 @@ __attribute__((noinline)) void sweep_shape(const Op& shared_op, const Operands& 
           V sum = Op::kSums ? sums[at.index] : V{}, total = Op::kTotals ? totals[at.index] : V{};
           unroll<kCount>([&](auto u) FASTGAT_LAMBDA {
             // Where the place is a constant, only the first vector of a cache line asks for it.
-            const int64_t in_line = at.column * sizeof(T) % 64;
+            const int64_t in_line = at.offset * sizeof(T) % 64;
             if (!__builtin_constant_p(in_line) || in_line == 0) __builtin_prefetch(ahead[u] + at.column);
             const V before = dot[u];
             op.step(edges[u / kInPack], u % kInPack, at, mine, load<V>(other[u] + at.column), weight[u], sum,

@@ -63,9 +63,9 @@ struct FindDeltas : Operation<false, true>, TargetScores<S> {
   FASTGAT_INLINE void take(Row& row, Edges, P pack, V dot) const {
     const auto [value, slope] = this->score(row.own, pack);
     const V softmax = exp(value - row.shift) * row.inverse_sum, kept = heads.dropped(splat<V>(1), pack);
-    if (has_attr) dot += pack.get(g);
-    if (d_attention) dot += heads.get_edges(d_attention, pack);
-    if (d_weight) heads.set_edges(d_weight, pack, softmax * (dot * kept));
+    if (seldom(has_attr)) dot += pack.get(g);
+    if (seldom(d_attention)) dot += heads.get_edges(d_attention, pack);
+    if (seldom(d_weight)) heads.set_edges(d_weight, pack, softmax * (dot * kept));
     dot *= heads.weighted(kept, pack);  // to the same bits as in `PassBack`
     pack.set(this->swept, softmax), pack.set(g, dot), pack.set(slopes, slope);
     pack.advance(row.mass, row.mass + softmax);
@@ -136,8 +136,8 @@ void edges_tile(const Job& job, const Tile& tile, const Scratch& scratch) {
           pack.set(weights, weight);
           if (kept.weights) kept.keep(heads, pack, weight, d_score);
         }
-        if (d_bias) heads.set_edges(d_bias, pack, d_score);
-        if (d_term) heads.set_edges(d_term, pack, d_score * pack.get(op.slopes));
+        if (seldom(d_bias)) heads.set_edges(d_bias, pack, d_score);
+        if (seldom(d_term)) heads.set_edges(d_term, pack, d_score * pack.get(op.slopes));
       });
     }
     find_channel_gradients(job, heads, scratch, false);

@@ -43,6 +43,12 @@ using Narrow = Vec<S, kNarrowBytes / sizeof(S)>;
 template <class S>
 using Wide = Vec<S, FASTGAT_VECTOR_BYTES / sizeof(S)>;
 
+// For an option that most calls lack. A loop over edges then runs through without a jump.
+template <class T>
+FASTGAT_INLINE bool seldom(const T& condition) {
+  return __builtin_expect(bool(condition), false);
+}
+
 template <class To, class From>
 FASTGAT_INLINE To bit_cast(From from) {
   static_assert(sizeof(To) == sizeof(From));
