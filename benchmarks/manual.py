@@ -16,7 +16,7 @@ import time
 from pathlib import Path
 
 _SCALING = " ".join(f"synthetic-{500 * 4**step}x10" for step in range(5))
-# A script of this folder with its arguments, for each part.
+# A script of this folder, or a module after -m, with its arguments, for each part.
 PARTS = {
     "steps": "suite.py citations-step deep-step molecules-step --budget 4",
     "gat": "suite.py --workloads operator --peers pyg dgl",
@@ -29,6 +29,7 @@ PARTS = {
     "scaling": f"suite.py scaling --graphs {_SCALING} --peers pyg dgl dense --memory",
 }
 ON_REAL_GRAPHS = {
+    "small": "-m fastgat bench {data}/cora.npz --workload small --molecules {data}/molbace.npz",
     "drop-ins": "drop_ins.py --dims 8 --budget 0.6",
     "aggregate": "aggregate.py --graphs blogcatalog --budget 1",
     "sampling": "sampling.py --graphs blogcatalog --walks 5000 --budget 1",
@@ -37,11 +38,16 @@ ON_REAL_GRAPHS = {
 
 
 def run(part: str, results: Path) -> bool:
-    script, *arguments = (PARTS | ON_REAL_GRAPHS)[part].split()
+    words = (PARTS | ON_REAL_GRAPHS)[part].split()
+    script, *arguments = (word.format(data=os.environ.get("FASTGAT_DATA")) for word in words)
     if script == "suite.py":
         arguments += ["--output", str(results / f"{part}.json")]
     start = time.perf_counter()
-    command = [sys.executable, str(Path(__file__).with_name(script)), *arguments]
+    command = [
+        sys.executable,
+        script if script == "-m" else str(Path(__file__).with_name(script)),
+        *arguments,
+    ]
     done = subprocess.run(
         command, stdout=subprocess.PIPE, encoding="utf-8", env=os.environ | {"PYTHONUTF8": "1"}
     )

@@ -80,22 +80,15 @@ class LayerPlan(NamedTuple):
 
 _ORDINARY = (Tensor, torch.nn.Parameter)
 # For each input, the count that its first axis has: 1 for sources, 2 for targets, 3 for edges, or 0.
-_ROWS = {
-    "x_src": 1,
-    "value_rows": 1,
-    "key_rows": 1,
-    "x_dst": 2,
-    "query_rows": 2,
-    "skip_rows": 2,
-    "edge_attr": 3,
-}
+_ROWS = dict.fromkeys(("x_src", "value_rows", "key_rows"), 1) | {"edge_attr": 3}
+_ROWS |= dict.fromkeys(("x_dst", "query_rows", "skip_rows"), 2)
 _COUNTED = tuple(_ROWS.get(name, 0) for name in LayerInputs._fields)
 
 
 def plan_layer(inputs: LayerInputs, spec: LayerSpec, counts: tuple[int, int, int]) -> LayerPlan | None:
     """None unless the CPU's native layer takes the call. `counts` are of sources, targets and given edges."""
     num_src, num_dst, num_edges = counts
-    if num_dst == 0 or (kinds := _kinds(inputs, counts)) is None:
+    if num_dst < 1 or (kinds := _kinds(inputs, counts)) is None:
         return None
     attr = inputs.edge_attr
     if attr is not None and projects_on_edges(spec, attr.shape[1], num_dst, num_edges):
@@ -126,7 +119,8 @@ def _kinds(inputs: LayerInputs, counts: tuple[int, int, int]) -> Any:
 def _decide(
     spec: LayerSpec, kinds: Any, cast: torch.dtype | None, has_more_targets: bool
 ) -> LayerPlan | None:
-    shapes: Any = LayerInputs(*[kind and tuple(kind[0]) for kind in kinds])
+    sizes: Any = [kind and tuple(kind[0]) for kind in kinds]
+    shapes: Any = LayerInputs(*sizes)
     dtypes: Any = LayerInputs(*[kind and kind[1] for kind in kinds])
     present = [kind[1] for kind in kinds if kind]
     if not all(dtype in DTYPES for dtype in present) or not _are_constants_valid(spec):
@@ -150,7 +144,9 @@ def _decide(
     if has_more_targets and reads_x_dst:
         return None
 
-    dtype = cast if is_cast and shapes.value_weight is not None else dtypes.value_weight or dtypes.value_rows
+    dtype: Any = (
+        dtypes.value_rows if shapes.value_weight is None else cast if is_cast else dtypes.value_weight
+    )
     # Dropout numbers the values without the padding.
     is_padded = spec.width < MIN_WIDTH and (spec.score != ADDITIVE.name or dtype == torch.float64)
     if is_padded and spec.value_dropout:

@@ -106,13 +106,14 @@ def measure(
     layer: str,
     shape: tuple[int, int],
     modes: Sequence[str],
-    **options: Any,
+    budget: float,
+    own: bool,
 ) -> Iterator[SmallCell]:
-    """One cell for each mode. `options` are `budget`, in seconds for each cell, and `own`."""
+    """One cell for each mode, timed for `budget` seconds. With `own`, of a drop-in and our own layer."""
     try:
         with torch.random.fork_rng([]):
             torch.manual_seed(0)
-            models = (_own_models if options["own"] else _stock_models)(layer, *shape)
+            models = (_own_models if own else _stock_models)(layer, *shape)
     except Skipped as reason:
         yield from (SmallCell(size, layer, *shape, mode, note=f"skipped: {reason}") for mode in modes)
         return
@@ -132,7 +133,7 @@ def measure(
         for step in steps:
             step.once()
         timers = {str(i): functools.partial(time_once, step, "cpu") for i, step in enumerate(steps)}
-        baseline, ours = map(statistics.median, interleave(timers, options["budget"]).values())
+        baseline, ours = map(statistics.median, interleave(timers, budget).values())
         yield SmallCell(size, layer, *shape, mode, baseline, ours, note)
 
 

@@ -70,9 +70,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--budget",
         type=arguments.non_negative_float,
+        default=2.0,
         metavar="SECONDS",
-        help="time to share among the contenders, each of which runs at least three times "
-        f"(default: 2, or {bench_small.DEFAULT_BUDGET} for each cell of the small models)",
+        help="time to share among the contenders, each of which runs at least three times (default: 2)",
     )
     add("--no-memory", action="store_true", help="measure time only")
     add("--profile", action="store_true", help="also say where each contender's time on the host goes")
@@ -91,7 +91,6 @@ def run(args: argparse.Namespace) -> int:
 def _run(args: argparse.Namespace) -> None:
     is_small = args.workload == bench_small.WORKLOAD
     _refuse_foreign_options(args, is_small)
-    budget = (bench_small.DEFAULT_BUDGET if is_small else 2.0) if args.budget is None else args.budget
     sizes = {name: getattr(args, name) for name in ("batch", "nodes", "density") if name in args}
     reading = inputs.given_options(args, inputs.GRAPH_OPTIONS).items()
     heads, dim, dropout = STEPS.get(args.workload, (1, 8, 0.0))
@@ -109,7 +108,7 @@ def _run(args: argparse.Namespace) -> None:
         device=str(args.device),
     )
     if is_small:
-        return bench_small.run(args, case, budget)
+        return bench_small.run(args, case)
     others = select(args.peers or _DEFAULT_PEERS, case.workload)
     # One that was asked for by name is listed even without this workload, and its entry says so.
     others += [name for name in args.peers or () if name not in (*others, "all", "none")]
@@ -118,7 +117,7 @@ def _run(args: argparse.Namespace) -> None:
         cell = measure(
             case,
             others,
-            budget=budget,
+            budget=args.budget,
             memory=not args.no_memory,
             profile=args.profile,
             progress=progress,

@@ -11,7 +11,6 @@ from fastgat.cli.output import print_json, print_table, progress
 
 WORKLOAD = "small"
 TITLE = "two layers with a ReLU, stock against accelerated, on a molecule, a protein, a batch and the graph"
-DEFAULT_BUDGET = 0.3
 OPTIONS = ("molecules", "sizes", "layers", "modes", "own_layers")
 
 
@@ -29,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--own-layers", action="store_true", help="time PyG's drop-ins against the layers of fastgat.nn")
 
 
-def run(args: argparse.Namespace, case: Case, budget: float) -> None:
+def run(args: argparse.Namespace, case: Case) -> None:
     """`case` names the graph. Without --heads or --dim, both of the usual shapes are timed."""
     shapes = [(args.heads or 4, args.dim or 16)] if args.heads or args.dim else small.SHAPES
     own, graph = "own_layers" in args, case.data
@@ -40,7 +39,7 @@ def run(args: argparse.Namespace, case: Case, budget: float) -> None:
     cells = [
         cell
         for size, layer, shape in progress(models, "models")
-        for cell in small.measure(size, pools[size], layer, shape, modes, budget=budget, own=own)
+        for cell in small.measure(size, pools[size], layer, shape, modes, args.budget / len(small.MODES), own)
     ]
     machine = describe("cpu")
     if args.json:

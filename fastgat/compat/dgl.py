@@ -238,7 +238,7 @@ def _run(
     nodes: Any = h_src, h_dst if is_pair else None, *value, *ABSENT, *query, *skip
     if h_src.dim() > 2:  # [N, *, F] becomes [*, N, F]. Weights have two axes and biases one.
         nodes = [t.movedim(0, -2) if t is not None and t.dim() > 2 else t for t in nodes]
-    inputs = LayerInputs(*nodes, att, att_dst, bias=bias)
+    inputs = LayerInputs(*(*nodes, att, att_dst, None, None, None, None, bias))
     drop, promotes = (
         member(layer, "attn_drop"),
         bias is not None or (skip[2] is not None and skip[2].dtype == att.dtype),

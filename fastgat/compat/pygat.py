@@ -174,7 +174,11 @@ class GraphAttentionLayer(_Head):
 
     def _sum(self, inputs: LayerInputs, graph: Any, spec: LayerSpec, wants_attention: bool) -> _Result:
         if wants_attention or (graph is not None and graph.has_empty_rows):
-            return layer(inputs, graph, spec, attend=partial(_filling_empty_rows, wants_attention))
+            attend, fills = (
+                partial(_filling_empty_rows, wants_attention),
+                graph is not None and graph.has_empty_rows,
+            )
+            return layer(inputs, graph, spec, attend=attend, alters_sums=fills)
         out = layer(inputs, graph, spec)
         if spec.dropout and graph is not None:
             draw_seed(out.device)  # as `attend_to_all` does, where it is not known that no row is empty

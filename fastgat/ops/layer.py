@@ -30,6 +30,7 @@ def layer(
     *,
     terms: EdgeTerms | None = None,
     attend: Attend | None = None,
+    alters_sums: bool = False,
     name: str = "graph",
 ) -> Any:
     """The output [..., N_dst, H * D], or [..., N_dst, D] if the heads are averaged.
@@ -42,6 +43,7 @@ def layer(
         num_dst: the number of targets, if `inputs.x_dst` is None and they are not as many as the sources.
         terms: further inputs with a row for each edge.
         attend: runs attention in the layer's place. The result is then (output, what else it returned).
+        alters_sums: whether the sums that `attend` gives are other than attention's.
     """
     num_src = (inputs.value_rows if inputs.x_src is None else inputs.x_src).shape[-2]  # type: ignore[union-attr]
     if num_dst is None:
@@ -49,33 +51,49 @@ def layer(
     is_compiled = torch.compiler.is_dynamo_compiling()
     # An exported program may move to any device, and the other tracers and transforms follow the steps.
     is_followed = is_exporting() if is_compiled else is_traced(*inputs)
-    may_be_native = terms is None and attend is None and not (is_followed or is_transformed())
-    if may_be_native and not is_compiled and _is_small_list(graph) and num_src <= MAX_COUNT >= num_dst:
-        counts = num_src, num_dst, graph.shape[1]
-        if found := _planned(inputs, spec, counts):
-            inputs, options = found
-            if not needs_gradients(inputs):
-                edges = UnsortedEdges(addressable(graph).contiguous(), num_src, num_dst)
-                return without_gradients(LAYER, LayerCall(inputs, edges, options, _seed(options)))[0]
-            # Backward sorts the edges again, and the caller may have edited them by then.
-            edges = UnsortedEdges(
-                addressable(graph).clone(memory_format=torch.contiguous_format), num_src, num_dst
-            )
-            return LAYER.apply(LAYER, LayerCall(inputs, edges, options, _seed(options)), *inputs)[0]
+    may_be_native = terms is None and not (alters_sums or is_followed or is_transformed())
+    if may_be_native and attend is None and not is_compiled and _is_small_list(graph, num_src, num_dst):
+        if found := _planned(inputs, spec, (num_src, num_dst, graph.shape[1])):
+            return _on_unsorted_edges(*found, graph, num_src, num_dst)
         may_be_native = False
 
     given, graph = graph, as_graph(graph, num_src, num_dst, self_loops=spec.self_loops, name=name)
-    has_new_loops = spec.self_loops and graph is not None and graph is not given and not graph.is_dense
-    if spec.self_loops and not has_new_loops:
-        spec = _with_loops(spec, False)
-    if may_be_native and graph is not None and _is_for_native(graph, inputs, is_compiled):
-        rows = 0 if graph.is_dense else graph.num_given_edges if has_new_loops else graph.num_edges
-        if found := _planned(inputs, spec, (num_src, num_dst, rows)):
-            if inputs.edge_attr is not None:
-                check_edge_order(graph, inputs.edge_attr, "edge_attr", -2)
-            return bind(LAYER, LayerCall(found[0], graph._structure, found[1], _seed(found[1])))()[0]
+    if spec.self_loops and (graph is None or graph is given or graph.is_dense):
+        spec = _with_loops(spec, False)  # no edge input needs rows for them
+    if attend is None:
+        out = _on_graph(inputs, graph, spec, num_src, num_dst) if may_be_native else None
+        return by_steps(inputs, graph, spec, num_dst, terms)[0] if out is None else out
     out, rest = by_steps(inputs, graph, spec, num_dst, terms, attend)
-    return out if attend is None else (out, rest)
+    if may_be_native and not (is_compiled or spec.dropout or spec.value_dropout):
+        # The two ways round differently, and asking for the weights should not change the output.
+        with torch.no_grad():
+            if (same := _on_graph(inputs, graph, spec, num_src, num_dst)) is not None:
+                out.detach().copy_(same)
+    return out, rest
+
+
+def _on_unsorted_edges(
+    inputs: LayerInputs, options: LayerOptions, edge_index: Tensor, num_src: int, num_dst: int
+) -> Any:
+    ids = addressable(edge_index).contiguous()
+    if not needs_gradients(inputs):
+        call = LayerCall(inputs, UnsortedEdges(ids, num_src, num_dst), options, _seed(options))
+        return without_gradients(LAYER, call)[0]
+    # Backward sorts the edges again, and the caller may have edited them by then.
+    call = LayerCall(inputs, UnsortedEdges(ids.clone(), num_src, num_dst), options, _seed(options))
+    return LAYER.apply(LAYER, call, *inputs)[0]
+
+
+def _on_graph(inputs: LayerInputs, graph: Any, spec: LayerSpec, num_src: int, num_dst: int) -> Tensor | None:
+    """The native call's output, or None if it does not take this one."""
+    if not _is_for_native(graph, inputs):
+        return None
+    rows = 0 if graph.is_dense else graph.num_given_edges if spec.self_loops else graph.num_edges
+    if not (found := _planned(inputs, spec, (num_src, num_dst, rows))):
+        return None
+    if inputs.edge_attr is not None:
+        check_edge_order(graph, inputs.edge_attr, "edge_attr", -2)
+    return bind(LAYER, LayerCall(found[0], graph._structure, found[1], _seed(found[1])))()[0]
 
 
 def _with_loops(spec: LayerSpec, self_loops: bool) -> LayerSpec:
@@ -83,17 +101,19 @@ def _with_loops(spec: LayerSpec, self_loops: bool) -> LayerSpec:
     return LayerSpec(score, heads, width, self_loops, *rest)  # type: ignore[arg-type]
 
 
-def _is_small_list(graph: Any) -> bool:
+def _is_small_list(graph: Any, num_src: int, num_dst: int) -> bool:
     if type(graph) is not Tensor or graph.dtype not in (torch.int64, torch.int32) or is_traced(graph):
         return False
     if not graph.is_cpu or graph.layout is not torch.strided or graph.is_nested:
         return False
     shape = graph.shape
-    return len(shape) == 2 and shape[0] == 2 and 0 < shape[1] <= plan.MAX_UNSORTED_EDGES
+    is_small = len(shape) == 2 and shape[0] == 2 and 0 < shape[1] <= plan.MAX_UNSORTED_EDGES
+    return is_small and num_dst > 0 and max(num_src, num_dst) + shape[1] <= MAX_COUNT
 
 
-def _is_for_native(graph: Graph, inputs: LayerInputs, is_compiled: bool) -> bool:
+def _is_for_native(graph: Any, inputs: LayerInputs) -> bool:
     """Shards exchange rows between the steps, and most masks are for the tiles."""
+    is_compiled = torch.compiler.is_compiling()
     if type(graph) is not Graph or not graph._given.is_cpu or (not is_compiled and is_traced(graph._given)):
         return False
     if not graph.is_dense:
@@ -112,7 +132,7 @@ def _planned(
     is_sparse = found is None and x_src is not None and x_src.layout != torch.strided and x_src.is_cpu
     if not (found or is_sparse) or selection.select("cpu") != "cpu":
         return None
-    if found and not torch.compiler.is_compiling() and counts[0] < found.many_rows > counts[1]:
+    if found and not torch.compiler.is_compiling() and max(counts[0], counts[1]) < found.many_rows:
         return _without_unread(inputs) if found.is_x_unread else inputs, found.options
     inputs = _without_unread(project_large(inputs, spec, counts[1]))
     again = plan.plan_layer(inputs, spec, counts)

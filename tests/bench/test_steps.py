@@ -58,9 +58,12 @@ def test_the_command_uses_a_steps_own_recipe_and_profiles_it(files, capsys):
     record = json.loads(capsys.readouterr().out)
     assert [record["case"][name] for name in ("heads", "dim", "dropout")] == [4, 48, 0.3]
     ours, stock = (record["entries"][name]["profile"] for name in ("fastgat", "pyg"))
-    shared = {"dropout", "ELU", "matrix products", "optimizer", profile.REST}
-    assert ours.keys() >= shared | {"attention, fused"} and stock.keys() >= shared | {"gathers and scatters"}
-    assert "attention, fused" not in stock and min(*ours.values(), *stock.values()) > 0
+    shared = {"dropout", "ELU", "optimizer", profile.REST}
+    assert ours.keys() >= shared | {"layers, fused"} and stock.keys() >= shared | {
+        "gathers and scatters",
+        "matrix products",
+    }
+    assert "layers, fused" not in stock and min(*ours.values(), *stock.values()) > 0
 
 
 def test_molecules_need_a_collection(files, capsys):

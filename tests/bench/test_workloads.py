@@ -73,7 +73,8 @@ def test_the_transformer_layers_agree_on_batches(collection_file):
     assert enter("pyg", path=collection_file, **parameters)[1] < 1e-12
 
 
-def test_each_batch_is_new_and_has_32_graphs(collection_file):
+def test_each_batch_is_new_and_has_32_graphs(collection_file, monkeypatch):
+    monkeypatch.setattr("fastgat.backends.plan.MAX_UNSORTED_EDGES", 0)  # so that the cache sees each
     step, _ = enter("fastgat", path=collection_file, workload="batches")
     cache.clear()
     for _ in range(10):
@@ -160,6 +161,7 @@ def test_only_the_cold_layer_misses_the_graph_cache(tmp_path, monkeypatch, workl
     # Fewer nodes than the cache has entries, so renumbering alone would come round to a cached graph.
     np.savez(tmp_path / "path.npz", edge_index=np.array([[0, 1, 2], [1, 2, 3]]), num_nodes=4)
     step, _ = enter("fastgat", path=str(tmp_path / "path.npz"), workload=workload)
+    monkeypatch.setattr("fastgat.backends.plan.MAX_UNSORTED_EDGES", 0)
     built, entry = [], cache._Entry
     monkeypatch.setattr(cache, "_Entry", lambda *fields: built.append(fields) or entry(*fields))
     for _ in range(100):

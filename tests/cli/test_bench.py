@@ -77,3 +77,27 @@ def test_an_edge_lists_columns_can_be_named(tmp_path, capsys):
     assert bench(*words) == 2 and "--columns" in capsys.readouterr().err
     assert bench(*words, "--columns", "src,dst") == 0
     assert json.loads(capsys.readouterr().out)["nodes"] == 3
+
+
+@pytest.mark.parametrize("own", [[], ["--own-layers"]])
+def test_the_small_models_have_a_cell_for_each_choice(ring, capsys, dgl, own):
+    pytest.importorskip("torch_geometric")
+    words = "--workload", "small", "--heads", "2", "--dim", "4", "--sizes", "molecule", "graph", *own
+    assert bench(ring, *words, "--modes", "autocast", "--json") == 0
+    cells = json.loads(capsys.readouterr().out)["cells"]
+    assert len({(cell["size"], cell["layer"]) for cell in cells}) == len(cells) == 14
+    assert all(cell["ours"] or (own and cell["layer"] == "dgl.GATConv") for cell in cells)
+
+
+def test_the_small_models_are_compared_first_and_summed_up(capsys, monkeypatch):
+    pytest.importorskip("torch_geometric")
+    words = "--workload", "small", "--dim", "2", "--sizes", "protein", "batch", "--layers", "GATConv"
+    assert bench(*words) == 0
+    assert [line.split()[0] for line in capsys.readouterr().out.splitlines()[-2:]] == ["protein", "batch"]
+    monkeypatch.setattr("fastgat.compat.pyg.conv.attention_dropout", lambda layer: 0.5)
+    assert bench(*words) == 1 and "disagree" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("words", [["--own-layers"], ["--workload", "small", "--dtype", "float64"]])
+def test_an_option_of_another_workload_is_refused(words, capsys):
+    assert bench(*words) == 2 and "is no option of the workload" in capsys.readouterr().err

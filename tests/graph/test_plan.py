@@ -79,7 +79,7 @@ def test_plans_are_made_and_dropped_as_a_graph_moves(monkeypatch):
 @pytest.mark.parametrize("prepared", [False, True])
 @pytest.mark.parametrize("self_loops", [False, True])
 def test_compiled_code_hands_the_plans_to_the_kernels(planning, monkeypatch, prepared, self_loops):
-    edges, x, seen = hub_graph([300], 50).edge_index, torch.randn(50, 4), []
+    edges, x, seen = hub_graph([300], 50).edge_index, torch.randn(1, 50, 4), []  # a batch takes a GPU's steps
     graph = Graph.from_edge_index(edges, 50, self_loops=self_loops)
     problem = native.problem
     monkeypatch.setattr(native, "problem", lambda call: seen.append(call) or problem(call))

@@ -132,7 +132,7 @@ def _run_fused(layer: Any, score: str, nodes: Any, vectors: Any, edges: Edges, a
             (graph, attr), loops = with_loops(edges, nodes[0].shape[-2], layer.fill_value), False
         if matrix is None:
             terms, attr = EdgeTerms(rows=layer.lin_edge(attr)), None
-    inputs = LayerInputs(*nodes, *vectors, attr, matrix, None, member(layer, "bias"))
+    inputs = LayerInputs(*(*nodes, *vectors, attr, matrix, None, member(layer, "bias")))
     sizes, rate = (layer.heads, layer.out_channels), attention_dropout(layer)
     spec = LayerSpec(score, *sizes, loops, not layer.concat, layer.negative_slope, rate, 0.0, True)
     attend = (

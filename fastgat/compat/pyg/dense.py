@@ -66,7 +66,7 @@ class DenseGATConv(DropIn, pyg.DenseGATConv):
         inputs = LayerInputs(x, None, *value, att=att, att_dst=att_dst, bias=self.bias)
         settings = not self.concat, self.negative_slope, self.dropout if self.training else 0.0
         out = layer(
-            inputs, graph, LayerSpec(ADDITIVE.name, *shape, False, *settings, promotes=self.bias is not None)
+            inputs, graph, LayerSpec(ADDITIVE.name, *shape, False, *settings, 0.0, self.bias is not None)
         )
         return out if mask is None else out * mask.reshape(-1, count, 1).to(out.dtype)
 

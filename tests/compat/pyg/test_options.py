@@ -201,10 +201,14 @@ def test_the_returned_attention_is_on_the_path_to_the_output(name, loops, sparse
     assert_close(found[1], found[0], **EXACT)
 
 
-@both_layers
-def test_asking_for_the_attention_leaves_the_output_as_it_is(name):
-    layer, x, index = getattr(ours, name)(8, 32, 2), torch.randn(9, 8), edges()
-    assert_close(layer(x, index, return_attention_weights=True)[0], layer(x, index), rtol=1e-5, atol=1e-8)
+@pytest.mark.parametrize("name", ["GATConv", "GATv2Conv", "TransformerConv"])
+@pytest.mark.parametrize("edge_dim", [None, 3])
+def test_asking_for_the_attention_leaves_the_output_as_it_is(name, edge_dim):
+    layer = getattr(ours, name)(
+        8, 32, 2, edge_dim=edge_dim, **{"beta": True} if "Trans" in name else RESIDUAL
+    )
+    inputs = torch.randn(9, 8), edges(), edge_dim and torch.randn(31, edge_dim)
+    assert torch.equal(layer(*inputs, return_attention_weights=True)[0], layer(*inputs))
 
 
 def test_the_returned_attention_is_the_dropped_one_that_the_output_used():
