@@ -11,7 +11,7 @@ from fastgat._torch import is_traced, is_transformed
 from fastgat.backends.plan import MIN_MESSAGE_ELEMENTS, MIN_POOLED_ELEMENTS
 from fastgat.compat.drop_in import DropIn, are_matrices, is_exporting_onnx, is_small, runs_stock_code
 from fastgat.compat.pyg.edges import bare_graph, edge_count, is_index, listed
-from fastgat.compat.pyg.stock import MessagePassingDropIn, needs_stock, sides
+from fastgat.compat.pyg.stock import MessagePassingDropIn, ScriptableDropIn, needs_stock, sides
 from fastgat.graph import Graph
 from fastgat.graph.joined import pooling
 from fastgat.ops import aggregate, gat_attention
@@ -86,7 +86,7 @@ class GENConv(MessagePassingDropIn, pyg.GENConv):
         return self.mlp(out)
 
 
-class AttentionalAggregation(DropIn, pyg.AttentionalAggregation):
+class AttentionalAggregation(ScriptableDropIn, pyg.AttentionalAggregation):
     """`torch_geometric.nn.AttentionalAggregation`: attention from each node to its graph."""
 
     _steps = ("reduce",)
@@ -104,7 +104,7 @@ class AttentionalAggregation(DropIn, pyg.AttentionalAggregation):
         return _pooled(self, x, index, ptr, dim_size, dim)
 
 
-class GlobalAttention(DropIn, pyg.GlobalAttention):
+class GlobalAttention(ScriptableDropIn, pyg.GlobalAttention):
     """`torch_geometric.nn.GlobalAttention`, the older name of `AttentionalAggregation`."""
 
     _steps, _functions = AttentionalAggregation._steps, AttentionalAggregation._functions

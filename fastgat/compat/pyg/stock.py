@@ -14,7 +14,32 @@ from fastgat.compat.drop_in import DropIn, are_numbers, is_exporting_onnx, runs_
 from fastgat.nn.submodules import is_untouched, keeps_method, member
 
 
-class MessagePassingDropIn(DropIn):
+class ScriptableDropIn(DropIn):
+    """The first base of a drop-in that TorchScript compiles as the stock layer."""
+
+    # Whether TorchScript takes the stock layer.
+    _scripts: ClassVar[bool] = True
+
+    def __prepare_scriptable__(self) -> Any:
+        """The stock layer on the same state. TorchScript finds its overloads through the exact class."""
+        name = self._stock.__name__
+        if not self._scripts or type(self) is not self._drop_in:
+            cause = "in a subclass" if self._scripts else "nor PyG's own"
+            raise RuntimeError(
+                f"torch.jit.script cannot compile fastgat's {name}, {cause}: "
+                "use torch.compile, torch.export or torch.jit.trace"
+            )
+        warnings.warn(
+            f"torch.jit.script compiles PyG's own {name}, and leaves it in the model that it was given: "
+            "call fastgat.accelerate to fuse that model again",
+            stacklevel=2,
+        )
+        twin = self._stock.__new__(self._stock)
+        twin.__dict__ = self.__dict__
+        return twin
+
+
+class MessagePassingDropIn(ScriptableDropIn):
     """The first base of a drop-in for a subclass of `MessagePassing`."""
 
     _steps: ClassVar[tuple[str, ...]] = (
@@ -23,8 +48,6 @@ class MessagePassingDropIn(DropIn):
     )
     # The one that the kernels stand in for.
     _aggregation: ClassVar[type] = SumAggregation
-    # Whether TorchScript takes the stock layer.
-    _scripts: ClassVar[bool] = True
     aggr_module: Any
     flow: str
 
@@ -62,24 +85,6 @@ class MessagePassingDropIn(DropIn):
             with contextlib.suppress(OSError):  # without source, PyG generates no code
                 inspector._source_dict[self._stock.__name__] = inspect.getsource(self._stock)
         self.__dict__["inspector"] = inspector
-
-    def __prepare_scriptable__(self) -> Any:
-        """The stock layer on the same state. TorchScript finds its overloads through the exact class."""
-        name = self._stock.__name__
-        if not self._scripts or type(self) is not self._drop_in:
-            cause = "in a subclass" if self._scripts else "nor PyG's own"
-            raise RuntimeError(
-                f"torch.jit.script cannot compile fastgat's {name}, {cause}: "
-                "use torch.compile, torch.export or torch.jit.trace"
-            )
-        warnings.warn(
-            f"torch.jit.script compiles PyG's own {name}, and leaves it in the model that it was given: "
-            "call fastgat.accelerate to fuse that model again",
-            stacklevel=2,
-        )
-        twin = self._stock.__new__(self._stock)
-        twin.__dict__ = self.__dict__
-        return twin
 
 
 @contextlib.contextmanager

@@ -143,6 +143,16 @@ def test_what_scripts_as_a_stock_layer_scripts_as_a_drop_in(name, arguments):
     assert_close(torch.jit.script(fast)(*inputs), plain(*inputs))
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:torch.jit.script compiles PyG's own")
+def test_attention_pooling_scripts():
+    (plain, fast), x, index = (
+        build("AttentionalAggregation"),
+        torch.randn(9, 5).double(),
+        torch.arange(9) // 4,
+    )
+    assert_close(torch.jit.script(fast)(x, index, dim_size=3), plain(x, index))
+
+
 def test_the_benchmark_compares_and_times_every_layer(dgl, capsys):
     main = runpy.run_path(str(Path(__file__).parents[3] / "benchmarks/drop_ins.py"))["main"]
     main.__globals__["SMALL"] = (40,)
