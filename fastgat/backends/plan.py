@@ -28,12 +28,13 @@ SPARSE_DENSITY = 0.15
 # A listed edge takes the memory of 200 pairs, so many edges are listed only at a far lower density.
 _MANY_EDGES, _LOW_DENSITY = 1 << 22, 0.01
 
-# Torch's matrix library is slow on AMD's processors. On others it is left the products of at least this many
-# multiplications, which hide its start and a step of autograd.
-OWNS_LARGE_PRODUCTS = cpu_module is not None and cpu_module.is_amd()
-_MIN_LIBRARY_PRODUCT = 1 << 24
-# A product on its own is worth our step of autograd from here on.
-MIN_LONE_PRODUCT = 1 << 21
+# Torch's matrix library is slow on AMD's processors, where our tiles win if they have AVX2. On others it is
+# left the products of at least this many multiplications, which hide its start and a step of autograd.
+OWNS_LARGE_PRODUCTS = bool(cpu_module and cpu_module.is_amd() and cpu_module.instruction_set() != "baseline")
+_MIN_LIBRARY_PRODUCT = 1 << 23
+# A product on its own repays our step of autograd from this many multiplications on, if our tiles run it. The
+# library gains only huge pages for its results, which must be this large to hold a whole one for certain.
+_MIN_LONE_PRODUCT, _MIN_PAGED_ELEMENTS = 1 << 22, 1 << 20
 
 # Listing the non-zeros of a dense matrix pays if it is this large and wide, and at most this share of it is
 # not zero. A dense product takes longer for each output, so the share grows with them, up to a limit.
@@ -188,6 +189,13 @@ def is_for_the_library(rows: int, weight: Tensor) -> bool:
     if OWNS_LARGE_PRODUCTS:
         return False
     return torch.compiler.is_compiling() or rows * weight.numel() >= _MIN_LIBRARY_PRODUCT
+
+
+def is_large_product(rows: int, weight: Tensor) -> bool:
+    """Whether `features.product` beats `F.linear` outside a native layer."""
+    if OWNS_LARGE_PRODUCTS:
+        return rows * weight.numel() >= _MIN_LONE_PRODUCT
+    return rows * max(weight.shape) >= _MIN_PAGED_ELEMENTS
 
 
 def _columns(shape: Any) -> int:

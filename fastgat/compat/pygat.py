@@ -26,6 +26,7 @@ from fastgat.compat.pygat_parts import attend_to_all
 from fastgat.graph import Graph, adjacency_graph
 from fastgat.graph.convert import empty_rows_graph
 from fastgat.nn.checks import check_input, check_size
+from fastgat.nn.projection import both_rows
 from fastgat.nn.submodules import is_untouched, keeps_method
 from fastgat.ops import feature_dropout, gat_attention
 from fastgat.ops.checks import check_number, check_rate
@@ -107,7 +108,7 @@ class _Head(nn.Module):
     ) -> _Result:
         """Run heads with this one's settings, given their `W` side by side and their `a` stacked."""
         (slope, rate, has_elu), width = self._settings(), self.W.shape[1]
-        att_dst, att = a.reshape(-1, 2, width).unbind(1)
+        att_dst, att = both_rows(a.reshape(-1, 2, width).transpose(0, 1))
         inputs = LayerInputs(x, None, weight.t(), att=att, att_dst=att_dst)
         below = self._sign * check_number(slope, "negative_slope")
         spec = LayerSpec(
@@ -194,14 +195,14 @@ class GraphAttentionLayer(_Head):
             scores = scores[..., dst, src]
         inputs = Inputs(value.unsqueeze(-2), None, None, None, None, scores.unsqueeze(-1), None)
         spec = LayerSpec(ADDITIVE.name, 1, value.shape[-1], slope_below=1.0, dropout=self._rate())
-        out, attention = _filling_empty_rows(wants_attention, Attention(inputs, graph, spec, None))
+        out, attention = _filling_empty_rows(wants_attention, Attention(inputs, graph, spec))
         return out.squeeze(-2), attention
 
 
 def _filling_empty_rows(wants_weights: bool, attention: Attention) -> _Result:
     """The heads' sums, in which a row without edges attends equally to all nodes."""
-    value, graph, rate = attention.value, attention.graph, attention.spec.dropout
-    result = attention.run(value, rate, wants_weights)
+    value, graph, rate = attention.inputs.value, attention.graph, attention.spec.dropout
+    result = attention.run(attention.inputs, rate, wants_weights)
     out, weights = result if wants_weights else (result, None)
     if graph is None:
         return out, weights

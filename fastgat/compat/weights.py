@@ -10,20 +10,25 @@ import torch
 from torch import Tensor
 
 from fastgat._torch import is_traced, is_transformed
+from fastgat.backends.interface import Inputs
 from fastgat.ops import aggregate, dot_attention, feature_dropout
 from fastgat.ops.layer_steps import Attention
 
 
 def output_and_weights(attention: Attention, dropout: float) -> tuple[Tensor, Tensor]:
     """The first step. The output has no gradient."""
-    out, weights = attention.run(attention.value.detach(), dropout, True)
+    value, *others, edge_value = attention.inputs
+    inputs: Any = (value.detach(), *others, edge_value)
+    if not attention.is_rounding_kept:  # nothing reads the output, so it needs no channels
+        inputs = (value.detach()[..., :0], *others, None)
+    out, weights = attention.run(Inputs(*inputs), dropout, True)
     return out.detach(), weights
 
 
 def weighted_sum(attention: Attention, weights: Tensor) -> Tensor:
     """The second step: `[..., N_dst, H, D]` from `weights [..., E, H]`."""
     graph: Any = attention.graph
-    value, attr, matrix = attention.value, attention.inputs.edge_attr, attention.inputs.edge_value
+    value, attr, matrix = attention.inputs.value, attention.inputs.edge_attr, attention.inputs.edge_value
     if matrix is None:
         return aggregate(value, graph, "sum", edge_weight=weights, heads=True)
     # Without channels all scores are equal, and `edge_weight` undoes their softmax.
@@ -37,7 +42,7 @@ def weighted_sum(attention: Attention, weights: Tensor) -> Tensor:
 def through_weights(attention: Attention, out: Tensor, weights: Tensor) -> Tensor:
     """`out` again, now from `weights`."""
     again = weighted_sum(attention, weights)
-    if not (is_traced(again, out) or is_transformed()):
+    if attention.is_rounding_kept and not (is_traced(again, out) or is_transformed()):
         # The two round differently, and asking for the weights should not change the output.
         again.detach().copy_(out)
     return again

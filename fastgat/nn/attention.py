@@ -8,6 +8,7 @@ from torch import nn
 from fastgat.backends.layer import ABSENT
 from fastgat.backends.scores import ADDITIVE, DOT, GATV2
 from fastgat.nn.base import AttentionLayer, glorot, new_parameter
+from fastgat.nn.projection import both_rows
 
 
 class GraphAttention(AttentionLayer):
@@ -49,7 +50,7 @@ class GraphAttention(AttentionLayer):
     def _score_parameters(self, is_pair: bool, has_edges: bool) -> tuple[Any, Any]:
         query = self.weight_dst
         query = self.weight if query is None and is_pair else query
-        return (*ABSENT, query, None, None), (*self.att.unbind(), self.att_edge if has_edges else None)
+        return (*ABSENT, query, None, None), (*both_rows(self.att), self.att_edge if has_edges else None)
 
 
 class GraphAttentionV2(AttentionLayer):

@@ -6,12 +6,13 @@ known to be one bare product, and it is called otherwise.
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from fastgat.nn.submodules import bare_weight, member
 from fastgat.ops.projection import project
 
-__all__ = ["project", "projected", "projection", "weight_alone"]
+__all__ = ["both_rows", "project", "projected", "projection", "weight_alone"]
 
 
 def projection(linear: Any, kind: type, x: Tensor) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
@@ -30,3 +31,8 @@ def weight_alone(linear: Any, kind: type) -> Tensor | None:
     """The matrix that `linear` multiplies by, if it does nothing else."""
     weight = bare_weight(linear, kind)
     return weight if weight is not None and member(linear, "bias") is None else None
+
+
+def both_rows(att: Tensor) -> tuple[Tensor, ...]:
+    """`att.unbind()`, which is one step of autograd. Torch 2.7's Inductor fails on its gradient."""
+    return (att[0], att[1]) if torch.compiler.is_compiling() else att.unbind()

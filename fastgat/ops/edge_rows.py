@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fastgat._torch import is_traced
 from fastgat.backends.reference import sum_by_target
 from fastgat.graph import Graph
 from fastgat.graph.edge_order import COUNT_HINT
@@ -39,9 +40,16 @@ def zeros_on_loops(term: Tensor, graph: Graph) -> Tensor:
 
 def means_on_loops(term: Tensor, graph: Graph) -> Tensor:
     """Like `zeros_on_loops`, but a loop gets the mean over its node's other incoming edges."""
-    rows = zeros_on_loops(term, graph)
-    dst = graph.edge_index[1].long()
-    wide = rows.to(torch.promote_types(rows.dtype, torch.float32))
-    total = sum_by_target(wide, dst, graph.num_dst)
-    mean = total / (graph.in_degree - 1).clamp(min=1).unsqueeze(-1)
-    return torch.where((graph.edge_ids < 0).unsqueeze(-1), mean.to(rows.dtype).index_select(-2, dst), rows)
+    if is_traced():  # the number of edges that were kept is then no size that a slice could take
+        rows, dst = zeros_on_loops(term, graph), graph.edge_index[1]
+        means = _means(rows, dst, graph).index_select(-2, dst)
+        return torch.where((graph.edge_ids < 0).unsqueeze(-1), means, rows)
+    loops = min(graph.num_src, graph.num_dst)
+    kept = graph.num_edges - loops
+    rows = term if kept == term.shape[-2] else term.index_select(-2, graph.edge_ids[:kept])
+    return torch.cat([rows, _means(rows, graph.edge_index[1, :kept], graph)[..., :loops, :]], -2)
+
+
+def _means(rows: Tensor, dst: Tensor, graph: Graph) -> Tensor:
+    total = sum_by_target(rows.to(torch.promote_types(rows.dtype, torch.float32)), dst, graph.num_dst)
+    return (total / (graph.in_degree - 1).clamp(min=1).unsqueeze(-1)).to(rows.dtype)

@@ -63,13 +63,12 @@ def layer(
     if attend is None:
         out = _on_graph(inputs, graph, spec, num_src, num_dst) if may_be_native else None
         return by_steps(inputs, graph, spec, num_dst, terms)[0] if out is None else out
-    out, rest = by_steps(inputs, graph, spec, num_dst, terms, attend)
+    # The two ways round differently, and asking for the weights should not change the output.
+    known = None
     if may_be_native and not (is_compiled or spec.dropout or spec.value_dropout):
-        # The two ways round differently, and asking for the weights should not change the output.
         with torch.no_grad():
-            if (same := _on_graph(inputs, graph, spec, num_src, num_dst)) is not None:
-                out.detach().copy_(same)
-    return out, rest
+            known = _on_graph(inputs, graph, spec, num_src, num_dst)
+    return by_steps(inputs, graph, spec, num_dst, terms, attend, known=known)
 
 
 def _on_unsorted_edges(

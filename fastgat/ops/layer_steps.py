@@ -5,6 +5,7 @@ there is no native layer.
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -36,18 +37,21 @@ class EdgeTerms(NamedTuple):
     rows: Tensor | None = None  # [..., E, H * D] for those edges, in place of edge_matrix @ edge_attr
 
 
+@dataclass
 class Attention:
     """A layer's attention with all its arguments, for a front end that has more to ask of it."""
 
-    def __init__(self, inputs: Inputs, graph: Graph | None, spec: LayerSpec, seed: Tensor | None) -> None:
-        self.inputs, self.graph, self.spec, self.seed = inputs, graph, spec, seed
-        self.value = inputs.value  # [..., sources of `graph`, H, D]
+    inputs: Inputs
+    graph: Graph | None
+    spec: LayerSpec
+    seed: Tensor | None = None
+    is_rounding_kept: bool = True  # if not, the layer's output gets its values from elsewhere
 
-    def run(self, value: Tensor, dropout: float, return_attention: bool = False) -> Any:
-        """As the public operators. `value` may be the layer's own, or a detached one."""
-        spec, (_, *others) = self.spec, self.inputs
+    def run(self, inputs: Inputs, dropout: float, return_attention: bool = False) -> Any:
+        """As the public operators, on the layer's `inputs` or a variant of them."""
+        spec = self.spec
         slopes = spec.slope_above, check_number(spec.slope_below, "negative_slope")
-        inputs, options = Inputs(value, *others), (dropout, return_attention, slopes, spec.scale, self.seed)
+        options = dropout, return_attention, slopes, spec.scale, self.seed
         run, call, batch = prepare(SCORES[spec.score], inputs, self.graph, *options)
         return shaped(run(), call, batch)
 
@@ -58,7 +62,7 @@ Attend = Callable[[Attention], tuple[Tensor, Any]]
 
 def with_weights(attention: Attention) -> tuple[Tensor, Tensor]:
     """An `Attend` that also gives the weights after dropout."""
-    return attention.run(attention.value, attention.spec.dropout, True)
+    return attention.run(attention.inputs, attention.spec.dropout, True)
 
 
 def by_steps(
@@ -69,8 +73,12 @@ def by_steps(
     terms: EdgeTerms | None = None,
     attend: Attend | None = None,
     seed: Tensor | None = None,
+    known: Tensor | None = None,
 ) -> tuple[Tensor, Any]:
-    """The output, and what else `attend` gave. `spec.self_loops` says that `graph` has just got its loops."""
+    """The output, and what else `attend` gave. `spec.self_loops` says that `graph` has just got its loops.
+
+    With `seed`, dropout draws the masks of a native call. The output takes the values of `known`, if given.
+    """
     terms = EdgeTerms() if terms is None else terms
     value = _projected(inputs.x_src, inputs.value_weight, inputs.value_bias, inputs.value_rows)
     _check_edge_inputs(inputs, terms, graph, spec, (num_dst, value.shape[-2]), value.device)
@@ -100,11 +108,14 @@ def by_steps(
         src, value, graph = _source_for_each_edge(src, value, term, graph)
         term = None
     attention = Attention(
-        Inputs(value, src, dst, att, term, bias, terms.weight, *per_edge), graph, spec, seed
+        Inputs(value, src, dst, att, term, bias, terms.weight, *per_edge), graph, spec, seed, known is None
     )
-    out, rest = (attention.run(value, spec.dropout), None) if attend is None else attend(attention)
+    out, rest = (attention.run(attention.inputs, spec.dropout), None) if attend is None else attend(attention)
     skip = _projected(x_dst, inputs.skip_weight, inputs.skip_bias, inputs.skip_rows)
-    return _output(out, skip, inputs, spec), rest
+    out = _output(out, skip, inputs, spec)
+    if known is not None:
+        out.detach().copy_(known)
+    return out, rest
 
 
 def _projected(x: Any, weight: Tensor | None, bias: Tensor | None, rows: Tensor | None) -> Any:
@@ -138,15 +149,15 @@ def _check_edge_inputs(
 
 
 def _scorer(att: Any, spec: LayerSpec) -> Tensor:
-    return score_matrix(att.reshape(-1, spec.heads, spec.width))
+    return score_matrix(att.reshape(spec.heads, spec.width))
 
 
 def _node_scores(inputs: LayerInputs, spec: LayerSpec, value: Tensor, x_dst: Any, num_dst: int) -> Any:
     """GAT's scores of the sources and the targets. a·(Wx) = (aW)·x, so the narrower of x and Wx is read."""
     x, weight, att_dst = inputs.x_src, inputs.value_weight, inputs.att_dst
     is_shared = att_dst is not None and inputs.query_weight is None and inputs.query_rows is None
-    both: Any = [inputs.att, att_dst]
-    matrix = _scorer(torch.stack([a.flatten() for a in both]) if is_shared else inputs.att, spec)
+    matrix = _scorer(inputs.att, spec)
+    matrix = torch.cat([matrix, _scorer(att_dst, spec)]) if is_shared else matrix
     is_bare = x is not None and weight is not None and inputs.value_bias is None and x.layout == torch.strided
     if is_bare and weight.shape[1] < weight.shape[0]:  # type: ignore[union-attr]
         scores = F.linear(x, matrix @ weight)  # type: ignore[arg-type,operator]

@@ -151,7 +151,7 @@ class _Inputs(NamedTuple):
 def _dense_product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if is_traced() or x.dim() < 2 or weight.dim() != 2 or x.shape[-1] != weight.shape[1]:
         return F.linear(x, weight, bias)
-    is_large = x.numel() * weight.shape[0] >= plan.MIN_LONE_PRODUCT
+    is_large = plan.is_large_product(x.shape[:-1].numel(), weight)
     if not (is_large and suits_cpu(x, weight, bias) and (bias is None or bias.shape == weight.shape[:1])):
         return F.linear(x, weight, bias)
     out = run(_LINEAR, EagerCall(_Inputs(x.flatten(0, -2), weight, bias)))

@@ -38,7 +38,7 @@ def test_elu_is_right_to_a_few_ulps_at_every_size(isa, alpha):
 
 
 def test_elu_and_linear_have_second_derivatives(monkeypatch):
-    monkeypatch.setattr(plan, "MIN_LONE_PRODUCT", 0)
+    monkeypatch.setattr(plan, "is_large_product", lambda *_: True)
     tensors, results = (torch.randn(9, 5), torch.randn(4, 5)), []
     for activate, multiply in ((elu, project), (F.elu, F.linear)):
         x, weight = (t.clone().requires_grad_() for t in tensors)

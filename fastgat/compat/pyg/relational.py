@@ -65,12 +65,12 @@ class RGATConv(MessagePassingDropIn, pyg.RGATConv):
         inputs = Inputs(value, score_src, score_dst if is_apart else None, None, edge_score, None, None)
         settings = False, False, self.negative_slope, attention_dropout(self)
         attention = Attention(
-            inputs, graph, LayerSpec(ADDITIVE.name, self.heads, self.out_channels, *settings), None
+            inputs, graph, LayerSpec(ADDITIVE.name, self.heads, self.out_channels, *settings)
         )
         if isinstance(return_attention_weights, bool):
             out, weights = with_undropped_weights(attention)
         else:
-            out, weights = attention.run(value, attention.spec.dropout), None
+            out, weights = attention.run(inputs, attention.spec.dropout), None
         out = self.update(torch.unflatten(out, 0, (self.num_relations, nodes)).sum(0) if is_apart else out)
         return out if weights is None else (out, (listed(edge_index), weights))
 
