@@ -68,13 +68,8 @@ def _untaken(g: Step, y: Step, x: Step) -> tuple[Step]:
     return (fold(take(g, lanes), 1, most, x.width),)
 
 
-def _transposed(matrix: Step, groups: int, rows: int, columns: int) -> Step:
-    lanes = [(k * rows + r) * columns + c for k in range(groups) for c in range(columns) for r in range(rows)]
-    return take(matrix, lanes)
-
-
 def _times_transposed(g: Step, matrix: Step, repeats: int, groups: int, depth: int, columns: int) -> Step:
-    return steps.product(g, _transposed(matrix, groups, depth, columns), repeats, groups, columns, depth)
+    return steps.product(g, steps.transposed(matrix, groups, depth, columns), repeats, groups, columns, depth)
 
 
 def _looked_up(g: Step, y: Step, ids: Step, table: Step) -> tuple[None, Step]:

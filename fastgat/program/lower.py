@@ -208,31 +208,30 @@ class Lowering:
         draw, order = self.draw(term)
         return Rows(steps.noise(draw, term.rate, self.width(order)), order)
 
-    def _exponentials(self, scores: Term, keep: Label, shifts: bool) -> tuple[Rows, Rows, Step | float]:
-        """exp(scores - shift), each node's sum of them, and the shift."""
-        (step, order), place = _at(self.value(scores), EDGE), self.places[keep]
-        shift: Step | float = formulas.stop(total("peak", step, place)) if shifts else 0
-        mass = exp(step - shift)
-        sums = total("sum", mass, place)
-        if shifts:  # a row of -inf gives zeros
-            return Rows(mass, order), Rows(where(formulas.equal(sums, 0), 1, sums), order), shift
-        self._doubts[1 - (sums > 1 / _SAFE_RANGE) * (sums < _SAFE_RANGE)] = None
-        return Rows(mass, order), Rows(sums, order), shift
+    def _exponentials(self, term: ir.Softmax) -> tuple[Rows, Rows]:
+        """Its numerators and denominators."""
+        (scores, order), place = _at(self.value(term.arg), EDGE), self.places[term.keep]
+        if self.shifts:
+            mass, sums, _ = steps.exponentials(scores, place)
+        else:
+            sums = total("sum", mass := exp(scores), place)
+            self._doubts[1 - (sums > 1 / _SAFE_RANGE) * (sums < _SAFE_RANGE)] = None
+        return Rows(mass, order), Rows(sums, order)
 
     def _softmax(self, term: ir.Softmax) -> Rows:
-        mass, sums, _ = self._exponentials(term.arg, term.keep, self.shifts)
+        mass, sums = self._exponentials(term)
         return Rows(mass.step * (1 / sums.step), mass.order)
 
     def _total(self, term: ir.Total) -> Rows:
         if term.keep is None:
             raise Unfusable("the engine has no maximum over all edges", term)
         place = self.places[term.keep]
-        if term.kind == "logsumexp":
-            mass, _, shift = self._exponentials(term.arg, term.keep, True)
-            return Rows(formulas.log(total("sum", mass.step, place)) + shift, mass.order)
         if term.kind == "sum" and ir.holds(term.arg, ir.Softmax, ir.Total):
             return self._normalised_sum(term, place)
         step, order = _at(self.value(term.arg), EDGE)
+        if term.kind == "logsumexp":
+            mass, _, shift = steps.exponentials(step, place)
+            return Rows(formulas.log(total("sum", mass, place)) + shift, order)
         return Rows(total(term.kind, step, place), order)
 
     def _normalised_sum(self, term: ir.Total, place: int) -> Rows:
@@ -241,7 +240,7 @@ class Lowering:
         above, below, may_overflow = list[Rows](), [self.value(part) for part in bottom], False
         for part in top:
             if isinstance(part, ir.Softmax) and part.keep is term.keep and self.leaf(part) is None:
-                mass, sums, _ = self._exponentials(part.arg, part.keep, self.shifts)
+                mass, sums = self._exponentials(part)
                 above, below, may_overflow = [*above, mass], [*below, sums], not self.shifts
             else:
                 above.append(self.value(part))

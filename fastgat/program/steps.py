@@ -153,6 +153,11 @@ def take(x: Step, lanes: Sequence[int]) -> Step:
     return x if list(lanes) == list(range(x.width)) else make("take", (x,), x.place, len(lanes), *lanes)
 
 
+def transposed(matrix: Step, groups: int, rows: int, columns: int) -> Step:
+    lanes = [(k * rows + r) * columns + c for k in range(groups) for c in range(columns) for r in range(rows)]
+    return take(matrix, lanes)
+
+
 def product(x: Step, matrix: Step, repeats: int, groups: int, depth: int, columns: int) -> Step:
     """[repeats, groups, depth] times the shared [groups, depth, columns], for each group."""
     return make("product", (x, matrix), x.place, repeats * groups * columns, repeats, groups, depth, columns)
@@ -167,6 +172,17 @@ def lookup(ids: Step, table: Step, rows: int) -> Step:
     """For each lane of `ids`, that row of the shared table."""
     columns = table.width // rows
     return make("lookup", (ids, table), ids.place, ids.width * columns, ids.width, rows, columns)
+
+
+def exponentials(scores: Step, place: int) -> tuple[Step, Step, Step]:
+    """A softmax over each node's edges: its numerators, its denominators, and the shift of its scores.
+
+    A row of -inf gives zeros over 1.
+    """
+    shift = pointwise("stop", total("peak", scores, place))
+    mass = pointwise("exp", scores - shift)
+    sums = total("sum", mass, place)
+    return mass, pointwise("where", pointwise("eq", sums, 0), 1, sums), shift
 
 
 def walk(roots: Iterable[Step], operands: Callable[[Step], Iterable[Step]] = lambda s: s.args) -> list[Step]:

@@ -40,9 +40,7 @@ def propagate(
     reduce: Any,
 ) -> Any:
     ends = {"i": dst, "j": src}
-    gathered = {
-        n: t.clone() if n.endswith("_ij") else t.index_select(0, ends[n[-1]]) for n, t in rows.items()
-    }
+    gathered = {n: t if n.endswith("_ij") else t.index_select(0, ends[n[-1]]) for n, t in rows.items()}
     before, running.targets = running.targets, (dst, count)
     try:
         out = message(**gathered, **shared)

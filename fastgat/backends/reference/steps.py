@@ -30,6 +30,11 @@ def ends_of(graph: Any) -> tuple[Tensor, Tensor]:
     return sources.repeat(graph.num_dst), targets[:, None].expand(-1, graph.num_src).flatten()
 
 
+def seed_for(seed: Tensor, sample: int) -> Tensor:
+    """The seed whose first sample is dropped as that sample of this one is."""
+    return (seed >> 32 << 32) + ((seed + sample) & 0xFFFFFFFF)
+
+
 def maxima(rows: Tensor, index: Tensor, count: int, start: float = -torch.inf) -> Tensor:
     """Of the rows of each index. Equal ones share the gradient."""
     spread = index.view(-1, *[1] * (rows.dim() - 1)).expand_as(rows)
@@ -58,8 +63,7 @@ def run(program: Program, inputs: Sequence[Tensor], graph: Any, seed: Tensor | N
         if op == "noise":
             assert seed is not None
             edges = torch.arange(count, device=like.device)
-            salted = (seed >> 32 << 32) + ((seed + params[0]) & 0xFFFFFFFF)
-            return keep_factors(salted, (), edges, step.width, params[1], program.dtype)
+            return keep_factors(seed_for(seed, params[0]), (), edges, step.width, params[1], program.dtype)
         if op == "gather":
             return (
                 args[0].expand(count, -1)
