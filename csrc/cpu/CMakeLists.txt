@@ -9,10 +9,11 @@ pybind11_add_module(_cpu NO_EXTRAS bindings.cpp aggregate.cpp attention.cpp dens
 target_sources(_cpu PRIVATE sampling/bindings.cpp sampling/neighbors.cpp sampling/node2vec.cpp sampling/reach.cpp
                             sampling/table.cpp sampling/walks.cpp)
 target_sources(_cpu PRIVATE team.cpp threads.cpp)
+target_sources(_cpu PRIVATE program/bindings.cpp program/sweep.cpp)
 
 # pybind11 takes longer to compile than the files that use it, so they are compiled as one.
 set_target_properties(_cpu PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
-set_source_files_properties(bindings.cpp interrupt.cpp layer/bindings.cpp sampling/bindings.cpp
+set_source_files_properties(bindings.cpp interrupt.cpp layer/bindings.cpp program/bindings.cpp sampling/bindings.cpp
                             PROPERTIES UNITY_GROUP python)
 
 find_package(Threads REQUIRED)
@@ -53,6 +54,7 @@ function(add_instruction_set name vector_bytes)
   set_property(SOURCE isa.cpp APPEND PROPERTY COMPILE_DEFINITIONS FASTGAT_HAS_${upper})
   add_library(${name} OBJECT simd/aggregate.cpp simd/kernels.cpp simd/products.cpp simd/additive/kernels.cpp
                              simd/dense/kernels.cpp simd/sparse/channels.cpp simd/sparse/kernels.cpp)
+  target_sources(${name} PRIVATE simd/program/interpreter.cpp)
   target_compile_definitions(${name} PRIVATE FASTGAT_ISA=${name} FASTGAT_VECTOR_BYTES=${vector_bytes})
   target_compile_options(${name} PRIVATE -ffp-contract=off -fno-strict-aliasing -ftree-vectorize ${ARGN})
   target_link_libraries(_cpu PRIVATE ${name})

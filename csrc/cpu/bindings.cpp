@@ -17,6 +17,7 @@
 #include "cpu/graph.h"
 #include "cpu/isa.h"
 #include "cpu/layer/bindings.h"
+#include "cpu/program/bindings.h"
 #include "cpu/sampling/bindings.h"
 #include "cpu/team.h"
 #include "cpu/threads.h"
@@ -270,5 +271,6 @@ PYBIND11_MODULE(_cpu, m) {
   bind_aggregate(m);
   bind_graphs(m);
   layer::bind(m);
+  program::bind(m);
   sampling::bind(m);
 }

@@ -180,9 +180,13 @@ struct NodeScores {
 };
 
 struct GatherKernels;
+namespace program {
+struct Interpreter;
+}
 
 struct Kernels {
   int vector_bytes;  // of a vector of heads
+  program::Interpreter (*interpreter)(bool is_double);
   AttentionKernels (*general)(const Problem&);
   AttentionKernels (*additive)(const Problem&);
   Pass (*weights)(DType);

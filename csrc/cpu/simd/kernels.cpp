@@ -11,9 +11,11 @@ AttentionKernels additive_attention(const Problem&);
 Pass attention_weights(DType);
 DenseKernels dense(const Problem& p, bool is_backward);
 GatherKernels gather_kernels(const Gather&);
+program::Interpreter interpreter(bool is_double);
 
 extern const Kernels kKernels = {
-    kNarrowBytes, general_attention, additive_attention, attention_weights, dense,    drop_elements, pack_row,
-    count_bits,   gather_kernels,    multiply,           scale_rows,        dot_rows, node_scores,   elu};
+    kNarrowBytes, interpreter,   general_attention, additive_attention, attention_weights,
+    dense,        drop_elements, pack_row,          count_bits,         gather_kernels,
+    multiply,     scale_rows,    dot_rows,          node_scores,        elu};
 
 }  // namespace fastgat::cpu::FASTGAT_ISA
