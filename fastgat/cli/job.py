@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import importlib
 import os
 from collections.abc import Iterator
 from typing import Any
@@ -28,9 +29,16 @@ def joined(device: torch.device) -> Iterator[torch.device]:
     if size() > 1:  # The caller has a group already, and keeps it.
         yield device
         return
+    # The first optimiser imports this module, whose default arguments then hold the world group for good.
+    # The group's threads would outlive Python, and one that is still freeing a tensor aborts the process.
+    importlib.import_module("torch.distributed.nn")
     dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=_TIMEOUT)
-    yield device
-    # Not after an error: that could wait for ranks which wait for this one.
+    try:
+        yield device
+    except BaseException:
+        if device.type == "cpu":  # NCCL would wait for ranks which wait for this one.
+            dist.destroy_process_group()
+        raise
     dist.destroy_process_group()
 
 
