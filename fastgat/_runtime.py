@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastgat._fork import guard_against_forks
 from fastgat._openmp import share_torchs_threads
 from fastgat._torch import is_zero_tensor
 
@@ -24,6 +25,7 @@ cpu_module, cpu_missing = load_extension("_cpu")
 if cpu_missing:
     cpu_missing += "; reinstall with a C++ compiler and without FASTGAT_CPU=0"
 shares_openmp = cpu_module is not None and share_torchs_threads(cpu_module)
+guard_against_forks()
 
 
 def is_addressable(tensor: Tensor, alignment: int = 1) -> bool:

@@ -66,6 +66,35 @@ def test_the_kernels_start_the_very_threads_that_torch_goes_on_to_use(problem):
     assert len(ours) == 2 and with_torchs == ours
 
 
+FORKS = """
+import os, signal, sys
+
+def in_child():
+    if os.fork() == 0:
+        signal.alarm(60)
+        if "fastgat" not in sys.modules:
+            torch.set_num_threads(2)
+        import fastgat
+        fastgat.nn.GAT(16, 8, 3)(torch.randn(5000, 16), torch.randint(5000, (2, 50000))).sum().backward()
+        print(torch.get_num_threads(), flush=True)
+        os._exit(0)
+    assert os.wait()[1] == 0
+
+import torch
+in_child()
+torch.set_num_threads(2)
+torch.randn(1 << 20).exp_()
+in_child()
+import fastgat
+in_child()
+print(torch.get_num_threads())
+"""
+
+
+def test_a_forked_child_has_one_thread_if_its_parent_used_torchs_whenever_fastgat_is_imported():
+    assert subprocess.check_output([sys.executable, "-c", FORKS], text=True).split() == ["2", "1", "1", "2"]
+
+
 def test_without_openmp_the_kernels_start_their_own_threads(problem):
     assert not cpu_module.use_openmp(lambda name: 0)
     assert other_threads_take_part()
