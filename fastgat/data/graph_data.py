@@ -18,7 +18,7 @@ class GraphData:
 
     Attributes:
         graph: The edges, without added self-loops.
-        x: Node features `[N, F]` in float32, unscaled: dense, or sparse CSR.
+        x: Node features `[N, F]` in float32, unscaled: dense, or sparse CSR. NaN marks a table's gap.
         y: Labels, a row for each node (in a collection of graphs, possibly for each graph).
         train_mask, val_mask, test_mask: Boolean `[N]`, or `[N, splits]` where there are several splits.
         edge_weight: `[E]`, in the order of `graph.edge_index`.
@@ -29,6 +29,9 @@ class GraphData:
         dst_ids: In a bipartite graph, the ids of the targets likewise.
         feature_names: The column that each feature came from, in a table of nodes. Empty if `x` is one-hot.
         class_names: The label that each value of `y` stands for, where the file names its classes.
+        categories: For each feature that is text, by name, its sorted values. `x` has the place among them.
+        left_out: The columns of a table that are no features, by name, each with the reason.
+        unlabelled: How many nodes have no label, by its spelling in the file. An empty cell has "".
         bipartite: The file says that sources and targets are different nodes, even if equally many.
         name: What to call the graph in a report.
     """
@@ -48,6 +51,9 @@ class GraphData:
     class_names: tuple[str, ...] | None = None
     bipartite: bool = False
     name: str = "graph"
+    categories: dict[str, tuple[str, ...]] | None = None
+    left_out: dict[str, str] | None = None
+    unlabelled: dict[str, int] | None = None
 
 
 def with_reverse_edges(data: GraphData) -> GraphData:
@@ -69,6 +75,15 @@ def with_reverse_edges(data: GraphData) -> GraphData:
         edge_weight=extended(data.edge_weight),
         edge_attr=extended(data.edge_attr),
     )
+
+
+def as_float32(array: np.ndarray, what: str) -> Tensor:
+    """A number past float32's range is refused, since it would silently become infinite."""
+    with np.errstate(over="ignore"):
+        narrow = array.astype(np.float32, order="C", copy=False)
+    if array.itemsize > 4 and (lost := np.isinf(narrow) & np.isfinite(array)).any():
+        raise ValueError(f"{what} holds {array[lost][0]:g}, which is too large for float32; rescale it")
+    return torch.from_numpy(narrow)
 
 
 def one_hot(columns: Tensor, width: int) -> Tensor:

@@ -13,7 +13,9 @@ import torch
 from torch import Tensor
 
 from fastgat.data.graph_data import GraphData, csr_features
-from fastgat.data.text import classes, is_number, naming, read_text
+from fastgat.data.labels import read_labels
+from fastgat.data.options import Options
+from fastgat.data.text import is_number, naming, read_text
 from fastgat.graph import Graph
 
 # Only ids that survive the trip to int64 and back are numbers: "007" stays text.
@@ -22,7 +24,7 @@ _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
 Lines = list[tuple[int, str]]
 
 
-def read_linqs(path: Path) -> GraphData:
+def read_linqs(path: Path, options: Options) -> GraphData:
     """Read the pair of files in a folder, or the pair that `path` is one of."""
     content, cites = _find_pair(path)
     lines = _read_lines(content)
@@ -40,19 +42,18 @@ def read_linqs(path: Path) -> GraphData:
             f"{content}: the label column is empty; fill it, or remove the tab that ends each line"
         )
     with naming(content):
-        y, names = classes(labels)
+        fields = read_labels(labels, options)
     rows, columns = x.nonzero(as_tuple=True)
     return GraphData(
         graph=Graph.from_edge_index(_read_edges(cites, ids), len(ids)),
         x=csr_features(rows, columns, x[rows, columns], (x.shape[0], x.shape[1])),
-        y=y,
         node_ids=node_ids,
-        class_names=names,
         name=content.stem,
+        **fields,
     )
 
 
-def read_linqs_zip(path: Path) -> GraphData:
+def read_linqs_zip(path: Path, options: Options) -> GraphData:
     with tempfile.TemporaryDirectory() as folder:
         try:
             with zipfile.ZipFile(path) as archive:
@@ -66,7 +67,7 @@ def read_linqs_zip(path: Path) -> GraphData:
                 f"{path}: expected one NAME.content with its NAME.cites; unpack any other archive"
             )
         try:
-            return read_linqs(Path(folder))
+            return read_linqs(Path(folder), options)
         except (OSError, ValueError) as error:
             raise ValueError(str(error).replace(folder, str(path))) from None
 
@@ -121,9 +122,10 @@ def _read_nodes(path: Path, lines: Lines) -> tuple[list[str], Tensor, list[str]]
         if line_of.setdefault(fields[0], number) != number:
             raise ValueError(f"{where}: node {fields[0]!r} is already on line {line_of[fields[0]]}")
         try:
-            x[row] = fields[1:-1]
-        except ValueError as error:
-            raise ValueError(f"{where}: a feature is not a number ({error})") from None
+            with np.errstate(over="raise"):
+                x[row] = fields[1:-1]
+        except (ValueError, FloatingPointError) as error:
+            raise ValueError(f"{where}: a feature is not a number that float32 holds ({error})") from None
         labels.append(fields[-1])
     return list(line_of), torch.from_numpy(x), labels
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from fastgat.data.graph_data import GraphData
+from fastgat.data.graph_data import GraphData, as_float32
 from fastgat.data.text import NUMBER, require
 from fastgat.graph import Graph
 from fastgat.graph.structure import MAX_COUNT
@@ -73,8 +73,10 @@ def _from_matrix(matrix: Any, weighted: bool) -> GraphData:
     entries = require("scipy.sparse").coo_array(matrix)
     entries.sum_duplicates()
     entries.eliminate_zeros()
+    if not np.isfinite(entries.data).all():
+        raise ValueError("edge weights must be finite, and it holds NaN, infinity or a number past float64")
     edge_index = torch.from_numpy(np.stack([entries.row, entries.col]))
     return GraphData(
         graph=Graph.from_edge_index(edge_index, entries.shape),
-        edge_weight=torch.from_numpy(entries.data.astype(np.float32)) if weighted else None,
+        edge_weight=as_float32(entries.data, "the matrix") if weighted else None,
     )

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastgat.data.graph_data import MASKS, GraphData, csr_features
+from fastgat.data.graph_data import MASKS, GraphData, as_float32, csr_features
 from fastgat.data.matrix import read_scipy_npz
 from fastgat.data.text import kept_ids
 from fastgat.graph import Graph
@@ -154,7 +154,7 @@ def _floats(arrays: Arrays, key: str) -> Tensor:
     array = arrays[key]
     if array.dtype.kind not in "biuf":
         raise ValueError(f"{key} must hold real numbers, got {array.dtype}")
-    return torch.from_numpy(array.astype(np.float32, order="C", copy=False))
+    return as_float32(array, key)
 
 
 def _mask(arrays: Arrays, key: str) -> Tensor:

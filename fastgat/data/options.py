@@ -7,15 +7,19 @@ from numbers import Integral
 
 Column = str | int
 PathLike = str | os.PathLike[str]
+TASKS = ("classification", "regression")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """The arguments of `load_graph`, and two that the commands add.
+    """The arguments of `load_graph`, and those that the commands add.
 
     Attributes:
         edge_attr: Columns of an edge list to read as `edge_attr`.
         labelled: Read the labels and the split. A prediction needs neither, and takes `features` by name.
+        text_features: Which features are text, if training has settled that. The others are numbers.
+        padded_ids: Keep an edge list's `007` in `node_ids`, as a table's is kept.
+        konect_header: Act on `sym` and `dynamic`. Checkpoints of formats 1 and 2 were trained without.
     """
 
     undirected: bool = False
@@ -27,8 +31,13 @@ class Options:
     label: Column | None = None
     features: Sequence[Column] | None = None
     split: Column | None = None
+    task: str | None = None
+    unlabelled: Sequence[str | float] | None = None
     edge_attr: Sequence[Column] | None = None
     labelled: bool = True
+    text_features: Sequence[str] | None = None
+    padded_ids: bool = False
+    konect_header: bool = True
 
     def __post_init__(self) -> None:
         for name in ("header", "bipartite"):
@@ -43,8 +52,10 @@ class Options:
                 raise TypeError(f"{name} must be a list of columns' names or positions, got {value!r}")
         if self.columns is not None and len(self.columns) not in (2, 3):
             raise ValueError(f"{option('columns')} takes source, target and maybe weight, got {self.columns}")
-        if not self.tables:
-            self.refuse(("node_id", "label", "features", "split"), f"needs a table of {option('nodes')}")
+        if self.task not in (None, *TASKS):
+            raise ValueError(f"task must be {' or '.join(map(repr, TASKS))}, got {self.task!r}")
+        if not isinstance(self.unlabelled, list | tuple | set | None):
+            raise TypeError(f"unlabelled must be a list of spellings, got {self.unlabelled!r}")
 
     @property
     def tables(self) -> list[PathLike]:

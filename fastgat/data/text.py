@@ -1,4 +1,4 @@
-"""What the text readers share: a file's text, and what a cell says as a number, an id or a label."""
+"""What the text readers share: a file's text, and what a cell says as a number or an id."""
 
 import bz2
 import contextlib
@@ -8,13 +8,11 @@ import lzma
 import re
 import unicodedata
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
 
 OPENERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 
@@ -24,9 +22,20 @@ is_number = re.compile(NUMBER, re.ASCII).fullmatch
 is_missing = re.compile(rf"|NA|None|<NA>|\\N|\?|(?i:n/a|nan|null)|{SPREADSHEET_ERROR}").fullmatch
 # Beside other words these may be names, as "none" is beside "mild". Beside numbers they mark a gap.
 is_gap = re.compile(r"(?i)na|n\.a\.|none|nil|unknown|missing|unlabell?ed|[-–—.]+").fullmatch
+# A number as a spreadsheet may show it: with a currency, a percent sign, or separators.
+looks_like_number = re.compile(
+    rf"{NUMBER}|[-+−(]?[$€£¥]?\s?-?(\d{{1,3}}([\s,.'’]\d{{3}})+|\d+)([.,]\d+)?\s?[%$€£)-]?"
+).fullmatch
+is_padded = re.compile(r"\+|-?0\d").match
 _is_integer = re.compile(r"[-+]?[0-9]{1,19}").fullmatch
-# Up to this many labels count as classes even if few nodes share each.
-_FEW_CLASSES = 10
+_LOOKALIKES = str.maketrans("‘’“”‐‑", "''\"\"--", "\u00ad\u200b\u200e\u200f\u2060\ufeff")
+# Up to this many values count as classes or categories even if few nodes share each.
+FEW = 10
+
+
+def is_blank(cell: str) -> bool:
+    """Whether the cell stands for no value, in a column of numbers."""
+    return bool(is_missing(cell) or is_gap(cell))
 
 
 def require(module: str) -> Any:
@@ -43,7 +52,9 @@ def naming(place: object) -> Iterator[None]:
     try:
         yield
     except (ValueError, IndexError) as error:
-        raise ValueError(f"{place}{',' if str(error).startswith('line ') else ':'} {error}") from None
+        raise ValueError(
+            f"{place}{',' if str(error).startswith(('line ', 'row ')) else ':'} {error}"
+        ) from None
 
 
 def read_text(path: Path) -> str:
@@ -72,6 +83,17 @@ def whole_number(cell: str) -> int | None:
     return int(float(cell)) if exact else None
 
 
+def whole_numbers(ids: np.ndarray) -> np.ndarray:
+    """The ids as int64 if all are whole numbers, and else as they are."""
+    values = [whole_number(name) for name in ids]
+    return ids if None in values else np.array(values, np.int64)
+
+
+def spelt_ids(ids: np.ndarray, written: np.ndarray) -> np.ndarray | None:
+    """As `kept_ids`, but a postcode keeps its zeros and a telephone number its plus."""
+    return written if any(map(is_padded, written)) else kept_ids(ids)
+
+
 def kept_ids(ids: np.ndarray) -> np.ndarray | None:
     """`GraphData.node_ids`, which is None for 0..N-1."""
     return None if ids.dtype.kind == "i" and np.array_equal(ids, np.arange(len(ids))) else ids
@@ -81,31 +103,27 @@ def refuse_twins(names: Iterable[str], fold: Callable[[str], str], what: str) ->
     """Two spellings of one name would silently be two classes or nodes."""
     seen: dict[str, str] = {}
     for name in names:
-        if (other := seen.setdefault(fold(unicodedata.normalize("NFC", name)), name)) != name:
-            raise ValueError(f"the {what} {shown(other)} and {shown(name)} are spelt almost alike; use one")
+        if (other := seen.setdefault(fold(name), name)) != name:
+            both = " and ".join(ascii(twin[:60]) for twin in (other, name))
+            raise ValueError(f"the {what} {both} are spelt almost alike; use one")
 
 
-def classes(labels: Sequence[str]) -> tuple[Tensor, tuple[str, ...]]:
-    """Each label's class, or -1 if it is missing, and the classes' names: numbers by value, then words."""
-    given = sorted((label for label in set(labels) if not is_missing(label)), key=lambda s: (len(s), s))
-    numbers = {label: float(label) for label in given if is_number(label)}
-    words = [label for label in given if label not in numbers]
-    if numbers and all(map(is_gap, words)):
-        words = []
-    if len(numbers) > len(words) and (fraction := next((s for s, n in numbers.items() if n % 1), None)):
-        raise ValueError(f"the label {shown(fraction)} is a fraction; classes are integers or names")
-    if {-1, -2} <= set(numbers.values()):
-        raise ValueError("the labels -1 and -2 would both mean unlabelled; number the classes from 0")
+def refuse_twin_ids(ids: np.ndarray) -> None:
+    if any(not name.isascii() or "  " in name for name in ids):
+        refuse_twins(ids, as_it_looks, "ids")
 
-    # Short codes, such as the genotypes Aa and AA, do differ by case.
-    long_words = (word for word in words if len(word) > 2)
-    refuse_twins(long_words, lambda word: unicodedata.normalize("NFKC", word).lower().rstrip("."), "labels")
 
-    keys: dict[str, tuple[int, Any]] = {word: (1, word) for word in words}
-    keys |= {s: (0, int(s) if _is_integer(s) else n) for s, n in numbers.items() if n >= 0}
-    names = {keys[label]: label for label in reversed(given) if label in keys}  # The shortest spelling wins.
-    number = {key: index for index, key in enumerate(sorted(names))}
-    y = torch.tensor([number[keys[label]] if label in keys else -1 for label in labels], dtype=torch.int64)
-    if len(names) > max(_FEW_CLASSES, (labelled := int((y >= 0).sum())) // 2):
-        raise ValueError(f"{labelled:,} nodes have {len(names):,} different labels, which cannot be classes")
-    return y, tuple(names[key] for key in number)
+def as_it_looks(name: str) -> str:
+    """One spelling for all that the eye cannot tell apart: accents, spaces, quotes and invisible marks."""
+    return " ".join(unicodedata.normalize("NFC", name).translate(_LOOKALIKES).split())
+
+
+def folded(word: str) -> str:
+    """Also without case and a full stop. Short codes, such as the genotypes Aa and AA, do differ by case."""
+    word = as_it_looks(word)
+    return unicodedata.normalize("NFKC", word).lower().rstrip(".") if len(word) > 2 else word
+
+
+def is_few(distinct: int, count: int) -> bool:
+    """Whether so many different values among `count` can be classes."""
+    return distinct <= max(FEW, count // 2)

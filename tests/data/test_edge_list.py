@@ -50,6 +50,15 @@ PLAIN = {
     "floats": rows("{s:.18e} {t:.18e}"),
     "quoted": '"source","target"\n' + rows('"{s}","{t}"'),
     "a separator at the end": rows("{s};{t};"),
+    "a title": "Roads,,\nfrom,to,kind\n" + rows("{s},{t},x"),
+    "a title as wide as the rows": "My roads\nfrom to\n" + rows("{s} {t}"),
+    "titles with commas": "Transfers, March 2026\nExported;today\n\nsource;target\n" + rows("{s};{t}"),
+    "Excel's separator": "sep=;\n" + rows("{s};{t}"),
+    "a marked header": "#target,source\n" + rows("{t},{s}"),
+    "row numbers": "#\ttarget\tsource\n" + rows("1\t{t}\t{s}"),
+    "short names under a title": "My network\nu v\n" + rows("{s} {t}"),
+    "unknown names after a mark": "#to_user,from_user\n" + rows("{t},{s}"),
+    "twin names": "caller,callee\n" + rows("{s},{t}"),
 }
 WEIGHTED = {
     "spaces": rows("{s} {t} {w}"),
@@ -144,6 +153,56 @@ def test_ids_that_may_be_of_two_kinds_need_the_option(load, top, options):
         assert data.bipartite and data.graph.edge_index.tolist() == [[0, 1, 2], [0, 0, 1]]
 
 
+def test_edges_above_one_that_reads_like_a_header_are_no_title(load):
+    edges = [("idle", "start"), ("start", "end"), ("end", "idle")]
+    for gap in "\n", "\n\n":
+        assert named_edges(load("".join(f"{s},{t}{gap}" for s, t in edges))) == edges
+    assert named_edges(load("who,whom\na,b\nc,d\n", header=True)) == [("a", "b"), ("c", "d")]
+    assert named_edges(load("Roads, 2026\nfrom,to\nal,bo\n")) == [("al", "bo")]
+
+
+def test_a_marked_first_line_is_the_header_on_request(load):
+    assert named_edges(load("#who,whom\nal,bo\nbo,cy\n", header=True)) == [("al", "bo"), ("bo", "cy")]
+
+
+def test_a_name_may_be_two_numbers(load):
+    assert ("Bo", "1984 12") in named_edges(load("Source,Target\nAl,Atlas\nBo,1984 12\nBo,Atlas\n"))
+
+
+@pytest.mark.parametrize(
+    ("cells", "weights"),
+    [
+        ("0,5 -1,25 3", [0.5, -1.25, 3]),
+        ("1,125 2,250", [1.125, 2.25]),
+        ("1.048 2.000,5 1,5E+2", [1048, 2000.5, 150]),
+        ("1.125 0.5 3", [1.125, 0.5, 3]),
+    ],
+)
+def test_between_semicolons_the_numbers_tell_their_decimal_mark(load, cells, weights):
+    text = "source;target;weight\n" + "".join(f"1;2;{cell}\n" for cell in cells.split())
+    assert load(text).edge_weight.tolist() == weights
+
+
+@pytest.mark.parametrize(
+    ("text", "edges", "ids"),
+    [
+        ("% sym unweighted\n% 3 3 3\n1 2\n2 3\n3 3\n", [(1, 2), (2, 3), (3, 3), (2, 1), (3, 2)], [1, 2, 3]),
+        ("% asym unweighted\n% 1 5 5\n4 2\n", [(4, 2)], [1, 2, 3, 4, 5]),
+        ("% asym dynamic\n1 2 -1 102\n1 2 +1 100\n2 3 +1 101\n2 1 -1 103\n", [(2, 3)], [1, 2, 3]),
+        ("% sym dynamic\n1 2 1 1\n2 1 -1 2\n2 3 1 3\n2 3 -1 4\n3 2 1 5\n", [(3, 2), (2, 3)], [1, 2, 3]),
+    ],
+)
+def test_konects_header_says_what_the_rows_mean(load, text, edges, ids):
+    data = load(text, "out.toy")
+    assert (named_edges(data), data.node_ids.tolist()) == (edges, ids)
+
+
+def test_konect_counts_each_side(load):
+    data = load("% bip unweighted\n% 2 3 4\n1 4\n3 2\n", "out.toy")
+    assert (data.graph.num_src, data.graph.num_dst, data.dst_ids.tolist()) == (3, 4, [1, 2, 3, 4])
+    assert data.graph.edge_index.tolist() == [[0, 2], [3, 1]]
+
+
 def test_one_long_id_is_paid_for_once(load):
     text = "from,to\n" + "".join(f"n{k},n{k + 1}\n" for k in range(1000)) + "n0," + "x" * 50_000
     tracemalloc.start()
@@ -176,8 +235,8 @@ def test_options_that_cannot_work_are_refused(load, options, error, message):
         ("# nothing\n\n", "no rows"),
         ("source,target\n", "no edges"),
         ("1:2\n", "line 1: expected two ids"),
-        ("Roads,,\nfrom,to,w\n1,2,3\n", "line 1: .*a title"),
-        ("My roads\nfrom,to\n1,2\n", "line 1 .*a title"),
+        ("Roads,,\nwho,whom,w\n1,2,3\n", "line 1: .*a title"),
+        ("My roads\nwho,whom\n1,2\n", "the first line .*a title"),
         ("1 2 1 99\n", "line 1: cannot tell which of 4 columns"),
         ("user,item,rating\n1,2,3\n", "line 1: cannot tell which of the columns"),
         ("src,from,to\n1,2,3\n", "'src' and 'from' mean the same"),
@@ -198,7 +257,15 @@ def test_options_that_cannot_work_are_refused(load, options, error, message):
         ("manager,report\n", "may be a header"),
         ("caller,callee,source,target\n1,2,3,4\n", "cannot tell which"),
         ("0.5 1 2\n", "line 1: the id '0.5' is a fraction"),
-        ("1;2;1\n2;3;0,5\n", "line 2: the weight '0,5'"),
+        ('1,2,1\n2,3,"0,5"\n', "line 2: the weight '0,5'"),
+        ("1;2;7\n2;3;1.048\n", "line 2: '1.048' may have a decimal mark or a thousands separator"),
+        ("1;2;7\n2;3;1,048\n", "line 2: '1,048' may have a decimal mark or a thousands separator"),
+        ("from;to\n1;2\n2;1.000\n", "line 3: the id '1.000' may have a thousands separator"),
+        ("from,to\nAda\u00a0Park,Ben\nBen,Ada Park\n", "spelt almost alike"),
+        ("from,to\nAda\u200b,Ben\nBen,Ada\n", "spelt almost alike"),
+        ("% sym dynamic\n1 2 3 100\n", "line 2: a dynamic network has .* not 3"),
+        ("% sym unweighted\n% 1 3 3\n1 7\n", "counts 3 nodes"),
+        ("% sym unweighted\n% 1 99999999999 99999999999\n1 7\n", "at most"),
         ("1 2 0,5\n", "line 1: the id '1 2 0' is several numbers"),
         ("1 2 1\n2 3\n", "line 2: the weight ''"),
         ("1 2 1e39\n", "line 1: the weight"),

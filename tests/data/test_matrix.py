@@ -64,6 +64,8 @@ def test_a_symmetric_pattern_has_both_directions_and_no_weights(load):
         (BANNER + f"3 3 1\n{10**12} 1 1\n", "too large|out of bounds"),
         (BANNER + "3 3 2\n1 1 1\n", "Truncated"),
         (TEXT.replace("2.5", "2,5"), "line 4: '1 2 2,5' is not an entry"),
+        (TEXT.replace("2.5", "1e60"), "1e.60, which is too large for float32"),
+        (TEXT.replace("2.5", "1e600"), "must be finite|range"),
         (TEXT.replace("real", "integer"), "line 4"),
         (TEXT.replace("real", "complex"), "must be real"),
         (BANNER + "2 3 1\n1 3 1\n", "bipartite"),

@@ -55,8 +55,8 @@ def test_words_are_classes_unless_they_say_that_there_is_none(load):
 @pytest.mark.parametrize(
     ("labels", "cause"),
     [
-        ([0.5, 1, 1], "'0.5' is a fraction"),
-        (range(100, 130), "30 different labels"),
+        ([0.5, 1, 1], "'0.5' is a fraction.*--task"),
+        (range(100, 130), "30 different labels.*--task"),
         ([-2, -1, 0], "-1 and -2"),
         (["red", "blue", "Red."], "almost alike"),
     ],
@@ -72,6 +72,7 @@ def test_labels_that_cannot_be_classes_are_refused(load, labels, cause):
         ("y", "label"),
         ("Label ID", "label"),
         ("class_code", "label"),
+        ("groundtruth", "label"),
         ("train_mask", "split"),
         ("is_test", "split"),
         ("coarse_label", "label"),
@@ -88,9 +89,76 @@ def test_what_gives_the_answer_away_is_no_feature(load, name, option):
         assert (data.train_mask.tolist(), data.val_mask.tolist()) == ([1, 0, 0], [0, 1, 0])
 
 
+def test_a_word_of_the_labels_name_alone_makes_no_giveaway(load):
+    rows = "".join(f"{k},{k % 2},{k},{k % 3},{k // 20}\n" for k in range(40))
+    data = load("id,class,class_size,test_score,first_class\n" + rows, edges="0 1\n")
+    assert data.feature_names == ("class_size", "test_score", "first_class")
+    assert load("#id,f1,f2\n2,0,0\n5,1,1\n9,0,0\n", node_id="#id", label="f2").feature_names == ("f1",)
+
+
+def test_the_spellings_of_no_label_are_counted_and_can_be_chosen(load):
+    table = labelled(["-1", "None", "NA", "", "0", "-1.0"])
+    data = load(table, edges="0 1\n")
+    assert data.unlabelled == {"-1": 1, "None": 1, "NA": 1, "": 1, "-1.0": 1}
+    data = load(table, edges="0 1\n", unlabelled=["NA", 0])
+    assert (data.y.tolist(), data.class_names) == ([0, 1, -1, -1, -1, 0], ("-1", "None"))
+
+
+def test_a_quantity_keeps_its_signs_and_digits(load):
+    table = "id;label\n0;-2,5\n1;NA\n2;1700000000,25\n3;-999\n"
+    y = load(table, edges="0 1\n", task="regression", unlabelled=["NA", -999]).y
+    assert (y.nan_to_num(7).tolist(), y.dtype) == ([-2.5, 7, 1700000000.25, 7], torch.float64)
+    with pytest.raises(ValueError, match="'high' is not a finite number"):
+        load(labelled([1, "high"]), edges="0 1\n", task="regression")
+
+
+def test_text_becomes_categories_and_a_gap_becomes_nan(load):
+    cities, rooms = ["Oslo", "NA", "", "OSLO", "Oslo"], ["1", "2", "3+"]
+    rows = [
+        f'{k},{k or "n/a"},{cities[k % 5]},{rooms[k % 3]},{k % 2 == 0 if k else ""},"note {k}\n#a, b",,x\n'
+        for k in range(15)
+    ]
+    data = load("id,age,city,rooms,member,bio,spare,same\n" + "".join(rows), edges="0 1\n")
+    assert data.feature_names == ("age", "city", "rooms", "member")
+    assert data.categories == {"city": ("NA", "Oslo"), "rooms": ("1", "2", "3+")}
+    assert data.x[:4].nan_to_num(-1).tolist() == [[-1, 1, 0, -1], [1, 0, 1, 0], [2, -1, 2, 1], [3, 1, 0, 0]]
+    assert data.left_out == {"bio": "free text", "spare": "empty", "same": "the same for all nodes"}
+
+
+@pytest.mark.parametrize(
+    "top",
+    ["sep=;\nid;f;label", "Node list\n\nid;f;label", "People;;\nid;f;label", "#id;f;label", "# id;f;label"],
+)
+def test_what_stands_above_or_before_the_header_changes_nothing(load, top):
+    data = load(f"{top}\n2;0,5;a\n5;1.048;b\n9;3;a\n")
+    assert (data.x.tolist(), data.y.tolist(), data.feature_names) == ([[0.5], [1048], [3]], [0, 1, 0], ("f",))
+
+
+@pytest.mark.parametrize("options", [{}, {"node_id": 0, "label": 1}])
+@pytest.mark.parametrize(
+    ("table", "edges"), [("0 1\n1 2\n2 1\n", "1 2\n"), ("al\tx\nbo\ty\ncy\tx\n", "bo cy\n")]
+)
+def test_a_file_of_labels_needs_no_header_even_if_its_first_node_has_no_edge(load, table, edges, options):
+    assert load(table, edges=edges, **options).y.tolist() == [0, 1, 0]
+
+
+def test_pandas_numbered_columns_are_a_header(load):
+    assert load("0,1\n0,a\n1,b\n", edges="0 1\n", node_id=0, label=1).class_names == ("a", "b")
+
+
+@pytest.mark.parametrize(("header", "count"), [("Id,Label", 3), ("id,label", 30)])
+def test_a_label_that_is_a_display_name_is_no_class(load, header, count):
+    data = load(f"{header},born\n" + "".join(f"{k},Person {k},{k}\n" for k in range(count)), edges="0 1\n")
+    assert (data.y, data.feature_names, list(data.left_out.values())) == (None, ("born",), ["names"])
+    rows = "".join(f"{k},Person {k},{k % 2}\n" for k in range(count))
+    assert load(f"{header},class\n{rows}", edges="0 1\n").class_names == ("0", "1")
+
+
 def test_a_row_of_totals_is_no_node(load):
     with pytest.raises(ValueError, match="'Total', has no edge"):
         load("id,f\nal,1\nbo,2\nTotal,3\n", edges="al bo\n")
+    with pytest.raises(ValueError, match="'From a survey', has no edge"):
+        load("id,f,g\nal,1,2\nbo,2,3\nFrom a survey\n", edges="al bo\n")
     assert len(load("id,f\nal,1\nsum,2\n", edges="al sum\n").x) == 2
 
 
@@ -112,7 +180,7 @@ def test_tables_are_joined_by_id_and_labels_may_be_few(load):
 @pytest.mark.parametrize(
     ("nodes", "message"),
     [
-        ("2,a\n", "line 1: expected a header"),
+        ("who,kind\n2,a\n", "line 1: expected a header"),
         ("id,label\n2,a\n5,a\n", "node 9 has no row"),
         ("id,label\n2,a\n2,a\n", "line 3: the id '2' is there twice"),
         ("id,node,label\n2,2,a\n", "line 1: .*--node-id"),
@@ -121,6 +189,9 @@ def test_tables_are_joined_by_id_and_labels_may_be_few(load):
         ("id,split\n2,train\n5,tset\n9,val\n", "line 3: the split 'tset'"),
         ("id,label\nx,a\n", "line 2: the id 'x' is no integer"),
         ("id,label,f\n2,a,1\n5,a,red\n9,a,1\n", "line 3: the feature 'red'"),
+        ("id,f\n2,$5\n5,$5\n9,$7\n", "line 2: the feature '.5'"),
+        ("id,f\n2,1\n5,1e60\n9,\n", "line 3: the feature '1e60'"),
+        ("id,part\n2,train\n5,test\n9,val\n", "'part' may be a feature or hold a split.*--split"),
     ],
 )
 def test_a_malformed_table_is_named_with_the_cause(load, nodes, message):
