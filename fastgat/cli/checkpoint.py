@@ -13,7 +13,7 @@ from fastgat.cli.encoding import Encoding
 from fastgat.cli.files import write_whole
 from fastgat.cli.task import Task
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 State = dict[str, Any]
 
 
@@ -21,6 +21,7 @@ class Checkpoint:
     """Holds the `results` of finished runs, the `progress` of the next, and the last finished `model`.
 
     `at_limit` has the last state of each run that only `--epochs` ended, by its number, to go on from.
+    `began_in` is the format of the first save, whose way of reading and training a run keeps.
 
     Args:
         path: None keeps nothing.
@@ -41,7 +42,7 @@ class Checkpoint:
             "progress": None,
             "model": None,
             "at_limit": {},
-            "from_format_1": False,
+            "began_in": FORMAT_VERSION,
         }
         self.state: State = found or {"format_version": FORMAT_VERSION, **blank}
         current = {"identity": identity, "encoding": encoding and asdict(encoding)}
@@ -114,17 +115,21 @@ def read(path: str) -> State:
     if isinstance(version, int) and version > FORMAT_VERSION:
         raise ValueError(f"{path} has format version {version}: it needs a newer fastgat")
     keys = {"identity", "results", "progress", "model"}
-    keys |= set() if version == 1 else {"encoding", "at_limit", "from_format_1"}
-    if version not in (1, FORMAT_VERSION) or not state.keys() >= keys:
+    added = {1: set(), 2: {"encoding", "at_limit", "from_format_1"}, 3: {"encoding", "at_limit", "began_in"}}
+    if version not in (1, 2, 3) or not state.keys() >= keys | added[version]:
         raise ValueError(f"{path} is damaged, or not a checkpoint of fastgat train: name another file")
     if version == 1:
         # It kept no state of a finished run, so one that gets more epochs starts again, to the same result.
         limit = state["identity"]["epochs"]
         at_limit = {run: None for run, result in enumerate(state["results"]) if result["epochs"] == limit}
-        state |= {
-            "format_version": FORMAT_VERSION,
-            "encoding": None,
-            "at_limit": at_limit,
-            "from_format_1": True,
-        }
-    return state
+        state |= {"encoding": None, "at_limit": at_limit, "began_in": 1}
+    if version == 2:
+        state["began_in"] = 1 if state.pop("from_format_1") else 2
+    return state | {"format_version": FORMAT_VERSION}
+
+
+def reading_options(state: State | None) -> dict[str, Any]:
+    """The reader's options under which a run of an earlier format finds the data that it knew."""
+    if state is None or state["began_in"] >= 3:
+        return {}
+    return {"konect_header": False, "text_features": (), "bipartite": False}

@@ -2,24 +2,31 @@
 
 import argparse
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from fastgat.cli.task import Task, scaled_features
+from fastgat.cli.objectives import Quantity
+from fastgat.cli.scaling import Scaling, scaled_features
+from fastgat.cli.task import Task
 from fastgat.data.graph_data import GraphData, one_hot
+from fastgat.data.text import whole_number
 from fastgat.graph import Graph
 
 
 @dataclass(frozen=True, kw_only=True)
 class Encoding:
-    """Only plain values, which `torch.load` takes with `weights_only`.
+    """As a dict it has only plain values, which `torch.load` takes with `weights_only`.
 
     Attributes:
+        class_names: Empty if the model predicts a `quantity`.
+        num_features: The width of the model's input, which `scaling` may have changed.
         feature_names: None if the features came from no table.
         one_hot_ids: The node that each feature stands for, if the table had no features.
         reversed: The edges run from a matrix's column to its row, as they did under format 1.
         columns, node_id: The options of these names, where they named columns of the training data.
+        bipartite: That option. A file that lacks it is of one set of nodes, which no one need confirm.
         mean_weight: Of the edges, if their weights were used.
         attr_columns, attr_mean, attr_std: Of the edges' attributes, if they were used.
     """
@@ -33,10 +40,24 @@ class Encoding:
     reversed: bool = False
     columns: list[str] | None = None
     node_id: str | None = None
+    bipartite: bool | None = False
     mean_weight: float | None = None
     attr_columns: list[str | int] | None = None
     attr_mean: list[float] | None = None
     attr_std: list[float] | None = None
+    scaling: Scaling | None = None
+    quantity: Quantity | None = None
+
+    @classmethod
+    def from_dict(cls, stored: dict[str, Any]) -> "Encoding":
+        kinds = {"scaling": Scaling, "quantity": Quantity}
+        return cls(
+            **stored | {name: kind(**stored[name]) for name, kind in kinds.items() if stored.get(name)}
+        )
+
+    @property
+    def text_features(self) -> list[str]:
+        return [(self.feature_names or [])[at] for at in self.scaling.categories] if self.scaling else []
 
 
 def encoding_of(data: GraphData, task: Task, args: argparse.Namespace) -> Encoding:
@@ -46,9 +67,12 @@ def encoding_of(data: GraphData, task: Task, args: argparse.Namespace) -> Encodi
         feature_names=None if data.feature_names is None else list(data.feature_names),
         one_hot_ids=ids_of(data) if data.feature_names == () else None,
         normalized=task.normalized,
+        scaling=task.scaling,
+        quantity=task.objective if isinstance(task.objective, Quantity) else None,
         directed=args.directed,
         columns=args.columns if all(isinstance(column, str) for column in args.columns or ()) else None,
         node_id=None if (args.node_id or "").isdecimal() else args.node_id,
+        bipartite=args.bipartite,
     )
     if getattr(args, "edge_weight", False):
         encoding = replace(encoding, mean_weight=float(_weights(data).mean()))
@@ -67,16 +91,23 @@ def ids_of(data: GraphData) -> list[str]:
     return list(map(str, range(data.graph.num_dst) if data.node_ids is None else data.node_ids.tolist()))
 
 
-def features(data: GraphData, encoding: Encoding) -> Tensor:
+def ids_as_trained(data: GraphData, encoding: Encoding) -> list[str]:
+    """An edge list's 7 is the 007 of the table that a model without features was trained on."""
+    spellings = {whole_number(name): name for name in encoding.one_hot_ids or ()}
+    if not spellings or None in spellings:  # Among names, 7 and 007 are two nodes.
+        return ids_of(data)
+    return [spellings.get(whole_number(name), name) for name in ids_of(data)]
+
+
+def features(data: GraphData, ids: list[str], encoding: Encoding) -> Tensor:
     """Those of data to predict on, whose columns the reader has put in the order of `feature_names`."""
-    x = data.x
     if encoding.one_hot_ids is not None:  # A new node has no vector, and is judged by its neighbours.
         places = {name: index for index, name in enumerate(encoding.one_hot_ids)}
-        columns = torch.tensor([places.get(name, -1) for name in ids_of(data)])
+        columns = torch.tensor([places.get(name, -1) for name in ids])
         if (columns < 0).all():
             raise ValueError("the model knows nodes only by their ids, and none of them is here")
-        x = one_hot(columns, len(places))
-    x, _ = scaled_features(x, encoding.normalized)
+        data = replace(data, x=one_hot(columns, len(places)))
+    x, _ = scaled_features(data, encoding.scaling, encoding.normalized)
     if x.shape[1] != encoding.num_features:
         raise ValueError(f"the nodes have {x.shape[1]} features, and the model takes {encoding.num_features}")
     return x

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import BinaryIO
@@ -25,7 +26,7 @@ def write_whole(writers: Mapping[str, Writer]) -> None:
                 continue
             path = Path(name).resolve()  # A link keeps pointing at the file.
             partials[path] = path.with_name(path.name + ".partial")
-            with partials[path].open("wb") as file:
+            with _successor(path, partials[path]) as file:
                 write(file)
                 file.flush()
                 os.fsync(file.fileno())
@@ -39,6 +40,24 @@ def write_whole(writers: Mapping[str, Writer]) -> None:
         for partial in partials.values():
             with contextlib.suppress(OSError):
                 partial.unlink()
+
+
+def _successor(path: Path, partial: Path) -> BinaryIO:
+    """A new file that nobody can read who could not read `path`, from its first byte on."""
+    partial.unlink(missing_ok=True)
+    if not path.exists():
+        return partial.open("xb")
+    file = open(partial, "xb", opener=lambda name, flags: os.open(name, flags, 0o600))  # noqa: SIM115
+    old = path.stat()
+    if hasattr(os, "chown"):
+        for owner in ((-1, old.st_gid), (old.st_uid, -1)):
+            with contextlib.suppress(OSError):
+                os.chown(partial, *owner)
+    with contextlib.suppress(OSError):  # Some file systems have no permissions.
+        shutil.copystat(path, partial)  # with any access control list
+        if partial.stat().st_gid != old.st_gid:
+            partial.chmod(old.st_mode & ~0o070)
+    return file
 
 
 def check_outputs(outputs: Mapping[str, str], inputs: list[str]) -> None:

@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fastgat.bench.machine import synchronize
 from fastgat.cli import job
 from fastgat.cli.checkpoint import Checkpoint
 from fastgat.cli.feeds import WholeGraph, gathered
+from fastgat.cli.objectives import Scores
 from fastgat.cli.output import progress
 
 
@@ -26,7 +26,7 @@ class EarlyStopping:
 
     def __init__(self, patience: int) -> None:
         self._patience = patience
-        self._best_loss, self._best_accuracy = math.inf, 0.0
+        self._best_loss, self._best_accuracy = math.inf, -math.inf
         self._waited = 0
 
     def update(self, loss: float, accuracy: float) -> bool:
@@ -41,14 +41,22 @@ class EarlyStopping:
         return self._waited >= self._patience
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Result:
-    """One run. The scores are those of the model kept, from `best_epoch`. ROC AUC needs two classes."""
+    """One run. The scores are those of the model kept, from `best_epoch`, or None if they do not apply."""
 
-    test_accuracy: float
-    val_accuracy: float
-    test_auc: float | None
-    val_auc: float | None
+    test_accuracy: float | None = None
+    val_accuracy: float | None = None
+    test_macro_f1: float | None = None
+    val_macro_f1: float | None = None
+    test_auc: float | None = None
+    val_auc: float | None = None
+    test_rmse: float | None = None
+    val_rmse: float | None = None
+    test_mae: float | None = None
+    val_mae: float | None = None
+    test_r2: float | None = None
+    val_r2: float | None = None
     best_epoch: int
     epochs: int
     seconds: float
@@ -99,13 +107,12 @@ def fit(
             _train_epoch(model, optimizer, feed, run.epoch)
             run.training_seconds += time.perf_counter() - began
 
-            loss, accuracy, auc = _evaluate(model, feed, feed.task.val)
+            loss, scores = _evaluate(model, feed, feed.task.val)
             if not math.isfinite(loss):
-                raise ValueError(f"training diverged in epoch {run.epoch}; try a lower --lr, or --normalize")
-            if stopping.update(loss, accuracy if auc is None else auc):  # Always so in the first epoch.
-                weights = copy.deepcopy(model.state_dict())
-                run.best = {"epoch": run.epoch, "accuracy": accuracy, "auc": auc, "model": weights}
-            bar.set_postfix_str(f"validation loss {loss:.3f}, accuracy {accuracy:.1%}", refresh=False)
+                raise ValueError(f"training diverged in epoch {run.epoch}; try a lower --lr")
+            if stopping.update(loss, _watched(loss, scores, settings)):  # Always so in the first epoch.
+                run.best = {"epoch": run.epoch, "model": copy.deepcopy(model.state_dict()), **scores}
+            bar.set_postfix_str(f"validation loss {loss:.3f}", refresh=False)
             if stopping.exhausted:
                 break
             if run.epoch % save_every == 0:
@@ -113,27 +120,36 @@ def fit(
 
     best, end = run.best, None if stopping.exhausted else copy.deepcopy(state())
     model.load_state_dict(best["model"])
-    _, accuracy, auc = _evaluate(model, feed, feed.task.test)
-    times = (time.perf_counter() - start, run.training_seconds / run.epoch)
-    result = Result(accuracy, best["accuracy"], auc, best["auc"], best["epoch"], run.epoch, *times)
+    _, scores = _evaluate(model, feed, feed.task.test)
+    result = Result(
+        **{f"test_{name}": score for name, score in scores.items()},
+        **{f"val_{name}": best.get(name) for name in scores},
+        best_epoch=best["epoch"],
+        epochs=run.epoch,
+        seconds=time.perf_counter() - start,
+        seconds_per_epoch=run.training_seconds / run.epoch,
+    )
     checkpoint.finish(asdict(result), best["model"], end)
     return result
 
 
-def roc_auc(score: Tensor, is_positive: Tensor) -> float | None:
-    """The chance that a positive outscores a negative, with half for a tie. None if either is missing."""
-    positives, negatives = score[is_positive], score[~is_positive].sort().values
-    if not len(positives) or not len(negatives):
-        return None
-    below, up_to = (torch.searchsorted(negatives, positives, right=right) for right in (False, True))
-    return int((below + up_to).sum()) / (2 * len(positives) * len(negatives))
+def _watched(loss: float, scores: Scores, settings: dict[str, Any]) -> float:
+    """What early stopping watches beside the loss.
+
+    Outside the paper's recipe, only the loss. The ROC AUC can peak in the first epochs, while the model still
+    gives all nodes one class, and accuracy favours ignoring a rare class.
+    """
+    if settings.keys() & {"tabular", "balance", "task"}:
+        return -loss
+    return next(score for score in (scores["auc"], scores["accuracy"]) if score is not None)
 
 
 def _train_epoch(model: nn.Module, optimizer: torch.optim.Optimizer, feed: WholeGraph, epoch: int) -> None:
     model.train()
     for logits, y in feed.train(model, epoch):
         optimizer.zero_grad()
-        F.cross_entropy(logits, y, reduction="mean" if job.size() == 1 else "sum").backward()
+        losses = feed.task.objective.losses(logits, y)
+        (losses.mean() if job.size() == 1 else losses.sum()).backward()
         if job.size() > 1:
             job.average_gradients(model, len(y))
         optimizer.step()
@@ -141,10 +157,8 @@ def _train_epoch(model: nn.Module, optimizer: torch.optim.Optimizer, feed: Whole
 
 
 @torch.no_grad()
-def _evaluate(model: nn.Module, feed: WholeGraph, nodes: Tensor) -> tuple[float, float, float | None]:
-    """Loss, accuracy and ROC AUC on `nodes`. Ranks must agree on them to the bit, to stop together."""
+def _evaluate(model: nn.Module, feed: WholeGraph, nodes: Tensor) -> tuple[float, Scores]:
+    """The loss and the scores on `nodes`. Ranks must agree on them to the bit, to stop together."""
     model.eval()
-    logits, y = gathered(feed.evaluate(model, nodes))
-    auc = roc_auc(logits[:, 1] - logits[:, 0], y == 1) if logits.shape[1] == 2 else None
-    accuracy = int((logits.argmax(dim=1) == y).sum()) / len(y)
-    return job.from_first((float(F.cross_entropy(logits, y)), accuracy, auc))
+    outputs, objective = gathered(feed.evaluate(model, nodes)), feed.task.objective
+    return job.from_first((float(objective.losses(*outputs).mean()), objective.scores(*outputs)))

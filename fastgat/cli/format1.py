@@ -10,6 +10,7 @@ import torch
 
 from fastgat.cli.checkpoint import State, fingerprint
 from fastgat.cli.encoding import Encoding, reverse
+from fastgat.cli.objectives import Classes
 from fastgat.cli.task import Task
 
 
@@ -33,4 +34,4 @@ def _sorted_as_text(task: Task) -> Task:
     places = {name: index for index, name in enumerate(names)}
     # The last entry is the one that an unlabelled node's -1 picks.
     renumbered = torch.tensor([*(places[name] for name in task.class_names), -1])
-    return replace(task, y=renumbered[task.y], class_names=tuple(names))
+    return replace(task, y=renumbered[task.y], objective=Classes(tuple(names)))

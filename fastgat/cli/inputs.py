@@ -6,9 +6,10 @@ from typing import Any
 
 from fastgat.cli import arguments
 from fastgat.data import GraphData, load_graph_or_dataset, synthetic_citations
+from fastgat.data.options import TASKS
 
 GRAPH_OPTIONS = ("columns", "header", "bipartite")
-_OPTIONS = (*GRAPH_OPTIONS, "nodes", "node_id", "label", "features", "split")
+_OPTIONS = (*GRAPH_OPTIONS, "nodes", "node_id", "label", "features", "split", "task", "unlabelled")
 
 
 def add_graph_arguments(parser: argparse.ArgumentParser) -> Callable[..., Any]:
@@ -37,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="a table of ids, labels and features; may be repeated",
     )
     add("--node-id", metavar="C", help="its column of ids (default: id, node, node_id or name)")
-    add("--label", metavar="C", help="its column of classes (default: label, class, target or y)")
+    add("--label", metavar="C", help="its column of labels (default: label, labels, class, target or y)")
     add(
         "--features",
         type=arguments.names,
@@ -46,9 +47,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--split", metavar="C", help="its column of train, val or test (default: split)")
     add(
+        "--task",
+        choices=TASKS,
+        help="whether labels are classes or a quantity (default: classes, if they look so)",
+    )
+    add(
+        "--unlabelled",
+        type=arguments.names,
+        metavar="A,B",
+        help="the labels that stand for none, as an empty cell does (default: NA, None, -1 and the like)",
+    )
+    add(
         "--normalize",
         action=either,
-        help="scale each node's features to sum to 1 (default: only sparse, non-negative features)",
+        help="scale each node's features to sum to 1 (default: a bag of words; others are standardised)",
     )
 
 

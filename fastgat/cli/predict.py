@@ -1,7 +1,7 @@
 """Label every node of a graph with a model that `fastgat train` saved.
 
 The graph may have new nodes, and needs no labels. Features are matched by name
-and scaled as in training. Of several runs, the last one's model is used.
+and encoded as in training. Of several runs, the last one's model is used.
 
 examples:
   fastgat predict model.pt edges.csv --nodes nodes.csv --out labels.csv
@@ -20,11 +20,12 @@ import torch
 from torch import Tensor
 
 from fastgat.cli import arguments, checkpoint, format1, inputs, predictions, recipe
-from fastgat.cli.encoding import Encoding, edge_values, encoding_of, features, ids_of, reverse
+from fastgat.cli.encoding import Encoding, edge_values, encoding_of, features, ids_as_trained, reverse
 from fastgat.cli.files import Writer, check_outputs, write_whole
 from fastgat.cli.output import print_json
 from fastgat.cli.task import Task, check_one_set, make_task
 from fastgat.data import GraphData
+from fastgat.data.tables import listed
 from fastgat.data.text import naming
 from fastgat.graph import Graph
 
@@ -40,7 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("checkpoint", metavar="CHECKPOINT", help="the file of train --checkpoint")
     inputs.add_arguments(parser)
-    add("--out", required=True, metavar="FILE.csv", help="write id, label and probability for each node")
+    add("--out", required=True, metavar="FILE.csv", help="write id, label and probability, or id and value")
     add("--embeddings", metavar="FILE.npy", help="write the last layer's input, in the order of --out")
     add("--attention", metavar="FILE.csv", help="write each edge's attention, for each layer and head")
     add("--device", type=arguments.device, default="cpu", help="cpu, cuda or cuda:N (default: cpu)")
@@ -58,14 +59,19 @@ def run(args: argparse.Namespace) -> int:
     if args.attention and settings.get("aggregator") in ("max", "lstm"):
         raise ValueError(f"--attention needs a weight for each edge, and {settings['aggregator']} has none")
 
-    encoding = Encoding(**state["encoding"]) if state["encoding"] else _encoding_of_format_1(args, state)
-    data = _load(args, encoding)
+    stored = state["encoding"]
+    encoding = Encoding.from_dict(stored) if stored else _encoding_of_format_1(args, state)
+    data = _load(args, encoding, checkpoint.reading_options(state))
+    ids = ids_as_trained(data, encoding)
     with naming(args.data):
         check_one_set(data)
-        x, values = features(data, encoding), edge_values(data, encoding)
+        x, values = features(data, ids, encoding), edge_values(data, encoding)
+    for column, unseen in (encoding.scaling.unseen(data) if encoding.scaling else {}).items():
+        name = (encoding.feature_names or [])[column]
+        print(f"In {name!r}, the model has learnt nothing about {listed(unseen)}", file=sys.stderr)
     graph = reverse(data.graph) if encoding.reversed else data.graph
     graph, values = recipe.diffused(graph, values, settings, settings["seed"])
-    model = recipe.Classifier(encoding, settings)
+    model = recipe.Model(encoding, settings)
     model.load_state_dict(weights)
     outputs = _apply(model, x, graph, values, args)
     if not outputs.logits.isfinite().all():
@@ -73,9 +79,8 @@ def run(args: argparse.Namespace) -> int:
             f"{args.data}: the model overflows on these features; are they in the units of training?"
         )
 
-    ids = ids_of(data)
     writers: dict[str, Writer] = {
-        args.out: lambda file: predictions.write_labels(file, ids, encoding.class_names, outputs.logits)
+        args.out: lambda file: predictions.write_answers(file, ids, encoding, outputs.logits)
     }
     if args.embeddings:
         writers[args.embeddings] = lambda file: predictions.write_embeddings(file, outputs.embeddings)
@@ -112,45 +117,47 @@ def _encoding_of_format_1(args: argparse.Namespace, state: checkpoint.State) -> 
     def readings() -> Iterator[tuple[Task, Encoding]]:
         for directed in dict.fromkeys([args.directed, True]):
             options = argparse.Namespace(**vars(args) | {"directed": directed})
-            data, seed = inputs.load(options), state["identity"]["seed"]
+            data = inputs.load(options, **checkpoint.reading_options(state))
+            fixed: Any = {"seed": state["identity"]["seed"], "task": "classification", "paper": True}
             for normalize in (True, False):
                 with naming(args.data):
-                    task = make_task(data, normalize=normalize, seed=seed, device=torch.device("cpu"))
+                    task = make_task(data, normalize=normalize, device=torch.device("cpu"), **fixed)
                 yield task, encoding_of(data, task, options)
 
     return format1.as_trained(args.checkpoint, state, readings())[1]
 
 
-def _load(args: argparse.Namespace, encoding: Encoding) -> GraphData:
+def _load(args: argparse.Namespace, encoding: Encoding, earlier: dict[str, Any]) -> GraphData:
     """The data, read as in training. An option that would read it otherwise is refused."""
-    names = encoding.feature_names
+    names, task = encoding.feature_names, "regression" if encoding.quantity else "classification"
+    if args.task not in (None, task):
+        raise ValueError(f"the model was trained with --task {task}")
     if args.directed and not encoding.directed:
         raise ValueError("--directed differs from training, which added the reverse edges")
     if args.normalize not in (None, encoding.normalized):
         raise ValueError(f"the model was trained {'with' if encoding.normalized else 'without'} --normalize")
-    if names and not args.nodes:
+    suffixes = set(Path((args.data or "").lower()).suffixes)
+    has_table = bool(args.nodes) or ".graphml" in suffixes
+    if names and not has_table:
         raise ValueError("the model takes its features by name from a table: give one with --nodes")
-    if names is None and args.nodes and args.features is None:
+    if names is None and has_table and args.features is None:
         raise ValueError("the model's features have no names: list the columns in its order with --features")
     plain = {name.lower() for name in args.features or () if not re.search(r"^\d+$|[*?[]", name)}
     if names is not None and (others := plain - set(map(str.lower, names))):
         raise ValueError(f"--features names {min(others)!r}, which the model was not trained on")
-    is_matrix = {".npz", ".mtx"} & set(Path((args.data or "").lower()).suffixes)
-    columns = args.columns or (None if is_matrix else encoding.columns)
-    options: dict[str, Any] = {"undirected": not encoding.directed, "labelled": names is None}
+    columns = args.columns or (None if suffixes & {".npz", ".mtx", ".graphml"} else encoding.columns)
+    options: dict[str, Any] = {"undirected": not encoding.directed, "labelled": names is None, "task": task}
     options |= {"columns": columns, "edge_attr": encoding.attr_columns or None}
-    if args.nodes:
-        options |= {
-            "node_id": args.node_id or encoding.node_id,
-            "features": args.features if names is None else names,
-        }
-    return inputs.load(args, **options)
+    options |= {"text_features": encoding.text_features, "padded_ids": True}
+    options["bipartite"] = encoding.bipartite if args.bipartite is None else args.bipartite
+    if has_table:
+        options["node_id"] = args.node_id or (encoding.node_id if args.nodes else None)
+        options["features"] = args.features if names is None else names
+    return inputs.load(args, **options | earlier)
 
 
 @torch.no_grad()
-def _apply(
-    model: recipe.Classifier, x: Tensor, graph: Graph, values: Any, args: argparse.Namespace
-) -> _Outputs:
+def _apply(model: recipe.Model, x: Tensor, graph: Graph, values: Any, args: argparse.Namespace) -> _Outputs:
     device, hidden = args.device, []
     model.to(device).eval().network.layers[-1].register_forward_pre_hook(
         lambda _, given: hidden.append(given[0])

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fastgat.cli.encoding import Encoding
 from fastgat.data.text import is_number
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "＝", "＋", "－", "＠")
@@ -17,11 +18,16 @@ _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "＝", "＋", "－", "＠")
 _CHUNK = 2**14
 
 
-def write_labels(file: BinaryIO, ids: list[str], class_names: list[str], logits: Tensor) -> None:
-    best, names = logits.argmax(dim=1), list(map(_as_text, class_names))
-    chance = logits.softmax(dim=1).amax(dim=1)
-    rows = zip(map(_as_text, ids), (names[c] for c in best.tolist()), _numbers(chance), strict=True)
-    _write_csv(file, ["id", "label", "probability"], rows)
+def write_answers(file: BinaryIO, ids: list[str], encoding: Encoding, logits: Tensor) -> None:
+    """Each node's class and its probability, or its quantity."""
+    columns: dict[str, Iterable[str]] = {"id": map(_as_text, ids)}
+    if encoding.quantity:
+        columns["value"] = map(str, encoding.quantity.in_units(logits).tolist())
+    else:
+        names = list(map(_as_text, encoding.class_names))
+        columns["label"] = (names[best] for best in logits.argmax(dim=1).tolist())
+        columns["probability"] = _numbers(logits.softmax(dim=1).amax(dim=1))
+    _write_csv(file, list(columns), zip(*columns.values(), strict=True))
 
 
 def write_attention(file: BinaryIO, ids: list[str], edge_index: Tensor, layers: list[Tensor]) -> None:

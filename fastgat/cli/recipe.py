@@ -8,6 +8,8 @@ from torch import Tensor, nn
 
 from fastgat.cli import arguments
 from fastgat.cli.encoding import Encoding
+from fastgat.cli.objectives import Classes
+from fastgat.cli.task import Task
 from fastgat.graph import Graph
 from fastgat.nn import GAT, MPNN, GraphTransformer, HopBias
 from fastgat.nn.message_passing import AGGREGATORS, ATTENTIONS
@@ -40,15 +42,30 @@ _SETTINGS: tuple[tuple[str, Any, Any, str, tuple[str, ...] | None], ...] = (
     ("patience", _count, 100, "stop after this many epochs without progress", None),
 )
 _MPNN_DEFAULTS = {"hidden": 64, "dropout": 0.5}
+# Dropping a word loses little, and dropping one of a table's few columns a lot.
+_TABLE_DEFAULTS = {"dropout": 0.1}
 _BATCH_SIZE = 1024
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("model and optimiser").add_argument
+    add(
+        "--recipe",
+        choices=("auto", "paper"),
+        default="auto",
+        help="paper: treat a table as the GAT paper treats Cora (default: auto)",
+    )
+    add(
+        "--no-balance",
+        dest="balance",
+        action="store_false",
+        help="give rare classes no extra weight, so that probabilities reflect their share",
+    )
     for name, kind, default, text, _ in _SETTINGS:
         metavar = "N" if isinstance(default, int) else "X"
         parsing: Any = {"choices": kind} if isinstance(kind, tuple) else {"type": kind, "metavar": metavar}
-        other = f"; mpnn: {_MPNN_DEFAULTS[name]}" if name in _MPNN_DEFAULTS else ""
+        others = {"mpnn": _MPNN_DEFAULTS, "a table": _TABLE_DEFAULTS}
+        other = "".join(f"; {case}: {values[name]}" for case, values in others.items() if name in values)
         add(_flag(name), help=f"{text} (default: {default}{other})", **parsing)
     add = parser.add_argument_group("edges").add_argument
     add(
@@ -69,17 +86,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--batch-size", type=_count, metavar="N", help=f"nodes in a rank's batch (default: {_BATCH_SIZE})")
 
 
-def settings_of(args: argparse.Namespace) -> dict[str, Any]:
+def settings_of(args: argparse.Namespace, task: Task | None = None) -> dict[str, Any]:
     """The settings that apply, with their defaults. One that was given and does not apply is a mistake."""
     settings: dict[str, Any] = {}
+    defaults = _MPNN_DEFAULTS if args.model == "mpnn" else {}
+    if task and task.is_tabular:
+        defaults = defaults | _TABLE_DEFAULTS
     for name, _, default, _, needs in _SETTINGS:
         given = getattr(args, name)
         if needs is None or settings[needs[0]] in needs[1:]:
-            default = _MPNN_DEFAULTS.get(name, default) if args.model == "mpnn" else default
-            settings[name] = default if given is None else given
+            settings[name] = defaults.get(name, default) if given is None else given
         elif given is not None:
             raise ValueError(f"{_flag(name)} needs {_flag(needs[0])} {' or '.join(needs[1:])}")
-    settings |= _edge_settings(args, settings)
+    settings |= _edge_settings(args, settings) | (_task_settings(task) if task else {})
     if args.fanout is None:
         if args.batch_size is not None:
             raise ValueError("--batch-size needs --fanout")
@@ -89,6 +108,14 @@ def settings_of(args: argparse.Namespace) -> dict[str, Any]:
             f"--fanout needs an entry for each of {settings['layers']} layers, got {args.fanout}"
         )
     return settings | {"fanout": args.fanout, "batch_size": args.batch_size or _BATCH_SIZE}
+
+
+def _task_settings(task: Task) -> dict[str, Any]:
+    """Where the data made training depart from the paper's."""
+    found: dict[str, Any] = {"tabular": True} if task.is_tabular else {}
+    if not isinstance(task.objective, Classes):
+        return found | {"task": "regression"}
+    return found | ({"balance": True} if task.objective.weights else {})
 
 
 def _edge_settings(args: argparse.Namespace, settings: dict[str, Any]) -> dict[str, Any]:
@@ -123,12 +150,12 @@ def diffused(graph: Graph, values: Tensor | None, settings: dict[str, Any], seed
     return graph, share.log().unsqueeze(1)
 
 
-class Classifier(nn.Module):
+class Model(nn.Module):
     """A network, and what turns a task's `edge_values` into its `edge_bias` and `edge_attr`."""
 
     def __init__(self, encoding: Encoding, settings: dict[str, Any]) -> None:
         super().__init__()
-        sizes = (encoding.num_features, settings["hidden"], len(encoding.class_names))
+        sizes = (encoding.num_features, settings["hidden"], len(encoding.class_names) or 1)
         names = ("layers", "dropout", "aggregator", "heads", "out_heads")
         options = {name: settings[name] for name in names if name in settings}
         options |= _ATTENTIONS.get(settings["model"], {})
@@ -136,6 +163,8 @@ class Classifier(nn.Module):
         if self._edge_dim:
             options["edge_dim"] = self._edge_dim
         self.network = MPNN(*sizes, **options) if settings["model"] == "mpnn" else GAT(*sizes, **options)
+        if "tabular" in settings and settings["model"] != "mpnn":
+            self.network.layers = nn.ModuleList(map(_with_residual, self.network.layers))
         self.biases = nn.ModuleList()
         if settings["diffusion"] != "none" and _has_scores(settings):
             for layer in self.network.layers:
@@ -153,6 +182,12 @@ class Classifier(nn.Module):
         if self._edge_dim:
             options["edge_attr"] = [values[:, -self._edge_dim :] for values in per_layer]
         return self.network(x, graph, **options)
+
+
+def _with_residual(layer: Any) -> nn.Module:
+    """Attention averages a node's own row with its neighbours', which in a table may say little about it."""
+    options = {name: getattr(layer, name) for name in ("concat", "dropout", "value_dropout", "edge_dim")}
+    return type(layer)(layer.in_features, layer.out_features, layer.heads, residual=True, **options)
 
 
 def _flag(name: str) -> str:

@@ -1,4 +1,4 @@
-"""Turn a graph's data into a node classification task, or say why it is not one."""
+"""Turn a graph's data into a task of labelling its nodes, or say why it is not one."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -7,29 +7,36 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastgat.data.graph_data import MASKS, GraphData, csr_features
-from fastgat.data.split import random_split
+from fastgat.cli.objectives import Classes, Objective, Quantity, balancing_weights
+from fastgat.cli.scaling import Scaling, checked, find_words, fit_scaling, scaled_features
+from fastgat.cli.targets import Targets, about, read_targets
+from fastgat.data.graph_data import MASKS, GraphData
+from fastgat.data.split import proportional_split, random_split
 from fastgat.distributed import shard_graph
 from fastgat.graph import Graph
-
-# Features stored dense count as a bag of words up to this share of non-zeros. Pubmed has a tenth.
-_BAG_OF_WORDS_DENSITY = 0.2
 
 
 @dataclass(frozen=True)
 class Task:
-    """Features, classes numbered from 0, and the ids of the nodes in each part of the split."""
+    """Features, classes numbered from 0 or a standardised quantity, and the ids of each part of the split."""
 
     graph: Graph
     x: Tensor
     y: Tensor
-    class_names: tuple[str, ...]
+    objective: Objective
     train: Tensor
     val: Tensor
     test: Tensor
+    scaling: Scaling | None
     normalized: bool
+    is_tabular: bool  # The features are measures and categories, and no bag of words.
     random_split: bool
+    unlabelled: dict[str, int]
     edge_values: Tensor | None = None  # what a diffusion found out about each edge, or its encoded values
+
+    @property
+    def class_names(self) -> tuple[str, ...]:
+        return self.objective.names if isinstance(self.objective, Classes) else ()
 
     @property
     def num_classes(self) -> int:
@@ -42,36 +49,69 @@ class Task:
         return replace(self, **moved)  # type: ignore[arg-type]
 
 
-def make_task(data: GraphData, *, normalize: bool | None, seed: int, device: torch.device) -> Task:
+def make_task(
+    data: GraphData,
+    *,
+    normalize: bool | None,
+    seed: int,
+    device: torch.device,
+    task: str | None = None,
+    unlabelled: list[str] | None = None,
+    balance: bool = True,
+    paper: bool = False,
+) -> Task:
     """Check `data` and prepare it for training.
 
     Args:
-        normalize: Scale each node's features to sum to 1 in absolute value. None does so for a bag of words.
+        normalize: Scale each node's features to sum to 1 in absolute value. None does so for a bag of words,
+            and standardises other numbers.
         seed: For the split, where `data` has no masks.
+        task, unlabelled: As `load_graph` takes them.
+        balance: Weight rare classes.
+        paper: Treat any data as the GAT paper treats Cora: no standardising, no weights, and its split.
     """
     check_one_set(data)
-    y, class_names = _classes(data)
-    x, normalized = scaled_features(data.x, normalize)
+    targets, words = read_targets(data, task, unlabelled), find_words(data)
     has_masks = any(getattr(data, key) is not None for key in MASKS)
-    train, val, test = _given_split(data, y) if has_masks else random_split(y, seed)
-    if not (val.any() and test.any()):
+    is_citations = data.feature_names is None and len(words) == checked(data.x).shape[1]
+    draw = random_split if (paper or is_citations) and targets.class_names else proportional_split
+    masks = _given_split(data, targets) if has_masks else draw(targets.groups, seed)
+    train, val, test = (mask.nonzero().flatten() for mask in masks)
+    if not (len(val) and len(test)):
         raise ValueError("too few labelled nodes to split into training, validation and test sets")
+    y, objective = _objective(targets, train, balance and not paper)
+    scaling = fit_scaling(data, train, words, standardised=normalize is None and not paper)
+    x, normalized = scaled_features(data, scaling, normalize)
     return Task(
-        graph=data.graph.to(device),
-        x=x.to(device),
-        y=y.to(device),
-        class_names=class_names,
-        train=train.nonzero().flatten().to(device),
-        val=val.nonzero().flatten().to(device),
-        test=test.nonzero().flatten().to(device),
+        graph=data.graph,
+        x=x,
+        y=y,
+        objective=objective,
+        train=train,
+        val=val,
+        test=test,
+        scaling=scaling,
         normalized=normalized,
+        is_tabular=not (words or paper),
         random_split=not has_masks,
-    )
+        unlabelled=targets.unlabelled,
+    ).to(device)
+
+
+def _objective(targets: Targets, train: Tensor, balance: bool) -> tuple[Tensor, Objective]:
+    y, names = targets.y, targets.class_names
+    if names:
+        return y, Classes(names, balancing_weights(y[train], len(names)) if balance else None)
+    known = y[train].numpy()
+    if known.min() == known.max():
+        raise ValueError(f"all training nodes have the label {known[0]:g}, so there is nothing to learn")
+    quantity = Quantity(float(known.mean()), float(known.std()))
+    return ((y - quantity.mean) / quantity.std).nan_to_num().float(), quantity
 
 
 def check_one_set(data: GraphData) -> None:
     if data.graph.num_src != data.graph.num_dst:
-        raise ValueError("the graph is bipartite, and node classification needs one set of nodes")
+        raise ValueError("the graph is bipartite, and labelling nodes needs one set of nodes")
 
 
 def own_part(task: Task, partition: Tensor | None) -> Task:
@@ -108,53 +148,8 @@ def take_rows(x: Tensor, rows: Tensor) -> Tensor:
     return torch.sparse_csr_tensor(ptr, *entries, (len(rows), x.shape[1]), check_invariants=False)
 
 
-def _classes(data: GraphData) -> tuple[Tensor, tuple[str, ...]]:
-    """Number the labels from 0 without gaps. An unlabelled node, negative or NaN in the file, gets -1."""
-    if data.y is None:
-        advice = (
-            "name their column with --label" if data.feature_names is not None else "give them with --nodes"
-        )
-        raise ValueError(f"there are no labels (y) to train on; {advice}")
-    if len(data.y) != data.graph.num_dst:
-        raise ValueError("y labels whole graphs, and train classifies nodes")
-    if data.y.numel() != len(data.y):
-        raise ValueError(f"y has shape {list(data.y.shape)}, and train needs one class for each node")
-    y = data.y.flatten()
-    labelled = y >= 0
-    if (y[labelled] % 1 != 0).any():
-        raise ValueError("y holds fractions, and train needs whole numbers for classes")
-    names, classes = y[labelled].unique(return_inverse=True)
-    if len(names) < 2:
-        raise ValueError(
-            f"train needs at least two classes, and y has {len(names)}; a negative label is none"
-        )
-    class_names = data.class_names or tuple(str(int(name)) for name in names.tolist())
-    return torch.full(y.shape, -1).masked_scatter(labelled, classes), class_names
-
-
-def scaled_features(x: Tensor | None, normalize: bool | None) -> tuple[Tensor, bool]:
-    """The features as a model gets them, and whether they were normalised."""
-    if x is None or x.shape[1] == 0:
-        raise ValueError("there are no node features (x); for a file of edges, give them with --nodes")
-    stored_dense = x.layout == torch.strided
-    values = x if stored_dense else x.values()
-    if not values.isfinite().all():
-        raise ValueError("the node features (x) hold NaN or infinity")
-    sparse = not stored_dense or int(x.count_nonzero()) <= _BAG_OF_WORDS_DENSITY * x.numel()
-    if normalize is None:
-        normalize = sparse and bool((values >= 0).all())
-
-    tiny = torch.finfo(x.dtype).tiny  # A node with no features keeps its zeros.
-    if not sparse:
-        return x / x.abs().sum(dim=1, keepdim=True).clamp(min=tiny) if normalize else x, normalize
-    entries = x.to_sparse_coo().coalesce()
-    (rows, columns), values = entries.indices(), entries.values()
-    if normalize:
-        values = values / values.new_zeros(len(x)).index_add(0, rows, values.abs()).clamp(min=tiny)[rows]
-    return csr_features(rows, columns, values, (x.shape[0], x.shape[1])), normalize
-
-
-def _given_split(data: GraphData, y: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _given_split(data: GraphData, targets: Targets) -> tuple[Tensor, Tensor, Tensor]:
+    y = targets.groups
     masks: dict[str, Tensor] = {}
     shapes = {getattr(getattr(data, key), "shape", None) for key in MASKS}
     for key in MASKS:
@@ -171,6 +166,7 @@ def _given_split(data: GraphData, y: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         if unlabelled := int((y[mask] < 0).sum()):
             raise ValueError(
                 f"{key} selects {unlabelled} node(s) that have no label; leave them out of the split"
+                f"{about(targets.unlabelled)}"
             )
         for other, other_mask in masks.items():
             if shared := int((mask & other_mask).sum()):

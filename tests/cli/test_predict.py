@@ -1,5 +1,6 @@
 import csv
 import json
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -132,6 +133,31 @@ def test_edges_tell_what_the_nodes_do_not(run, options):
     assert read("part.csv")[2] == read("all.csv")[2]
 
 
+@pytest.mark.parametrize("form", ["{:03d}", "{}"], ids=["padded", "bare"])
+def test_padded_ids_are_known_and_kept_without_the_table(run, form):
+    write("nodes.csv", [["id", "label"], *([f"{7 * k:03d}", k % 2] for k in range(60))])
+    edges = [[form.format(7 * k), form.format((k + 2) % 60 * 7)] for k in range(60)]
+    write("edges.csv", edges)
+    run("train edges.csv --nodes nodes.csv --epochs 3 --checkpoint model.pt")
+    run("predict model.pt edges.csv --nodes nodes.csv --out table.csv")
+    write("edges.csv", [*edges, ["001", "001"]])
+    run("predict model.pt edges.csv --out edges_alone.csv")
+    alone = {row["id"]: (row["label"], float(row["probability"])) for row in read("edges_alone.csv")}
+    assert alone.pop("001") and alone == chances("table.csv")
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX permissions")
+def test_a_replaced_file_keeps_its_permissions(run):
+    run(f"train {DATA} --epochs 1 --checkpoint model.pt")
+    Path("out.csv").touch()
+    modes = {"model.pt": 0o600, "out.csv": 0o666}
+    for name, mode in modes.items():
+        Path(name).chmod(mode)
+    run(f"train {DATA} --epochs 2 --checkpoint model.pt")
+    run(f"predict model.pt {DATA} --out out.csv")
+    assert {name: Path(name).stat().st_mode & 0o777 for name in modes} == modes and len(read("out.csv")) == 60
+
+
 def test_a_mistake_gets_one_line_and_touches_no_file(run, nodes):
     run(f"train {DATA} --epochs 1 --layers 1 --checkpoint model.pt")
     write("few.csv", [row[:2] for row in nodes])
@@ -148,6 +174,7 @@ def test_a_mistake_gets_one_line_and_touches_no_file(run, nodes):
         f"model.pt {DATA} --embeddings e.npy": "hidden layer",
         f"model.pt {DATA} --features f,kind": "'kind', which the model was not trained on",
         f"model.pt {DATA} --normalize": "without --normalize",
+        f"model.pt {DATA} --task regression": "trained with --task classification",
         f"model.pt {DATA} --directed": "differs from training",
     }
     if Path("/dev/full").exists():

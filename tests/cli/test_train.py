@@ -105,10 +105,26 @@ def test_a_bag_of_words_is_normalised_and_sparse_even_if_stored_dense(save):
     assert task_of(save(x=x), normalize=False).x.to_dense().tolist() == x.tolist()
 
 
-def test_other_features_are_scaled_only_on_request(save):
-    path = save(x=np.tile([-1.0, 3.0], (60, 1)))
-    assert task_of(path).x[0].tolist() == [-1, 3]
+def test_other_features_are_standardised_on_the_training_nodes_unless_told_otherwise(save):
+    x = np.stack([NODES - 1.0, NODES * 1000.0 + 3], axis=1)
+    path = save(x=x, **MASKS)
+    assert task_of(path).x.numpy() == pytest.approx((x - x[:20].mean(0)) / x[:20].std(0), rel=1e-5)
+    assert task_of(path, normalize=False).x.tolist() == x.tolist()
     assert task_of(path, normalize=True).x[0].tolist() == [-0.25, 0.75]
+
+
+@pytest.mark.parametrize("flags", [20, 120])
+def test_a_measure_is_standardised_beside_many_flags(save, flags):
+    words = 1.0 * (NODES[:, None] % 20 == np.arange(flags) % 20)
+    x = task_of(save(x=np.column_stack([NODES * 1000, words]), **MASKS)).x.to_dense()
+    assert x[:20, 0].std(correction=0) == pytest.approx(1)
+    assert x[0, 1] == pytest.approx(1 / 6 if flags == 120 else 19**0.5)
+
+
+def test_only_a_bag_of_words_gets_the_papers_split(save):
+    assert len(task_of(save()).train) == 36
+    for words in np.eye(60), (NODES[:, None] + np.arange(100)) % 2:
+        assert len(task_of(save(x=words)).train) == 20
 
 
 def test_labels_may_have_gaps_and_nodes_may_lack_one(save):
@@ -123,7 +139,9 @@ def test_labels_may_have_gaps_and_nodes_may_lack_one(save):
         ({"x": None}, "no node features"),
         ({"x": np.full((60, 2), np.nan)}, "NaN"),
         ({"y": None}, "no labels"),
-        ({"y": NODES / 7}, "fractions"),
+        ({"y": NODES / 7}, "fractions; pass --task"),
+        ({"y": NODES // 2 + 100}, "30 numbers from 100 to 129; pass --task"),
+        ({"x": np.full((60, 2), 1e60)}, "too large for float32"),
         ({"y": NODES * 0}, "at least two classes"),
         ({"y": NODES}, "too few labelled nodes"),
         ({"y": np.ones((60, 3), int)}, "one class for each node"),

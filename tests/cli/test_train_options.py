@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from fastgat.cli import fit, main
+from fastgat.cli.objectives import Classes, balancing_weights, roc_auc
 from fastgat.cli.task import take_rows
 
 NODES = np.arange(80)
@@ -52,8 +53,19 @@ def test_each_model_learns_from_the_neighbours(train, options):
 def test_roc_auc_counts_pairs():
     score, is_positive = torch.randint(5, (50,)).float(), torch.rand(50) < 0.3
     gaps = score[is_positive, None] - score[~is_positive]
-    assert fit.roc_auc(score, is_positive) == pytest.approx(float((gaps.sign() + 1).mean() / 2))
-    assert fit.roc_auc(score, score < 0) is None
+    assert roc_auc(score, is_positive) == pytest.approx(float((gaps.sign() + 1).mean() / 2))
+    assert roc_auc(score, score < 0) is None
+
+
+def test_macro_f1_averages_the_classes_that_are_there_or_guessed():
+    y, guesses = torch.tensor([[0, 0, 0, 1], [0, 0, 2, 1]])
+    scores = Classes(tuple("abcd")).scores(torch.eye(4)[guesses], y)
+    assert scores == {"accuracy": 0.75, "macro_f1": pytest.approx((0.8 + 1 + 0) / 3), "auc": None}
+
+
+def test_only_a_rare_class_is_weighted():
+    assert balancing_weights(torch.tensor([0] * 8 + [1] * 2), 3) is None
+    assert balancing_weights(torch.tensor([0] * 8 + [1] * 4 + [2]), 3) == pytest.approx((0.65, 0.65, 5.2))
 
 
 def test_rows_of_sparse_features():
@@ -80,7 +92,7 @@ def test_an_interrupted_write_resumes_to_the_same_weights(train, tmp_path, monke
     assert train(options + "cut.pt") == expected == train(options + "cut.pt")
     assert epochs == [3, 4, 5, 6]
     whole, cut = (torch.load(tmp_path / name, weights_only=True) for name in ("whole.pt", "cut.pt"))
-    assert cut["format_version"] == 2
+    assert cut["format_version"] == 3
     torch.testing.assert_close(cut["model"], whole["model"], atol=0, rtol=0)
 
 
@@ -117,7 +129,7 @@ def test_a_file_for_something_else_is_refused_and_kept(train, tmp_path, rings):
     assert "lr 0.005, not 0.1" in train(f"{options} --lr 0.1", status=2)
     np.savez(rings, **{**np.load(rings), "y": NODES // 40})
     assert "written with data" in train(options, status=2)
-    torch.save({"format_version": 3}, path)
+    torch.save({"format_version": 4}, path)
     assert "newer fastgat" in train(options, status=2)
     path.write_text("notes")
     assert "not a checkpoint" in train(options, status=2)

@@ -65,11 +65,52 @@ def test_edge_weights_and_attributes_follow_their_edges_to_the_ranks(ranks, tmp_
     torch.testing.assert_close(*both, atol=1e-4, rtol=0)
 
 
+@pytest.mark.parametrize("task", ["classification", "regression"])
+def test_ranks_weigh_a_rare_class_and_a_quantity_as_one_process_does(ranks, tmp_path, task):
+    random, y = np.random.default_rng(0), 5 * (np.arange(60) < 9)
+    np.savez(tmp_path / "g.npz", edge_index=random.integers(60, size=(2, 300)), x=random.random((60, 4)), y=y)
+    options = f"{tmp_path}/g.npz --task {task} --dropout 0 --epochs 2 --checkpoint {tmp_path}"
+    train(f"{options}/alone.pt")
+    ranks.run(3, train, f"{options}/shared.pt --partition")
+    both = weights(tmp_path / "shared.pt"), weights(tmp_path / "alone.pt")
+    torch.testing.assert_close(*both, atol=1e-4, rtol=0)
+
+
+THREADS_LEFT = """
+import pathlib
+from fastgat.cli import main
+
+assert main("train --partition --epochs 1 --json".split()) == 0
+print(*(path.read_text() for path in pathlib.Path("/proc/self/task").glob("*/comm")))
+"""
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return free.getsockname()[1]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the threads from /proc")
+def test_no_thread_of_the_group_outlives_the_job():
+    """One that did could abort a finished rank, while Python shuts down."""
+    job = (
+        os.environ
+        | ENVIRONMENT
+        | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": "2"}
+    )
+    command, root = [sys.executable, "-c", THREADS_LEFT], Path(__file__).parents[2]
+    started = [
+        subprocess.Popen(command, env=job | {"RANK": r}, cwd=root, stdout=subprocess.PIPE) for r in "01"
+    ]
+    outputs = [rank.communicate(timeout=PATIENCE)[0] for rank in started]
+    assert [rank.returncode for rank in started] == [0, 0]
+    assert all(b"python" in output and b"gloo" not in output for output in outputs)
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="finds the ranks in /proc")
 def test_a_killed_rank_ends_a_torchrun_job_which_then_resumes(ranks, tmp_path):
     options = f"--fanout 10,10 --heads 2 --epochs 50 --checkpoint-every 1 --checkpoint {tmp_path}"
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = free_port()
     launch = f"-m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port}"
     command = [sys.executable, *f"{launch} -m fastgat train {options}/cut.pt".split()]
     path, root = tmp_path / "cut.pt", Path(__file__).parents[2]

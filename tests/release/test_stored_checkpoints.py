@@ -9,23 +9,11 @@ import pytest
 import torch
 
 from fastgat.cli import fit, main
-from tests.release import commands
+from tests.release import commands, tables
 
 STORED = Path(__file__).with_name("stored")
 TABLES = "ring.mtx --nodes nodes.csv"
 RECIPE = "--directed --normalize --heads 2 --hidden 2 --dropout 0 --lr 0.1"
-# The samples were trained on these. As text, the classes sort in another order.
-CLASSES = [(2, 10, 33)[node * node // 7 % 3] for node in range(60)]
-
-
-def save_tables():
-    """A directed ring, on which each node's features tell the class of its neighbour on one side."""
-    entries = "".join(f"{node + 1} {(node + 1) % 60 + 1}\n" for node in range(60))
-    Path("ring.mtx").write_text(f"%%MatrixMarket matrix coordinate pattern general\n60 60 60\n{entries}")
-    rows = [
-        [node, *(1 + 9 * (CLASSES[node - 1] == c) for c in (2, 10, 33)), CLASSES[node]] for node in range(60)
-    ]
-    Path("nodes.csv").write_text("id,f,g,h,label\n" + "".join(",".join(map(str, row)) + "\n" for row in rows))
 
 
 @pytest.fixture
@@ -49,7 +37,7 @@ def epochs(monkeypatch):
 
 def labels():
     with open("out.csv", newline="") as file:
-        return [int(row["label"]) for row in csv.DictReader(file)]
+        return [float(row.get("label") or row["value"]) for row in csv.DictReader(file)]
 
 
 def test_an_unfinished_run_of_format_1_predicts_and_resumes(run, epochs):
@@ -64,7 +52,7 @@ def test_an_unfinished_run_of_format_1_predicts_and_resumes(run, epochs):
 def test_a_finished_run_predicts_as_it_scored_and_takes_more_epochs(run, epochs, name, first_epoch):
     pytest.importorskip("pandas"), pytest.importorskip("scipy")
     shutil.copy(STORED / name, "run.pt")
-    save_tables()
+    tables.save()
     expected = json.loads((STORED / "checkpoint-labels.json").read_text())[name]
     (result,) = torch.load("run.pt", weights_only=True)["results"]
     for _ in range(2):  # The second time, train has brought the file up to date.
@@ -76,9 +64,31 @@ def test_a_finished_run_predicts_as_it_scored_and_takes_more_epochs(run, epochs,
     assert epochs == list(range(first_epoch, 33))
 
 
+@pytest.mark.parametrize(
+    ("name", "data", "options"),
+    [
+        ("checkpoint-2-units.pt", "out.ring --nodes people.csv", "--directed"),
+        ("checkpoint-3.pt", "out.ring --nodes pay.csv", "--label pay --task regression"),
+    ],
+)
+def test_a_run_on_natural_units_predicts_and_goes_on_as_it_began(run, epochs, name, data, options):
+    pytest.importorskip("pandas")
+    shutil.copy(STORED / name, "run.pt")
+    tables.save()
+    expected = json.loads((STORED / "checkpoint-labels.json").read_text())[name]
+    run(f"predict run.pt {data} --out out.csv")
+    assert labels() == pytest.approx(expected, rel=1e-4)
+    for limit in 22, 24:  # The second time, train has brought the file up to date.
+        report = run(
+            f"train {data} {options} --heads 2 --hidden 2 --lr 0.05 --epochs {limit} --checkpoint run.pt"
+        )
+    assert epochs == [21, 22, 23, 24]
+    assert report["settings"]["dropout"] == (0.1 if name == "checkpoint-3.pt" else 0.6)
+
+
 def test_format_1_predicts_on_no_other_data_than_its_own(run):
     pytest.importorskip("pandas"), pytest.importorskip("scipy")
     shutil.copy(STORED / "checkpoint-1-tables.pt", "run.pt")
-    save_tables()
+    tables.save()
     assert "format 1" in run(f"predict run.pt {TABLES} --features g,f,h --out out.csv", status=2)
     assert not Path("out.csv").exists()
