@@ -56,8 +56,17 @@ class Encoding:
         )
 
     @property
-    def text_features(self) -> list[str]:
-        return [(self.feature_names or [])[at] for at in self.scaling.categories] if self.scaling else []
+    def needed_features(self) -> list[str] | None:
+        """Those of `feature_names` that training did not leave out."""
+        names = self.feature_names
+        return [names[at] for at in self.scaling.used] if names and self.scaling else names
+
+    @property
+    def text_features(self) -> list[int]:
+        """Their places among `needed_features`."""
+        if self.scaling is None:
+            return []
+        return [place for place, column in enumerate(self.scaling.used) if column in self.scaling.categories]
 
 
 def encoding_of(data: GraphData, task: Task, args: argparse.Namespace) -> Encoding:
@@ -97,6 +106,17 @@ def ids_as_trained(data: GraphData, encoding: Encoding) -> list[str]:
     if not spellings or None in spellings:  # Among names, 7 and 007 are two nodes.
         return ids_of(data)
     return [spellings.get(whole_number(name), name) for name in ids_of(data)]
+
+
+def with_columns_as_trained(data: GraphData, encoding: Encoding) -> GraphData:
+    """A table that was read with `needed_features` gets training's names, and gaps for the other columns."""
+    if not (encoding.feature_names and encoding.scaling and data.x is not None):
+        return data
+    x = data.x.new_full((len(data.x), encoding.scaling.width), torch.nan)
+    x[:, encoding.scaling.used] = data.x
+    trained = dict(zip(data.feature_names or (), encoding.needed_features or (), strict=True))
+    categories = {trained[name]: values for name, values in (data.categories or {}).items()}
+    return replace(data, x=x, feature_names=tuple(encoding.feature_names), categories=categories)
 
 
 def features(data: GraphData, ids: list[str], encoding: Encoding) -> Tensor:

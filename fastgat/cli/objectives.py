@@ -10,6 +10,8 @@ from torch import Tensor
 Scores = dict[str, float | None]
 # A class is rare if the largest has over this many times its training nodes.
 _RARE = 4
+# A weight is at most this times the class's nodes. One or two teach little, and would distort the others.
+_MOST_WEIGHT = 10
 
 
 @dataclass(frozen=True)
@@ -72,7 +74,7 @@ def balancing_weights(y: Tensor, classes: int) -> tuple[float, ...] | None:
     """Weights that make each rare class in `y` count as much as the largest. Their mean over `y` is 1."""
     counts = y.bincount(minlength=classes).double()
     is_rare = (counts > 0) & (_RARE * counts < counts.max())
-    weights = (counts.max() / counts).where(is_rare, 1)
+    weights = (counts.max() / counts).minimum(_MOST_WEIGHT * counts).where(is_rare, 1)
     return tuple((weights * len(y) / (weights * counts).sum()).tolist()) if is_rare.any() else None
 
 

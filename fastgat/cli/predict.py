@@ -20,12 +20,19 @@ import torch
 from torch import Tensor
 
 from fastgat.cli import arguments, checkpoint, format1, inputs, predictions, recipe
-from fastgat.cli.encoding import Encoding, edge_values, encoding_of, features, ids_as_trained, reverse
+from fastgat.cli.encoding import (
+    Encoding,
+    edge_values,
+    encoding_of,
+    features,
+    ids_as_trained,
+    reverse,
+    with_columns_as_trained,
+)
 from fastgat.cli.files import Writer, check_outputs, write_whole
 from fastgat.cli.output import print_json
 from fastgat.cli.task import Task, check_one_set, make_task
 from fastgat.data import GraphData
-from fastgat.data.tables import listed
 from fastgat.data.text import naming
 from fastgat.graph import Graph
 
@@ -61,14 +68,14 @@ def run(args: argparse.Namespace) -> int:
 
     stored = state["encoding"]
     encoding = Encoding.from_dict(stored) if stored else _encoding_of_format_1(args, state)
-    data = _load(args, encoding, checkpoint.reading_options(state))
+    data = with_columns_as_trained(_load(args, encoding, checkpoint.reading_options(state)), encoding)
     ids = ids_as_trained(data, encoding)
     with naming(args.data):
         check_one_set(data)
         x, values = features(data, ids, encoding), edge_values(data, encoding)
-    for column, unseen in (encoding.scaling.unseen(data) if encoding.scaling else {}).items():
-        name = (encoding.feature_names or [])[column]
-        print(f"In {name!r}, the model has learnt nothing about {listed(unseen)}", file=sys.stderr)
+    for column, surprise in encoding.scaling.surprises(data) if encoding.scaling else ():
+        name = repr(encoding.feature_names[column]) if encoding.feature_names else f"x[{column}]"
+        print(f"In {name}, {surprise}", file=sys.stderr)
     graph = reverse(data.graph) if encoding.reversed else data.graph
     graph, values = recipe.diffused(graph, values, settings, settings["seed"])
     model = recipe.Model(encoding, settings)
@@ -152,7 +159,7 @@ def _load(args: argparse.Namespace, encoding: Encoding, earlier: dict[str, Any])
     options["bipartite"] = encoding.bipartite if args.bipartite is None else args.bipartite
     if has_table:
         options["node_id"] = args.node_id or (encoding.node_id if args.nodes else None)
-        options["features"] = args.features if names is None else names
+        options["features"] = args.features if names is None else encoding.needed_features
     return inputs.load(args, **options | earlier)
 
 

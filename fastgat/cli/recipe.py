@@ -50,12 +50,6 @@ _BATCH_SIZE = 1024
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("model and optimiser").add_argument
     add(
-        "--recipe",
-        choices=("auto", "paper"),
-        default="auto",
-        help="paper: treat a table as the GAT paper treats Cora (default: auto)",
-    )
-    add(
         "--no-balance",
         dest="balance",
         action="store_false",

@@ -1,5 +1,6 @@
 """How the nodes' features become a model's input: as a bag of words, or column by column."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -8,14 +9,20 @@ from torch import Tensor
 
 from fastgat.data.features import MAX_CATEGORIES
 from fastgat.data.graph_data import GraphData, csr_features
+from fastgat.data.tables import listed
 from fastgat.data.text import folded
 
 # Features stored dense count as a bag of words up to this share of non-zeros. Pubmed has a tenth.
 _BAG_OF_WORDS_DENSITY = 0.2
 # A bag of words has at least a few columns. With many, it may stand beside others, or be dense but binary.
-_FEW_WORDS, _MANY_WORDS = 10, 100
+_FEW_WORDS, MANY_WORDS = 10, 100
 # A column is a measure and no word if its mean is above this, or if it varies and is seldom zero.
 _WORD_MEAN, _WORD_DENSITY = 5, 0.8
+# A column is skewed if its standard deviation is over this many median deviations. A normal one has 1.5.
+_SKEWED = 3
+# How far past the training nodes' range a number may lie, in widths of that range.
+_MARGIN = 3
+_QUANTILES = np.linspace(0, 1, 33)
 
 
 @dataclass(frozen=True)
@@ -24,6 +31,8 @@ class Scaling:
 
     Attributes:
         numbers: The mean, which fills gaps, and the standard deviation.
+        limits: What a number is clipped to, so that one wild value cannot swamp its neighbours.
+        quantiles: Of the skewed numbers, whose rank gets an input. Standardised, most would be alike.
         categories: The values of a text that get an input each. Any other value has zeros.
         marked: The columns whose gaps get an input.
         words: The columns that are scaled to sum to 1 for each node.
@@ -34,6 +43,8 @@ class Scaling:
     standardised: bool
     words: list[int]
     numbers: dict[int, tuple[float, float]] = field(default_factory=dict)
+    limits: dict[int, tuple[float, float]] = field(default_factory=dict)
+    quantiles: dict[int, list[float]] = field(default_factory=dict)
     categories: dict[int, list[str]] = field(default_factory=dict)
     marked: list[int] = field(default_factory=list)
 
@@ -44,23 +55,42 @@ class Scaling:
         mean, std = x.new_tensor(list(self.numbers.values())).reshape(-1, 2).T
         numbers = x[:, list(self.numbers)]
         numbers = numbers.where(~numbers.isnan(), mean)
+        if self.limits:
+            numbers = numbers.clamp(*x.new_tensor(list(self.limits.values()), dtype=torch.float64).T.float())
         parts = [(numbers - mean) / std if self.standardised else numbers]
+        for column, quantiles in self.quantiles.items():
+            ranks = np.interp(x[:, column].numpy(), quantiles, (_QUANTILES - 0.5) * 12**0.5)  # variance 1
+            parts.append(x.new_tensor(ranks).nan_to_num().unsqueeze(1))
         for column, known in self.categories.items():
-            places = {folded(value): place for place, value in enumerate(_texts(data)[column])}
+            places = {folded(value): place for place, value in enumerate(_texts(data).get(column, ()))}
             parts.append(x[:, [column]] == x.new_tensor([places.get(folded(value), -1) for value in known]))
         parts += [x[:, self.marked].isnan(), _summing_to_one(x[:, self.words].nan_to_num())]
         return torch.cat(parts, dim=1)
 
-    def unseen(self, data: GraphData) -> dict[int, list[str]]:
-        """The values of each text that the model has no input for."""
-        keys = {column: set(map(folded, known)) for column, known in self.categories.items() if known}
-        found = {c: [value for value in _texts(data)[c] if folded(value) not in keys[c]] for c in keys}
-        return {column: values for column, values in found.items() if values}
+    @property
+    def used(self) -> list[int]:
+        texts = (column for column, known in self.categories.items() if known)
+        return sorted({*self.words, *self.numbers, *self.marked, *texts})
+
+    def surprises(self, data: GraphData) -> Iterator[tuple[int, str]]:
+        """The columns with values unlike those of training, and what to say of each."""
+        for column, known in self.categories.items():
+            keys = set(map(folded, known))
+            if known and (unseen := [value for value in _texts(data)[column] if folded(value) not in keys]):
+                yield column, f"the model has learnt nothing about {listed(unseen)}"
+        for column, (low, high) in self.limits.items():
+            values = checked(data.x)[:, column]
+            if count := int(((values < low) | (values > high)).sum()):
+                yield (
+                    column,
+                    f"{count:,} value(s) far from training's are clipped to {low:g}..{high:g}",
+                )
 
     def treatments(self) -> list[str]:
         """What is done with each column, in words."""
         done = dict.fromkeys(self.words, "bag of words")
         done |= dict.fromkeys(self.numbers, "standardised" if self.standardised else "unscaled")
+        done |= dict.fromkeys(self.quantiles, "standardised and ranked")
         for column, known in self.categories.items():
             done[column] = f"{len(known)} categories" if known else "left out (free text)"
         for column in self.marked:
@@ -89,7 +119,7 @@ def find_words(data: GraphData) -> list[int]:
     is_word[list(_texts(data))] = False
     words = is_word.nonzero().flatten().tolist()
     is_sparse = int(filled[is_word].sum()) <= _BAG_OF_WORDS_DENSITY * len(x) * len(words)
-    if len(words) >= _MANY_WORDS:
+    if len(words) >= MANY_WORDS:
         return words if is_sparse or not varies[is_word].any() else []
     return words if is_sparse and len(words) == x.shape[1] >= _FEW_WORDS else []
 
@@ -115,10 +145,20 @@ def fit_scaling(data: GraphData, train: Tensor, words: list[int], standardised: 
             scaling.categories[column] = sorted(texts[column][code] for code in commonest if counts[code] > 1)
         elif len(values) and values.min() < values.max():
             scaling.numbers[column] = (float(values.mean()), float(values.std()))
+            if standardised:
+                _guard_against_outliers(scaling, column, values)
     is_of_use = scaling.numbers or scaling.words or scaling.marked or any(scaling.categories.values())
     if not is_of_use and texts:
         raise ValueError("no feature tells the training nodes apart; choose others with --features")
     return scaling if is_of_use else None
+
+
+def _guard_against_outliers(scaling: Scaling, column: int, values: np.ndarray) -> None:
+    distinct = np.unique(values)  # Else a column of mostly zeros would have no deviation.
+    low, high = float(distinct[0]), float(distinct[-1])
+    scaling.limits[column] = (low - _MARGIN * (high - low), high + _MARGIN * (high - low))
+    if values.std() > _SKEWED * np.median(np.abs(distinct - np.median(distinct))):
+        scaling.quantiles[column] = np.quantile(distinct, _QUANTILES).tolist()
 
 
 def scaled_features(data: GraphData, scaling: Scaling | None, normalize: bool | None) -> tuple[Tensor, bool]:

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from fastgat.data.graph_data import GraphData
-from fastgat.data.text import FEW, is_number, shown
+from fastgat.data.text import FEW, is_number, looks_like_number, shown, whole_number
 
 _ADVICE = "pass --task regression for a quantity, or --task classification"
-# Whole numbers may be a quantity past so many: if they are not numbered like classes, and even if they are.
-_MOST_CODES, _MOST_CLASSES = 20, 100
+# Past so many, whole numbers may be a quantity even if they count from 0 or 1, as classes do.
+_MOST_IN_TABLE, _MOST_IN_ARRAY = 50, 100
 
 
 class Targets(NamedTuple):
@@ -83,10 +83,11 @@ def _one_for_each_node(data: GraphData) -> Tensor:
 
 def _are_amounts(names: tuple[str, ...], counts: np.ndarray, is_table: bool) -> bool:
     """Whether sorted labels with these numbers of nodes look like a count or a measure."""
-    if len(names) <= FEW or not all(map(is_number, names)):
+    if len(names) <= FEW or not all(map(looks_like_number, names)):
         return False
-    are_numbered = float(names[0]) in (0, 1) and float(names[-1]) <= 1.25 * len(names)
-    if len(names) > (_MOST_CLASSES if are_numbered else _MOST_CODES):
+    first, last = (whole_number(name) or 0 for name in (names[0], names[-1]))
+    are_numbered = first in (0, 1) and 0 < last <= 1.25 * len(names)
+    if not are_numbered or len(names) > (_MOST_IN_TABLE if is_table else _MOST_IN_ARRAY):
         return True
     # Neighbouring counts are about equally common, and thin out. Published arrays may sort their classes so.
     centred = counts - counts.mean()

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fastgat.cli.objectives import Classes, Objective, Quantity, balancing_weights
-from fastgat.cli.scaling import Scaling, checked, find_words, fit_scaling, scaled_features
+from fastgat.cli.scaling import MANY_WORDS, Scaling, checked, find_words, fit_scaling, scaled_features
 from fastgat.cli.targets import Targets, about, read_targets
 from fastgat.data.graph_data import MASKS, GraphData
 from fastgat.data.split import proportional_split, random_split
@@ -29,7 +29,7 @@ class Task:
     test: Tensor
     scaling: Scaling | None
     normalized: bool
-    is_tabular: bool  # The features are measures and categories, and no bag of words.
+    is_tabular: bool  # The features are measures, categories or a table's few flags, and no vocabulary.
     random_split: bool
     unlabelled: dict[str, int]
     edge_values: Tensor | None = None  # what a diffusion found out about each edge, or its encoded values
@@ -68,7 +68,7 @@ def make_task(
         seed: For the split, where `data` has no masks.
         task, unlabelled: As `load_graph` takes them.
         balance: Weight rare classes.
-        paper: Treat any data as the GAT paper treats Cora: no standardising, no weights, and its split.
+        paper: Treat any data like Cora, as checkpoint formats 1 and 2 did: no standardising, no weights.
     """
     check_one_set(data)
     targets, words = read_targets(data, task, unlabelled), find_words(data)
@@ -92,7 +92,7 @@ def make_task(
         test=test,
         scaling=scaling,
         normalized=normalized,
-        is_tabular=not (words or paper),
+        is_tabular=not paper and (not words or 0 < len(data.feature_names or ()) < MANY_WORDS),
         random_split=not has_masks,
         unlabelled=targets.unlabelled,
     ).to(device)

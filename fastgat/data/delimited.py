@@ -10,27 +10,20 @@ from typing import Any
 
 import numpy as np
 
-from fastgat.data.tables import Table
+from fastgat.data.tables import GROUPED, TITLE, Table
 from fastgat.data.text import SPREADSHEET_ERROR, is_number, require, shown
 
 IsHeader = Callable[[list[str], list[str]], bool]
-TITLE = "if the line is a title or a note, start it with #"
 # These start at the line break before their line, which is searched for far faster than `^`.
 _COMMENT = re.compile(rf"\n[ \t]*(?!{SPREADSHEET_ERROR}(?![^\s,;|]))([#%].*)")
 _EMPTY_ROW = re.compile(r'\n(?:[ \t,;|]|"")+(?![^\n])')
-_SEPARATOR_LINE = re.compile(r'(\n+)"?sep=([\t;,|])"?[\t;,|]*(?![^\n])')  # Excel's
+_SEPARATOR_LINE = re.compile(r'\A(\n+)"?sep=."?[\t;,|]*(?![^\n])')  # Excel's
 _ROW = re.compile(rb".+")
 _SPACES = r"\s+"
 _TOP = 12  # the rows among which a header is looked for
-
-# Between semicolons, either mark may be the decimal one. A number like 1.048 or 1,048 does not tell which.
-_GROUPED = r"[-+]?[1-9]\d{0,2}[.,]\d{3}"
-_is_grouped = re.compile(_GROUPED).fullmatch
-_has_decimal = {
-    mark: re.compile(rf'[;\n][ "]*(?!{_GROUPED}[ "]*(?![^;\n]))[-+]?{number}[ "]*(?![^;\n])'.encode()).search
-    for mark, number in ((".", r"\d*\.\d+([eE][-+]?\d+)?"), (",", r"[\d.]*,\d+([eE][-+]?\d+)?"))
-}
-_is_continental = re.compile(r"[-+]?([1-9]\d{0,2}(\.\d{3})+|\d*)(,\d+)?([eE][-+]?\d+)?").fullmatch
+# A cell between semicolons that shows its decimal mark, as 1.048 and 1,048 do not.
+_DECIMAL = rf'[;\n][ "]*(?!{GROUPED}(?![\d.,]))[-+]?(?:%b)(?:[eE][-+]?\d+)?[ "]*(?![^;\n])'.encode()
+_DECIMALS = {".": _DECIMAL % rb"\d*\.\d+", ",": _DECIMAL % rb"[\d.]*,\d+"}
 
 
 class Delimited(Table):
@@ -43,16 +36,14 @@ class Delimited(Table):
     """
 
     def __init__(self, text: str, is_header: IsHeader) -> None:
-        text = "\n" + text
-        if given := _SEPARATOR_LINE.match(text):
-            text = given[1] + text[given.end() :]
+        text = _SEPARATOR_LINE.sub(r"\1", "\n" + text)
         body, self._comments = _without_comments(text)
         self._bytes = _without_title(_EMPTY_ROW.sub("\n", body).encode()[1:], is_header)
         if (first := _ROW.search(self._bytes)) is None:
             raise ValueError("the file has no rows")
         top = itertools.islice(re.finditer(r"\n.*", text), self.line(0) - 1)
         self.top_comments = [found[1].strip() for line in top if (found := _COMMENT.match(line[0]))]
-        self._separator = given[2] if given else _separator(first[0].decode())
+        self._separator = _separator(first[0].decode())
         self.first_row: list[str] = [cell.strip() for cell in self.read(0, nrows=1, dtype=object).iloc[0]]
 
     def line(self, row: int) -> int:
@@ -113,31 +104,11 @@ class Delimited(Table):
             cells = self.read(self._start, usecols=[column], dtype=object)[column]
         return cells.to_numpy(object)
 
-    def has_numbers(self, column: int) -> bool:
-        has_points = self.frame[column].dtype.kind == "f"
-        return super().has_numbers(column) and not (has_points and self.may_be_thousands("1.000"))
-
-    def may_be_thousands(self, cell: str) -> bool:
-        return self._separator == ";" and bool(_is_grouped(cell)) and self._decimal_marks != "."
-
-    def plain_cells(self, column: int) -> list[str]:
-        """Between semicolons, the column's other numbers tell its decimal mark, or else the file's do."""
-        cells = self.cells(column)
-        if self._separator != ";":
-            return cells
-        marks = _decimal_marks(";".join(["", *cells]).encode()) or self._decimal_marks
-        if len(marks) != 1:
-            is_among_whole = any(cell.lstrip("+-").isdecimal() for cell in cells)
-            unclear = [bool(_is_grouped(cell)) and (is_among_whole or "." in cell) for cell in cells]
-            advice = "save thousands without their separator, or decimals with another number of digits"
-            self.refuse(unclear, cells, f"{{}} may have a decimal mark or a thousands separator; {advice}")
-        if marks == ".":
-            return cells
-        return [cell.replace(".", "").replace(",", ".") if _is_continental(cell) else cell for cell in cells]
-
     @cached_property
-    def _decimal_marks(self) -> str:
-        return _decimal_marks(b"\n" + self._bytes)
+    def decimal_marks(self) -> str:
+        if self._separator != ";":
+            return "."
+        return "".join(mark for mark in ".," if re.search(_DECIMALS[mark], b"\n" + self._bytes)) or ".,"
 
     def refuse_rows_like_comments(self, what: str, has_integer_ids: bool) -> None:
         """Where ids are names, `#cats` could be one. Among numbers, `#lost,3` could be a row's remains."""
@@ -193,10 +164,6 @@ def _may_be_data(cells: list[str], content: bytes) -> bool:
     words = [re.escape(cell.encode()) for cell in cells if cell and not is_number(cell)]
     found = re.finditer(rb'(?<![^\s,;|"])(?:%b)(?![^\s,;|"])' % b"|".join(words), content)
     return bool(is_number(cells[0]) or next(itertools.islice(found, len(words), None), None))
-
-
-def _decimal_marks(content: bytes) -> str:
-    return "".join(mark for mark, search in _has_decimal.items() if search(content))
 
 
 def _split(line: str, separator: str | None = None) -> list[str]:

@@ -1,6 +1,5 @@
 """What the header of an edge list says for certain. Whatever it leaves open is asked of the caller."""
 
-import itertools
 import re
 
 import numpy as np
@@ -19,11 +18,8 @@ PAIRS = (
 _ALL_PAIRS = (*PAIRS, ("u", "v"), ("1", "2"), ("a", "b"))
 _SOURCES, _TARGETS = (set(names) for names in zip(*_ALL_PAIRS, strict=True))
 _TIMES = {"start", "end"}
-_WEIGHTS = ({"weight", "weights"}, {"w", "value"})
-# A column of one of these names holds the same kind of node as the other end.
-_ONE_KIND = (
-    {"parent", "friend", "follower", "neighbor", "neighbour", "reference", "left"} | _SOURCES | _TARGETS
-)
+# A column with one of these in its name holds the same kind of node as the other end.
+_ROLES = {"parent", "child", "manager", "friend", "follow", "neighbo", "caller", "reference", "left"}
 # Words that say which end of an edge a column holds, and not what kind of node.
 _FROM, _TO = (re.compile(rf"^({words})|({words})$") for words in ("from|source|src", "to|target|dst"))
 # The rows that are looked at for a column of numbers.
@@ -35,45 +31,39 @@ def _key(name: str) -> str:
     return re.sub(r"node|vertex|edge|index|idx|ids?|name", "", re.sub(r"[\W_]", "", name.lower()))
 
 
-def _are_twins(one: str, other: str) -> bool:
-    """Keys such as `user1` and `user2`, `caller` and `callee`, or `fromuser` and `touser`."""
-    stems = {_TO.sub("", _FROM.sub("", key)).rstrip("0123456789") for key in (one, other)}
-    return len(stems) == 1 or one[:-1] == other[:-1]
-
-
-def names_both_ends(row: list[str], pairs: tuple[tuple[str, str], ...] = _ALL_PAIRS) -> bool:
+def names_both_ends(row: list[str], pairs: tuple[tuple[str, str], ...] = PAIRS) -> bool:
     keys = {_key(cell) for cell in row if not is_number(cell)}
     return all(keys.intersection(side) for side in zip(*pairs, strict=True))
 
 
-def _has_asked_names(row: list[str], options: Options) -> bool:
+def is_known_header(row: list[str], options: Options, may_be_short: bool) -> bool:
+    """Whether the row has the names that `columns` asks for, or usual ones."""
     asked = {bare(c) for c in options.columns or () if isinstance(c, str) and not c.isdecimal()}
-    return bool(asked) and asked <= set(map(bare, row))
-
-
-def is_known_header(row: list[str], below: list[str], options: Options) -> bool:
-    pairs = _ALL_PAIRS if below and all(map(is_number, below[:2])) else PAIRS
-    is_usual = names_both_ends(row, pairs) and not any(map(is_number, row))
-    return options.header is not False and (is_usual or _has_asked_names(row, options))
+    is_usual = names_both_ends(row, _ALL_PAIRS if may_be_short else PAIRS) and not any(map(is_number, row))
+    return is_usual or (bool(asked) and asked <= set(map(bare, row)))
 
 
 def find_header(table: Delimited, options: Options) -> tuple[list[str], int]:
     """The names of the columns, if the file is known to have them, and the row of the first edge."""
     first, commented = table.first_row, table.commented_names()
-    if is_known_header(first, [], options):
+    if options.header is not False and (is_known_header(first, options, False) or _is_above_numbers(table)):
         return first, 1
-    if options.header is not False and not any(map(is_number, first)):
-        rows = table.read(1, nrows=_SAMPLE, dtype=object).to_numpy(object)
-        for name, column in zip(first, rows.T, strict=False):
-            is_word_above_numbers = not is_missing(name) and all(is_number(cell.strip()) for cell in column)
-            if is_word_above_numbers and not (rows[:, :2] == name).any():
-                return first, 1
     # SNAP and `numpy.savetxt` put the names in the last comment.
-    is_named = names_both_ends(commented) or _has_asked_names(commented, options)
-    is_above_numbers = options.header is None and is_number(first[0]) and not any(map(is_number, commented))
-    if commented and (is_named or (table.is_under_marked_row and (options.header or is_above_numbers))):
+    is_marked = table.is_under_marked_row and (options.header or is_number(first[0]))
+    if commented and (is_known_header(commented, options, True) or is_marked):
         return commented, 0
     return (first, 1) if options.header else ([], 0)
+
+
+def _is_above_numbers(table: Delimited) -> bool:
+    """Whether the first row has only words, and one that is no node heads a column of numbers."""
+    if any(map(is_number, table.first_row)):
+        return False
+    rows = table.read(1, nrows=_SAMPLE, dtype=object).to_numpy(object)
+    return any(
+        not (is_missing(name) or name in rows[:, :2]) and all(is_number(cell.strip()) for cell in column)
+        for name, column in zip(table.first_row, rows.T, strict=False)
+    )
 
 
 def find_columns(names: list[str], attributes: list[int]) -> list[int]:
@@ -89,30 +79,23 @@ def find_columns(names: list[str], attributes: list[int]) -> list[int]:
     def find(wanted: set[str]) -> list[int]:
         found = [index for index, key in keys.items() if key in wanted]
         # Beside `source`, `source_name` only describes the node.
-        plain = [index for index in found if names[index].lower() == keys[index]]
-        return plain if plain and len({keys[index] for index in found}) == 1 else found
-
-    sources, targets = find(_SOURCES - _TIMES), find(_TARGETS - _TIMES)
-    if not (sources and targets):
-        sources, targets = find(_SOURCES), find(_TARGETS)
-    weights = find(_WEIGHTS[0]) or find(_WEIGHTS[1])
-    for found in (sources, targets, weights):
+        found = [i for i in found if names[i].lower() == keys[i] or keys[i] not in map(str.lower, names)]
         if len(found) > 1:
             raise ValueError(f"{names[found[0]]!r} and {names[found[1]]!r} mean the same; {advice}")
+        return found
 
-    others = [index for index in keys if index not in sources + targets + weights]
-    if sources and targets:
-        # Two other columns may be the real ends, as in `caller,callee,start,end`.
-        pair = (keys[sources[0]], keys[targets[0]])
-        rivals = [keys[index] for index in others if index < min(sources + targets) or pair[0] in _TIMES]
-        is_plain = pair[0] in ("source", "src")
-        is_rivalled = any(not is_plain or _are_twins(*two) for two in itertools.pairwise(rivals))
-        if not others or (pair in _ALL_PAIRS and not is_rivalled):
-            return sources + targets + weights
-    elif len(sources + targets + others) == 2:
+    source, target = (find(side - _TIMES) or find(side) for side in (_SOURCES, _TARGETS))
+    weight = find({"weight", "weights"}) or find({"w", "value"})
+    others = [index for index in keys if index not in source + target + weight]
+    if len(source + target + others) == 2:
         if len(others) == 2 and _TO.search(keys[others[0]]) and _FROM.search(keys[others[1]]):
             others.reverse()
-        return (sources or [others.pop(0)]) + (targets or others) + weights
+        return (source or [others.pop(0)]) + (target or others) + weight
+    if source and target and (keys[source[0]], keys[target[0]]) in _ALL_PAIRS:
+        # Two other columns may be the real ends, as in `boss,employee,from,to`.
+        rivals = [keys[i] for i in others if i < min(source + target) or keys[source[0]] in _TIMES]
+        if len(rivals) < 2 or (keys[source[0]] in ("source", "src") and _ROLES.isdisjoint(rivals)):
+            return source + target + weight
     raise ValueError(f"cannot tell which of the columns {listed(names)} hold the edges; {advice}")
 
 
@@ -121,13 +104,13 @@ def refuse_two_kinds(names: list[str], edges: np.ndarray, ids: np.ndarray, optio
 
     Numbers are in doubt unless a table lists them, or the columns were chosen and do not both count from 1.
     """
-    keys = [_key(name) for name in names]
-    if _are_twins(*keys) or _ONE_KIND.intersection(keys):
+    one, other = (_TO.sub("", _FROM.sub("", _key(name))) for name in names)
+    are_twins = one[:-1] == other[:-1] or one.rstrip("0123456789") == other.rstrip("0123456789")
+    has_role = any(role in one or role in other for role in _ROLES)
+    if are_twins or has_role or (_SOURCES | _TARGETS).intersection(map(_key, names)):
         return
     is_numbered = ids.dtype.kind == "i" and not options.tables
     in_doubt = is_numbered and (options.columns is None or ids[edges.min(axis=1)].max() <= 1)
     if (in_doubt or all(name.lower().endswith("id") for name in names)) and np.isin(*edges).any():
-        raise ValueError(
-            f"the columns {listed(names)} share ids, but may hold two kinds of node; "
-            f"pass {option('bipartite')}"
-        )
+        cause = f"the columns {listed(names)} share ids, but may hold two kinds of node"
+        raise ValueError(f"{cause}; pass {option('bipartite')}")

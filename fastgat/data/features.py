@@ -1,5 +1,6 @@
-"""What a column of a node table holds: numbers, categories or free text."""
+"""What a column of a node table holds: numbers, dates, categories or free text."""
 
+import contextlib
 from collections import Counter
 from typing import NamedTuple
 
@@ -7,11 +8,12 @@ import numpy as np
 
 from fastgat.data.options import option
 from fastgat.data.tables import Table
-from fastgat.data.text import FEW, folded, is_blank, is_missing, looks_like_number
+from fastgat.data.text import FEW, folded, is_blank, is_missing, looks_like_number, require, shown
 
 # Text is free if it has more values than this, or if fewer nodes than `_NODES_PER_CATEGORY` share one.
 MAX_CATEGORIES = 250
 _NODES_PER_CATEGORY = 4
+_DATES = ("ISO8601", "%d.%m.%Y", "%d/%m/%Y", "%m/%d/%Y", "%d/%m/%y", "%m/%d/%y", "%d %b %Y", "%b %d, %Y")
 
 
 class Feature(NamedTuple):
@@ -34,24 +36,35 @@ def read_feature(table: Table, column: int, is_text: bool | None) -> Feature:
         return _categories(table.cells(column))
     values = table.values(column)
     is_gap = np.isnan(values)
-    if is_gap.any() and not table.has_numbers(column):
+    if is_gap.any():
         cells = np.array(table.cells(column), object)
-        if words := {cell for cell in set(cells[is_gap]) if not is_blank(cell)}:
-            is_gap &= np.array([cell not in words for cell in cells])
-            if is_text is None and _is_text(Counter(cells[~is_gap]), words):
+        is_gap &= np.array([bool(is_blank(cell)) for cell in cells])
+        if (is_word := np.isnan(values) & ~is_gap).any():
+            if (days := _days(cells[~is_gap], table.names[column])) is not None:
+                values = np.full(len(cells), np.nan)
+                values[~is_gap] = days
+            elif is_text is None and _is_text(cells[~is_gap], cells[is_word]):
                 return _categories(cells.tolist())
-    advice = f"correct it, or choose the columns with {option('features')} and {option('label')}"
-    table.check_numbers(column, values, is_gap, "feature", advice)
-    return Feature(values)
+    return Feature(table.finite(column, values, "feature", option("features"), is_gap))
 
 
-def _is_text(counts: Counter[str], words: set[str]) -> bool:
-    """Among numbers a word is a slip, unless it is one of a few levels that come again, as in 1, 2, 3+."""
-    numbers = sum(count for cell, count in counts.items() if cell not in words or looks_like_number(cell))
-    are_levels = len(counts) <= FEW and all(
-        counts[word] > 1 and not looks_like_number(word) for word in words
-    )
-    return 2 * numbers <= counts.total() or are_levels
+def _days(cells: np.ndarray, name: str) -> np.ndarray | None:
+    """If all are dates of one form, their days since 1899-12-30: the numbers that spreadsheets save."""
+    pandas, readings = require("pandas"), []
+    for form in _DATES:
+        with contextlib.suppress(ValueError, OverflowError):
+            dates = pandas.to_datetime(cells, format=form, utc=True) - pandas.Timestamp("1899-12-30T00Z")
+            readings.append(np.asarray(dates / pandas.Timedelta(days=1)))
+    if readings and (differ := readings[0] != readings[-1]).any():
+        cause = f"the date {shown(cells[differ][0])} in column {name} may start with its day or its month"
+        raise ValueError(f"{cause}; save dates like 2024-01-31, or pass {option('features')}")
+    return readings[0] if readings else None
+
+
+def _is_text(cells: np.ndarray, words: np.ndarray) -> bool:
+    """Among numbers, one word is a slip, and so are a few unless they are a level, as in 1, 2, 3+."""
+    count = sum(not looks_like_number(word) for word in words)
+    return 2 * count > len(cells) or (count > 1 and (10 * count >= len(cells) or len(set(cells)) <= FEW))
 
 
 def _categories(cells: list[str]) -> Feature:

@@ -48,18 +48,17 @@ def _remaining(data: GraphData, table: Delimited, is_symmetric: bool) -> GraphDa
 def _with_all_nodes(data: GraphData, sources: int, targets: int) -> GraphData:
     """Each side counts from 1, also its nodes that have no edge."""
     counts = (sources, targets) if data.bipartite else (max(sources, targets),) * 2
-    named = (data.graph.num_src, data.graph.num_dst)
+    if counts == (data.graph.num_src, data.graph.num_dst):
+        return data
+    ends = []
     sides = (data.node_ids, data.dst_ids if data.bipartite else data.node_ids)
-    ends, all_ids = [], []
-    for end, ids, count, size in zip(data.graph.edge_index.long(), sides, counts, named, strict=True):
-        if count != size:
-            if ids is None or ids.dtype.kind != "i" or not 1 <= ids[0] <= ids[-1] <= count <= MAX_COUNT:
-                raise ValueError(
-                    f"its second comment counts {count:,} nodes, which must be numbered from 1 and be at "
-                    f"most {MAX_COUNT:,}, but the edges name others; correct the comment, or remove it"
-                )
-            end, ids = torch.from_numpy(ids - 1)[end], np.arange(1, count + 1)
-        ends.append(end)
-        all_ids.append(ids)
-    graph = Graph.from_edge_index(torch.stack(ends), counts)
-    return replace(data, graph=graph, node_ids=all_ids[0], dst_ids=all_ids[1] if data.bipartite else None)
+    for end, ids, count in zip(data.graph.edge_index.numpy(), sides, counts, strict=True):
+        if ids is None or ids.dtype.kind != "i" or not 1 <= ids[0] <= ids[-1] <= count <= MAX_COUNT:
+            raise ValueError(
+                f"its second comment counts {count:,} nodes, which must be numbered from 1 and be at "
+                f"most {MAX_COUNT:,}, but the edges name others; correct the comment, or remove it"
+            )
+        ends.append(ids[end] - 1)
+    graph = Graph.from_edge_index(torch.from_numpy(np.stack(ends)), counts)
+    src_ids, dst_ids = (np.arange(1, count + 1) for count in counts)
+    return replace(data, graph=graph, node_ids=src_ids, dst_ids=dst_ids if data.bipartite else None)

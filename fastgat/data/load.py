@@ -63,7 +63,10 @@ def load_graph(
     edges: dict[str, Any] = {"columns": columns, "header": header, "bipartite": bipartite}
     table: dict[str, Any] = {"node_id": node_id, "label": label, "features": features, "split": split}
     options = Options(undirected=undirected, nodes=nodes, task=task, unlabelled=unlabelled, **edges, **table)
-    return _finish(_read(_existing(path), options), path, options)
+    data = _finish(_read(_existing(path), options), path, options)
+    if data.y is not None and data.unlabelled is None:
+        options.refuse(("task", "unlabelled"), f"is for a table's labels, and {path} has an array")
+    return data
 
 
 def load_graph_or_dataset(name: str, **options: Any) -> GraphData:

@@ -16,7 +16,7 @@ from fastgat.data.labels import read_labels
 from fastgat.data.node_columns import PARTS, key
 from fastgat.data.options import Options, option
 from fastgat.data.tables import Table, locate
-from fastgat.data.text import is_blank, naming, shown
+from fastgat.data.text import is_blank, is_few, looks_like_number, naming, require, shown
 
 _FLAGS = {"1": 0, "1.0": 0, "true": 0, "0": -1, "0.0": -1, "false": -1}
 
@@ -26,10 +26,7 @@ class NodeTable:
     path: Path
     table: Table
     id_column: int
-    rows: np.ndarray  # each node's row, or -1
-
-    def for_nodes(self, cells: list[str]) -> list[str]:
-        return np.array([*cells, ""], object)[self.rows].tolist()
+    ids: np.ndarray  # of its rows, as the graph has them
 
 
 class NodeFields:
@@ -38,8 +35,12 @@ class NodeFields:
     def __init__(self, sources: list[NodeTable], ids: np.ndarray, options: Options) -> None:
         self._ids, self._options = ids, options
         self._paths = ", ".join(str(source.path) for source in sources)
-        self._places = [(source, column) for source in sources for column in range(len(source.table.names))]
-        self._names = [source.table.names[column] for source, column in self._places]
+        # Each column's table and place in it, and each node's row there, or -1.
+        self._places: list[tuple[NodeTable, int, np.ndarray]] = []
+        for source in sources:
+            rows = require("pandas").Index(source.ids, dtype=ids.dtype).get_indexer(ids)
+            self._places += [(source, column, rows) for column in range(len(source.table.names))]
+        self._names = [source.table.names[column] for source, column, _ in self._places]
         self._left_out: dict[str, str] = {}
 
     def read(self) -> dict[str, Any]:
@@ -48,31 +49,31 @@ class NodeFields:
             label, split, features = self._roles()
         fields: dict[str, Any] = dict(zip(MASKS, self._masks(split), strict=False))
         if label is not None:
-            source, column = self._places[label]
-            with naming(f"{source.path}, column {self._names[label]!r} (--label)"):
-                fields |= read_labels(source.for_nodes(source.table.plain_cells(column)), self._options)
+            with naming(f"{self._places[label][0].path}, column {self._names[label]!r} (--label)"):
+                fields |= read_labels(self._cells(label, self._options.task == "regression"), self._options)
         return fields | self._features(features) | {"left_out": self._left_out}
 
-    def _roles(self) -> tuple[int | None, list[int], dict[int, bool]]:
-        """The label, the split, and the features, each with whether the caller asked for it by name."""
+    def _roles(self) -> tuple[int | None, list[int], list[int]]:
+        """The label, the split and the features."""
         names, options = self._names, self._options
-        free = [index for index, (source, column) in enumerate(self._places) if column != source.id_column]
+        free = [index for index, (source, column, _) in enumerate(self._places) if column != source.id_column]
         features = columns.named_features(names, free, options)
         if not options.labelled:
             return None, [], features
         # A column without a name is an index, also once pandas has made one up.
-        free = [i for i in free if i not in features and names[i] and not names[i].startswith("Unnamed: ")]
-        reasons = {i: "names" for i in free if columns.holds_names(names, i, self._cells, options)}
-        free = [index for index in free if index not in reasons]
-        label = columns.find_label(names, free, options.label)
+        free = [i for i in sorted({*free} - {*features}) if names[i] and not names[i].startswith("Unnamed: ")]
+        titles = [index for index in free if self._holds_names(index)]
+        label = columns.find_label(names, [index for index in free if index not in titles], options.label)
         split = self._find_split([index for index in free if index != label])
         taken = [*split, *([] if label is None else [label])]
         if options.features is None:
-            free = [index for index in free if index not in taken]
-            roles = columns.giveaways(names, free, label, self._cells, options)
-            reasons |= {index: f"may hold a {role}" for index, role in roles.items()}
-            features = {index: False for index in free if index not in roles}
-            self._left_out = {names[index]: why for index, why in reasons.items() if index not in taken}
+            for index in (index for index in free if index not in taken):
+                if index in titles:
+                    self._left_out[names[index]] = "names"
+                elif role := columns.giveaway(names[index], None if label is None else names[label]):
+                    self._left_out[names[index]] = self._suspect(names[index], role)
+                else:
+                    features.append(index)
         if len(set(used := [*features, *taken])) < len(used):
             twice = names[max(used, key=used.count)]
             raise ValueError(f"the column {twice!r} can be only one of label, split and features")
@@ -81,9 +82,29 @@ class NodeFields:
             raise ValueError(f"each feature needs a name of its own, unlike {name!r}")
         return label, split, features
 
-    def _cells(self, index: int) -> list[str]:
-        source, column = self._places[index]
-        return source.for_nodes(source.table.cells(column))
+    def _holds_names(self, index: int) -> bool:
+        """Whether a column says what to call a node. Gephi's `Label` does, beside its `Id`."""
+        if key(name := self._names[index]) != "label":
+            return columns.is_name(name)
+        cells = list(filter(None, self._cells(index)))
+        is_gephi = name == "Label" and "Id" in self._names and self._options.task is None
+        if is_gephi and len(set(cells)) == len(cells):
+            return True
+        numbers = sum(map(bool, map(looks_like_number, cells)))
+        return not (is_few(len(set(cells)), len(cells)) or 2 * numbers > len(cells))
+
+    def _suspect(self, name: str, role: str) -> str:
+        """Why a column that may have this role is left out. Unless another has the role, it is refused."""
+        is_coordinate = key(name) == "y" and "x" in map(key, self._names)
+        if is_coordinate or getattr(self._options, role) is None:
+            advice = option("features") + ("" if is_coordinate else f" or {option(role)}")
+            raise ValueError(f"the column {name!r} may be a feature or hold a {role}; pass {advice}")
+        return f"may hold a {role}"
+
+    def _cells(self, index: int, as_numbers: bool = False) -> list[str]:
+        source, column, rows = self._places[index]
+        cells = source.table.plain_cells(column) if as_numbers else source.table.cells(column)
+        return np.array([*cells, ""], object)[rows].tolist()
 
     def _find_split(self, free: list[int]) -> list[int]:
         """A column of parts, or three masks, or none."""
@@ -96,44 +117,37 @@ class NodeFields:
 
     def _masks(self, split: list[int]) -> Iterator[Tensor]:
         for index in split:
-            source, column = self._places[index]
+            source, column, rows = self._places[index]
             cells = source.table.cells(column)
             words, expected = (PARTS, "train, val or test") if len(split) == 1 else (_FLAGS, "1 or 0")
             wrong = [not (cell.lower() in words or is_blank(cell)) for cell in cells]
             with naming(source.path):
                 cause = f"the split {{}} in column {self._names[index]} is not {expected}, or empty"
                 source.table.refuse(wrong, cells, cause)
-            parts = torch.tensor([*(words.get(cell.lower(), -1) for cell in cells), -1])[source.rows]
+            parts = torch.tensor([*(words.get(cell.lower(), -1) for cell in cells), -1])[rows]
             yield from (parts == part for part in range(3 // len(split)))
 
-    def _features(self, asked: dict[int, bool]) -> dict[str, Any]:
+    def _features(self, asked: list[int]) -> dict[str, Any]:
         kept: list[str] = []
-        count, categories = len(self._ids), {}
+        count, categories, texts = len(self._ids), {}, self._options.text_features
         x = np.empty((len(asked), count), np.float32)
-        for index, is_named in asked.items():
-            (source, column), name, text = (
-                self._places[index],
-                self._names[index],
-                self._options.text_features,
-            )
+        for at, index in enumerate(asked):
+            (source, column, rows), name = self._places[index], self._names[index]
             with naming(source.path):
-                feature = read_feature(source.table, column, None if text is None else name in text)
-                if not is_named and (flaw := self._flaw(name, feature)):
+                feature = read_feature(source.table, column, None if texts is None else at in texts)
+                if self._options.features is None and (flaw := self._flaw(name, feature)):
                     self._left_out[name] = flaw
                     continue
-                if (absent := source.rows < 0).any():
-                    raise ValueError(f"the node {shown(self._ids[absent][0])} has no row, and so no features")
-            x[len(kept)] = feature.values[source.rows]
+                if len(absent := self._ids[rows < 0]):
+                    raise ValueError(f"the node {shown(str(absent[0]))} has no row, and so no features")
+            x[len(kept)] = feature.values[rows]
             kept.append(name)
             if feature.categories is not None:
                 categories[name] = feature.categories
         # Without features, the model learns a vector for each node.
-        rows = torch.from_numpy(x[: len(kept)].T.copy()) if kept else one_hot(torch.arange(count), count)
-        return {"x": rows, "feature_names": tuple(kept), "categories": categories}
+        matrix = torch.from_numpy(x[: len(kept)].T.copy()) if kept else one_hot(torch.arange(count), count)
+        return {"x": matrix, "feature_names": tuple(kept), "categories": categories}
 
     def _flaw(self, name: str, feature: Feature) -> str | None:
         parts = {PARTS.get(value.lower()) for value in feature.categories or () if not is_blank(value)}
-        if 0 in parts and len(parts) > 1 and None not in parts and self._options.features is None:
-            columns.check_named(name, "split", self._options)
-            return "may hold a split"
-        return feature.flaw()
+        return self._suspect(name, "split") if {0} < parts <= {0, 1, 2} else feature.flaw()

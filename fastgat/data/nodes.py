@@ -3,39 +3,21 @@
 import re
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from fastgat.data.delimited import Delimited
 from fastgat.data.graph_data import GraphData
+from fastgat.data.ids import refuse_twin_ids, spelt_ids, whole_numbers
 from fastgat.data.node_columns import find_id, is_known_header
 from fastgat.data.node_fields import NodeFields, NodeTable
 from fastgat.data.options import Options, option
 from fastgat.data.tables import Table, is_parquet, locate, read_parquet
-from fastgat.data.text import (
-    is_missing,
-    is_number,
-    naming,
-    read_text,
-    refuse_twin_ids,
-    require,
-    shown,
-    spelt_ids,
-    whole_number,
-    whole_numbers,
-)
+from fastgat.data.text import is_missing, is_number, naming, read_text, require, shown, whole_number
 from fastgat.graph import Graph
 
 _is_total = re.compile(r"(?i)(grand )?(totals?|sum):?").fullmatch
-
-
-class _Listing(NamedTuple):
-    table: Table
-    id_column: int
-    written: np.ndarray  # the ids as they are spelt
-    ids: np.ndarray  # as the graph has them
 
 
 def with_node_tables(data: GraphData, paths: list[Path], options: Options) -> GraphData:
@@ -48,8 +30,8 @@ def with_node_tables(data: GraphData, paths: list[Path], options: Options) -> Gr
     known = np.arange(data.graph.num_dst) if data.node_ids is None else data.node_ids
     sources = [_read(path, known, options) for path in paths]
     every = pandas.Index(np.concatenate([source.ids for source in sources]), dtype=sources[0].ids.dtype)
-    is_first = ~every.duplicated()
-    ids, written = every[is_first], np.concatenate([source.written for source in sources])[is_first]
+    written = np.array([cell for source in sources for cell in source.table.cells(source.id_column)], object)
+    ids, written = every.unique(), written[~every.duplicated()]
     position = ids.get_indexer(known)
     with naming(", ".join(map(str, paths))):
         if ids.dtype.kind != "i":
@@ -60,16 +42,13 @@ def with_node_tables(data: GraphData, paths: list[Path], options: Options) -> Gr
                 f"add one, or pass {option('node_id')} if the ids are in another column"
                 f"{'' if ids.dtype.kind == 'i' else ', or header=True (--header) if it names a column'}"
             )
-    rows = [pandas.Index(source.ids, dtype=ids.dtype).get_indexer(ids) for source in sources]
-    tables = [NodeTable(p, s.table, s.id_column, r) for p, s, r in zip(paths, sources, rows, strict=True)]
-    fields = NodeFields(tables, written, options).read()
-    for table, source in zip(tables, sources, strict=True):
-        if table.rows[position].max() < len(source.ids) - 1:  # The last row has no edge.
-            last, has_features = source.written[-1], bool(fields["feature_names"])
-            is_note = has_features and ids.dtype.kind != "i" and _is_bare(source.table.frame.iloc[-1])
-            if _is_total(last) or is_note:
-                cause = f"the last row, {shown(last)}, has no edge and looks like a sum or a note; remove it"
-                raise ValueError(f"{table.path}: {cause}")
+    fields = NodeFields(sources, ids.to_numpy(), options).read()
+    for source in sources:
+        last, row = source.ids[-1], source.table.frame.iloc[-1]
+        is_note = fields["feature_names"] and len(row) > 2 and row.ne("").sum() == 1
+        if isinstance(last, str) and (is_note or _is_total(last)) and last not in known:
+            cause = f"the last row, {shown(last)}, has no edge and looks like a sum or a note; remove it"
+            raise ValueError(f"{source.path}: {cause}")
     return replace(
         data,
         graph=Graph.from_edge_index(torch.from_numpy(position)[data.graph.edge_index.long()], len(ids)),
@@ -78,12 +57,7 @@ def with_node_tables(data: GraphData, paths: list[Path], options: Options) -> Gr
     )
 
 
-def _is_bare(row: Any) -> bool:
-    """Whether only one of several cells is filled."""
-    return len(row) > 2 and row.eq("").sum() == len(row) - 1
-
-
-def _read(path: Path, known: np.ndarray, options: Options) -> _Listing:
+def _read(path: Path, known: np.ndarray, options: Options) -> NodeTable:
     with naming(path):
         if is_parquet(path):
             table = read_parquet(path)
@@ -98,7 +72,7 @@ def _read(path: Path, known: np.ndarray, options: Options) -> _Listing:
             if (ids := whole_numbers(written)) is written:
                 table.refuse([whole_number(name) is None for name in ids], ids, cause)
         table.refuse(require("pandas").Index(ids).duplicated(), written, "the id {} is there twice")
-    return _Listing(table, column, written, ids)
+    return NodeTable(path, table, column, ids)
 
 
 def _read_text(path: Path, known: np.ndarray, options: Options) -> tuple[Table, int]:
@@ -114,16 +88,13 @@ def _read_text(path: Path, known: np.ndarray, options: Options) -> tuple[Table, 
             if is_known_header(commented, given) and (is_headless or not is_position):
                 names, start = commented, 0
             elif is_headless:
-                names = commented if commented and table.is_under_marked_row else _made_up_names(names)
+                made_up = ["id", "label"] if len(names) == 2 else [f"column {at}" for at in range(len(names))]
+                names = commented if commented and table.is_under_marked_row else made_up
                 start, given = 0, column
         column = find_id(names, given, len(options.tables) == 1)
     table.load(names, start, "nodes")
     table.refuse_rows_like_comments("a node", known.dtype.kind == "i")
     return table, column
-
-
-def _made_up_names(row: list[str]) -> list[str]:
-    return ["id", "label"] if len(row) == 2 else [f"column {place}" for place in range(len(row))]
 
 
 def _starts_with_a_node(table: Delimited, column: int, known: np.ndarray) -> bool:

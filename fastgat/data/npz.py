@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from fastgat.data.graph_data import MASKS, GraphData, as_float32, csr_features
+from fastgat.data.ids import kept_ids
 from fastgat.data.matrix import read_scipy_npz
-from fastgat.data.text import kept_ids
 from fastgat.graph import Graph
 
 _CSR = ("data", "indices", "indptr", "shape")

@@ -17,7 +17,7 @@ class Options:
     Attributes:
         edge_attr: Columns of an edge list to read as `edge_attr`.
         labelled: Read the labels and the split. A prediction needs neither, and takes `features` by name.
-        text_features: Which features are text, if training has settled that. The others are numbers.
+        text_features: Which of `features` are text, by their place, if training has settled that.
         padded_ids: Keep an edge list's `007` in `node_ids`, as a table's is kept.
         konect_header: Act on `sym` and `dynamic`. Checkpoints of formats 1 and 2 were trained without.
     """
@@ -35,7 +35,7 @@ class Options:
     unlabelled: Sequence[str | float] | None = None
     edge_attr: Sequence[Column] | None = None
     labelled: bool = True
-    text_features: Sequence[str] | None = None
+    text_features: Sequence[int] | None = None
     padded_ids: bool = False
     konect_header: bool = True
 

@@ -1,15 +1,23 @@
 """Rows with named columns, whichever kind of file they came from."""
 
-from collections.abc import Sequence
+import re
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from fastgat.data.options import Column
-from fastgat.data.text import require, shown
+from fastgat.data.text import looks_like_number, require, shown
 
+TITLE = "if the line is a title or a note, start it with #"
+GROUPED = r"[-+]?[1-9]\d{0,2}[.,]\d{3}"  # a decimal, or thousands
 _FLAGS = {"true": "1", "false": "0"}
+# For each decimal mark, the numbers that are written with it.
+_NUMBERS = {
+    mark: re.compile(rf"[-+]?([1-9]\d{{0,2}}([{group}\s'’]\d{{3}})+|\d*)([{mark}]\d+)?([eE][-+]?\d+)?")
+    for mark, group in (".,", ",.")
+}
 
 
 class Table:
@@ -31,46 +39,59 @@ class Table:
     def cells(self, column: int) -> list[str]:
         return [cell.strip() for cell in self.text(column)]
 
+    @cached_property
+    def decimal_marks(self) -> str:
+        """Those that the file's numbers may have."""
+        return "."
+
+    def is_unclear(self, cell: str) -> bool:
+        return bool(re.fullmatch(GROUPED, cell)) and self.decimal_marks != "."
+
     def plain_cells(self, column: int) -> list[str]:
-        """The cells, with any numbers among them spelt as in Python."""
-        return self.cells(column)
-
-    def may_be_thousands(self, cell: str) -> bool:
-        """Whether this file leaves it open that a cell like 1.048 is a whole number."""
-        return False
-
-    def has_numbers(self, column: int) -> bool:
-        """Whether `frame` holds the column as the numbers that it means."""
-        return self.frame[column].dtype.kind in "biuf"
+        """The cells, with numbers as Python spells them. A column has one currency, or percent signs."""
+        cells, marks = self.cells(column), self.decimal_marks
+        amounts = [cell for cell in dict.fromkeys(cells) if looks_like_number(cell)]
+        unit = "".join(re.findall(r"[$€£¥%]", "".join(amounts))[:1])
+        bare = {cell: cell.replace(unit, "").replace("−", "-").strip() for cell in amounts}
+        if marks == ".,":
+            # Commas with no whole number among them are decimal, which is why the file has semicolons.
+            has_whole = any(number.lstrip("+-").isdecimal() for number in bare.values())
+            unclear = {c for c, number in bare.items() if self.is_unclear(number) and (has_whole or "." in c)}
+            advice = "save thousands without their separator, or decimals with another number of digits"
+            cause = f"{{}} may have a decimal mark or a thousands separator; {advice}"
+            self.refuse([cell in unclear for cell in cells], cells, cause)
+        plain = {c: _plain(number, marks) + "e-2" * (unit == "%" and unit in c) for c, number in bare.items()}
+        return [plain.get(cell, cell) for cell in cells]
 
     def values(self, column: int) -> np.ndarray:
         """A column in float64, with NaN where a cell is no number. True and False are 1 and 0."""
         pandas, cells = require("pandas"), self.frame[column]
-        if not self.has_numbers(column):
+        if cells.dtype.kind not in "biuf" or (cells.dtype.kind == "f" and self.decimal_marks != "."):
             plain = [_FLAGS.get(cell.lower(), cell) for cell in self.plain_cells(column)]
             cells = pandas.to_numeric(pandas.Series(plain, dtype=object), errors="coerce")
         return cells.to_numpy(np.float64, na_value=np.nan)
 
-    def numbers(self, columns: Sequence[int], what: str, advice: str) -> np.ndarray:
-        """`[rows, columns]` in float32, without gaps."""
-        found = np.empty((len(self.frame), len(columns)), np.float32)
-        for place, column in enumerate(columns):
-            values = self.values(column)
-            self.check_numbers(column, values, False, what, advice)
-            found[:, place] = values
-        return found
-
-    def check_numbers(self, column: int, values: np.ndarray, is_gap: Any, what: str, advice: str) -> None:
-        """Refuse the first of a column's `values` that is no gap, and that float32 does not hold."""
+    def finite(
+        self, column: int, values: np.ndarray, what: str, flag: str, is_gap: Any = False
+    ) -> np.ndarray:
+        """A column's `values` in float32. The first that is no gap and does not fit is refused."""
         if (wrong := ~((np.abs(values) <= np.finfo(np.float32).max) | is_gap)).any():
-            cause = f"in column {self.names[column] or column} is not a finite number like 1234.5; {advice}"
-            self.refuse(wrong, self.cells(column), f"the {what} {{}} {cause}")
+            cause = f"the {what} {{}} in column {self.names[column] or column} is not a finite number"
+            self.refuse(wrong, self.cells(column), f"{cause} like 1234.5; correct it, or pass {flag}")
+        return values.astype(np.float32)
 
     def refuse(self, wrong: Any, cells: Any, message: str) -> None:
         """Raise for the first of the `cells` that is marked `wrong`. It takes the place of `{}`."""
         if (places := np.argwhere(np.asarray(wrong))).size:
             cause = message.replace("{}", shown(np.asarray(cells, object)[tuple(places[0])]), 1)
             raise ValueError(f"{self.place(int(places[0][0]))}: {cause}")
+
+
+def _plain(number: str, marks: str) -> str:
+    for mark in reversed(marks):
+        if _NUMBERS[mark].fullmatch(number):
+            return re.sub(rf"[^-+\deE{mark}]", "", number).replace(mark, ".")
+    return number
 
 
 def is_parquet(path: Path) -> bool:

@@ -1,4 +1,4 @@
-"""What the text readers share: a file's text, and what a cell says as a number or an id."""
+"""What the text readers share: a file's text, and what a cell says as a number or a name."""
 
 import bz2
 import contextlib
@@ -12,8 +12,6 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 OPENERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 
 NUMBER = r"[-+]?(?:\d+(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+)?"
@@ -24,9 +22,8 @@ is_missing = re.compile(rf"|NA|None|<NA>|\\N|\?|(?i:n/a|nan|null)|{SPREADSHEET_E
 is_gap = re.compile(r"(?i)na|n\.a\.|none|nil|unknown|missing|unlabell?ed|[-–—.]+").fullmatch
 # A number as a spreadsheet may show it: with a currency, a percent sign, or separators.
 looks_like_number = re.compile(
-    rf"{NUMBER}|[-+−(]?[$€£¥]?\s?-?(\d{{1,3}}([\s,.'’]\d{{3}})+|\d+)([.,]\d+)?\s?[%$€£)-]?"
+    r"[-+−(]?[$€£¥]?\s?-?(?=[.,]?\d)(\d{1,3}([\s,.'’]\d{3})+|\d*)([.,]\d*)?([eE][-+]?\d+)?\s?[%$€£¥)-]?"
 ).fullmatch
-is_padded = re.compile(r"\+|-?0\d").match
 _is_integer = re.compile(r"[-+]?[0-9]{1,19}").fullmatch
 _LOOKALIKES = str.maketrans("‘’“”‐‑", "''\"\"--", "\u00ad\u200b\u200e\u200f\u2060\ufeff")
 # Up to this many values count as classes or categories even if few nodes share each.
@@ -83,22 +80,6 @@ def whole_number(cell: str) -> int | None:
     return int(float(cell)) if exact else None
 
 
-def whole_numbers(ids: np.ndarray) -> np.ndarray:
-    """The ids as int64 if all are whole numbers, and else as they are."""
-    values = [whole_number(name) for name in ids]
-    return ids if None in values else np.array(values, np.int64)
-
-
-def spelt_ids(ids: np.ndarray, written: np.ndarray) -> np.ndarray | None:
-    """As `kept_ids`, but a postcode keeps its zeros and a telephone number its plus."""
-    return written if any(map(is_padded, written)) else kept_ids(ids)
-
-
-def kept_ids(ids: np.ndarray) -> np.ndarray | None:
-    """`GraphData.node_ids`, which is None for 0..N-1."""
-    return None if ids.dtype.kind == "i" and np.array_equal(ids, np.arange(len(ids))) else ids
-
-
 def refuse_twins(names: Iterable[str], fold: Callable[[str], str], what: str) -> None:
     """Two spellings of one name would silently be two classes or nodes."""
     seen: dict[str, str] = {}
@@ -106,11 +87,6 @@ def refuse_twins(names: Iterable[str], fold: Callable[[str], str], what: str) ->
         if (other := seen.setdefault(fold(name), name)) != name:
             both = " and ".join(ascii(twin[:60]) for twin in (other, name))
             raise ValueError(f"the {what} {both} are spelt almost alike; use one")
-
-
-def refuse_twin_ids(ids: np.ndarray) -> None:
-    if any(not name.isascii() or "  " in name for name in ids):
-        refuse_twins(ids, as_it_looks, "ids")
 
 
 def as_it_looks(name: str) -> str:

@@ -57,6 +57,30 @@ def test_units_make_no_difference(run, random):
     assert report["baseline"] == pytest.approx({"accuracy": 1 / 3, "macro_f1": 1 / 6})
 
 
+@pytest.mark.parametrize("spoil", [np.exp, lambda x: np.where(NODES % 97 == 0, 1e9, x)])
+def test_a_long_tail_or_a_few_wild_values_hide_nothing(run, random, spoil):
+    save(f=spoil(random.normal(5 * (NODES % 3))), label=NODES % 3)
+    assert "standardised and ranked: f" in run(f"train {DATA} {QUICK} --checkpoint m.pt")
+    assert (predicted(run).label == NODES % 3).mean() > 0.9
+
+
+def test_predict_needs_only_the_columns_in_use_and_clips_a_wild_value(run, random):
+    f, teams = random.normal(size=COUNT), np.array(["a", "b"])[NODES % 2]
+    save(same=1, f=f, team=teams, label=NODES % 2)
+    run(f"train {DATA} --epochs 2 --checkpoint m.pt")
+    before = predicted(run)
+    save(TEAM=teams, F=f)
+    assert predicted(run).equals(before)
+    save(team=teams, f=np.where(NODES == 0, 1e30, f))
+    assert "'f', 1 value(s) far from training's are clipped" in run(f"predict m.pt {DATA} --out out.csv")
+
+
+def test_a_tables_few_flags_keep_the_nodes_own_row(run):
+    save(**{f"f{k}": (k == NODES % 12).astype(int) for k in range(12)}, label=NODES % 3)
+    report = run(f"train {DATA} {QUICK} --json")
+    assert report["normalized"] and report["test_accuracy_mean"] > 0.95
+
+
 def test_a_rare_class_is_found(run, random):
     is_fraud = NODES % 33 == 0
     save(amount=random.normal(500 + 250 * is_fraud, 100), label=np.where(is_fraud, "fraud", "ok"))
@@ -111,6 +135,12 @@ def test_a_count_is_classes_only_on_request(run, random, mean):
     assert run(f"train {DATA} --epochs 1 --task classification --json")["classes"] > 10
     save(f=NODES, label=random.integers(40, size=COUNT))
     assert run(f"train {DATA} --epochs 1 --json")["classes"] == 40
+
+
+@pytest.mark.parametrize("labels", [18 + NODES % 15, NODES % 90, [f"${k % 15}" for k in NODES]])
+def test_ages_and_evenly_spread_amounts_need_the_task_too(run, labels):
+    save(f=NODES, label=labels)
+    assert "--task" in run(f"train {DATA}", status=2)
 
 
 def test_unlabelled_nodes_are_counted_and_their_spellings_can_be_classes(run):

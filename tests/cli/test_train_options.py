@@ -66,6 +66,8 @@ def test_macro_f1_averages_the_classes_that_are_there_or_guessed():
 def test_only_a_rare_class_is_weighted():
     assert balancing_weights(torch.tensor([0] * 8 + [1] * 2), 3) is None
     assert balancing_weights(torch.tensor([0] * 8 + [1] * 4 + [2]), 3) == pytest.approx((0.65, 0.65, 5.2))
+    common, stray = balancing_weights(torch.tensor([0] * 500 + [1]), 2)
+    assert stray / common == pytest.approx(10)
 
 
 def test_rows_of_sparse_features():

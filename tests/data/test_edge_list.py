@@ -58,6 +58,8 @@ PLAIN = {
     "row numbers": "#\ttarget\tsource\n" + rows("1\t{t}\t{s}"),
     "short names under a title": "My network\nu v\n" + rows("{s} {t}"),
     "unknown names after a mark": "#to_user,from_user\n" + rows("{t},{s}"),
+    "roles": "manager,employee\n" + rows("{s},{t}"),
+    "a role in a name": "user,following_id\n" + rows("{s},{t}"),
     "twin names": "caller,callee\n" + rows("{s},{t}"),
 }
 WEIGHTED = {
@@ -175,6 +177,7 @@ def test_a_name_may_be_two_numbers(load):
         ("0,5 -1,25 3", [0.5, -1.25, 3]),
         ("1,125 2,250", [1.125, 2.25]),
         ("1.048 2.000,5 1,5E+2", [1048, 2000.5, 150]),
+        ("1.234,5€ 7€", [1234.5, 7]),
         ("1.125 0.5 3", [1.125, 0.5, 3]),
     ],
 )
@@ -261,6 +264,7 @@ def test_options_that_cannot_work_are_refused(load, options, error, message):
         ("1;2;7\n2;3;1.048\n", "line 2: '1.048' may have a decimal mark or a thousands separator"),
         ("1;2;7\n2;3;1,048\n", "line 2: '1,048' may have a decimal mark or a thousands separator"),
         ("from;to\n1;2\n2;1.000\n", "line 3: the id '1.000' may have a thousands separator"),
+        ('from,to\n"1,000",7\n7,"2,000"\n', "line 2: the id '1,000' may have a thousands separator"),
         ("from,to\nAda\u00a0Park,Ben\nBen,Ada Park\n", "spelt almost alike"),
         ("from,to\nAda\u200b,Ben\nBen,Ada\n", "spelt almost alike"),
         ("% sym dynamic\n1 2 3 100\n", "line 2: a dynamic network has .* not 3"),

@@ -77,6 +77,8 @@ def test_labels_that_cannot_be_classes_are_refused(load, labels, cause):
         ("is_test", "split"),
         ("coarse_label", "label"),
         ("mask_val", "split"),
+        ("classid", "label"),
+        ("oldtrainmask", "split"),
     ],
 )
 def test_what_gives_the_answer_away_is_no_feature(load, name, option):
@@ -96,6 +98,27 @@ def test_a_word_of_the_labels_name_alone_makes_no_giveaway(load):
     assert load("#id,f1,f2\n2,0,0\n5,1,1\n9,0,0\n", node_id="#id", label="f2").feature_names == ("f1",)
 
 
+@pytest.mark.parametrize(
+    ("cells", "values"),
+    [
+        (["$1,200.50", "-$3", "0"], [1200.5, -3, 0]),
+        (["12.5%", "−50 %", "0.25"], [0.125, -0.5, 0.25]),
+        (["37,823", "1 000", "5"], [37823, 1000, 5]),
+        (["2024-01-10", "2024-01-10T12:00Z", "2024-02-01"], [45301, 45301.5, 45323]),
+        (["10/01/2024", "13/01/2024", "01/02/2024"], [45301, 45304, 45323]),
+        (["1/10/24", "1/13/24", "2/1/24"], [45301, 45304, 45323]),
+    ],
+)
+def test_amounts_and_dates_are_the_numbers_that_a_spreadsheet_saves(load, cells, values):
+    rows = "".join(f'{node},"{cell}"\n' for node, cell in enumerate([*cells, "n/a"]))
+    assert load("id,f\n" + rows, edges="0 1\n").x.nan_to_num(7).flatten().tolist() == [*values, 7]
+
+
+def test_codes_that_are_often_numbers_are_free_text(load):
+    rows = "".join(f"{k},{k},{'PC ' * (k % 4 == 0)}{k}\n" for k in range(40))
+    assert load("id,f,ticket\n" + rows, edges="0 1\n").left_out == {"ticket": "free text"}
+
+
 def test_the_spellings_of_no_label_are_counted_and_can_be_chosen(load):
     table = labelled(["-1", "None", "NA", "", "0", "-1.0"])
     data = load(table, edges="0 1\n")
@@ -108,6 +131,7 @@ def test_a_quantity_keeps_its_signs_and_digits(load):
     table = "id;label\n0;-2,5\n1;NA\n2;1700000000,25\n3;-999\n"
     y = load(table, edges="0 1\n", task="regression", unlabelled=["NA", -999]).y
     assert (y.nan_to_num(7).tolist(), y.dtype) == ([-2.5, 7, 1700000000.25, 7], torch.float64)
+    assert load(labelled(["$5", '"$1,200"']), edges="0 1\n", task="regression").y.tolist() == [5, 1200]
     with pytest.raises(ValueError, match="'high' is not a finite number"):
         load(labelled([1, "high"]), edges="0 1\n", task="regression")
 
@@ -189,7 +213,8 @@ def test_tables_are_joined_by_id_and_labels_may_be_few(load):
         ("id,split\n2,train\n5,tset\n9,val\n", "line 3: the split 'tset'"),
         ("id,label\nx,a\n", "line 2: the id 'x' is no integer"),
         ("id,label,f\n2,a,1\n5,a,red\n9,a,1\n", "line 3: the feature 'red'"),
-        ("id,f\n2,$5\n5,$5\n9,$7\n", "line 2: the feature '.5'"),
+        ("id,f\n2,$5\n5,£5\n9,$7\n", "line 3: the feature '.5'"),
+        ("id,f\n2,01/02/2024\n5,03/03/2024\n9,\n", "'01/02/2024' in column f may start with its day"),
         ("id,f\n2,1\n5,1e60\n9,\n", "line 3: the feature '1e60'"),
         ("id,part\n2,train\n5,test\n9,val\n", "'part' may be a feature or hold a split.*--split"),
     ],

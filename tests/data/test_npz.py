@@ -183,3 +183,9 @@ def test_cora_has_its_public_split(data_dir):
 def test_public_graphs_of_each_kind_load(data_dir, name, sizes):
     graph = load_graph(data_dir / f"{name}.npz").graph
     assert (graph.num_src, graph.num_dst, graph.num_edges) == sizes
+
+
+def test_options_for_a_tables_labels_are_not_ignored(tmp_path):
+    np.savez(tmp_path / "toy.npz", edge_index=[[0], [1]], y=[0, 9])
+    with pytest.raises(ValueError, match=r"unlabelled.*is for a table's labels"):
+        load_graph(tmp_path / "toy.npz", unlabelled=[9])
