@@ -2,8 +2,11 @@
 
 import re
 
+import numpy as np
+
+from fastgat.data.delimited import Delimited
 from fastgat.data.options import Options, option
-from fastgat.data.tables import Table, listed
+from fastgat.data.tables import bare, listed
 from fastgat.data.text import is_missing, is_number
 
 # Column names, as `_key` leaves them. The short ones could be nodes, and the times could be times.
@@ -12,15 +15,13 @@ PAIRS = (
     *(("sender", "receiver"), ("citing", "cited"), ("head", "tail"), ("src", "dest"), ("src", "tgt")),
     *(("source", "destination"), ("source", "dest"), ("origin", "dest")),
 )
-_SHORT_PAIRS = (("u", "v"), ("1", "2"), ("a", "b"))
-_SOURCES, _TARGETS = (set(names) for names in zip(*PAIRS, *_SHORT_PAIRS, strict=True))
+_ALL_PAIRS = (*PAIRS, ("u", "v"), ("1", "2"), ("a", "b"))
+_SOURCES, _TARGETS = (set(names) for names in zip(*_ALL_PAIRS, strict=True))
 _TIMES = {"start", "end"}
-_WEIGHTS = ({"weight", "weights"}, {"w", "value"})
+# A column with one of these in its name holds the same kind of node as the other end.
+_ROLES = {"parent", "child", "manager", "friend", "follow", "neighbo", "caller", "reference", "left"}
 # Words that say which end of an edge a column holds, and not what kind of node.
 _FROM, _TO = (re.compile(rf"^({words})|({words})$") for words in ("from|source|src", "to|target|dst"))
-_END = re.compile(rf"{_FROM.pattern}|{_TO.pattern}|(\d+|[abuvij])$")
-_ROLE = re.compile(r"parent|child|friend|neighbo|follow|calle[re]|manager|reference|left|right")
-_KIND = re.compile(r"(user|item|movie|film|product|customer|author|paper|book|song|tag|group|drug|gene)s?")
 # The rows that are looked at for a column of numbers.
 _SAMPLE = 1000
 
@@ -30,30 +31,39 @@ def _key(name: str) -> str:
     return re.sub(r"node|vertex|edge|index|idx|ids?|name", "", re.sub(r"[\W_]", "", name.lower()))
 
 
-def names_both_ends(row: list[str], pairs: tuple[tuple[str, str], ...] = PAIRS + _SHORT_PAIRS) -> bool:
+def names_both_ends(row: list[str], pairs: tuple[tuple[str, str], ...] = PAIRS) -> bool:
     keys = {_key(cell) for cell in row if not is_number(cell)}
     return all(keys.intersection(side) for side in zip(*pairs, strict=True))
 
 
-def find_header(table: Table, options: Options) -> tuple[list[str], int]:
+def is_known_header(row: list[str], options: Options, may_be_short: bool) -> bool:
+    """Whether the row has the names that `columns` asks for, or usual ones."""
+    asked = {bare(c) for c in options.columns or () if isinstance(c, str) and not c.isdecimal()}
+    is_usual = names_both_ends(row, _ALL_PAIRS if may_be_short else PAIRS) and not any(map(is_number, row))
+    return is_usual or (bool(asked) and asked <= set(map(bare, row)))
+
+
+def find_header(table: Delimited, options: Options) -> tuple[list[str], int]:
     """The names of the columns, if the file is known to have them, and the row of the first edge."""
-    first, header = table.first_row, options.header
-    asked = {c.lower() for c in options.columns or () if isinstance(c, str) and not c.isdecimal()}
-    if header is None and asked and asked <= {name.lower() for name in first}:
-        header = True
-    elif header is None and not any(map(is_number, first)):
-        rows = table.read(1, nrows=_SAMPLE, dtype=object).to_numpy(object)
-        header = names_both_ends(first, PAIRS) or any(
-            not is_missing(name) and all(is_number(cell.strip()) for cell in column)
-            for name, column in zip(first, rows.T, strict=False)
-            if not (rows[:, :2] == name).any()
-        )
-    if header:
+    first, commented = table.first_row, table.commented_names()
+    if options.header is not False and (is_known_header(first, options, False) or _is_above_numbers(table)):
         return first, 1
     # SNAP and `numpy.savetxt` put the names in the last comment.
-    names = table.split(table.top_comments[-1].lstrip("#%")) if table.top_comments else []
-    is_named = asked <= {name.lower() for name in names} if asked else names_both_ends(names)
-    return (names if is_named and len(names) == len(first) else []), 0
+    is_marked = table.is_under_marked_row and (options.header or is_number(first[0]))
+    if commented and (is_known_header(commented, options, True) or is_marked):
+        return commented, 0
+    return (first, 1) if options.header else ([], 0)
+
+
+def _is_above_numbers(table: Delimited) -> bool:
+    """Whether the first row has only words, and one that is no node heads a column of numbers."""
+    if any(map(is_number, table.first_row)):
+        return False
+    rows = table.read(1, nrows=_SAMPLE, dtype=object).to_numpy(object)
+    return any(
+        not (is_missing(name) or name in rows[:, :2]) and all(is_number(cell.strip()) for cell in column)
+        for name, column in zip(table.first_row, rows.T, strict=False)
+    )
 
 
 def find_columns(names: list[str], attributes: list[int]) -> list[int]:
@@ -69,38 +79,38 @@ def find_columns(names: list[str], attributes: list[int]) -> list[int]:
     def find(wanted: set[str]) -> list[int]:
         found = [index for index, key in keys.items() if key in wanted]
         # Beside `source`, `source_name` only describes the node.
-        plain = [index for index in found if names[index].lower() == keys[index]]
-        return plain if plain and len({keys[index] for index in found}) == 1 else found
-
-    sources, targets = find(_SOURCES - _TIMES), find(_TARGETS - _TIMES)
-    if not (sources and targets):
-        sources, targets = find(_SOURCES), find(_TARGETS)
-    weights = find(_WEIGHTS[0]) or find(_WEIGHTS[1])
-    for found in (sources, targets, weights):
+        found = [i for i in found if names[i].lower() == keys[i] or keys[i] not in map(str.lower, names)]
         if len(found) > 1:
             raise ValueError(f"{names[found[0]]!r} and {names[found[1]]!r} mean the same; {advice}")
+        return found
 
-    others = [index for index in keys if index not in sources + targets + weights]
-    if sources and targets:
-        # Two other columns may be the real ends, as in `caller,callee,start,end`.
-        pair = (keys[sources[0]], keys[targets[0]])
-        rivals = [index for index in others if index < min(sources + targets) or pair[0] in _TIMES]
-        is_rivalled = len(rivals) > 1 and pair[0] not in ("source", "src")
-        is_rivalled |= sum(bool(_ROLE.search(keys[i]) or _KIND.fullmatch(keys[i])) for i in others) > 1
-        if not others or (pair in PAIRS + _SHORT_PAIRS and not is_rivalled):
-            return sources + targets + weights
-    elif len(sources + targets + others) == 2:
+    source, target = (find(side - _TIMES) or find(side) for side in (_SOURCES, _TARGETS))
+    weight = find({"weight", "weights"}) or find({"w", "value"})
+    others = [index for index in keys if index not in source + target + weight]
+    if len(source + target + others) == 2:
         if len(others) == 2 and _TO.search(keys[others[0]]) and _FROM.search(keys[others[1]]):
             others.reverse()
-        return (sources or [others.pop(0)]) + (targets or others) + weights
+        return (source or [others.pop(0)]) + (target or others) + weight
+    if source and target and (keys[source[0]], keys[target[0]]) in _ALL_PAIRS:
+        # Two other columns may be the real ends, as in `boss,employee,from,to`.
+        rivals = [keys[i] for i in others if i < min(source + target) or keys[source[0]] in _TIMES]
+        if len(rivals) < 2 or (keys[source[0]] in ("source", "src") and _ROLES.isdisjoint(rivals)):
+            return source + target + weight
     raise ValueError(f"cannot tell which of the columns {listed(names)} hold the edges; {advice}")
 
 
-def may_be_two_kinds(source: str, target: str, is_guess: bool) -> bool:
-    """Whether one id may mean two nodes under these names. For a guess, unknown names are reason enough."""
-    keys = (_key(source), _key(target))
-    stems = {_END.sub("", key) for key in keys}
-    if len(stems) == 1 or keys[0] in _SOURCES or keys[1] in _TARGETS or any(map(_ROLE.search, keys)):
-        return False
-    are_keys = all(name.lower().endswith("id") for name in (source, target))
-    return is_guess or are_keys or all(map(_KIND.fullmatch, keys))
+def refuse_two_kinds(names: list[str], edges: np.ndarray, ids: np.ndarray, options: Options) -> None:
+    """Under unrelated names such as `user_id,item_id`, an id in both columns may mean two nodes.
+
+    Numbers are in doubt unless a table lists them, or the columns were chosen and do not both count from 1.
+    """
+    one, other = (_TO.sub("", _FROM.sub("", _key(name))) for name in names)
+    are_twins = one[:-1] == other[:-1] or one.rstrip("0123456789") == other.rstrip("0123456789")
+    has_role = any(role in one or role in other for role in _ROLES)
+    if are_twins or has_role or (_SOURCES | _TARGETS).intersection(map(_key, names)):
+        return
+    is_numbered = ids.dtype.kind == "i" and not options.tables
+    in_doubt = is_numbered and (options.columns is None or ids[edges.min(axis=1)].max() <= 1)
+    if (in_doubt or all(name.lower().endswith("id") for name in names)) and np.isin(*edges).any():
+        cause = f"the columns {listed(names)} share ids, but may hold two kinds of node"
+        raise ValueError(f"{cause}; pass {option('bipartite')}")
