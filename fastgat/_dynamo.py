@@ -181,6 +181,14 @@ def guard_equal(first: Any, second: Any) -> bool:
     return bool(first == second)
 
 
+def fixed(size: torch.SymInt) -> dict[Any, Any]:
+    """The present value of a size's symbol, if it has just one. The capture then fits only that value."""
+    symbols, shapes = getattr(expression(size), "free_symbols", ()), size.node.shape_env
+    if len(symbols) != 1 or not size.node.has_hint():
+        return {}
+    return {symbol: shapes.evaluate_expr(symbol) for symbol in symbols}
+
+
 def has_new_sizes(result: Any, example: Any) -> bool:
     """Whether `result` has sizes that depend on data, under other names than `example`."""
 

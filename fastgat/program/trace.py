@@ -125,6 +125,11 @@ class Trace(TorchDispatchMode):
             return plain(size.xreplace(names)) if is_symbolic(size) else size
 
         for value in self.values:
+            if value.name in PRODUCTS:  # a width that a weight fixes, such as that of a `cat`
+                left, right = value.operands[-2:]
+                inner = left.fake.shape[-1], right.fake.shape[-min(2, len(right.shape))]
+                if isinstance(inner[0], int) != isinstance(inner[1], int):
+                    names |= _dynamo.fixed(inner[isinstance(inner[0], int)])
             for operand, first in _aligned_operands(value):
                 for axis, size in enumerate(operand.shape):
                     own, other = named(size), named(value.shape[first + axis])
@@ -138,6 +143,7 @@ class Trace(TorchDispatchMode):
             value.shape = tuple(map(named, value.shape))
 
     def _run(self, node: fx.Node) -> None:
+        self._mode = torch.is_grad_enabled(), any(map(torch.is_autocast_enabled, ("cpu", "cuda")))
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), self._fakes.__getitem__)
         self.reads[node] = [
             self._value_of(t) for t in pytree.tree_leaves((args, kwargs)) if torch.is_tensor(t)
@@ -232,9 +238,8 @@ class Trace(TorchDispatchMode):
     def _add(
         self, fake: Tensor, name: str, op: Any, args: Any, place: int = 0, edited: Value | None = None
     ) -> Value:
-        mode = torch.is_grad_enabled(), torch.is_autocast_enabled(fake.device.type.replace("meta", "cpu"))
         shape = tuple(plain(_dynamo.expression(size)) for size in fake.shape)
-        value = Value(shape, fake.dtype, fake, self._node, mode, name, op, tuple(args), place)
+        value = Value(shape, fake.dtype, fake, self._node, self._mode, name, op, tuple(args), place)
         _describe(value)
         if edited is not None:
             owner = self._value_of(edited.args[0].fake) if edited.op == "data" else None

@@ -77,7 +77,8 @@ class FusedCall:
         has_grad, is_autocast = root.mode
         self.contexts: list[Any] = [torch.no_grad] if has_grad and root.name == "detach" else []
         if is_autocast:  # a program computes in a type of its own
-            self.contexts.append(functools.partial(torch.autocast, root.fake.device.type, enabled=False))
+            device = "cuda" if root.fake.is_cuda else "cpu"
+            self.contexts.append(functools.partial(torch.autocast, device, enabled=False))
 
     def __call__(self, *inputs: Any) -> Tensor:
         own, rest = list(inputs[: self.count]), inputs[self.count + bool(self.add) :]

@@ -49,7 +49,13 @@ class Site:
     @functools.cached_property
     def chain(self) -> dict[Value, Term]:
         """The values that it reads through."""
-        return {value: term for (value, _), term in self.found.reading.terms.items()}
+        terms = {value: term for (value, _), term in self.found.reading.terms.items()}
+        chain, pending = {}, [self.found.root, *self.found.root.operands]
+        for value in pending:
+            if value in terms and value not in chain:
+                chain[value] = terms[value]
+                pending += value.operands
+        return chain
 
 
 class Plan:
@@ -62,7 +68,7 @@ class Plan:
         self._inputs = {
             value.memory for value in trace.values if value.node.op in ("placeholder", "get_attr")
         }
-        while True:
+        while True:  # each round keeps one more value or refuses one more node
             self.sites = self._sums() | self._weights
             self.live = self._closure(filter(self._has_effect, self.position), self.sites)
             self.sites = {node: site for node, site in self.sites.items() if node in self.live}
@@ -201,7 +207,7 @@ class Plan:
         # The sum stays fused beside weights that take no gradient, unless the two must share a draw.
         if is_detached and not holds(site.chain[value], Noise) and result.op != "data":
             root = result
-        is_first = site.node not in self._weights and value not in self._kept
+        is_first = site.node not in self._weights and self._kept.isdisjoint([value, root])
         with contextlib.suppress(Unfusable, Opaque):
             if is_first and (found := find.weights_at(site.found, value, root)):
                 self._weights[root.node] = self._site(found)
