@@ -7,11 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastgat.backends.interface import sum_dtype
+from fastgat.backends.layer import LayerInputs, LayerSpec
 from fastgat.graph import Graph
 from fastgat.ops import aggregate, dot_attention, gat_attention, gatv2_attention
+from fastgat.ops.layer import layer
 
 _HUB_SOURCES = 5000
-_EDGE_FEATURES = 6
+_EDGE_FEATURES, _NODE_FEATURES = 6, 43
 _OPERATORS: dict[str, Callable[..., Any]] = {
     "gat": gat_attention,
     "gatv2": gatv2_attention,
@@ -26,6 +29,7 @@ class Case:
     name: str
     score: str = "gat"
     reduce: str | None = None  # `aggregate` over heads · width features, in place of attention.
+    is_layer: bool = False  # A whole layer with every part, in place of attention.
     heads: int = 3
     width: int = 5
     value_width: int | None = None  # For a score with channels: a `value` of another width.
@@ -49,6 +53,13 @@ class Case:
         generator = torch.Generator().manual_seed(0)
         graph = None if self.all_pairs else self.graph(generator)
         edges = (self.num_dst, self.num_src) if graph is None or graph.is_dense else (graph.num_edges,)
+        if self.is_layer and graph is not None:
+            moved = {name: t.to(device, dtype) for name, t in self._layer_tensors(generator).items()}
+            score = "additive" if self.score == "gat" else self.score
+            spec = LayerSpec(
+                score, self.heads, self.width, True, dropout=self.dropout, scale=self.width**-0.5
+            )
+            return _layer, {**moved, "graph": graph.edge_index.to(device), "spec": spec}
         tensors = self._tensors(edges, generator)
         if self.reduce and graph is not None:
             tensors = self._for_aggregate(tensors)
@@ -83,6 +94,29 @@ class Case:
             kept["edge_weight"] = tensors["edge_weight"][..., 0]
         # On a grid, products are exact and ties are common, so every precision must pick the same edge.
         return {name: (t * 8).round() / 8 for name, t in kept.items()} if self.reduce == "max" else kept
+
+    def _layer_tensors(self, generator: torch.Generator) -> dict[str, Tensor]:
+        row = self.heads * self.width
+        shapes: dict[str, tuple[int, ...]] = {
+            "edge_matrix": (row, _EDGE_FEATURES),
+            "gate": (3 * row,),
+            "bias": (row,),
+        }
+        projections, vectors = {
+            "gat": (("value",), ("att", "att_dst", "att_edge")),
+            "gatv2": (("value", "query"), ("att",)),
+            "dot": (("value", "key", "query"), ()),
+        }[self.score]
+        shapes |= {f"{name}_weight": (row, _NODE_FEATURES) for name in (*projections, "skip")}
+        shapes |= dict.fromkeys(vectors, (self.heads, self.width))
+        return {
+            "x_src": torch.randn(self.num_src, _NODE_FEATURES, generator=generator),
+            "edge_attr": torch.randn(self.num_edges, _EDGE_FEATURES, generator=generator),
+            **{
+                name: torch.randn(shape, generator=generator) / shape[-1] ** 0.5
+                for name, shape in shapes.items()
+            },
+        }
 
     def _tensors(self, edges: tuple[int, ...], generator: torch.Generator) -> dict[str, Tensor]:
         def random(rows: int, *width: int) -> Tensor:
@@ -122,6 +156,13 @@ class Case:
         if self.edge_terms:
             tensors |= {"edge_bias": per_edge(), "edge_weight": per_edge()}
         return tensors
+
+
+def _layer(graph: Tensor, spec: LayerSpec, **tensors: Tensor) -> Tensor:
+    """At least in float32. Half-precision projections would move scores across the activation's bend."""
+    dtype = tensors["x_src"].dtype
+    wide = {name: tensor.to(sum_dtype(dtype)) for name, tensor in tensors.items()}
+    return layer(LayerInputs(x_dst=None, **wide), graph, spec).to(dtype)
 
 
 CASES = (
@@ -192,6 +233,9 @@ CASES = (
     ),
     Case("dot, a mask for each sample", score="dot", density=0.5, batch=(2,), mask_batch=(2,)),
     Case("dot, all pairs, edge features", score="dot", all_pairs=True, num_dst=19, edge_terms=True),
+    Case("GAT layer, 4x16, dropout", is_layer=True, heads=4, width=16, dropout=0.3),
+    Case("GATv2 layer, 4x16", is_layer=True, score="gatv2", heads=4, width=16),
+    Case("dot layer, 3x19", is_layer=True, score="dot", width=19),
     Case("sum, weights, batch, bipartite", reduce="sum", edge_terms=True, batch=(2,), num_src=53, num_dst=19),
     Case("mean, 150 features", reduce="mean", width=50),
     Case("mean, hub", reduce="mean", num_src=_HUB_SOURCES, hub=True),

@@ -79,6 +79,7 @@ def _on_unsorted_edges(
         call = LayerCall(inputs, UnsortedEdges(ids, num_src, num_dst), options, _seed(options))
         return without_gradients(LAYER, call)[0]
     # Backward sorts the edges again, and the caller may have edited them by then.
+    inputs = _safe_from_edits(inputs, options)
     call = LayerCall(inputs, UnsortedEdges(ids.clone(), num_src, num_dst), options, _seed(options))
     return LAYER.apply(LAYER, call, *inputs)[0]
 
@@ -92,7 +93,32 @@ def _on_graph(inputs: LayerInputs, graph: Any, spec: LayerSpec, num_src: int, nu
         return None
     if inputs.edge_attr is not None:
         check_edge_order(graph, inputs.edge_attr, "edge_attr", -2)
-    return bind(LAYER, LayerCall(found[0], graph._structure, found[1], _seed(found[1])))()[0]
+    inputs, options = found
+    if needs_gradients(inputs) and not torch.compiler.is_compiling():
+        inputs = _safe_from_edits(inputs, options)
+    return bind(LAYER, LayerCall(inputs, graph._structure, options, _seed(options)))()[0]
+
+
+def _safe_from_edits(inputs: LayerInputs, options: LayerOptions) -> LayerInputs:
+    """With a copy of each input that the steps would not save, as in `x += layer(x)` with frozen weights.
+
+    A product saves its input only for its weight's gradient, and under autocast it saves a cast. New loops
+    make a copy of the edges' features.
+    """
+    is_cast = torch.is_autocast_enabled("cpu")
+    x_src, x_dst, attr, weight = inputs.x_src, inputs.x_dst, inputs.edge_attr, inputs.value_weight
+    copies: dict[str, Any] = {}
+    if is_cast or weight is None or not weight.requires_grad:
+        copies.update(x_src=x_src, x_dst=x_dst, skip_rows=inputs.skip_rows)
+    elif x_dst is not None and not (inputs.query_weight is not None and inputs.query_weight.requires_grad):
+        copies.update(x_dst=x_dst)
+    if attr is not None and (is_cast or options.self_loops or not inputs.edge_matrix.requires_grad):  # type: ignore[union-attr]
+        copies.update(edge_attr=attr)
+    return (
+        inputs._replace(**{name: t.clone() for name, t in copies.items() if t is not None})
+        if copies
+        else inputs
+    )
 
 
 def _with_loops(spec: LayerSpec, self_loops: bool) -> LayerSpec:

@@ -21,7 +21,7 @@ from fastgat.graph import Graph, cache
 from fastgat.graph.graph import edge_graph
 from fastgat.graph.onnx import is_exporting_onnx
 from fastgat.ops.aggregate import aggregate
-from fastgat.ops.differentiable import Operation
+from fastgat.ops.differentiable import Operation, needs_gradients
 from fastgat.ops.dropout import draw_seed, drop_at, feature_dropout
 from fastgat.ops.eager import EagerCall, run, suits_cpu
 
@@ -153,6 +153,8 @@ def _dense_product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return F.linear(x, weight, bias)
     is_large = plan.is_large_product(x.shape[:-1].numel(), weight)
     if not (is_large and suits_cpu(x, weight, bias) and (bias is None or bias.shape == weight.shape[:1])):
+        return F.linear(x, weight, bias)
+    if not weight.requires_grad and needs_gradients((x, bias)):  # torch then does not save x
         return F.linear(x, weight, bias)
     out = run(_LINEAR, EagerCall(_Inputs(x.flatten(0, -2), weight, bias)))
     return out if x.dim() == 2 else out.unflatten(0, x.shape[:-1])

@@ -143,7 +143,7 @@ def native_calls(out):
 @every_score
 @pytest.mark.parametrize("kind", KINDS)
 def test_every_kind_of_layer(target, score, kind):
-    if target.is_emulated and kind not in ("full", "pair"):
+    if target.is_emulated and kind != "pair":
         pytest.skip("the other kinds run the same GPU kernels")
     problem = make_layer(score, kind, 3, 5)
     exact = differentiate(by_formula, problem, torch.float64)

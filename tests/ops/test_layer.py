@@ -39,6 +39,23 @@ def test_the_edges_and_the_output_may_be_edited_before_backward(score):
     assert_close(*(differentiate(f, problem, torch.float64) for f in (editing, by_formula)))
 
 
+@pytest.mark.parametrize("cause", ["frozen", "autocast", "loops"])
+@pytest.mark.parametrize("is_prepared", [False, True])
+def test_an_input_that_torchs_products_would_not_save_may_be_edited(cause, is_prepared):
+    tensors, edges, spec, num_dst = make_layer("gatv2", "pair", 2, 8)
+    graph, found = Graph.from_edge_index(edges, (23, num_dst)) if is_prepared else edges, []
+    for edited in ([], ["edge_attr"] if cause == "loops" else ["x_src", "x_dst", "edge_attr"]):
+        leaves = {
+            name: t.clone().requires_grad_(name == "att" or cause != "frozen") for name, t in tensors.items()
+        }
+        with torch.autocast("cpu", enabled=cause == "autocast"):
+            out = by_operator(leaves, graph, spec, num_dst)
+        for name in edited:
+            leaves[name].detach().zero_()
+        found.append(torch.autograd.grad(out.sum(), leaves["att"]))
+    assert_close(*found)
+
+
 @pytest.mark.parametrize("bad", [-1, 23, 2**40])
 @pytest.mark.parametrize("row", [0, 1])
 def test_a_bad_id_is_named(bad, row):
