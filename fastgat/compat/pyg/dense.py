@@ -64,10 +64,11 @@ class DenseGATConv(DropIn, pyg.DenseGATConv):
         att, att_dst = for_each_head(self.att_src, shape, x), for_each_head(self.att_dst, shape, x)
         value = projection(self.lin, pyg.Linear, x)
         inputs = LayerInputs(x, None, *value, att=att, att_dst=att_dst, bias=self.bias)
-        settings = not self.concat, self.negative_slope, self.dropout if self.training else 0.0
-        out = layer(
-            inputs, graph, LayerSpec(ADDITIVE.name, *shape, False, *settings, 0.0, self.bias is not None)
+        rate, promotes = self.dropout if self.training else 0.0, self.bias is not None
+        spec = LayerSpec(
+            ADDITIVE.name, *shape, False, not self.concat, self.negative_slope, rate, 0.0, promotes
         )
+        out = layer(inputs, graph, spec)
         return out if mask is None else out * mask.reshape(-1, count, 1).to(out.dtype)
 
 
