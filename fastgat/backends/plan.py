@@ -23,10 +23,13 @@ MIN_WIDTH = 8
 # Up to here, sorting the edges in each call takes less time than finding them in the cache.
 MAX_UNSORTED_EDGES = 1 << 13
 
-# Below this share of pairs, listing a new mask's edges and running the sparse kernels beats the tiles.
+# Below this share of pairs, listing a new mask's edges and running the sparse kernels beats the tiles, and
+# torch's fused attention.
 SPARSE_DENSITY = 0.15
 # A listed edge takes the memory of 200 pairs, so many edges are listed only at a far lower density.
 _MANY_EDGES, _LOW_DENSITY = 1 << 22, 0.01
+# The sparse kernels take a mask for each sample in a call each, which needs this many pairs to pay.
+MIN_SAMPLE_PAIRS = 1 << 20
 
 # Torch's matrix library is slow on AMD's processors, where our tiles win if they have AVX2. On others it is
 # left the products of at least this many multiplications, which hide its start and a step of autograd.
@@ -136,8 +139,7 @@ def _decide(
     in_dst = in_src if shapes.x_dst is None else _columns(shapes.x_dst)
     if not (_have_right_shapes(shapes, spec, in_src, in_dst, features) and _suit_the_score(shapes, spec)):
         return None
-    reads_x_dst = shapes.query_weight is not None or shapes.skip_weight is not None
-    reads_x_src = shapes.value_weight is not None or shapes.key_weight is not None
+    reads_x_src, reads_x_dst = reads_x(shapes)
     shares_values = shapes.query_weight is None and shapes.query_rows is None
     shares_values = shares_values and (spec.score != ADDITIVE.name or shapes.att_dst is not None)
     if shares_values and (has_more_targets or shapes.x_dst is not None):
@@ -156,16 +158,16 @@ def _decide(
     # The widths come from the weights, whose sizes a compiler knows.
     in_src = _columns(shapes.value_weight or shapes.key_weight)
     in_dst = _columns(shapes.query_weight or shapes.skip_weight)
-    if shapes.x_dst is None:
-        in_src, reads_x_src = in_src or in_dst, reads_x_src or reads_x_dst
+    in_src = in_src or (in_dst if shapes.x_dst is None else 0)
     options = LayerOptions(
         *(DTYPES[sum_dtype(dtype)], list(SCORES).index(spec.score), spec.heads, spec.width),
         *(in_src, in_dst, _columns(shapes.edge_matrix), bool(spec.averages)),
         *(float(spec.slope_above), float(spec.slope_below), float(spec.scale), bool(spec.self_loops)),
         *(float(spec.dropout), float(spec.value_dropout), DTYPES[out_dtype], "cpu"),
     )
-    is_x_unread = (shapes.x_src is not None and not reads_x_src) or (
-        shapes.x_dst is not None and not reads_x_dst
+    is_x_unread = any(
+        x is not None and not is_read
+        for x, is_read in ((shapes.x_src, reads_x_src), (shapes.x_dst, reads_x_dst))
     )
     widest = max(in_src, in_dst)
     many_rows = MIN_LISTED_ELEMENTS / widest if widest >= MIN_LISTED_COLUMNS else math.inf
@@ -175,6 +177,13 @@ def _decide(
 
 
 _decided = functools.lru_cache(1024)(_decide)
+
+
+def reads_x(inputs: LayerInputs) -> tuple[bool, bool]:
+    """Whether a weight multiplies x_src, and whether one multiplies the targets' features."""
+    of_targets = inputs.query_weight is not None or inputs.skip_weight is not None
+    of_sources = inputs.value_weight is not None or inputs.key_weight is not None
+    return of_sources or (of_targets and inputs.x_dst is None), of_targets
 
 
 def fits_options(inputs: LayerInputs, spec: LayerSpec, counts: Any, options: LayerOptions) -> bool:

@@ -59,7 +59,7 @@ def layer(
 
     given, graph = graph, as_graph(graph, num_src, num_dst, self_loops=spec.self_loops, name=name)
     if spec.self_loops and (graph is None or graph is given or graph.is_dense):
-        spec = _with_loops(spec, False)  # no edge input needs rows for them
+        spec = _without_loops(spec)  # no edge input needs rows for them
     if attend is None:
         out = _on_graph(inputs, graph, spec, num_src, num_dst) if may_be_native else None
         return by_steps(inputs, graph, spec, num_dst, terms)[0] if out is None else out
@@ -78,8 +78,8 @@ def _on_unsorted_edges(
     if not needs_gradients(inputs):
         call = LayerCall(inputs, UnsortedEdges(ids, num_src, num_dst), options, _seed(options))
         return without_gradients(LAYER, call)[0]
-    # Backward sorts the edges again, and the caller may have edited them by then.
     inputs = _safe_from_edits(inputs, options)
+    # Backward sorts the edges again, and the caller may have edited them by then.
     call = LayerCall(inputs, UnsortedEdges(ids.clone(), num_src, num_dst), options, _seed(options))
     return LAYER.apply(LAYER, call, *inputs)[0]
 
@@ -114,16 +114,14 @@ def _safe_from_edits(inputs: LayerInputs, options: LayerOptions) -> LayerInputs:
         copies.update(x_dst=x_dst)
     if attr is not None and (is_cast or options.self_loops or not inputs.edge_matrix.requires_grad):  # type: ignore[union-attr]
         copies.update(edge_attr=attr)
-    return (
-        inputs._replace(**{name: t.clone() for name, t in copies.items() if t is not None})
-        if copies
-        else inputs
-    )
+    copies = {name: tensor.clone() for name, tensor in copies.items() if tensor is not None}
+    return inputs._replace(**copies) if copies else inputs
 
 
-def _with_loops(spec: LayerSpec, self_loops: bool) -> LayerSpec:
+def _without_loops(spec: LayerSpec) -> LayerSpec:
+    """Torch 2.7 cannot trace `_replace`."""
     score, heads, width, _, *rest = spec
-    return LayerSpec(score, heads, width, self_loops, *rest)  # type: ignore[arg-type]
+    return LayerSpec(score, heads, width, False, *rest)  # type: ignore[arg-type]
 
 
 def _is_small_list(graph: Any, num_src: int, num_dst: int) -> bool:
@@ -168,10 +166,9 @@ def _planned(
 
 
 def _without_unread(inputs: LayerInputs) -> LayerInputs:
+    """An input that no weight multiplies would be saved for nothing, and get a gradient of zeros."""
     x_src, x_dst, *rest = inputs
-    reads_targets = inputs.query_weight is not None or inputs.skip_weight is not None
-    reads_sources = inputs.value_weight is not None or inputs.key_weight is not None
-    reads_sources = reads_sources or (reads_targets and x_dst is None)
+    reads_sources, reads_targets = plan.reads_x(inputs)
     return LayerInputs(x_src if reads_sources else None, x_dst if reads_targets else None, *rest)
 
 

@@ -10,12 +10,10 @@ import torch
 from torch import Tensor
 
 from fastgat._torch import flash_attention, flash_attention_backward
-from fastgat.backends import memory
+from fastgat.backends import memory, plan
 from fastgat.backends.interface import Call, Inputs, Kernels, sum_dtype
 from fastgat.graph.mask import Mask
 
-# Below this share of pairs, the sparse kernels are faster.
-MIN_DENSITY = 0.15
 # torch takes a mask as floats, so targets go in blocks of about this many pairs.
 _PAIRS_AT_ONCE = 1 << 22
 # With such a number of targets, each thread's scratch in torch has the same alignment, on which the sums of
@@ -27,7 +25,7 @@ def _applies(call: Call) -> bool:
     mask, options = call.structure, call.options
     if not call.inputs.is_plain() or options.dropout or options.return_attention:
         return False
-    return mask.num_edges > MIN_DENSITY * mask.batch_shape.numel() * mask.num_dst * mask.num_src
+    return mask.num_edges > plan.SPARSE_DENSITY * mask.batch_shape.numel() * mask.num_dst * mask.num_src
 
 
 def _forward(call: Call, out: Tensor) -> None:

@@ -37,10 +37,12 @@ def forward(call: LayerCall, saving: Saving) -> tuple[tuple[Tensor], tuple[Tenso
 
 def backward(call: LayerCall, saved: Sequence[Any], upstream: Sequence[Any], needed: Sequence[bool]) -> Any:
     dtype, layer = DTYPES[call.options.dtype], _layer(call, Saving.ALL)
-    grads = [memory.allocate(t, t.shape, dtype) if need else None for t, need in zip(layer[1], needed)]  # noqa: B905
+    pairs = zip(layer[1], needed, strict=True)
+    grads: Any = [memory.allocate(t, t.shape, dtype) if need else None for t, need in pairs]
     (d_out,) = _laid_out(upstream, dtype)
     cpu_module.layer_backward(layer, fused.as_saved(saved[0], dtype), d_out, grads, torch.get_num_threads())
-    return [g if g is None or t.dtype is dtype else g.to(t.dtype) for g, t in zip(grads, call.inputs)]  # type: ignore[union-attr]  # noqa: B905
+    given: Any = zip(grads, call.inputs, strict=True)
+    return [g if g is None or t.dtype is dtype else g.to(t.dtype) for g, t in given]
 
 
 def shapes(call: LayerCall) -> list[tuple[tuple[int, ...], torch.dtype]]:

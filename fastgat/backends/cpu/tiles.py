@@ -9,15 +9,12 @@ from fastgat._runtime import cpu_module
 from fastgat.backends import native, plan
 from fastgat.backends.interface import Call, Inputs, Kernels
 
-# The sparse kernels take a mask for each sample in a call each, which needs this many pairs to pay.
-_SAMPLE_PAIRS = 1 << 20
-
 
 def _are_faster(call: Call) -> bool:
     mask = call.structure
     pairs = mask.num_dst * mask.num_src
     # Only the tiles add up the gradient of a shared edge term without a copy for each sample and head.
-    if (mask.batch_shape and pairs < _SAMPLE_PAIRS) or not call.inputs.is_plain():
+    if (mask.batch_shape and pairs < plan.MIN_SAMPLE_PAIRS) or not call.inputs.is_plain():
         return True
     return plan.is_worth_tiling(mask.num_edges / max(mask.batch_shape.numel(), 1), pairs)
 
