@@ -83,6 +83,7 @@ class LayerOptions(NamedTuple):
     slope_above: float
     slope_below: float
     scale: float
+    on_edges: bool  # see `plan.projects_on_edges`
     self_loops: bool  # whether this call has replaced the loops, or is to
     dropout: float
     value_dropout: float

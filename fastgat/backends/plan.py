@@ -44,10 +44,6 @@ _MIN_LONE_PRODUCT, _MIN_PAGED_ELEMENTS = 1 << 22, 1 << 20
 MIN_LISTED_ELEMENTS, MIN_LISTED_COLUMNS = 1 << 18, 128
 _LEAST_DENSITY, _DENSITY_PER_OUTPUT, _MAX_DENSITY = 0.03, 0.002, 0.12
 
-# The dot product's edge features take N×H×F numbers on the targets. Beyond this many, the E×H×D on the edges
-# are worth a look.
-_MANY_NUMBERS_ON_TARGETS = 1 << 21
-
 # With fewer elements in their messages, PyG's own layers are faster than these drop-ins.
 MIN_POOLED_ELEMENTS = 1 << 18  # AttentionalAggregation
 MIN_MESSAGE_ELEMENTS = 40_000  # GENConv
@@ -69,8 +65,9 @@ def projects_on_edges(spec: LayerSpec, features: int, num_dst: int, num_edges: i
     """Whether a dot product's edge features are so wide that each edge should get its own key and value."""
     if spec.score != DOT.name or torch.compiler.is_compiling():
         return False
-    on_targets = num_dst * spec.heads * features
-    return on_targets > max(_MANY_NUMBERS_ON_TARGETS, 2 * num_edges * spec.heads * spec.width)
+    # On the targets they take F numbers for each head, and on the edges D. With more than a few edges for each
+    # target, the edges also take more multiplications.
+    return num_dst * features > num_edges * spec.width * (1 if num_edges <= 3 * num_dst else 2)
 
 
 class LayerPlan(NamedTuple):
@@ -95,12 +92,11 @@ def plan_layer(inputs: LayerInputs, spec: LayerSpec, counts: tuple[int, int, int
     if num_dst < 1 or (kinds := _kinds(inputs, counts)) is None:
         return None
     attr = inputs.edge_attr
-    if attr is not None and projects_on_edges(spec, attr.shape[1], num_dst, num_edges):
-        return None
+    on_edges = attr is not None and projects_on_edges(spec, attr.shape[1], num_dst, num_edges)
     cast = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None
     has_more_targets = True if inputs.x_dst is None and num_dst > num_src else False  # noqa: SIM210
     decide = _decide if torch.compiler.is_compiling() else _decided
-    return decide(spec, kinds, cast, has_more_targets)
+    return decide(spec, kinds, cast, has_more_targets, on_edges)
 
 
 def _kinds(inputs: LayerInputs, counts: tuple[int, int, int]) -> Any:
@@ -121,7 +117,7 @@ def _kinds(inputs: LayerInputs, counts: tuple[int, int, int]) -> Any:
 
 
 def _decide(
-    spec: LayerSpec, kinds: Any, cast: torch.dtype | None, has_more_targets: bool
+    spec: LayerSpec, kinds: Any, cast: torch.dtype | None, has_more_targets: bool, on_edges: bool = False
 ) -> LayerPlan | None:
     sizes: Any = [kind and tuple(kind[0]) for kind in kinds]
     shapes: Any = LayerInputs(*sizes)
@@ -162,7 +158,13 @@ def _decide(
     options = LayerOptions(
         *(DTYPES[sum_dtype(dtype)], list(SCORES).index(spec.score), spec.heads, spec.width),
         *(in_src, in_dst, _columns(shapes.edge_matrix), bool(spec.averages)),
-        *(float(spec.slope_above), float(spec.slope_below), float(spec.scale), bool(spec.self_loops)),
+        *(
+            float(spec.slope_above),
+            float(spec.slope_below),
+            float(spec.scale),
+            on_edges,
+            bool(spec.self_loops),
+        ),
         *(float(spec.dropout), float(spec.value_dropout), DTYPES[out_dtype], "cpu"),
     )
     is_x_unread = any(

@@ -195,7 +195,9 @@ def test_autocast_changes_the_dtype_and_not_the_path(target, score, promotes):
 @pytest.mark.parametrize("form", ["list", "graph", "mask"])
 def test_dropout_is_that_of_the_reference_also_in_second_derivatives(target, score, form):
     kind = "block" if form == "mask" else "full"
-    tensors, edges, spec, num_dst = make_layer(score, kind, 2, 9, count=30, dropout=0.3, value_dropout=0.4)
+    tensors, edges, spec, num_dst = make_layer(
+        score, kind, 2, 9, count=30, features=(5, 3 if form == "list" else 30), dropout=0.3, value_dropout=0.4
+    )
     if target.device != "cpu":
         pytest.skip("a GPU draws other seeds than the reference on the CPU")
     mask = torch.zeros(num_dst, 23, dtype=torch.bool).index_put_(tuple(edges.flip(0)), torch.tensor(True))
@@ -248,8 +250,10 @@ def test_large_products_by_either_library(target, score, owns, monkeypatch):
     assert_within_bound(make_layer(score, "pair", 4, 33, 1040, 1500, (125, 2)), target)
 
 
-def test_wide_edge_features_get_a_key_and_a_value_for_each_edge(target, monkeypatch):
-    monkeypatch.setattr(plan, "_MANY_NUMBERS_ON_TARGETS", 0)
-    problem = make_layer("dot", "full", 2, 4, count=30, features=(5, 40))
-    assert plan.projects_on_edges(problem[2], 40, 23, 30 + 23)
+@pytest.mark.parametrize(("kind", "width"), [("pair", 4), ("gated mean", 11)])
+def test_wide_edge_features_get_a_key_and_a_value_for_each_edge(target, kind, width):
+    if target.is_emulated and kind != "pair":
+        pytest.skip("the other kind runs the same GPU kernels")
+    problem = make_layer("dot", kind, 2, width, count=30, features=(5, 40))
+    assert plan.projects_on_edges(problem[2], 40, problem[3], 30 + 17)
     assert_within_bound(problem, target)

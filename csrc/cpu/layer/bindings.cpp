@@ -24,6 +24,7 @@ Layer read_kind(Item kind, int64_t num_src, int64_t num_dst) {
   layer.in_src = kind[4].integer(), layer.in_dst = kind[5].integer(), layer.features = kind[6].integer();
   layer.averages = kind[7].integer();
   p.slope_above = kind[8].real(), p.slope_below = kind[9].real(), p.scale = kind[10].real();
+  layer.on_edges = kind[11].integer();
   p.by_src.count = num_src, p.by_dst.count = num_dst;
   return layer;
 }

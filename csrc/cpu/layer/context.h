@@ -58,6 +58,7 @@ struct Workspace {
   int64_t attr_query, attr_sums;    // as in `Projected`
   int64_t joined, skip, gates;      // the two sides of the gate, and its share for the skip
   int64_t edges;                    // GAT's edge scores, or else edge_attr with the rows of new loops
+  int64_t edge_sources;             // with `on_edges`, each edge's key and then each edge's value
   int64_t size = 0;
 
   explicit Workspace(const Layer& layer) {
@@ -69,11 +70,12 @@ struct Workspace {
     const bool is_gat = n.score == kAdditive, saves_all = layer.saving == Saving::kAll;
     value = take(in.value.weight, n.num_src * n.row), key = take(in.key.weight, n.num_src * n.row);
     query = take(in.query.weight && !is_gat, n.num_dst * n.row);
+    edge_sources = take(layer.on_edges, 2 * n.num_edges * n.row);
     node_scores = take(is_gat, 2 * n.num_src * n.heads);
     dst_scores = take(is_gat && (in.query.weight || !in.att_dst), n.num_dst * n.heads);
     stats = take(layer.saving != Saving::kNothing, 2 * n.num_dst * n.heads);
     for (int64_t* part : {&attr_query, &attr_sums})
-      *part = take(n.score == kDot && n.features, n.num_dst * n.heads * n.features);
+      *part = take(n.score == kDot && n.features && !layer.on_edges, n.num_dst * n.heads * n.features);
     joined = take(in.gate, n.num_dst * n.out_row), gates = take(in.gate, n.num_dst);
     skip = take(in.gate && in.skip.weight, n.num_dst * n.out_row);
     if (saves_all) size = round_up(size, kMaxLanes);

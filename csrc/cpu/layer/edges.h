@@ -1,6 +1,8 @@
 // A layer's graph, and the share of its edges' features in each score.
 #pragma once
 
+#include <numeric>
+
 #include "cpu/features.h"
 #include "cpu/layer/context.h"
 
@@ -151,6 +153,75 @@ class EdgesOnTargets {
   Context<S>& c_;
   const Matrix<S> matrix_;
   S *const query_, *const sums_, *d_query_ = nullptr;
+};
+
+// The same matrix applied on the edges, for wide features. Each edge is then a source of its own.
+template <class S>
+class EdgesAsSources {
+ public:
+  EdgesAsSources(Context<S>& c, const Edges<S>& edges)
+      : keys(c.kept(c.at.edge_sources)), values(keys + c.num_edges * c.row), c_(c), edges_(edges) {}
+
+  // `attr` is in the order of the graph.
+  void find(S* attr, S* key, S* value) const {
+    c_.product({values, c_.row}, c_.row)
+        .plus({attr, c_.features}, {c_.in.edge_matrix, 1, c_.features}, c_.num_edges, c_.features);
+    c_.multiply();
+    const Rows& rows = edges_.by_dst;
+    c_.for_blocks(c_.num_edges, c_.row, [&](int64_t first, int64_t count) {
+      for (int64_t slot = first; slot < first + count; ++slot) {
+        const int64_t edge = rows.edge[slot] * c_.row, source = rows.neighbor[slot] * c_.row;
+        c_.copy_rows({keys + edge}, {values + edge}, 1, c_.row);
+        c_.copy_rows({keys + edge}, {key + source}, 1, c_.row, true);
+        c_.copy_rows({values + edge}, {value + source}, 1, c_.row, true);
+      }
+    });
+  }
+
+  Rows by_dst() const { return {edges_.by_dst.ptr, edges_.by_dst.edge, edges_.by_dst.edge, c_.num_dst}; }
+  Rows by_src() const {
+    int32_t *numbers = c_.template temporary<int32_t>(c_.num_edges + 1),
+            *targets = c_.template temporary<int32_t>(c_.num_edges);
+    std::iota(numbers, numbers + c_.num_edges + 1, 0);
+    const Rows& rows = edges_.by_dst;
+    for (int64_t target = 0; target < rows.count; ++target) {
+      for (int64_t slot = rows.ptr[target]; slot < rows.ptr[target + 1]; ++slot)
+        targets[rows.edge[slot]] = target;
+    }
+    return {numbers, targets, numbers, c_.num_edges};
+  }
+
+  // Each source's sum of its edges' gradients.
+  void add_up(S* of_edges, S* of_sources) const {
+    const Rows& rows = edges_.by_src;
+    c_.for_blocks(c_.num_src, c_.row, [&](int64_t first, int64_t count) {
+      std::fill_n(of_sources + first * c_.row, count * c_.row, S(0));
+      for (int64_t source = first; source < first + count; ++source) {
+        for (int64_t slot = rows.ptr[source]; slot < rows.ptr[source + 1]; ++slot)
+          c_.copy_rows({of_sources + source * c_.row}, {of_edges + rows.edge[slot] * c_.row}, 1, c_.row,
+                       true);
+      }
+    });
+  }
+  // It overwrites `d_keys`.
+  void pass_back(S* attr, S* d_keys, S* d_values, S* d_attr, S* d_matrix) const {
+    const int64_t features = c_.features;
+    const Matrix<S> d_rows{d_keys, c_.row};
+    c_.scale_all(d_keys, 1, d_values, c_.num_edges, c_.row, true);
+    if (d_attr)
+      c_.product({d_attr, features}, features)
+          .plus(d_rows, {c_.in.edge_matrix, features}, c_.num_edges, c_.row);
+    if (d_matrix)
+      c_.product({d_matrix, features}, features)
+          .plus(d_rows.transposed(), {attr, features}, c_.row, c_.num_edges);
+    c_.multiply();
+  }
+
+  S *const keys, *const values;  // [E, H, D]
+
+ private:
+  Context<S>& c_;
+  const Edges<S>& edges_;
 };
 
 }  // namespace fastgat::cpu::layer

@@ -25,7 +25,8 @@ class Passes {
     if (is_gat() && c_.features)
       of_edges_.emplace(c_, in_.att_edge, in_.edge_matrix, Matrix<S>{in_.edge_attr, c_.features},
                         layer.edges.count);
-    if (c_.score == kDot && c_.features) on_targets_.emplace(c_);
+    if (layer.on_edges) as_sources_.emplace(c_, edges_);
+    if (c_.score == kDot && c_.features && !as_sources_) on_targets_.emplace(c_);
   }
 
   void forward(S* out) {
@@ -44,6 +45,7 @@ class Passes {
     }
     describe_attention(per_edge);
     if (on_targets_) p_.projected = on_targets_->before_attention(query_);
+    if (as_sources_) as_sources_->find(per_edge, key_, p_.in.value.row<S>(0, 0)), attend_to_edges();
     S* by_head = output_.place_of_heads(out);
     cpu::forward(p_, edge_key(nullptr), features(by_head), c_.is_fast, c_.threads);
     if (on_targets_) on_targets_->after_attention(by_head);
@@ -178,9 +180,25 @@ class Passes {
                                              : GivenKey{};
   }
 
+  // Turns `describe_attention`'s problem into one whose sources are the edges.
+  void attend_to_edges() {
+    p_.by_dst = as_sources_->by_dst(), p_.in.edge_attr = {};
+    p_.in.src = features(as_sources_->keys), p_.in.value = features(as_sources_->values);
+  }
+
   void attend_backward(const Gradients& d, S* d_edge_matrix) {
-    cpu::backward(p_, edge_key(d_edge_matrix), d, c_.is_fast, c_.threads);
-    drop_values(d.in.value.row<S>(0, 0), d.in.value.row<S>(0, 0));
+    S* d_value = d.in.value.row<S>(0, 0);
+    if (as_sources_) {
+      S *attr = p_.in.edge_attr.row<S>(0, 0), *d_attr = d.in.edge_attr.row<S>(0, 0);
+      S *d_keys = c_.temporary(c_.num_edges * c_.row), *d_values = c_.temporary(c_.num_edges * c_.row);
+      attend_to_edges(), p_.by_src = as_sources_->by_src();
+      cpu::backward(p_, {}, {d.out, {}, {features(d_values), features(d_keys), d.in.dst}}, false, c_.threads);
+      as_sources_->add_up(d_keys, d.in.src.row<S>(0, 0)), as_sources_->add_up(d_values, d_value);
+      as_sources_->pass_back(attr, d_keys, d_values, d_attr, d_edge_matrix);
+    } else {
+      cpu::backward(p_, edge_key(d_edge_matrix), d, c_.is_fast, c_.threads);
+    }
+    drop_values(d_value, d_value);
   }
 
   // Attention's backward for GAT. Returns no keys' gradient, and that of the scores from x_dst.
@@ -240,6 +258,7 @@ class Passes {
   S *value_, *key_, *query_;  // [rows, H, D]. The last two are the values unless they have a projection
   std::optional<FoldedScores<S>> of_targets_, of_edges_;
   std::optional<EdgesOnTargets<S>> on_targets_;
+  std::optional<EdgesAsSources<S>> as_sources_;
 };
 
 template <class F>

@@ -34,6 +34,7 @@ struct Layer {
   const int32_t* origin;  // of a sorted graph whose loops were replaced for this call
   int64_t in_src, in_dst, features;  // the widths of x_src, x_dst and edge_attr
   bool averages;
+  bool on_edges;  // whether the dot product's edge_matrix is applied on the edges. Never with `kNeeded`
   Saving saving;
   DropoutRule value_dropout;
   LayerAddresses in;
