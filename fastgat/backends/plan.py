@@ -65,8 +65,8 @@ def projects_on_edges(spec: LayerSpec, features: int, num_dst: int, num_edges: i
     """Whether a dot product's edge features are so wide that each edge should get its own key and value."""
     if spec.score != DOT.name or torch.compiler.is_compiling():
         return False
-    # On the targets they take F numbers for each head, and on the edges D. With more than a few edges for each
-    # target, the edges also take more multiplications.
+    # On the targets they take F numbers for each head, and on the edges D. With more than a few edges for
+    # each target, the edges also take more multiplications.
     return num_dst * features > num_edges * spec.width * (1 if num_edges <= 3 * num_dst else 2)
 
 

@@ -130,8 +130,8 @@ def measure(
             # DGL's kernels refuse the mixed dtypes that autocast gives them on a CPU.
             note = f"the stock model ran in float32, as it raises {type(error).__name__} under autocast"
             steps[0] = _step(models[0], layer, pool, "training")
-        for step in steps:
-            step.once()
+            steps[0].once()
+        steps[1].once()
         timers = {str(i): functools.partial(time_once, step, "cpu") for i, step in enumerate(steps)}
         baseline, ours = map(statistics.median, interleave(timers, budget).values())
         yield SmallCell(size, layer, *shape, mode, baseline, ours, note)

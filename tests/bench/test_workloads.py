@@ -158,10 +158,10 @@ def test_the_floor_sums_each_targets_sources_and_itself(graph_file):
 
 @pytest.mark.parametrize(("workload", "builds"), [("layer", 0), ("cold", 100)])
 def test_only_the_cold_layer_misses_the_graph_cache(tmp_path, monkeypatch, workload, builds):
+    monkeypatch.setattr("fastgat.backends.plan.MAX_UNSORTED_EDGES", 0)
     # Fewer nodes than the cache has entries, so renumbering alone would come round to a cached graph.
     np.savez(tmp_path / "path.npz", edge_index=np.array([[0, 1, 2], [1, 2, 3]]), num_nodes=4)
     step, _ = enter("fastgat", path=str(tmp_path / "path.npz"), workload=workload)
-    monkeypatch.setattr("fastgat.backends.plan.MAX_UNSORTED_EDGES", 0)
     built, entry = [], cache._Entry
     monkeypatch.setattr(cache, "_Entry", lambda *fields: built.append(fields) or entry(*fields))
     for _ in range(100):
