@@ -23,10 +23,13 @@ MIN_WIDTH = 8
 # Up to here, sorting the edges in each call takes less time than finding them in the cache.
 MAX_UNSORTED_EDGES = 1 << 13
 
-# Below this share of pairs, listing a new mask's edges and running the sparse kernels beats the tiles.
+# Below this share of pairs, listing a new mask's edges and running the sparse kernels beats the tiles, and
+# torch's fused attention.
 SPARSE_DENSITY = 0.15
 # A listed edge takes the memory of 200 pairs, so many edges are listed only at a far lower density.
 _MANY_EDGES, _LOW_DENSITY = 1 << 22, 0.01
+# The sparse kernels take a mask for each sample in a call each, which needs this many pairs to pay.
+MIN_SAMPLE_PAIRS = 1 << 20
 
 # Torch's matrix library is slow on AMD's processors, where our tiles win if they have AVX2. On others it is
 # left the products of at least this many multiplications, which hide its start and a step of autograd.
@@ -40,10 +43,6 @@ _MIN_LONE_PRODUCT, _MIN_PAGED_ELEMENTS = 1 << 22, 1 << 20
 # not zero. A dense product takes longer for each output, so the share grows with them, up to a limit.
 MIN_LISTED_ELEMENTS, MIN_LISTED_COLUMNS = 1 << 18, 128
 _LEAST_DENSITY, _DENSITY_PER_OUTPUT, _MAX_DENSITY = 0.03, 0.002, 0.12
-
-# The dot product's edge features take N×H×F numbers on the targets. Beyond this many, the E×H×D on the edges
-# are worth a look.
-_MANY_NUMBERS_ON_TARGETS = 1 << 21
 
 # With fewer elements in their messages, PyG's own layers are faster than these drop-ins.
 MIN_POOLED_ELEMENTS = 1 << 18  # AttentionalAggregation
@@ -66,8 +65,9 @@ def projects_on_edges(spec: LayerSpec, features: int, num_dst: int, num_edges: i
     """Whether a dot product's edge features are so wide that each edge should get its own key and value."""
     if spec.score != DOT.name or torch.compiler.is_compiling():
         return False
-    on_targets = num_dst * spec.heads * features
-    return on_targets > max(_MANY_NUMBERS_ON_TARGETS, 2 * num_edges * spec.heads * spec.width)
+    # On the targets they take F numbers for each head, and on the edges D. With more than a few edges for
+    # each target, the edges also take more multiplications.
+    return num_dst * features > num_edges * spec.width * (1 if num_edges <= 3 * num_dst else 2)
 
 
 class LayerPlan(NamedTuple):
@@ -92,12 +92,11 @@ def plan_layer(inputs: LayerInputs, spec: LayerSpec, counts: tuple[int, int, int
     if num_dst < 1 or (kinds := _kinds(inputs, counts)) is None:
         return None
     attr = inputs.edge_attr
-    if attr is not None and projects_on_edges(spec, attr.shape[1], num_dst, num_edges):
-        return None
+    on_edges = attr is not None and projects_on_edges(spec, attr.shape[1], num_dst, num_edges)
     cast = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None
     has_more_targets = True if inputs.x_dst is None and num_dst > num_src else False  # noqa: SIM210
     decide = _decide if torch.compiler.is_compiling() else _decided
-    return decide(spec, kinds, cast, has_more_targets)
+    return decide(spec, kinds, cast, has_more_targets, on_edges)
 
 
 def _kinds(inputs: LayerInputs, counts: tuple[int, int, int]) -> Any:
@@ -118,7 +117,7 @@ def _kinds(inputs: LayerInputs, counts: tuple[int, int, int]) -> Any:
 
 
 def _decide(
-    spec: LayerSpec, kinds: Any, cast: torch.dtype | None, has_more_targets: bool
+    spec: LayerSpec, kinds: Any, cast: torch.dtype | None, has_more_targets: bool, on_edges: bool = False
 ) -> LayerPlan | None:
     sizes: Any = [kind and tuple(kind[0]) for kind in kinds]
     shapes: Any = LayerInputs(*sizes)
@@ -136,8 +135,7 @@ def _decide(
     in_dst = in_src if shapes.x_dst is None else _columns(shapes.x_dst)
     if not (_have_right_shapes(shapes, spec, in_src, in_dst, features) and _suit_the_score(shapes, spec)):
         return None
-    reads_x_dst = shapes.query_weight is not None or shapes.skip_weight is not None
-    reads_x_src = shapes.value_weight is not None or shapes.key_weight is not None
+    reads_x_src, reads_x_dst = reads_x(shapes)
     shares_values = shapes.query_weight is None and shapes.query_rows is None
     shares_values = shares_values and (spec.score != ADDITIVE.name or shapes.att_dst is not None)
     if shares_values and (has_more_targets or shapes.x_dst is not None):
@@ -156,16 +154,22 @@ def _decide(
     # The widths come from the weights, whose sizes a compiler knows.
     in_src = _columns(shapes.value_weight or shapes.key_weight)
     in_dst = _columns(shapes.query_weight or shapes.skip_weight)
-    if shapes.x_dst is None:
-        in_src, reads_x_src = in_src or in_dst, reads_x_src or reads_x_dst
+    in_src = in_src or (in_dst if shapes.x_dst is None else 0)
     options = LayerOptions(
         *(DTYPES[sum_dtype(dtype)], list(SCORES).index(spec.score), spec.heads, spec.width),
         *(in_src, in_dst, _columns(shapes.edge_matrix), bool(spec.averages)),
-        *(float(spec.slope_above), float(spec.slope_below), float(spec.scale), bool(spec.self_loops)),
+        *(
+            float(spec.slope_above),
+            float(spec.slope_below),
+            float(spec.scale),
+            on_edges,
+            bool(spec.self_loops),
+        ),
         *(float(spec.dropout), float(spec.value_dropout), DTYPES[out_dtype], "cpu"),
     )
-    is_x_unread = (shapes.x_src is not None and not reads_x_src) or (
-        shapes.x_dst is not None and not reads_x_dst
+    is_x_unread = any(
+        x is not None and not is_read
+        for x, is_read in ((shapes.x_src, reads_x_src), (shapes.x_dst, reads_x_dst))
     )
     widest = max(in_src, in_dst)
     many_rows = MIN_LISTED_ELEMENTS / widest if widest >= MIN_LISTED_COLUMNS else math.inf
@@ -175,6 +179,13 @@ def _decide(
 
 
 _decided = functools.lru_cache(1024)(_decide)
+
+
+def reads_x(inputs: LayerInputs) -> tuple[bool, bool]:
+    """Whether a weight multiplies x_src, and whether one multiplies the targets' features."""
+    of_targets = inputs.query_weight is not None or inputs.skip_weight is not None
+    of_sources = inputs.value_weight is not None or inputs.key_weight is not None
+    return of_sources or (of_targets and inputs.x_dst is None), of_targets
 
 
 def fits_options(inputs: LayerInputs, spec: LayerSpec, counts: Any, options: LayerOptions) -> bool:
