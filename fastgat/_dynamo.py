@@ -181,12 +181,11 @@ def guard_equal(first: Any, second: Any) -> bool:
     return bool(first == second)
 
 
-def fixed(size: torch.SymInt) -> dict[Any, Any]:
-    """The present value of a size's symbol, if it has just one. The capture then fits only that value."""
-    symbols, shapes = getattr(expression(size), "free_symbols", ()), size.node.shape_env
-    if len(symbols) != 1 or not size.node.has_hint():
+def fixed(size: Any) -> dict[Any, Any]:
+    """The present values of a size's symbols, if they are known. The capture then fits only those."""
+    if not (isinstance(size, torch.SymInt) and size.node.has_hint()):
         return {}
-    return {symbol: shapes.evaluate_expr(symbol) for symbol in symbols}
+    return {own: size.node.shape_env.evaluate_expr(own) for own in expression(size).free_symbols}
 
 
 def has_new_sizes(result: Any, example: Any) -> bool:
@@ -280,7 +279,13 @@ def without_edits(op: Any) -> tuple[str, Any]:
     name = op._opname
     if not name.endswith("_") or name.endswith("__"):
         return name, op
-    return name[:-1], getattr(getattr(torch.ops.aten, name[:-1], None), op._overloadname, None)
+    twins = getattr(torch.ops.aten, name[:-1], None)
+    overloads = [getattr(twins, own) for own in twins.overloads()] if twins else []
+    return name[:-1], next((own for own in overloads if _slots(own) == _slots(op)), None)
+
+
+def _slots(op: Any) -> list[tuple[str, str]]:
+    return [(slot.name, str(slot.type)) for slot in op._schema.arguments]
 
 
 def inductor() -> Callable[..., Any]:

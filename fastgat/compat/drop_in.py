@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 
 import torch
 
-from fastgat._torch import constant_when_compiled, is_traced
+from fastgat._torch import constant_when_compiled
 from fastgat.ops.routing import without_routing
 from fastgat.ops.tally import TALLY, TOO_SMALL, Run, note
 
@@ -98,10 +98,6 @@ def disguised(wrapper: Any, method: Any) -> Callable[..., Any]:
     names = getattr(method, "__globals__", wrapper.__globals__)
     copy = FunctionType(wrapper.__code__.replace(), names, closure=wrapper.__closure__)
     return functools.update_wrapper(copy, method)
-
-
-def is_exporting_onnx() -> bool:
-    return is_traced() and torch.onnx.is_in_onnx_export()
 
 
 def is_small(elements: int, least: int) -> bool:

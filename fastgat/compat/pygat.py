@@ -21,10 +21,10 @@ from fastgat.backends.interface import Inputs
 from fastgat.backends.layer import LayerInputs, LayerSpec
 from fastgat.backends.scores import ADDITIVE
 from fastgat.compat import pygat_parts as parts
-from fastgat.compat.drop_in import is_exporting_onnx
 from fastgat.compat.pygat_parts import attend_to_all
 from fastgat.graph import Graph, adjacency_graph
 from fastgat.graph.convert import empty_rows_graph
+from fastgat.graph.onnx import is_exporting_onnx
 from fastgat.nn.checks import check_input, check_size
 from fastgat.nn.projection import both_rows
 from fastgat.nn.submodules import is_untouched, keeps_method

@@ -17,17 +17,17 @@ from fastgat.ops.dropout import feature_dropout
 from fastgat.ops.elu import elu
 
 # From this many elements on, each gains more than its autograd Function costs.
-MIN_DROPPED, MIN_ACTIVATED = 1 << 13, 1 << 18
+MIN_ELEMENTS = 1 << 13
 
 
 def _dropout(x: Tensor, p: Any = 0.5, training: bool = True, inplace: bool = False) -> Tensor | None:
-    if not (training and isinstance(p, float) and 0 < p < 1 and x.numel() >= MIN_DROPPED):
+    if not (training and isinstance(p, float) and 0 < p < 1 and x.numel() >= MIN_ELEMENTS):
         return None
     return x.copy_(feature_dropout(x, p)) if inplace else feature_dropout(x, p)
 
 
 def _elu(x: Tensor, alpha: Any = 1.0, inplace: bool = False) -> Tensor | None:
-    return elu(x, alpha) if isinstance(alpha, float) and not inplace and x.numel() >= MIN_ACTIVATED else None
+    return elu(x, alpha) if isinstance(alpha, float) and not inplace and x.numel() >= MIN_ELEMENTS else None
 
 
 _ROUTES: dict[Any, Callable[..., Tensor | None]] = {F.dropout: _dropout, F.elu: _elu}

@@ -310,8 +310,8 @@ class Reading:
 
     def _join(self, value: Value, axes: Axes) -> Term:
         parts, axis = value.args[0], value.args[1] % len(axes)
-        if len(parts) == 1 and value.name == "cat":
-            return self.read(parts[0], axes)
+        if len(parts) == 1:
+            return self.read(parts[0], axes if value.name == "cat" else (*axes[:axis], *axes[axis + 1 :]))
         joined = axes[axis]
         if len(joined) != 1 or is_symbolic(joined[0].size) or joined[0] in self.pairs.own:
             raise Opaque(value)

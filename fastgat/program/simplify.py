@@ -28,13 +28,14 @@ from fastgat.program.ir import (
     rewritten,
 )
 from fastgat.program.labels import Opaque
-from fastgat.program.sizes import size_of
+from fastgat.program.sizes import estimate, size_of
 
 # A score as low as minus this masks its pair. A factor as large makes an adjacency an additive mask, which
 # is not multiplied out, since that would round the scores away.
 MASKING = 200.0
 # Beside a row's sum of at least 1, a smaller epsilon is lost even in float64.
 _NEGLIGIBLE = 1e-15
+_MAX_DIMENSIONS = 4  # of a row that is taken for a position
 
 Summands = list[tuple[float, Term]]
 Factors = tuple[list[Term], list[Term]]
@@ -164,7 +165,9 @@ def _contracted(term: Term, over: tuple[Label, ...], pairs: Pairs) -> Term:
                 return _contracted(
                     multiplied([*own, _summed(multiplied(shared + others), over)]), factor.over, pairs
                 )
-        if len(parts := summands(factor)) > 1:
+        # Positions may be large and close together, and their difference would round away after the product.
+        is_offset = any(c < 0 for c, _ in summands(factor)) and estimate(size_of(over)) <= _MAX_DIMENSIONS
+        if len(parts := summands(factor)) > 1 and not is_offset:
             return added([(c, _contracted(multiplied([part, *others]), over, pairs)) for c, part in parts])
     return _summed(term, over)
 

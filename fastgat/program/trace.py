@@ -85,7 +85,8 @@ class Value:
     def is_pointwise(self) -> bool:
         tags = getattr(self.op, "tags", ())
         is_tagged = torch.Tag.pointwise in tags and torch.Tag.nondeterministic_seeded not in tags
-        return is_tagged or self.name in _UNTAGGED_POINTWISE
+        # `atan2` tells -0 from 0, and a sum in another order may give the other.
+        return (is_tagged and self.name != "atan2") or self.name in _UNTAGGED_POINTWISE
 
     @property
     def memory(self) -> int:
@@ -130,6 +131,9 @@ class Trace(TorchDispatchMode):
                 inner = left.fake.shape[-1], right.fake.shape[-min(2, len(right.shape))]
                 if isinstance(inner[0], int) != isinstance(inner[1], int):
                     names |= _dynamo.fixed(inner[isinstance(inner[0], int)])
+            elif value.name == "cat" and not is_symbolic(value.shape[value.args[1]]):
+                for part in value.operands:
+                    names |= _dynamo.fixed(part.fake.shape[value.args[1]]) if len(part.shape) > 1 else {}
             for operand, first in _aligned_operands(value):
                 for axis, size in enumerate(operand.shape):
                     own, other = named(size), named(value.shape[first + axis])

@@ -58,7 +58,7 @@ class Tuned(Reference):
     def value(self, term: Term) -> Array:
         if term in self.known or self.pairs.side(term) != "ij":
             return super().value(term)
-        if self.edges is None and not holds(term, Softmax) and not self._is_given(term):
+        if self.edges is None and not (holds(term, Softmax) or type(term) is Noise or self._is_given(term)):
             raise Unfusable(NEEDS_SPARSE, term)
         return super().value(term)
 

@@ -130,7 +130,9 @@ def _install(name: str, module: nn.Module, seen: set[int], strict: bool, rows: l
         rows.append((name, module, note))
     if note != "already fused":
         for child in list(_children(name, module, seen)):
-            _install(*child, seen, strict, rows)
+            # A drop-in stands in for its own dropout, and would take a watched one for a user's patch.
+            if note is None or type(child[1]) is not nn.Dropout:
+                _install(*child, seen, strict, rows)
     if note is None and watch(module, strict, len(rows) > first):
         rows.append((name, module, "captured at its first call, and fused where that gains"))
 
@@ -138,7 +140,8 @@ def _install(name: str, module: nn.Module, seen: set[int], strict: bool, rows: l
 def watch(module: nn.Module, strict: bool, has_layers: bool) -> bool:
     """Watches a module if its code gives cause. Returns whether it is taken for a layer."""
     if not (is_users(module) or is_message_passing(module) or "forward" in vars(module)):
-        if type(module) in (nn.Dropout, nn.ELU):
+        is_model = has_layers and type(module).__module__.startswith("torch_geometric.nn.models.")
+        if type(module) in (nn.Dropout, nn.ELU) or (is_model and hints_of(module).routes):
             install.install(module, Watch(False, True, False), Tally())
         return False
     hints = hints_of(module)

@@ -24,7 +24,7 @@ from fastgat._torch import (
     should_break_graph,
     top_function_mode,
 )
-from fastgat.ops.routing import MIN_DROPPED, Routing
+from fastgat.ops.routing import MIN_ELEMENTS, Routing
 from fastgat.ops.tally import TALLY, TOO_SMALL
 
 WATCH, WRAPPED = "_fastgat_watch", "_fastgat_wrapped"
@@ -88,7 +88,7 @@ def call(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> An
         elif reason is not UNCOUNTED:
             state[TALLY].count(reason)
     # A mode would turn off the fast paths that torch's layers have for inference.
-    if size >= MIN_DROPPED and watch.routes and module.training:
+    if size >= MIN_ELEMENTS and watch.routes and module.training:
         with Routing():
             return forward(module, *args, **kwargs)
     return forward(module, *args, **kwargs)

@@ -8,8 +8,10 @@ from typing import Any
 from fastgat import _dynamo
 from fastgat.program.ir import (
     Axes,
+    Constant,
     Input,
     Label,
+    Map,
     Noise,
     Pairs,
     Placed,
@@ -145,7 +147,11 @@ def _over_channels(spine: list[Value], axes: Axes, kept: set[Value], made: Any) 
         found = _attempt(Pairs(Label(0), Label(0), edges[0]), spine, axes, kept, made)
     except Opaque:
         return None
-    return _with_ends(found, None) if len(found.reading.pairs.indices) > 1 else None
+    if len(found.reading.pairs.indices) < 2:
+        return None
+    # Torch's sums begin with 0, so they never give -0, which a later `atan2` would tell apart.
+    found.term = Map("add", (found.term, Constant(0.0, found.term.dtype)), found.term.dtype)
+    return _with_ends(found, None)
 
 
 def _with_ends(found: Found, i: Label | None) -> Found:

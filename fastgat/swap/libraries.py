@@ -6,6 +6,8 @@ from typing import Any
 
 from torch import nn
 
+from fastgat.swap.hints import is_message_passing
+
 # The library's module, the drop-ins' module, and the classes that both have.
 _PYG = (
     *("GATConv", "GATv2Conv", "DenseGATConv", "TransformerConv", "AGNNConv"),
@@ -52,8 +54,10 @@ def install(layer: Any) -> str | None:
         # A `forward` that was wrapped on the instance holds the stock code, so that is captured instead.
         if "forward" in vars(layer) or (kind := _rebased(type(layer), *classes)) is None:
             return None
-        layer.__class__ = kind
-        vars(layer)[_MARK] = True
+        layer.__class__, vars(layer)[_MARK] = kind, True
+        if layer._unfused_option() and is_message_passing(layer):  # the general engine may take it
+            uninstall(layer)
+            return None
     if option := layer._unfused_option():
         return f"runs the stock code, as {option}"
     home = ".".join(layer._drop_in.__module__.split(".")[:3])

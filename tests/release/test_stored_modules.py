@@ -62,7 +62,7 @@ def test_a_stored_module_trains(module, name):
 def is_fused(module, name):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         call(module, *inputs_of(name))
-    return any(event.name == "FusedAttention" for event in profile.events())
+    return any(event.name in ("FusedAttention", "FusedLayer") for event in profile.events())
 
 
 @pytest.mark.parametrize("name", [name for name in SAMPLES if name.startswith("accelerated")])

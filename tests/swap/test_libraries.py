@@ -12,6 +12,7 @@ from torch import nn
 
 import fastgat
 from tests.swap import layers
+from tests.swap.helpers import NODES, assert_same, features, pair
 
 
 @pytest.fixture
@@ -64,13 +65,26 @@ def test_pygs_dense_layer_is_swapped(pyg):
 
 
 def test_the_report_counts_the_calls_of_drop_ins(pyg):
-    model = nn.ModuleList([pyg.GATConv(5, 4), pyg.GATConv(5, 4, aggr="max")])
-    inputs = torch.randn(9, 5), torch.randint(9, (2, 30))
-    for layer in fastgat.accelerate(model):
-        layer(*inputs)
-    assert fastgat.fusion_report(model) == [("0", 1, 0, ""), ("1", 0, 1, "it aggregates with MaxAggregation")]
+    model, inputs = fastgat.accelerate(pyg.GATConv(5, 4)), (torch.randn(9, 5), torch.randint(9, (2, 30)))
+    model(*inputs)
+    model.aggr_module = pyg.MaxAggregation()
+    model(*inputs)
+    assert fastgat.fusion_report(model) == [("(model)", 1, 1, "it aggregates with MaxAggregation")]
     with pytest.raises(RuntimeError, match="it aggregates with MaxAggregation"):
-        fastgat.accelerate(model, strict=True)[1](*inputs)
+        fastgat.accelerate(model, strict=True)(*inputs)
+
+
+def test_a_layer_with_an_option_that_its_drop_in_lacks_is_captured(pyg):
+    models = pair(lambda: pyg.GATConv(5, 4, heads=2, aggr="max"))
+    assert_same(*models, features(), torch.randint(NODES, (2, 200)))
+    assert type(models[1]) is pyg.GATConv
+
+
+def test_a_drop_in_under_vmap_is_not_counted_as_fused(pyg):
+    model, edges = fastgat.accelerate(pyg.GATConv(5, 4)), torch.randint(9, (2, 30))
+    torch.func.vmap(model, (0, None))(torch.randn(2, 9, 5), edges)
+    (row,) = fastgat.fusion_report(model)
+    assert (row.fused_calls, row.unfused_calls) == (0, 1) and "torch.func" in row.reason
 
 
 def test_subclasses_and_drop_ins_keep_their_class(pyg):

@@ -14,7 +14,7 @@ import fastgat
 
 pyg = pytest.importorskip("torch_geometric.nn")
 NODES, FEATURES = 1100, 300
-FUSED = [f"Fused{name}" for name in ("Aggregate", "Attention", "DropElements", "Elu", "ProjectedAttention")]
+FUSED = [f"Fused{name}" for name in ("Aggregate", "Attention", "DropElements", "Elu", "Layer")]
 
 
 class Net(nn.Module):
@@ -47,20 +47,9 @@ def gradients(model, *inputs, seed=0):
     return out, torch.autograd.grad(out.square().mean(), list(model.parameters()))
 
 
-@pytest.mark.parametrize(
-    ("conv", "expected"),
-    [
-        (
-            pyg.GATConv,
-            ["Aggregate", "DropElements", "DropElements", "Elu", "ProjectedAttention", "ProjectedAttention"],
-        ),
-        (
-            pyg.GATv2Conv,
-            ["Aggregate", "Aggregate", "Attention", "Attention", "DropElements", "DropElements", "Elu"],
-        ),
-    ],
-)
-def test_the_step_is_the_stock_models_under_the_same_masks(monkeypatch, inputs, conv, expected):
+@pytest.mark.parametrize(("conv", "projections"), [(pyg.GATConv, 1), (pyg.GATv2Conv, 2)])
+def test_the_step_is_the_stock_models_under_the_same_masks(monkeypatch, inputs, conv, projections):
+    expected = ["Aggregate"] * projections + ["DropElements", "DropElements", "Elu", "Layer", "Layer"]
     stock = Net(conv=conv)
     fast = fastgat.accelerate(copy.deepcopy(stock))
     assert fused_operations(lambda: fast(*inputs)) == expected

@@ -10,9 +10,10 @@ from torch import Tensor
 from fastgat._runtime import describe
 from fastgat.backends.layer import LayerInputs, LayerSpec
 from fastgat.backends.scores import ADDITIVE
-from fastgat.compat.drop_in import DropIn, are_numbers, is_exporting_onnx, is_stock_method
+from fastgat.compat.drop_in import DropIn, are_numbers, is_stock_method
 from fastgat.compat.weights import for_each_head
 from fastgat.graph import Graph, adjacency_graph
+from fastgat.graph.onnx import is_exporting_onnx
 from fastgat.nn.projection import projection
 from fastgat.ops.layer import layer
 

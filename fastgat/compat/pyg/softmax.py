@@ -9,11 +9,12 @@ from torch_geometric.nn.aggr import basic
 
 from fastgat._torch import is_traced, is_transformed
 from fastgat.backends.plan import MIN_MESSAGE_ELEMENTS, MIN_POOLED_ELEMENTS
-from fastgat.compat.drop_in import DropIn, are_matrices, is_exporting_onnx, is_small, runs_stock_code
+from fastgat.compat.drop_in import DropIn, are_matrices, is_small, runs_stock_code
 from fastgat.compat.pyg.edges import bare_graph, edge_count, is_index, listed
 from fastgat.compat.pyg.stock import MessagePassingDropIn, ScriptableDropIn, needs_stock, sides
 from fastgat.graph import Graph
 from fastgat.graph.joined import pooling
+from fastgat.graph.onnx import is_exporting_onnx
 from fastgat.ops import aggregate, gat_attention
 
 

@@ -10,7 +10,8 @@ from typing import Any, ClassVar
 from torch_geometric.nn import MessagePassing
 from torch_geometric.nn.aggr import SumAggregation
 
-from fastgat.compat.drop_in import DropIn, are_numbers, is_exporting_onnx, runs_stock_code
+from fastgat.compat.drop_in import DropIn, are_numbers, runs_stock_code
+from fastgat.graph.onnx import is_exporting_onnx
 from fastgat.nn.submodules import is_untouched, keeps_method, member
 
 
