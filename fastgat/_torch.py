@@ -9,7 +9,6 @@ import torch
 import torch.utils._pytree as pytree
 from torch import Tensor
 from torch.autograd import forward_ad
-from torch.fx import _symbolic_trace
 from torch.nn.modules import module as torch_module
 
 __all__ = ["pytree"]
@@ -53,9 +52,7 @@ def top_function_mode() -> object:
 
 def is_plain_call() -> bool:
     """Whether no tracer, mode or compiler is at work, in less time than asking for each."""
-    return not (
-        _function_modes() or _dispatch_modes() or _is_jit_tracing() or _symbolic_trace._is_fx_tracing_flag
-    )
+    return not (_function_modes() or _dispatch_modes() or _is_jit_tracing())
 
 
 def never_compiled(function: _Function) -> _Function:
@@ -127,7 +124,7 @@ def is_recorded() -> bool:
         map(torch._C._get_dispatch_mode, (modes.FAKE, modes.PROXY))
     ):
         return True
-    return torch._C._is_tracing() or _symbolic_trace._is_fx_tracing_flag
+    return torch._C._is_tracing()
 
 
 def is_equal(first: int, second: int) -> bool:

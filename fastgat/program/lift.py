@@ -111,7 +111,7 @@ class Reading:
         if term is None:
             is_whole = all(same(size_of(group), size) for group, size in zip(axes, value.shape, strict=True))
             is_selected = not self._selections.keys().isdisjoint(flat(axes))
-            if value.holder is None or value in self.spine or is_selected or not is_whole:
+            if not self._is_at_hand(value) or value in self.spine or is_selected or not is_whole:
                 raise Opaque(value)
             term = Input(value, axes, value.dtype)
         if self.pairs.own <= set(flat(axes)) and (
@@ -121,6 +121,10 @@ class Reading:
             self.on_edges.setdefault(value.under_views(), ())
         self.sources.setdefault(term, value)
         return term
+
+    def _is_at_hand(self, value: Value) -> bool:
+        """Whether a node gives it, and nothing has edited it by the time of the result."""
+        return value.holder is not None and value.lasts_until >= self.spine[0].position
 
     def _is_read_through(self, value: Value, axes: Axes) -> bool:
         if not value.name or value in self.kept or value.mode != self.spine[0].mode:
@@ -343,7 +347,7 @@ class Reading:
             return self.read(source, (*axes[:axis], (end,), *axes[stop:]))
         row = self.axis((value, axes), source.shape[0])
         is_counted = name == "embedding" and args[2]  # its gradient counts the ids of all pairs
-        if name == "gather" or axis or len(row) != 1 or source.holder is None or is_counted:
+        if name == "gather" or axis or len(row) != 1 or not self._is_at_hand(source) or is_counted:
             raise Opaque(value)
         table = Input(source, (row, *axes[stop:]), source.dtype)
         return Lookup(ids, table, row[0], tuple(args[1:]) if name == "embedding" else None, value.dtype)
@@ -402,7 +406,7 @@ class Reading:
         start, stop = len(skipped), len(skipped) + len(mask.shape)
         condition, place = self.read(mask, axes[start:stop]), stop - len(axes) - 1
         if values.shape and not values.is_selected:
-            if start or len(values.shape) != -place or values.holder is None:
+            if start or len(values.shape) != -place or not self._is_at_hand(values):
                 raise Opaque(value)
             placed = Placed(values, axes, values.dtype, condition)
             return Map("where", (condition, placed, self.read(base, axes)), value.dtype)

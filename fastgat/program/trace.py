@@ -64,6 +64,8 @@ class Value:
     place: int = 0  # among the operator's results
     holder: fx.Node | None = None  # a node that gives this tensor, if it is more than a temporary
     is_edit: bool = False  # whether it replaced an earlier value of the same tensor
+    position: int = 0  # of `node` in the graph
+    lasts_until: float = math.inf  # the position of the first node that edits its memory afterwards
     constant: Any = None  # the number that fills it
     needs_grad: bool = False
     is_learned: bool = False  # it depends on a parameter
@@ -117,6 +119,10 @@ class Trace(TorchDispatchMode):
             for self._node in graph.nodes:
                 self._run(self._node)
         self._name_equal_sizes_alike()
+        for value in self.values:
+            value.position = self.position[value.node]
+            edits = [self.position[writer] for writer in self.writers[value.memory]]
+            value.lasts_until = min((edit for edit in edits if edit > value.position), default=math.inf)
 
     def _name_equal_sizes_alike(self) -> None:
         """Dynamo does not learn from every operation that two of its sizes must be equal."""
@@ -293,7 +299,9 @@ def _describe(value: Value) -> None:
         is_passed and any(v.is_normalised for v in operands)
     )
     if name in _REDUCTIONS:
-        value.reduced = frozenset(operand.under_views() for operand in operands)
+        reduced = [operand.under_views() for operand in operands]
+        # An author may take `exp` of the same scores twice, for the weights and for their sum.
+        value.reduced = frozenset(reduced + [v.args[0].under_views() for v in reduced if v.name == "exp"])
     elif is_local or name in GATHERS:
         value.reduced = frozenset().union(*[operand.reduced for operand in operands])
 

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
+from torch.fx import Proxy
 
 from fastgat._torch import (
     graph_task_id,
@@ -35,7 +36,7 @@ _MAX_CAPTURES, _FREE_FLOATS = 24, 3
 _CHANGES = "its Python state, such as a list that it appends to, differs in every call"
 # A list that is longer holds data, and objects are opened this deep, in search of tensors.
 _MAX_ITEMS, _MAX_DEPTH = 64, 4
-# In place of a reason, for a call that is about to raise, or to give lazy parameters their sizes.
+# In place of a reason, for a call that is about to raise, is traced, or gives lazy parameters their sizes.
 UNCOUNTED = "uncounted"
 _UNKNOWN = -1, None
 
@@ -126,7 +127,8 @@ def _capturing(watch: Watch, kind: Hashable, size: int, given: dict[str, Any]) -
             outcome, watch.outdated = captured.attempt(given), 0
             break
     else:
-        if any(map(nn.parameter.is_lazy, given["module"].parameters())):
+        is_symbolic = any(isinstance(arg, Proxy) for arg in (*given["args"], *given["kwargs"].values()))
+        if is_symbolic or any(map(nn.parameter.is_lazy, given["module"].parameters())):
             return UNCOUNTED
         if isinstance(captured := _another_capture(watch, kind, given), str):
             watch.skipped[kind] = math.inf, captured if is_layer else None

@@ -117,7 +117,7 @@ class Plan:
         later = (v for node, vs in self.trace.reads.items() if self._is_after(node, root.node) for v in vs)
         is_shared = root.is_edit and (
             root.memory in self._inputs
-            or any(v.memory == root.memory and v.fake is not root.fake for v in later)
+            or any(v.memory == root.memory and v.fake is not root.fake and v.node is root.node for v in later)
         )
         if scatter is not None and (is_shared or scatter.base.constant != 0):
             if scatter.kind == "sum" and scatter.includes_base and scatter.base.holder is not None:

@@ -356,6 +356,19 @@ def test_a_result_keeps_the_strides_on_which_a_later_view_relies():
     assert_same(*pair(mix), features(), graph())
 
 
+def test_degrees_that_are_edited_in_place_are_read_after_the_edit():
+    class Normalised(nn.Module):
+        def forward(self, x, edges):
+            src, dst = edges
+            weights = (x[src] * x[dst]).sum(1).sigmoid()
+            scale = x.new_ones(len(x)).index_add(0, dst, weights).pow_(-0.5)
+            return torch.zeros_like(x).index_add(
+                0, dst, (scale[src] * weights * scale[dst])[:, None] * x[src]
+            )
+
+    assert_same(*pair(Normalised), features(), torch.randint(NODES, (2, 200)))
+
+
 def test_an_input_may_be_edited_between_forward_and_backward():
     class Summing(nn.Module):
         def forward(self, x, edges):
