@@ -163,8 +163,8 @@ def test_every_kind_of_layer(target, score, kind):
 @pytest.mark.parametrize(
     ("kind", "heads", "width", "nodes", "features"),
     [
-        *(("full", 1, 1, 40, (1, 1)), ("full", 4, 16, 1100, (64, 16)), ("gated mean", 11, 31, 301, (37, 9))),
-        *(("pair", 8, 32, 131, (300, 8)), ("block", 2, 160, 50, (20, 1)), ("applied", 8, 8, 301, (1, 37))),
+        *(("full", 1, 1, 40, (1, 1)), ("full", 4, 16, 1100, (17, 16)), ("gated mean", 11, 31, 131, (37, 9))),
+        *(("pair", 8, 32, 31, (300, 8)), ("block", 2, 160, 50, (20, 1)), ("applied", 8, 8, 301, (1, 37))),
     ],
 )
 def test_sizes_that_fill_no_tile(target, score, kind, heads, width, nodes, features):
@@ -243,11 +243,11 @@ def test_the_same_bits_at_any_thread_count(target, score):
 
 @pytest.mark.native
 @every_score
-@pytest.mark.parametrize("owns", [False, True])
-def test_large_products_by_either_library(target, score, owns, monkeypatch):
-    monkeypatch.setattr(plan, "OWNS_LARGE_PRODUCTS", owns)
+def test_products_that_are_left_to_torchs_library(target, score, monkeypatch):
+    monkeypatch.setattr(plan, "OWNS_LARGE_PRODUCTS", False)
+    monkeypatch.setattr(plan, "_MIN_LIBRARY_PRODUCT", 1)
     monkeypatch.setattr(plan, "_decided", plan._decide)
-    assert_within_bound(make_layer(score, "pair", 4, 33, 1040, 1500, (125, 2)), target)
+    assert_within_bound(make_layer(score, "pair", 4, 9), target)
 
 
 @pytest.mark.parametrize(("kind", "width"), [("pair", 4), ("gated mean", 11)])

@@ -79,7 +79,8 @@ def test_listed_features_lose_the_entries_that_dense_ones_would(change):
 @pytest.mark.parametrize("change", [torch.clone, torch.t, lambda x: x[:, ::2], lambda x: x[:1].expand_as(x)])
 def test_a_large_dense_product_by_either_library(monkeypatch, owns, change):
     monkeypatch.setattr(plan, "OWNS_LARGE_PRODUCTS", owns)
-    assert_is_linear(change(torch.randn(1800, 601, dtype=torch.float64)).requires_grad_())
+    monkeypatch.setattr(plan, "is_large_product", lambda *_: True)
+    assert_is_linear(change(torch.randn(1100, 37, dtype=torch.float64)).requires_grad_())
 
 
 @pytest.mark.parametrize("kind", [GraphAttention, GraphTransformer])
