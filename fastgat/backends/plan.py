@@ -156,16 +156,23 @@ def _decide(
     in_dst = _columns(shapes.query_weight or shapes.skip_weight)
     in_src = in_src or (in_dst if shapes.x_dst is None else 0)
     options = LayerOptions(
-        *(DTYPES[sum_dtype(dtype)], list(SCORES).index(spec.score), spec.heads, spec.width),
-        *(in_src, in_dst, _columns(shapes.edge_matrix), bool(spec.averages)),
-        *(
-            float(spec.slope_above),
-            float(spec.slope_below),
-            float(spec.scale),
-            on_edges,
-            bool(spec.self_loops),
-        ),
-        *(float(spec.dropout), float(spec.value_dropout), DTYPES[out_dtype], "cpu"),
+        dtype=DTYPES[sum_dtype(dtype)],
+        score=list(SCORES).index(spec.score),
+        heads=spec.heads,
+        width=spec.width,
+        in_src=in_src,
+        in_dst=in_dst,
+        features=_columns(shapes.edge_matrix),
+        averages=bool(spec.averages),
+        slope_above=float(spec.slope_above),
+        slope_below=float(spec.slope_below),
+        scale=float(spec.scale),
+        on_edges=on_edges,
+        self_loops=bool(spec.self_loops),
+        dropout=float(spec.dropout),
+        value_dropout=float(spec.value_dropout),
+        out_dtype=DTYPES[out_dtype],
+        backend="cpu",
     )
     is_x_unread = any(
         x is not None and not is_read
