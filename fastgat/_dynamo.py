@@ -1,6 +1,7 @@
 """Every private name of Dynamo, FX and fake tensors that fastgat uses. Importing it loads the compiler."""
 
 import contextlib
+import io
 import itertools
 import os
 import re
@@ -85,6 +86,9 @@ class Capture:
             stack.enter_context(_with_free_ints(free_ints, sources))
             stack.enter_context(contextlib.suppress(_Captured))
             stack.enter_context(torch.utils._python_dispatch._disable_current_modes())
+            if torch.__version__ < "2.8":  # it prints the graph that it could not finish
+                stack.enter_context(contextlib.redirect_stdout(io.StringIO()))
+                stack.enter_context(contextlib.redirect_stderr(io.StringIO()))
             # A checkpoint around the call would count the fake tensors that are saved for backward.
             stack.enter_context(torch.autograd.graph.saved_tensors_hooks(lambda t: t, lambda t: t))
             # A profile is to show what the model computes, and not the operations on fake tensors.
@@ -172,6 +176,11 @@ def faking(graph: fx.Graph) -> Iterator[None]:
 def expression(number: Any) -> Any:
     """A symbolic number as SymPy, and any other as it is."""
     return number.node.shape_env.simplify(number.node.expr) if isinstance(number, SYMBOLIC) else number
+
+
+def present_value(size: Any) -> int | None:
+    """In the call that is being captured, unless it depends on data."""
+    return size.node.hint if isinstance(size, torch.SymInt) else size
 
 
 def guard_equal(first: Any, second: Any) -> bool:

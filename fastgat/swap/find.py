@@ -180,11 +180,18 @@ def _over_pairs(spine: list[Value], axes: Axes, kept: set[Value], made: Any) -> 
     else:
         shape, dims = total.args[0].shape, total.args[1] if len(total.args) > 2 else None
         summed = flat(probe.axis((total, dim % len(shape)), shape[dim]) for dim in dims or ())
-    # The two ends are most likely the two axes of one size, or else the largest two.
-    ends = sorted(
-        itertools.product(reversed(flat(axes)), summed),
-        key=lambda own: (not same(own[0].size, own[1].size), -estimate(own[0].size * own[1].size)),
-    )
+    present = {
+        size: _dynamo.present_value(own)
+        for value in (spine[0], *total.operands)
+        for size, own in zip(value.shape, value.fake.shape, strict=True)
+    }
+
+    def rank(own: tuple[Label, Label]) -> tuple[bool, float]:
+        """The two ends are most likely the two axes of one size, or else the largest two."""
+        sizes = [present.get(label.size) or estimate(label.size) for label in own]
+        return not same(own[0].size, own[1].size), -math.prod(sizes)
+
+    ends = sorted(itertools.product(reversed(flat(axes)), summed), key=rank)
     refusal = None
     for i, j in ends[:_MAX_ATTEMPTS]:
         try:

@@ -168,8 +168,8 @@ class Plan:
         for value, reader in self._wanted(site):
             if site.found.is_attention(value):
                 return self._give_weights(site, value, reader)
-            # The gradient must pass through the tensor that the author can see, and a product is not made twice.
-            is_kept = value.needs_grad or (value.is_learned and value.constant is None)
+            # A gradient must pass through the tensor that the author sees, and no sum is made twice.
+            is_kept = value.needs_grad or value.is_learned or value.reduced
             if is_kept and value not in self._kept and site.node not in self._weights:
                 self._kept.add(value)
                 return True
@@ -184,9 +184,9 @@ class Plan:
     def _wanted(self, site: Site) -> list[tuple[Value, fx.Node]]:
         """The values that it reads through and that other nodes need, earliest first, with those nodes."""
         chain = site.chain
-        readers = (
-            self.live - {node for value in chain for node in (value.node, value.holder)} - self.sites.keys()
-        )
+        # A value may be read through under some labels, and be an input under others.
+        inner = {node for value in chain if value not in site.sources for node in (value.node, value.holder)}
+        readers = self.live - inner - self.sites.keys()
         wanted = [(value, reader) for reader in readers for value in self.trace.reads[reader]]
         # An operation that does nothing hands the same value on.
         wanted = [(value, reader) for value, reader in wanted if self.trace.results[reader] is not value]

@@ -175,7 +175,7 @@ TRAPS = {
     "assigned by a mask": (weights(assigned_by_mask), True),
     "adjacency edited before the sum": (weights(adjacency_edited_early), True),
     "scores edited after their use": (weights(edited_after_use), None),
-    "an expanded tensor edited": (weights(expanded_then_edited), False),
+    "an expanded tensor edited": (weights(expanded_then_edited), None),
     "first read without grad": (mixing(first_read_without_grad), True),
     "half detached": (weights(lambda f, e, adj: f((e + e.detach()) / 2, adj)), True),
     "detached weights": (mixing(lambda self, a, wh: a.detach() @ wh), True),
