@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from fastgat._runtime import addressable, describe
+from fastgat._runtime import addressable, describe, is_addressable
 from fastgat._torch import (
     below_autograd,
     direct_apply,
@@ -90,6 +90,16 @@ def _allocate(like: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     return memory.allocate(like, shape, dtype) if shape else like.new_empty((), dtype=dtype)
 
 
+def _laid_out(tensor: Tensor, place: int) -> Tensor:
+    """With contiguous rows. They may lie apart or all in one place, as a slice's and an expanded tensor's do."""
+    tensor = addressable(tensor)
+    if place == SHARED or not len(tensor):
+        return tensor.contiguous()
+    if tensor[0].is_contiguous():
+        return tensor
+    return tensor.contiguous() if tensor.stride(0) else tensor[:1].contiguous().expand_as(tensor)
+
+
 def _launch(
     program: Program, inputs: Sequence[Tensor], edges: Edges, seed: Tensor | None, backend: str
 ) -> list[Tensor]:
@@ -100,14 +110,10 @@ def _launch(
         wanted = (*program.outputs, *[Result(step, (step.width,)) for step in order.scratch])
         known = program.derived[engine] = engine.prepare(program, order), wanted
     with profiled_as("FusedProgram"):
-        tensors = list(map(addressable, inputs))
-        for k, tensor in enumerate(tensors):
-            # Rows may lie apart or all in one place, as a slice's and an expanded tensor's do.
-            if not tensor.is_contiguous() and (
-                program.inputs[k].place == SHARED or not tensor[0].is_contiguous()
-            ):
-                is_expanded = program.inputs[k].place != SHARED and not tensor.stride(0)
-                tensors[k] = tensor[:1].contiguous().expand_as(tensor) if is_expanded else tensor.contiguous()
+        tensors = [
+            t if t.is_contiguous() and is_addressable(t) else _laid_out(t, step.place)
+            for t, step in zip(inputs, program.inputs, strict=True)
+        ]
         made = _blanks(program, known[1], inputs, edges, _allocate)
         engine.run(known[0], tensors + made, edges, seed)
     return made[: len(program.outputs)]
@@ -124,7 +130,9 @@ class FusedProgram(torch.autograd.Function):
                 )
         else:
             outputs = _launch(program, inputs, edges, seed, backend)
-        ctx.save_for_backward(seed, *inputs, *outputs[len(program.results) :])
+        saved = *inputs, *outputs[len(program.results) :]
+        ctx.save_for_backward(seed, *saved)
+        ctx.described = None if is_recorded else _described(saved)
         ctx.set_materialize_grads(False)
         return tuple(outputs)
 
@@ -137,7 +145,11 @@ class FusedProgram(torch.autograd.Function):
         )
         grads: list[Tensor | None] = [None] * len(program.inputs)
         if derived.results:
-            _check(derived, tensors := tensors + given, edges)  # hooks on saved tensors may have changed them
+            if ctx.described and _described(tensors) != ctx.described:  # by a hook, or through `.data`
+                raise RuntimeError(
+                    "a tensor that was saved for backward has changed its shape, dtype or device"
+                )
+            tensors += given
             backend = "reference" if any(map(is_batched_gradient, given)) else backend
             for result, grad in zip(
                 derived.results, run_program(derived, tensors, edges, seed, backend), strict=False
@@ -147,6 +159,10 @@ class FusedProgram(torch.autograd.Function):
 
 
 _apply = direct_apply(FusedProgram)
+
+
+def _described(tensors: Sequence[Tensor]) -> list[Any]:
+    return [(tensor.shape, tensor.dtype, tensor.is_cpu) for tensor in tensors]
 
 
 def _check(program: Program, inputs: Sequence[Tensor], edges: Edges) -> None:

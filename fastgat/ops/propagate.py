@@ -113,8 +113,7 @@ def _propagate(message: Any, graph: Any, reduce: Any, tensors: dict[str, Any]) -
         return _by_definition(message, graph, rows, shared, reduce)
 
     key = code, reduce, first.device, *[(name, t.shape[1:], t.dtype) for name, t in rows.items()]
-    ends = [name.rpartition("_")[2] for name in rows]
-    found, given = _capture().traced(key, message, rows, shared, ends, reduce)
+    found, given = _capture().traced(key, message, rows, shared, reduce)
     device = "cpu" if first.is_cpu else first.device.type
     if not found.draws and selection.select(device) == "reference":
         return _by_definition(message, graph, rows, shared, reduce)

@@ -30,7 +30,7 @@ class _Kind:
     """Calls of one function with rows of the same shapes. Dynamo sees stand-ins for the rows."""
 
     def __init__(self, rows: dict[str, Tensor]) -> None:
-        self.traces: list[tuple[_dynamo.Capture, Message]] = []
+        self.traces: list[_Trace] = []
         with torch.inference_mode(False):
             self.rows = {
                 n: t.new_zeros((1, *t.shape[1:]), requires_grad=t.is_floating_point())
@@ -50,7 +50,6 @@ def traced(
     message: Callable[..., Any],
     rows: dict[str, Tensor],
     shared: dict[str, Any],
-    ends: Sequence[str],
     reduce: Any,
 ) -> tuple[Message, Sequence[Any]]:
     """The message's trace, and that graph's inputs in this call: shared tensors, and those that it holds."""
@@ -60,19 +59,31 @@ def traced(
             if len(_kinds) > _MAX_KINDS:
                 del _kinds[next(iter(_kinds))]
     call = {"module": message, "forward": marked, "args": (kind.index, kind.rows, shared), "kwargs": {}}
-    for capture, found in kind.traces:
-        if capture.fits(call):
+    for trace in kind.traces:
+        if trace.capture.fits(call):
             break
     else:
-        capture, found = _new_trace(kind, call, ends, reduce)
-    try:
-        capture.run(**call)
-    except _Reached as reached:
-        return found, reached.args
-    raise AssertionError("the captured code has not reached its graph")
+        trace = _new_trace(kind, call, [name.rpartition("_")[2] for name in rows], reduce)
+    return trace.message, trace.inputs(call) if trace.names is None else [*map(shared.get, trace.names)]
 
 
-def _new_trace(kind: _Kind, call: dict[str, Any], ends: Sequence[str], reduce: Any) -> tuple[Any, Message]:
+class _Trace:
+    def __init__(self, capture: _dynamo.Capture, message: Message, call: dict[str, Any]) -> None:
+        self.capture, self.message = capture, message
+        # If the message reads no tensor but its arguments, their names spare each call the captured code.
+        known = {id(value): name for name, value in call["args"][2].items() if isinstance(value, Tensor)}
+        names = [known.get(id(value), "") for value in self.inputs(call)]
+        self.names = names if all(names[k] for k in message.reads) else None
+
+    def inputs(self, call: dict[str, Any]) -> Sequence[Any]:
+        try:
+            self.capture.run(**call)
+        except _Reached as reached:
+            return reached.args
+        raise AssertionError("the captured code has not reached its graph")
+
+
+def _new_trace(kind: _Kind, call: dict[str, Any], ends: Sequence[str], reduce: Any) -> _Trace:
     with _lock, _quiet():
         found = None
         # A message that keeps changing may hold a float that is annealed, so its floats become inputs.
@@ -86,9 +97,7 @@ def _new_trace(kind: _Kind, call: dict[str, Any], ends: Sequence[str], reduce: A
         return found
 
 
-def _captured(
-    call: dict[str, Any], ends: Sequence[str], reduce: Any, free_floats: bool
-) -> tuple[Any, Message]:
+def _captured(call: dict[str, Any], ends: Sequence[str], reduce: Any, free_floats: bool) -> _Trace:
     graphs: list[fx.Graph] = []
 
     def backend(module: fx.GraphModule) -> Callable[..., Any]:
@@ -102,7 +111,7 @@ def _captured(
     except Exception as error:
         what, line = _dynamo.failure_of(error)
         raise NotImplementedError(f"propagate cannot trace the message{_at(line)}: {what}") from error
-    return capture, message_of(graphs[0], ends, reduce)
+    return _Trace(capture, message_of(graphs[0], ends, reduce), call)
 
 
 def message_of(graph: fx.Graph, ends: Sequence[str], reduce: Any) -> Message:

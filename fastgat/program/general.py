@@ -64,7 +64,13 @@ def all_on_engine(
     ends = [{"ij": None, "j": pairs.j}.get(side, pairs.i) for side in sides or map(pairs.side, terms)]
     # This finds the leaves and what the engine lacks. Sizes that differ from call to call count as 2.
     trial = Lowering(
-        leaves.find, leaves.draw, lambda k: 2 if is_symbolic(k.size) else k.size, pairs, executor.rows, True
+        leaves.find,
+        leaves.draw,
+        lambda k: 2 if is_symbolic(k.size) else k.size,
+        pairs,
+        executor.rows,
+        executor.dtype,
+        True,
     )
     found = [atoms(trial.value(term).order) for term in terms]
     layouts = [own if given is None else given for own, given in zip(found, layouts or found, strict=True)]
@@ -190,7 +196,9 @@ class EngineCall:
             raise Unfusable("an axis of channels is empty")
         own = dict(zip(self.free, sizes, strict=True))
         size = lambda label: own.get(label, label.size)  # noqa: E731
-        lowering = Lowering(self.found.get, self.draws.__getitem__, size, self.pairs, self.rows, shifts)
+        lowering = Lowering(
+            self.found.get, self.draws.__getitem__, size, self.pairs, self.rows, self.dtype, shifts
+        )
         results = []
         for term, end, axes, dtype in self.wanted:
             rows, place = lowering.value(term), EDGE if end is None else lowering.places[end]

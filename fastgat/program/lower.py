@@ -13,7 +13,7 @@ from fastgat.program import formulas, ir, steps
 from fastgat.program.derive import exp, where
 from fastgat.program.ir import Label, Pick, Term, Unfusable, name_of, number
 from fastgat.program.lanes import Largest, Take
-from fastgat.program.simplify import factors, multiplied
+from fastgat.program.simplify import factors, multiplied, summands
 from fastgat.program.steps import DST, EDGE, SHARED, SRC, Step, gather, total
 
 Order = tuple[Label, ...]
@@ -50,12 +50,14 @@ class Lowering:
         size: Callable[[Label], int],
         pairs: ir.Pairs,
         rows: Label,
+        dtype: torch.dtype,
         shifts: bool,
     ) -> None:
         self.leaf, self.draw, self.size, self.pairs, self.shifts = leaf, draw, size, pairs, shifts
+        self.dtype = dtype
         self.places = {pairs.other(rows): SRC, rows: DST}
         self.known: dict[Term, Rows] = {}
-        self._doubts: dict[Step, None] = {}  # each is 0 in all lanes if all is well
+        self._finite: dict[Step, None] = {}
 
     def value(self, term: Term) -> Rows:
         if term not in self.known:
@@ -68,7 +70,10 @@ class Lowering:
         return self.known[term]
 
     def doubt(self) -> Step | None:
-        parts = [total("sum", steps.fold(own, 1, own.width, 1), SHARED) for own in self._doubts]
+        """It is 0 unless one of `_finite` is not finite."""
+        sums = [steps.fold(own, 1, own.width, 1) for own in self._finite]
+        by_place = [[own for own in sums if own.place == place] for place in (DST, SRC)]
+        parts = [total("sum", functools.reduce(operator.add, own) * 0, SHARED) for own in by_place if own]
         return functools.reduce(operator.add, parts) if parts else None
 
     def width(self, items: Iterable[Label | Pick]) -> int:
@@ -111,7 +116,25 @@ class Lowering:
         order = tuple(dict.fromkeys(label for rows in ranked for label in rows.order))
         return Rows(function(*[self.arranged(_at(rows, place), order) for rows in operands]), order)
 
+    def _regrouped(self, term: ir.Map) -> Rows | None:
+        """A sum of several parts of one end, which are added on its nodes. Shared parts go with them."""
+        parts = [(factor, self.value(part)) for factor, part in summands(term)]
+        places = [rows.step.place for _, rows in parts]
+        home = DST if DST in places else SRC
+        places = [place or home for place in places]
+        if len(set(places)) < 2 or max(places.count(DST), places.count(SRC)) < 2:
+            return None
+        groups: dict[int, Rows] = {}
+        for place, (factor, rows) in zip(places, parts, strict=True):
+            rows = rows._replace(step=rows.step * factor)
+            groups[place] = self._apply(operator.add, groups[place], rows) if place in groups else rows
+        return functools.reduce(
+            functools.partial(self._apply, operator.add), map(groups.__getitem__, sorted(groups))
+        )
+
     def _map(self, term: ir.Map) -> Rows:
+        if term.name in ("add", "sub") and term.op is None and (found := self._regrouped(term)):
+            return found
         formula: Any = formulas.FORMULAS.get(term.name)
         args, is_float = term.args, term.dtype.is_floating_point
         if term.name == "cast":
@@ -215,7 +238,7 @@ class Lowering:
             mass, sums, _ = steps.exponentials(scores, place)
         else:
             sums = total("sum", mass := exp(scores), place)
-            self._doubts[1 - (sums > 1 / _SAFE_RANGE) * (sums < _SAFE_RANGE)] = None
+            self._finite[(sums + 1 / sums) * (torch.finfo(self.dtype).max / _SAFE_RANGE)] = None
         return Rows(mass, order), Rows(sums, order)
 
     def _softmax(self, term: ir.Softmax) -> Rows:
@@ -241,7 +264,7 @@ class Lowering:
         for part in top:
             if isinstance(part, ir.Softmax) and part.keep is term.keep and self.leaf(part) is None:
                 mass, sums = self._exponentials(part)
-                above, below, may_overflow = [*above, mass], [*below, sums], not self.shifts
+                above, may_overflow = [*above, mass, Rows(1 / sums.step, sums.order)], not self.shifts
             else:
                 above.append(self.value(part))
 
@@ -254,7 +277,7 @@ class Lowering:
         step, order = joined(operator.truediv, joined(operator.mul, one, above, False), below, False)
         sums = Rows(total("sum", step, place), order)
         if may_overflow:
-            self._doubts[sums.step * 0] = None
+            self._finite[sums.step] = None
         return joined(operator.truediv, joined(operator.mul, sums, above, True), below, True)
 
 

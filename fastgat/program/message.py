@@ -97,7 +97,10 @@ class Message:
         self.symbols = list(
             dict.fromkeys(p.value for p in parts if isinstance(p, Constant) and number(p) is None)
         )
-        self.prelude = _prelude(nodes, shared, self.sources, self.symbols)
+        prelude = _prelude(nodes, shared, self.sources, self.symbols)
+        self.prelude = fx.GraphModule({}, prelude).forward
+        # The positions of those inputs of the graph that a call needs.
+        self.reads = [k for k, node in enumerate(prelude.find_nodes(op="placeholder")) if node.users]
         self.draws = any(isinstance(part, Noise) for part in parts)
         floats = [
             value.dtype
@@ -229,7 +232,7 @@ def _shared_nodes(nodes: Sequence[fx.Node], count: Any) -> set[fx.Node]:
 
 def _prelude(
     nodes: Sequence[fx.Node], shared: set[fx.Node], sources: Sequence[Value], symbols: Sequence[Any]
-) -> Callable[..., Any]:
+) -> fx.Graph:
     """The part of the graph that computes the shared tensors and numbers, which runs as it was written."""
     numbers = {
         plain(_dynamo.expression(e)): n
@@ -245,7 +248,7 @@ def _prelude(
         elif node in shared:
             copies[node] = graph.node_copy(node, copies.__getitem__)
     graph.output(tuple(copies[node] for node in (*[v.holder for v in sources], *map(numbers.get, symbols))))
-    return fx.GraphModule({}, graph).forward
+    return graph
 
 
 def _index(graph: Graph, of_targets: bool) -> Tensor:

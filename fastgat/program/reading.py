@@ -29,7 +29,7 @@ from fastgat.program.ir import (
 from fastgat.program.labels import Opaque
 from fastgat.program.lanes import Largest, Take
 from fastgat.program.lift import Reading
-from fastgat.program.simplify import added, cast
+from fastgat.program.simplify import added, cast, summands
 from fastgat.program.sizes import is_symbolic, size_of
 from fastgat.program.trace import VIEWS, Value
 
@@ -37,6 +37,8 @@ aten = torch.ops.aten
 _MOVES = VIEWS | {"cat", "stack", "flip", "roll", "constant_pad_nd", "diagonal", "unfold"}
 # A rearrangement is tried on so many edges, to see where the entries go.
 _PROBED_EDGES = 101
+# (p_i - p_j) @ w rounds far less than p_i @ w - p_j @ w, and with so few coordinates it costs no more.
+_MAX_COORDINATES = 4
 
 
 class Mixing(Exception):
@@ -167,6 +169,12 @@ class MessageReading(Reading):
         return self.axis((value, axes, axis), size)
 
     def _reduced(self, kind: str, term: Term, over: tuple[Label, ...]) -> Term:
+        """Of a product. The cast keeps `simplify` from multiplying a difference of positions out."""
+        if size_of(over) <= _MAX_COORDINATES:
+            kept = [
+                Map("cast", (own,), own.dtype) if len(summands(own)) > 1 else own for own in term.operands
+            ]
+            term = term.with_operands(kept)
         return _sum(term, over)
 
     def _along(self, value: Value, axes: Axes, dims: Any) -> tuple[Term, tuple[Label, ...]]:

@@ -47,9 +47,20 @@ pybind11::capsule make_plan(pybind11::handle sweeps, bool is_double) {
   return pybind11::capsule(plan.release(), [](void* own) { delete static_cast<Plan*>(own); });
 }
 
-// `rows` is None for all pairs. `layouts` has each tensor's stride and storage.
+// `dtypes` are torch's, in the order of `Storage`.
+Tensor read_tensor(Item item, Item dtypes) {
+  static PyObject* const name = PyUnicode_InternFromString("dtype");
+  constexpr int64_t kBytes[] = {4, 8, 2, 2, 1};
+  const pybind11::object dtype = item.object.attr(name), held = item.strides();
+  int storage = 0;
+  while (!dtypes[storage].object.is(dtype)) ++storage;
+  const int64_t stride = Item{held}.size() ? Item{held}[0].integer() : 0;
+  return {item.data<char>(), stride * kBytes[storage], Storage(storage)};
+}
+
+// `rows` is None for all pairs.
 void run_plan(pybind11::capsule held, pybind11::handle rows, int64_t num_src, int64_t num_dst,
-              pybind11::handle tensors, pybind11::handle layouts, int64_t seed, int threads) {
+              pybind11::handle tensors, pybind11::handle dtypes, int64_t seed, int threads) {
   const Plan& plan = *held.get_pointer<Plan>();
   const auto end = [&](Place place, int64_t count, int64_t others) {
     return End{place, rows.is_none() ? Rows{{}, {}, {}, count} : read_rows(Item{rows}[place == kSrc], count),
@@ -57,9 +68,7 @@ void run_plan(pybind11::capsule held, pybind11::handle rows, int64_t num_src, in
   };
   Call call{end(kDst, num_dst, num_src), end(kSrc, num_src, num_dst), {}, seed, plan.is_double, threads};
   for (int64_t k = 0; k < Item{tensors}.size(); ++k) {
-    const Item layout = Item{layouts}[k];
-    call.tensors.push_back(
-        {Item{tensors}[k].data<char>(), layout[0].integer(), Storage(layout[1].integer())});
+    call.tensors.push_back(read_tensor(Item{tensors}[k], Item{dtypes}));
   }
   pybind11::gil_scoped_release release;
   for (const Sweep& sweep : plan.sweeps) run(sweep, call);

@@ -16,7 +16,7 @@ namespace fastgat::cpu::program {
   X(add) X(sub) X(mul) X(div) X(maximum) X(minimum) X(pow) X(atan2) X(gt) X(ge) X(eq) X(where) X(gate)     \
   X(mul_add) X(sigmoid_slope) X(tanh_slope) X(leaky)                                                       \
   X(neg) X(abs) X(sqrt) X(exp) X(expm1) X(log) X(log1p) X(sigmoid) X(tanh) X(erf) X(sin) X(cos) X(floor)   \
-  X(round)
+  X(round) X(relu)
 // clang-format on
 
 enum class Op {
@@ -33,7 +33,7 @@ enum class Storage { kFloat32, kFloat64, kFloat16, kBFloat16, kBool };
 
 struct Instruction {
   Op op;
-  int args[3];  // earlier instructions, or -1. `sum`, `spread` and `fold` multiply by a second one
+  int args[3];  // earlier instructions, or -1. For further ones than a step has, see `_merged` in Python
   int tensor;   // that it reads or writes, or -1
   Place place;  // of that tensor
   int64_t width;
@@ -82,6 +82,7 @@ struct Frame {
   int64_t seed;
   Register* registers;
   char* scratch;
+  const char** upcoming;  // room for a tile of rows for each instruction
   // For each total that is shared or may be a hub's: a row that takes its sums in place of the tensor.
   char** aside;
   Place hub_place;

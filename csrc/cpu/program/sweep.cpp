@@ -39,6 +39,10 @@ class Runner {
            4 * ranges * ranges * kBlockEdges <= edges) {
       ranges *= 2;
     }
+    if (ranges == 1) {
+      reset(kSrc, 0, call_.by_src.rows.count);
+      return over_edges(call_.by_dst, kAll, 1);
+    }
     Blocks blocks(call_.by_dst, call_.by_src, ranges);
     if (blocks.is_even) return over_blocks(blocks, ranges);
     over_edges(call_.by_dst, kAll & ~kSources);
@@ -57,6 +61,7 @@ class Runner {
     Worker(const Runner& runner)
         : runner(runner),
           registers(new Register[runner.sweep_.code.size()]),
+          upcoming(new const char*[runner.sweep_.code.size() * runner.sweep_.tile]),
           aside(runner.sweep_.code.size()),
           shared(runner.widths_[kShared]),
           scratch(runner.scratch_bytes()),
@@ -65,6 +70,7 @@ class Runner {
                 runner.call_.seed,
                 registers.get(),
                 scratch.data(),
+                upcoming.get(),
                 aside.data(),
                 kShared,
                 -1,
@@ -94,6 +100,7 @@ class Runner {
 
     const Runner& runner;
     std::unique_ptr<Register[]> registers;
+    std::unique_ptr<const char*[]> upcoming;
     std::vector<char*> aside;
     std::vector<S> shared;
     Buffer scratch;
@@ -162,8 +169,8 @@ class Runner {
     end(tasks);
   }
 
-  void over_edges(const End& by, unsigned written) {
-    const int64_t tasks = tasks_for(by.slots()), width = widths_[by.place];
+  void over_edges(const End& by, unsigned written, int64_t most_tasks = kMaxTasks) {
+    const int64_t tasks = std::min(most_tasks, tasks_for(by.slots())), width = widths_[by.place];
     std::vector<int64_t> hubs(tasks, -1);
     const Buffer partials(tasks * width * sizeof(S));
     begin(tasks);

@@ -15,7 +15,7 @@ from fastgat.graph.structure import Structure
 from fastgat.program.steps import SHARED, WITH_MATRIX, Program, Step
 from fastgat.program.sweeps import Schedule, Sweep, operands_of, source_of, steps_of
 
-_STORAGES = {**DTYPES, torch.bool: 4}
+_STORAGES = (*DTYPES, torch.bool)
 # A tile's results should fit the first cache beside the rows that it gathers. The widest vector has 16 lanes.
 _TILE_BYTES, _TILES, _LANES = 24 << 10, (64, 32, 16, 8, 4), 16
 _CHEAP = (
@@ -33,6 +33,9 @@ _CHEAP = (
     "spread",
     "fold",
 )
+
+
+_ADDING = ("exp", "expm1", "sigmoid", "tanh", "relu")
 
 
 class Instruction(NamedTuple):
@@ -56,10 +59,9 @@ def prepare(program: Program, schedule: Schedule) -> Any:
 
 def run(plan: Any, tensors: list[Tensor], graph: Any, seed: Tensor | None) -> None:
     rows = (graph.by_dst, graph.by_src) if isinstance(graph, Structure) else None
-    layouts = [(t.stride(0) * t.itemsize if t.ndim else 0, _STORAGES[t.dtype]) for t in tensors]
     own_seed = 0 if seed is None else seed.item()
     cpu_module.run_plan(
-        plan, rows, graph.num_src, graph.num_dst, tensors, layouts, own_seed, torch.get_num_threads()
+        plan, rows, graph.num_src, graph.num_dst, tensors, _STORAGES, own_seed, torch.get_num_threads()
     )
 
 
@@ -99,17 +101,27 @@ def _instructions(sweep: Sweep, homes: dict[Step, int], dtype: torch.dtype) -> d
 
 
 def _merged(code: dict[Any, Instruction]) -> dict[Any, Instruction]:
-    """Products go into the instructions before or after them, which saves a pass through the cache."""
+    """Each merger saves a pass through the cache.
+
+    `spread`, `fold` and `sum` multiply by a second operand, a `sum` with sizes spreads its first, and the
+    functions in `_ADDING` add a second one.
+    """
     for key, own in code.items():
         for k in (0, 1) if own.op == "mul" else ():
             if (inner := code[own.args[k]]).op == "spread" and len(inner.args) == 1:
                 code[key] = inner._replace(args=(inner.args[0], own.args[1 - k]))
+        if own.op == "gate" and own.args[0] is own.args[1]:
+            code[key] = own._replace(op="relu", args=own.args[:1])
     uses = Counter(arg for own in code.values() for arg in own.args)
     for key, own in code.items():
-        for k, arg in enumerate(own.args if own.op in ("add", "sum", "fold") else ()):
-            if code[arg].op == "mul" and uses[arg] == 1:
-                args = (*code[arg].args, *own.args[:k], *own.args[k + 1 :])
+        for k, inner in [(k, code[arg]) for k, arg in enumerate(own.args) if uses[arg] == 1]:
+            if own.op in ("add", "sum", "fold") and inner.op == "mul":
+                args = (*inner.args, *own.args[:k], *own.args[k + 1 :])
                 code[key] = own._replace(op=own.op.replace("add", "mul_add"), args=args)
+            elif own.op == "sum" and inner.op == "spread" and len(inner.args) == 2:
+                code[key] = own._replace(args=inner.args, sizes=inner.sizes)
+            elif own.op in _ADDING and inner.op == "add":
+                code[key] = own._replace(args=inner.args)
     live = {key for key in code if not isinstance(key, Step)}
     for key in reversed(code):
         live.update(code[key].args if key in live else ())

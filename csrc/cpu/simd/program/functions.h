@@ -64,46 +64,77 @@ FASTGAT_INLINE V floor(V x) {
   return near > x ? near - 1 : near;
 }
 
-template <class V>
-FASTGAT_INLINE V exp(V x) {
+// The functions whose names end in _all work in place, on several vectors whose steps they interleave.
+#define FASTGAT_EACH(statement) unroll<kCount>([&](auto k) FASTGAT_LAMBDA { statement; })
+
+template <class V, int kCount>
+FASTGAT_INLINE void exp_all(V (&x)[kCount]) {
+  if constexpr (!kIsDouble<V>) {
+    Bits<V> is_large{};
+    FASTGAT_EACH(is_large |= x[k] > 88.0f);
+    if (__builtin_expect(any(is_large), 0)) {
+      for (V& v : x)
+        v = exp(smaller(splat<V>(88), v > 88.0f ? v - 1 : v)) *
+            (v > 88.0f ? splat<V>(2.71828183f) : splat<V>(1));
+      return;
+    }
+  }
+  exp_each(x);
+}
+
+// For x up to 88. With x = n log(2) + r, it is 2^n expm1(r) + (2^n - 1).
+template <class V, int kCount>
+FASTGAT_INLINE void bounded_expm1_all(V (&x)[kCount]) {
+  const V whole = splat<V>(12583039.0f);  // as in `exp_each`
+  V n[kCount], sum[kCount];
+  FASTGAT_EACH(x[k] = larger(splat<V>(-80), x[k]); n[k] = fma(x[k], splat<V>(1.44269504f), whole));
+  FASTGAT_EACH(x[k] = fma(whole - n[k], splat<V>(0.693147181f), x[k]); sum[k] = splat<V>(1. / 5040));
+  constexpr float kTaylor[] = {1. / 720, 1. / 120, 1. / 24, 1. / 6, 0.5, 1};
+  unroll<6>([&](auto i) FASTGAT_LAMBDA { FASTGAT_EACH(sum[k] = fma(sum[k], x[k], splat<V>(kTaylor[i]))); });
+  FASTGAT_EACH(n[k] = V(Vec<uint32_t, kLanes<V>>(n[k]) << 23); x[k] = fma(n[k], sum[k] * x[k], n[k] - 1));
+}
+
+template <class V, int kCount>
+FASTGAT_INLINE void expm1_all(V (&x)[kCount]) {
   if constexpr (kIsDouble<V>) {
-    return FASTGAT_ISA::exp(x);
+    for (V& v : x) v = each(v, [](double own) { return std::expm1(own); });
   } else {
-    if (!any(x > 88.0f)) return FASTGAT_ISA::exp(x);
-    const V less = FASTGAT_ISA::exp(smaller(splat<V>(88), x > 88.0f ? x - 1 : x));
-    return x > 88.0f ? less * 2.71828183f : less;
+    V given[kCount];
+    FASTGAT_EACH(given[k] = x[k]);
+    bounded_expm1_all(x);
+    for (int k = 0; k < kCount; ++k) {
+      if (any(given[k] > 88.0f))
+        x[k] = given[k] > 88.0f ? each(given[k], [](float own) { return std::exp(own); }) : x[k];
+    }
   }
 }
 
-template <class V>
-FASTGAT_INLINE V expm1(V x) {
+template <class V, int kCount>
+FASTGAT_INLINE void sigmoid_all(V (&x)[kCount]) {
+  // Below -87 a quotient in float32 would be subnormal, which is slow.
+  const V lowest = splat<V>(kIsDouble<V> ? -INFINITY : -87.0f);
+  V grown[kCount];
+  FASTGAT_EACH(grown[k] = -larger(lowest, x[k]));
+  exp_each(grown);
+  FASTGAT_EACH(x[k] = V(Bits<V>(1 / (1 + grown[k])) & ~(x[k] < lowest)));
+}
+
+template <class V, int kCount>
+FASTGAT_INLINE void tanh_all(V (&x)[kCount]) {
   if constexpr (kIsDouble<V>) {
-    return each(x, [](double v) { return std::expm1(v); });
+    for (V& v : x) v = each(v, [](double own) { return std::tanh(own); });
   } else {
-    const V tail = polynomial(x, 1. / 40320, 1. / 5040, 1. / 720, 1. / 120, 1. / 24, 1. / 6, 0.5);
-    return abs(x) < 0.5f ? fma(x * x, tail, x) : exp(x) - 1;
+    FASTGAT_EACH(x[k] = smaller(splat<V>(40), x[k] + x[k]));
+    bounded_expm1_all(x);
+    FASTGAT_EACH(x[k] /= x[k] + 2);
   }
 }
 
-template <class V>
-FASTGAT_INLINE V sigmoid(V x) {
-  if constexpr (kIsDouble<V>) {
-    return 1 / (1 + exp(-x));
-  } else {
-    // Below -87 the quotient would be subnormal, which is slow.
-    return x < -87.0f ? V{} : 1 / (1 + FASTGAT_ISA::exp(smaller(splat<V>(87), -x)));
-  }
+template <class V, int kCount>
+FASTGAT_INLINE void relu_all(V (&x)[kCount]) {
+  FASTGAT_EACH(x[k] = larger(V{}, x[k]));
 }
-
-template <class V>
-FASTGAT_INLINE V tanh(V x) {
-  if constexpr (kIsDouble<V>) {
-    return each(x, [](double v) { return std::tanh(v); });
-  } else {
-    const V grown = expm1(smaller(splat<V>(40), 2 * abs(x)));
-    return with_sign(grown / (grown + 2), x);
-  }
-}
+#undef FASTGAT_EACH
 
 template <class V>
 FASTGAT_INLINE V log(V x) {

@@ -57,7 +57,6 @@ __attribute__((noinline)) void read_row(S* to, const void* from, Storage storage
 
 template <class S>
 __attribute__((noinline)) void write_row(void* to, const S* from, Storage storage, int64_t width) {
-  if (storage == kOwn<S>) return copy(static_cast<S*>(to), from, width);
   if (storage == Storage::kFloat16) return narrow(static_cast<Float16*>(to), from, width);
   if (storage == Storage::kBFloat16) return narrow(static_cast<BFloat16*>(to), from, width);
   narrow(static_cast<float*>(to), from, width);
@@ -85,14 +84,22 @@ void prepare(const Frame& frame) {
   }
 }
 
-// Asks for the rows of the next tile. The processor finds the rest of a long row by itself.
-FASTGAT_INLINE void prefetch(const Tensor& tensor, const int64_t* index, int64_t count, int64_t bytes) {
-  bytes = std::min<int64_t>(bytes, 256);
-  for (int64_t r = 0; r < count; ++r) {
-    if (index[r] == index[r - 1]) continue;
-    const char* row = tensor.data + index[r] * tensor.stride;
-    for (int64_t line = 0; line < bytes; line += 64) __builtin_prefetch(row + line);
+// Lists the long rows of the `count` edges from `first` on, and asks for the short ones at once.
+template <class S>
+FASTGAT_INLINE Ahead look_ahead(const Frame& frame, const Span& span, int64_t first, int64_t count) {
+  const char** end = frame.upcoming;
+  for (const Instruction& is : frame.sweep->code) {
+    if (is.tensor < 0 || is.place == kShared) continue;
+    const Tensor tensor = frame.tensors[is.tensor];
+    const int64_t* index = span.index[is.place] + first;
+    if (is.width * sizeof(S) < Ahead::kBytes / 2) {
+      for (int64_t r = 0; r < count; ++r) __builtin_prefetch(tensor.data + index[r] * tensor.stride);
+    } else {
+      for (int64_t r = 0; r < count; ++r)
+        *end = tensor.data + index[r] * tensor.stride, end += index[r] != index[r - 1];
+    }
   }
+  return {frame.upcoming, end};
 }
 
 template <class S>
@@ -103,8 +110,21 @@ FASTGAT_INLINE void gather(const Step<S>& step, Register& own, const Tensor tens
     for (int64_t r = 0; r < count; ++r) own.rows[r] = row(r);
   } else if (width == 1 && tensor.storage == kOwn<S>) {
     for (int64_t r = 0; r < count; ++r) step.out[r] = *reinterpret_cast<S*>(row(r));
+  } else if (tensor.storage == kOwn<S>) {
+    for (int64_t r = 0; r < count; ++r) copy(step.out + r * width, reinterpret_cast<S*>(row(r)), width);
   } else {
     for (int64_t r = 0; r < count; ++r) read_row(step.out + r * width, row(r), tensor.storage, width);
+  }
+}
+
+template <class S>
+__attribute__((noinline)) void scatter(const Step<S>& step, const Tensor tensor, const int64_t* index) {
+  const int64_t count = step.count, width = step.is.width;
+  S* const* rows = step.rows(0);
+  for (int64_t r = 0; r < count; ++r) {
+    void* to = tensor.data + index[r] * tensor.stride;
+    tensor.storage == kOwn<S> ? copy(static_cast<S*>(to), rows[r], width)
+                              : write_row(to, rows[r], tensor.storage, width);
   }
 }
 
@@ -117,6 +137,7 @@ __attribute__((noinline)) void total(const Step<S>& step, const Tensor tensor, c
   for (int64_t r = 0; r < count; ++r) {
     S* to = reinterpret_cast<S*>(index[r] == hub ? aside : tensor.data + index[r] * tensor.stride);
     const S *x = xs[r], *y = ys[r];
+    step.ahead.fetch();
     across<S>(width, [&](int64_t i, auto v) FASTGAT_LAMBDA {
       using V = decltype(v);
       store(to + i, f(load<V>(to + i), kScales ? load<V>(x + i) * load<V>(y + i) : load<V>(x + i)));
@@ -172,16 +193,20 @@ FASTGAT_INLINE void compute(const Step<S>& step) {
 #define FASTGAT_3(name, formula) \
   case Op::name:                 \
     return pointwise<3>(step, [&](V a, V b, V c) FASTGAT_LAMBDA { return formula; })
+#define FASTGAT_ALL(name) \
+  case Op::name:          \
+    return interleaved(step, [](auto& x) FASTGAT_LAMBDA { fn::name##_all(x); })
   switch (step.is.op) {
     FASTGAT_1(neg, -a);
     FASTGAT_1(abs, fn::abs(a));
     FASTGAT_1(sqrt, fn::sqrt(a));
-    FASTGAT_1(exp, fn::exp(a));
-    FASTGAT_1(expm1, fn::expm1(a));
+    FASTGAT_ALL(exp);
+    FASTGAT_ALL(expm1);
     FASTGAT_1(log, fn::log(a));
     FASTGAT_1(log1p, fn::log1p(a));
-    FASTGAT_1(sigmoid, fn::sigmoid(a));
-    FASTGAT_1(tanh, fn::tanh(a));
+    FASTGAT_ALL(sigmoid);
+    FASTGAT_ALL(tanh);
+    FASTGAT_ALL(relu);
     FASTGAT_1(erf, fn::erf(a));
     FASTGAT_1(sin, fn::sine<0>(a));
     FASTGAT_1(cos, fn::sine<1>(a));
@@ -224,10 +249,11 @@ void run(const Frame& frame, const Span& span) {
   for (int64_t first = 0; first < span.count; first += sweep.tile) {
     const int64_t count = std::min(sweep.tile, span.count - first);
     const int64_t next = sweep.domain == kEdge ? std::min(sweep.tile, span.count - first - count) : 0;
+    Ahead ahead = look_ahead<S>(frame, span, first + count, next);
     for (size_t k = 0; k < sweep.code.size(); ++k) {
       const Instruction& is = sweep.code[k];
       const Step<S> step{is, frame.registers, reinterpret_cast<S*>(frame.scratch) + is.offset * sweep.tile,
-                         count};
+                         count, ahead};
       const int64_t* index = span.index[is.place] + first;
       if (is.op == Op::noise) noise(step, frame.seed, span.index[kEdge] + first);
       if (is.tensor < 0) {
@@ -237,14 +263,16 @@ void run(const Frame& frame, const Span& span) {
       const bool writes = is.is_total() || is.op == Op::store;
       if (is_fixed(is) || (writes && !(frame.written >> is.place & 1))) continue;
       const Tensor& tensor = frame.tensors[is.tensor];
-      if (is.place != kShared) prefetch(tensor, index + count, next, is.width * sizeof(S));
+
       const int64_t hub = is.place == kShared ? 0 : is.place == frame.hub_place ? frame.hub : -1;
       if (is.op == Op::load) {
         gather(step, frame.registers[k], tensor, index);
       } else if (is.op == Op::store) {
-        for (int64_t r = 0; r < count; ++r) {
-          write_row(tensor.data + index[r] * tensor.stride, step.rows(0)[r], tensor.storage, is.width);
-        }
+        scatter(step, tensor, index);
+      } else if (is.op == Op::sum && is.sizes[0]) {
+        spread<true, true>(step, [index, hub, tensor, aside = frame.aside[k]](int64_t r) FASTGAT_LAMBDA {
+          return reinterpret_cast<S*>(index[r] == hub ? aside : tensor.data + index[r] * tensor.stride);
+        });
       } else if (is.op == Op::sum) {
         step.has(1) ? total<true>(step, tensor, index, hub, frame.aside[k], add)
                     : total<false>(step, tensor, index, hub, frame.aside[k], add);

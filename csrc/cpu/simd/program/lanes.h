@@ -5,17 +5,22 @@
 
 namespace fastgat::cpu::FASTGAT_ISA::engine {
 
-// [outer, inner] to [outer, middle, inner], times a second operand if `kScales`.
-template <bool kScales, class S>
-__attribute__((noinline)) void spread(const Step<S>& step) {
+// [outer, inner] to [outer, middle, inner], times a second operand if `kScales`. With `kAdds`, row r is added
+// to `total(r)`.
+template <bool kScales, bool kAdds = false, class S, class Total = std::nullptr_t>
+__attribute__((noinline)) void spread(const Step<S>& step, Total total = {}) {
   using V = Narrow<S>;
   const int64_t outer = step.is.sizes[0], middle = step.is.sizes[1], inner = step.is.sizes[2];
   const int64_t count = step.count;
   S *const *xs = step.rows(0), *const *ys = step.rows(kScales), *out = step.out;
   for (int64_t r = 0; r < count; ++r) {
     const S *x = xs[r], *y = ys[r];
-    const auto put = [&](int64_t i, auto v)
-                         FASTGAT_LAMBDA { store(out + i, kScales ? v * load<decltype(v)>(y + i) : v); };
+    step.ahead.fetch();
+    if constexpr (kAdds) out = total(r);
+    const auto put = [&](int64_t i, auto v) FASTGAT_LAMBDA {
+      if constexpr (kScales) v *= load<decltype(v)>(y + i);
+      store(out + i, kAdds ? load<decltype(v)>(out + i) + v : v);
+    };
     if (inner > 1) {
       for (int64_t a = 0; a < outer; ++a, x += inner) {
         for (int64_t b = 0; b < middle; ++b, out += inner, y += inner) {
@@ -52,6 +57,7 @@ FASTGAT_INLINE void fold_last(const Step<S>& step) {
   int held = 0;
   for (int64_t r = 0; r < count; ++r) {
     const S *x = xs[r], *y = ys[r];
+    step.ahead.fetch();
     const auto at = [&](int64_t i)
                         FASTGAT_LAMBDA { return kScales ? load<V>(x + i) * load<V>(y + i) : load<V>(x + i); };
     for (int64_t first = 0; first < width; first += middle) {

@@ -56,6 +56,7 @@ __attribute__((noinline)) void product(const Step<S>& step, const S* matrix) {
     const S* own = matrix + part % groups * depth * columns;
     for (int64_t first = 0; first < step.count; first += kBlockRows) {
       const S* x[kBlockRows];
+      for (int r = 0; r < kBlockRows; ++r) step.ahead.fetch();
       for (int r = 0; r < kBlockRows; ++r)
         x[r] = step.rows(0)[std::min(first + r, step.count - 1)] + part * depth;
       S* out = step.out + first * width + part * columns;

@@ -9,12 +9,26 @@ namespace fastgat::cpu::FASTGAT_ISA::engine {
 
 using namespace program;
 
+// The rows that the next tile will read. Asked for all at once, they would stall the processor, so each
+// instruction asks for some of them as it works.
+struct Ahead {
+  static constexpr int64_t kBytes = 256;  // the processor finds the rest of a long row by itself
+  const char **next, **end;
+
+  FASTGAT_INLINE void fetch() {
+    if (next == end) return;
+    const char* row = *next++;
+    unroll<kBytes / 64>([&](auto line) FASTGAT_LAMBDA { __builtin_prefetch(row + 64 * line); });
+  }
+};
+
 template <class S>
 struct Step {
   const Instruction& is;
   const Register* registers;
   S* out;
   int64_t count;  // of rows
+  Ahead& ahead;
 
   FASTGAT_INLINE bool has(int k) const { return is.args[k] >= 0; }
   FASTGAT_INLINE S* const* rows(int k) const {
@@ -32,7 +46,9 @@ __attribute__((noinline)) void pointwise(const Step<S>& step, F f) {
   const int64_t count = is_flat ? 1 : step.count, width = step.is.width * (is_flat ? step.count : 1);
   S *const *as = step.rows(0), *const *bs = step.rows(kArity > 1), *const *cs = step.rows(2 * (kArity > 2));
   S* out = step.out;
+  Ahead ahead = step.ahead;
   for (int64_t r = 0; r < count; ++r, out += width) {
+    ahead.fetch();
     const S *a = as[r], *b = bs[r], *c = cs[r];
     const auto at = [&](int64_t i) FASTGAT_LAMBDA {
       if constexpr (kArity == 1) store(out + i, f(load<V>(a + i)));
@@ -47,6 +63,36 @@ __attribute__((noinline)) void pointwise(const Step<S>& step, F f) {
     }
     for (; i < width; i += kStep) at(i);
   }
+  step.ahead = ahead;
+}
+
+// out = f(a), or f(a + b) if there are two operands, for a function whose steps wait for each other. It takes
+// an array of vectors, whose steps it interleaves.
+template <class S, class F>
+__attribute__((noinline)) void interleaved(const Step<S>& step, F f) {
+  using V = Wide<S>;
+  constexpr int64_t kStep = kLanes<V>;
+  const bool adds = step.has(1), is_flat = step.is_packed(0) && step.is_packed(1);
+  const int64_t count = is_flat ? 1 : step.count, width = step.is.width * (is_flat ? step.count : 1);
+  S *const *as = step.rows(0), *const *bs = step.rows(adds), *out = step.out;
+  Ahead ahead = step.ahead;
+  for (int64_t r = 0; r < count; ++r, out += width) {
+    const S *a = as[r], *b = bs[r];
+    const auto at = [&](int64_t i, auto vectors) FASTGAT_LAMBDA {
+      constexpr int kCount = decltype(vectors)::value;
+      V x[kCount];
+      unroll<kCount>([&](auto k) FASTGAT_LAMBDA { x[k] = load<V>(a + i + k * kStep); });
+      if (adds) unroll<kCount>([&](auto k) FASTGAT_LAMBDA { x[k] += load<V>(b + i + k * kStep); });
+      f(x);
+      unroll<kCount>([&](auto k) FASTGAT_LAMBDA { store(out + i + k * kStep, x[k]); });
+    };
+    int64_t i = 0;
+    if constexpr (std::is_same_v<S, float>) {
+      for (; i + 4 * kStep <= width; i += 4 * kStep) ahead.fetch(), at(i, std::integral_constant<int, 4>{});
+    }
+    for (; i < width; i += kStep) at(i, std::integral_constant<int, 1>{});
+  }
+  step.ahead = ahead;
 }
 
 // Calls f(i, V{}) on vectors that cover [0, width): the widest that fit, and last single numbers.
