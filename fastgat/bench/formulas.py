@@ -1,5 +1,6 @@
 """Published attentions and messages that the three tuned scores do not cover, as messages for `propagate`."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -8,7 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastgat.ops.propagate import edge_softmax, edge_sum
+from fastgat.graph import Graph
+from fastgat.ops.propagate import edge_softmax, edge_sum, propagate
 
 CHANNELS, HEADS, EDGE_FEATURES = 64, 4, 16
 WIDTH = CHANNELS // HEADS
@@ -74,6 +76,19 @@ class Formula(NamedTuple):
             name: torch.randn(shape, **options) / math.sqrt(max(shape)) for name, shape in self.shared.items()
         }
         return {name: tensor.requires_grad_() for name, tensor in found.items()}
+
+    def call(
+        self,
+        graph: Graph | None,
+        count: int,
+        generator: torch.Generator,
+        device: torch.device,
+        dtype: torch.dtype,
+    ) -> tuple[Callable[..., Tensor], dict[str, Tensor]]:
+        """`propagate` on a graph of `count` nodes, and its keyword arguments."""
+        inputs = self.inputs(count, count**2 if graph is None else graph.num_edges, generator=generator)
+        moved = {name: tensor.detach().to(device, dtype) for name, tensor in inputs.items()}
+        return functools.partial(propagate, self.message, graph and graph.to(device)), moved
 
 
 _ROW, _BY_HEAD = (CHANNELS,), (HEADS, WIDTH)

@@ -14,7 +14,7 @@ from fastgat.backends.reference import aggregation
 from fastgat.backends.reference.steps import seed_for
 from fastgat.backends.scores import DOT, GATV2, SCORES
 from fastgat.graph.mask import Mask
-from fastgat.ops.program import Edges, edges_of, run_program
+from fastgat.ops.program import Edges, edge_count, edges_of, run_program
 from fastgat.program import steps
 from fastgat.program.derive import where
 from fastgat.program.steps import (
@@ -114,7 +114,7 @@ def aggregate(call: AggregateCall) -> tuple[Tensor]:
         return aggregation.aggregate(call)
 
     def one(sample: int, edges: Edges, ids: Tensor | None) -> list[Tensor]:
-        count = edges.num_dst * edges.num_src if isinstance(edges, Mask) else edges.num_edges
+        count = edge_count(edges)
         # The first edge that holds a maximum is found by its number, which must be exact.
         dtype = torch.float64 if reduce == "max" and count > 2**24 else sum_dtype(value.dtype)
         inputs = [

@@ -31,15 +31,23 @@ from fastgat.graph.mask import Mask
 from fastgat.graph.structure import Structure
 from fastgat.ops.differentiable import needs_gradients
 from fastgat.program.derive import derivative
-from fastgat.program.steps import EDGE, SHARED, Program, Result, parsed
+from fastgat.program.steps import DST, EDGE, SHARED, Program, Result, parsed
 from fastgat.program.sweeps import schedule
 
-Edges = Structure | Mask  # a `Mask` stands for all pairs
+Edges = Structure | Mask
 
 
 def edges_of(structure: Structure | Mask) -> Edges:
     """The engine walks a mask as the list of its edges."""
     return structure.structure() if isinstance(structure, Mask) and structure.bits.shape[-1] else structure
+
+
+def edge_count(edges: Edges) -> int:
+    return (
+        edges.num_edges
+        if isinstance(edges, Structure) or edges.bits.shape[-1]
+        else edges.num_dst * edges.num_src
+    )
 
 
 def run_program(
@@ -50,6 +58,7 @@ def run_program(
         return reference.run(program, inputs, edges, seed)
     if is_traced(*inputs):
         return torch.ops.fastgat.program(program.text, list(inputs), edges.tensors(), seed, backend)
+    edges = edges_of(edges)
     if needs_gradients(inputs):
         return _apply((program, edges, backend, False), seed, *inputs)
     return _launch(program, inputs, edges, seed, backend)
@@ -66,22 +75,27 @@ def _engine(backend: str) -> Any:
     return importlib.import_module(f"fastgat.backends.{backend.replace('cuda', 'triton')}.program")
 
 
-def _counts(edges: Edges) -> tuple[int, ...]:
-    """The number of rows of each place."""
-    num_dst, num_src = edges.num_dst, edges.num_src
-    return 1, num_dst, num_src, edges.num_edges if isinstance(edges, Structure) else num_dst * num_src
+def _count(edges: Edges, place: int) -> int:
+    """The number of rows of a place."""
+    if place == EDGE:
+        return edge_count(edges)
+    return 1 if place == SHARED else edges.num_dst if place == DST else edges.num_src
 
 
 def _blanks(
     program: Program, wanted: Sequence[Result], inputs: Sequence[Tensor], edges: Edges, make: Any
 ) -> list[Tensor]:
-    counts, first, blanks = _counts(edges), inputs[0], []
+    first, blanks = inputs[0], []
     for step, shape, like, dtype in wanted:
         if like is not None:
             blanks.append(make(first, inputs[like].shape, inputs[like].dtype))
         else:
             blanks.append(
-                make(first, (counts[step.place], *shape) if step.place else shape, dtype or program.dtype)
+                make(
+                    first,
+                    (_count(edges, step.place), *shape) if step.place else shape,
+                    dtype or program.dtype,
+                )
             )
     return blanks
 
@@ -167,25 +181,25 @@ def _described(tensors: Sequence[Tensor]) -> list[Any]:
 
 def _check(program: Program, inputs: Sequence[Tensor], edges: Edges) -> None:
     """The kernels trust these sizes, dtypes and devices."""
-    counts, device = _counts(edges), edges.tensors()[0].device
+    device = edges.tensors()[0].device
     for step, tensor in zip(program.inputs, inputs, strict=True):
         shape, dtype = tensor.shape, tensor.dtype
         is_narrower = step.place == EDGE and (dtype is torch.bool or dtype.is_floating_point)
         if not (
             (dtype is program.dtype or (is_narrower and dtype.itemsize < program.dtype.itemsize))
             and math.prod(shape[step.place != SHARED :]) == step.width
-            and (step.place == SHARED or (shape and shape[0] == counts[step.place]))
+            and (step.place == SHARED or (shape and shape[0] == _count(edges, step.place)))
             and tensor.device == device
         ):
             raise ValueError(
-                f"this edge program takes {counts[step.place]} rows of {step.width} {program.dtype} on {device} "
+                f"this edge program takes {_count(edges, step.place)} rows of {step.width} {program.dtype} on {device} "
                 f"as its input {step.params[0]}, got {describe(tensor)} on {tensor.device}"
             )
 
 
 def _kernel(text: str, inputs: list[Tensor], graph: list[Tensor], seed: Tensor | None, backend: str) -> Any:
     """A recorded program may be run on other inputs than its example's, and on another device."""
-    program, edges = parsed(text), structure_of([tensor.contiguous() for tensor in graph])
+    program, edges = parsed(text), edges_of(structure_of([tensor.contiguous() for tensor in graph]))
     _check(program, inputs, edges)
     usable = selection.available_backends(inputs[0].device)
     if (backend := backend if backend in usable else usable[0]) == "reference":

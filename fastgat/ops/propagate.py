@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import sys
 from collections.abc import Callable
 from types import FunctionType, MethodType
 from typing import Any, NoReturn
@@ -11,6 +12,8 @@ from torch import Tensor
 
 from fastgat._runtime import describe
 from fastgat._torch import (
+    is_exporting,
+    is_recorded,
     is_traced,
     is_transformed,
     never_compiled,
@@ -25,7 +28,7 @@ from fastgat.graph.convert import as_graph
 from fastgat.graph.graph import mask_graph
 from fastgat.graph.mask import Mask
 from fastgat.graph.shard import Shard
-from fastgat.ops.program import edges_of
+from fastgat.ops.program import edge_count
 
 REDUCTIONS = ("sum", "mean", "max", "min", None)
 # A message's parameter: its name, the name of its tensor, its ending, and whether it has a default.
@@ -106,21 +109,48 @@ def _propagate(message: Any, graph: Any, reduce: Any, tensors: dict[str, Any]) -
     code, parameters = _parameters_of(message)
     rows, shared, counts = _bound(parameters, tensors)
     first = next(iter(rows.values()))
-    graph = _graph_of(graph, counts, first.device)
+    graph = _graph_of(graph, counts, device := first.device)
     _fit(rows, graph)
-    is_plain = is_traced(*rows.values()) or is_transformed() or first.is_meta
-    if is_plain or any(0 in tensor.shape[1:] for tensor in rows.values()):
+    if _needs_definition(graph, rows, reduce):
         return _by_definition(message, graph, rows, shared, reduce)
+    if torch.compiler.is_dynamo_compiling():
+        from fastgat.program.recorded import inlined
 
-    key = code, reduce, first.device, *[(name, t.shape[1:], t.dtype) for name, t in rows.items()]
-    found, given = _capture().traced(key, message, rows, shared, reduce)
-    device = "cpu" if first.is_cpu else first.device.type
-    if not found.draws and selection.select(device) == "reference":
+        return inlined(message, graph, rows, shared, reduce)
+    if is_recorded() or torch.compiler.is_exporting():
+        from fastgat.program.recorded import recorded
+
+        found, given = recorded(message, rows, shared, reduce)
+    else:
+        key = code, reduce, device, *[(name, t.shape[1:], t.dtype) for name, t in rows.items()]
+        found, given = _capture().traced(key, message, rows, shared, reduce)
+    if not found.draws and selection.select("cpu" if first.is_cpu else device.type) == "reference":
         return _by_definition(message, graph, rows, shared, reduce)
-    if not torch.is_autocast_enabled(device):
-        return found(graph, rows.values(), given)
-    with torch.autocast(device, enabled=False):
-        return found(graph, rows.values(), given)
+    return found(graph, rows.values(), given)
+
+
+def _needs_definition(graph: Graph, rows: dict[str, Tensor], reduce: Any) -> bool:
+    """Whether the message must run as it was written, on tensors with a row for each edge."""
+    for tensor in rows.values():
+        if tensor.is_meta or not tensor.numel() and 0 in tensor.shape[1:]:
+            return True
+    if not is_traced(*rows.values()):
+        return is_transformed()
+    if torch.compiler.is_dynamo_compiling():
+        is_unfit = is_exporting() or is_transformed()
+    else:
+        is_subclass = (
+            any(type(t) not in (Tensor, torch.nn.Parameter) for t in rows.values()) and not is_recorded()
+        )
+        is_onnx = "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()
+        is_unfit = (
+            is_onnx or is_transformed() or torch.jit.is_tracing() or (is_subclass and not is_exporting())
+        )
+    # A tracer cannot know how many edges a mask has.
+    has_rows = None in (reduce if isinstance(reduce, tuple) else [reduce]) or any(
+        n.endswith("_ij") for n in rows
+    )
+    return is_unfit or (graph.is_dense and has_rows and graph._structure.tensors()[0].shape[-1] > 0)
 
 
 _uncompiled = never_compiled(_propagate)
@@ -137,7 +167,7 @@ def _capture() -> Any:
 def _by_definition(
     message: Any, graph: Graph, rows: dict[str, Tensor], shared: dict[str, Any], reduce: Any
 ) -> Any:
-    src, dst = ends_of(edges_of(graph._structure))
+    src, dst = ends_of(graph._structure)
     return reference.propagate(message, src, dst, graph.num_dst, rows, shared, reduce)
 
 
@@ -246,13 +276,14 @@ def _graph_of(graph: Any, counts: dict[str, int], device: torch.device) -> Graph
 
 def _fit(rows: dict[str, Tensor], graph: Graph) -> None:
     """Checks the tensors against the graph, and gives each its one axis of rows."""
+    device = graph.device
     for name, tensor in rows.items():
         stem, _, end = name.rpartition("_")
-        if tensor.device != graph.device:
+        if tensor.device != device:
             raise ValueError(f"{stem} is on {tensor.device}, but the graph is on {graph.device}")
         if end == "j" and isinstance(graph, Shard):
             tensor = rows[name] = graph.fetch(tensor, -tensor.dim(), name=stem)
-        count = graph.num_dst if end == "i" else graph.num_src if end == "j" else graph.num_edges
+        count = graph.num_dst if end == "i" else graph.num_src if end == "j" else edge_count(graph._structure)
         if tensor.shape[0] == count:
             continue
         if end == "ij" and graph.is_dense and tensor.shape[:2] == (graph.num_dst, graph.num_src):

@@ -36,13 +36,13 @@ class _Kind:
                 n: t.new_zeros((1, *t.shape[1:]), requires_grad=t.is_floating_point())
                 for n, t in rows.items()
             }
-            self.index = next(iter(rows.values())).new_zeros(_EDGES, dtype=torch.int64)
+            self.index = next(iter(rows.values())).new_zeros(EDGES, dtype=torch.int64)
         for row in self.rows.values():
             torch._dynamo.mark_static(row)
 
 
 # It is no likely number of channels, so code that confuses the two axes fails.
-_EDGES = 1009
+EDGES = 1009
 
 
 def traced(
@@ -63,7 +63,7 @@ def traced(
         if trace.capture.fits(call):
             break
     else:
-        trace = _new_trace(kind, call, [name.rpartition("_")[2] for name in rows], reduce)
+        trace = _new_trace(kind, call, list(rows), reduce)
     return trace.message, trace.inputs(call) if trace.names is None else [*map(shared.get, trace.names)]
 
 
@@ -83,25 +83,25 @@ class _Trace:
         raise AssertionError("the captured code has not reached its graph")
 
 
-def _new_trace(kind: _Kind, call: dict[str, Any], ends: Sequence[str], reduce: Any) -> _Trace:
+def _new_trace(kind: _Kind, call: dict[str, Any], names: Sequence[str], reduce: Any) -> _Trace:
     with _lock, _quiet():
         found = None
         # A message that keeps changing may hold a float that is annealed, so its floats become inputs.
         if len(kind.traces) >= 3:
             try:
-                found = _captured(call, ends, reduce, True)
+                found = _captured(call, names, reduce, True)
             except NotImplementedError:  # a rate of dropout, for one, must be a constant
                 pass
-        found = found or _captured(call, ends, reduce, False)
+        found = found or _captured(call, names, reduce, False)
         kind.traces = [found, *kind.traces][:_MAX_TRACES]
         return found
 
 
-def _captured(call: dict[str, Any], ends: Sequence[str], reduce: Any, free_floats: bool) -> _Trace:
+def _captured(call: dict[str, Any], names: Sequence[str], reduce: Any, free_floats: bool) -> _Trace:
     graphs: list[fx.Graph] = []
 
     def backend(module: fx.GraphModule) -> Callable[..., Any]:
-        _fix_sizes(module.graph)
+        fix_sizes(module.graph)
         graphs.append(graph := fx.Graph())
         graph.output(graph.graph_copy(module.graph, {}))
         return _leave
@@ -111,12 +111,12 @@ def _captured(call: dict[str, Any], ends: Sequence[str], reduce: Any, free_float
     except Exception as error:
         what, line = _dynamo.failure_of(error)
         raise NotImplementedError(f"propagate cannot trace the message{_at(line)}: {what}") from error
-    return _Trace(capture, message_of(graphs[0], ends, reduce), call)
+    return _Trace(capture, message_of(graphs[0], names, reduce), call)
 
 
-def message_of(graph: fx.Graph, ends: Sequence[str], reduce: Any) -> Message:
+def message_of(graph: fx.Graph, names: Sequence[str], reduce: Any) -> Message:
     try:
-        return Message(graph, ends, reduce)
+        return Message(graph, [name.rpartition("_")[2] for name in names], reduce)
     except Unfusable as error:
         line = _dynamo.line_of(error.source.node) if error.source else ""
         raise NotImplementedError(f"propagate cannot fuse the message{_at(line)}: {error.reason}") from None
@@ -126,7 +126,7 @@ def _at(line: str) -> str:
     return f", at {line}" if line else ""
 
 
-def _fix_sizes(graph: fx.Graph) -> None:
+def fix_sizes(graph: fx.Graph) -> None:
     """Makes a guard of every size but the number of edges."""
     index = next(node for node in graph.nodes if node.target is torch.ops.aten.index_select.default).args[2]
     count = _dynamo.expression(_dynamo.example_of(index).shape[0])

@@ -1,5 +1,6 @@
 """The executors of a message: one beside the general engine, and one that insists on the tuned kernels."""
 
+import functools
 from typing import Any
 
 import torch
@@ -26,7 +27,8 @@ class General(Tuned):
         rest = atoms([label for label in array.order if label not in term.old])
         rows = self.run.arranged(array, *rest, term.old)
         rows = self.run(F.pad, rows, (0, 1)) if min(term.entries) < 0 else rows
-        index = torch.tensor(term.entries, device=self.device) % (size_of(term.old) + 1)
+        entries = [entry % (size_of(term.old) + 1) for entry in term.entries]
+        index = self.run(functools.partial(torch.tensor, entries, device=self.device))
         return Array(self.run(Tensor.index_select, rows, -1, index), (*rest, term.new))
 
 
@@ -40,6 +42,11 @@ class Matching(General):
         if self.pairs.side(term) == "ij" and not is_given:
             raise Unfusable(_NO_MATCH)
         return super().value(term)
+
+    def on_edges(self, array: Array) -> Array:
+        if self.is_dense:
+            raise Unfusable(_NO_MATCH)
+        return super().on_edges(array)
 
     def _on_edges_only(self, term: Total) -> Array:
         raise Unfusable(_NO_MATCH)

@@ -11,7 +11,7 @@ from fastgat._torch import is_traced, is_transformed
 from fastgat.backends import selection
 from fastgat.graph import Graph
 from fastgat.ops.dropout import draw_seed
-from fastgat.ops.program import edges_of, run_program
+from fastgat.ops.program import run_program
 from fastgat.program.ir import (
     Axes,
     Input,
@@ -212,7 +212,7 @@ class EngineCall:
         return self._programs.setdefault((sizes, shifts), known)
 
     def __call__(self, graph: Graph, seed: Tensor | None, sizes: tuple[int, ...], *inputs: Tensor) -> Any:
-        edges, first = edges_of(graph._structure), inputs[0]
+        edges, first = graph._structure, inputs[0]
         backend = selection.select("cpu" if first.is_cpu else first.device.type)
         # Only the CPU can look at a result without waiting for it.
         shifts = backend != "cpu" or is_traced(*inputs) or is_transformed()

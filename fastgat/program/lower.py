@@ -7,6 +7,7 @@ import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from fastgat.program import formulas, ir, steps
@@ -82,16 +83,18 @@ class Lowering:
     def given(self, leaf: Leaf) -> Step:
         return steps.given(leaf.position, leaf.place, self.width(leaf.items))
 
-    def _numbered(self, items: Iterable[Label | Pick]) -> torch.Tensor:
+    def _numbered(self, items: Iterable[Label | Pick]) -> np.ndarray:
         shape = [self.width([item]) for item in items]
-        return torch.arange(math.prod(shape), device="cpu").view(shape)
+        return np.arange(math.prod(shape)).reshape(shape)
 
     def _picked(self, leaf: Leaf) -> Rows:
         lanes, order = self._numbered(leaf.items), list[Label]()
         for item in leaf.items:
             label = item.label if isinstance(item, Pick) else item
             if isinstance(item, Pick):
-                lanes = lanes.narrow(len(order), item.start, self.size(label) if label else 1)
+                lanes = lanes.take(
+                    range(item.start, item.start + (self.size(label) if label else 1)), len(order)
+                )
             lanes = lanes if label else lanes.squeeze(len(order))
             order += [label] if label else []
         return Rows(steps.take(self.given(leaf), lanes.flatten().tolist()), tuple(order))
@@ -100,7 +103,7 @@ class Lowering:
         """With the lanes `order`, which has all of its labels."""
         step, own = rows.step, [label for label in order if label in rows.order]
         if tuple(own) != rows.order:
-            lanes = self._numbered(rows.order).permute([*map(rows.order.index, own)])
+            lanes = self._numbered(rows.order).transpose([*map(rows.order.index, own)])
             step = steps.take(step, lanes.flatten().tolist())
         outer = 1
         for has, group in itertools.groupby(order, lambda label: label in own):

@@ -1,7 +1,7 @@
 """From the traced graph of a message to a function that computes its reductions."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -12,7 +12,6 @@ from fastgat.backends.reference.message import reductions_for
 from fastgat.backends.reference.program import Edges
 from fastgat.backends.reference.steps import ends_of
 from fastgat.graph import Graph
-from fastgat.ops.program import edges_of
 from fastgat.program.executors import General, Matching
 from fastgat.program.general import all_on_engine
 from fastgat.program.ir import (
@@ -62,6 +61,7 @@ class Message:
     """`ends` tells for each argument with rows whose they are: "i", "j" or "ij"."""
 
     def __init__(self, graph: fx.Graph, ends: Sequence[str], reduce: Any) -> None:
+        torch.clear_autocast_cache()  # or the casts of parameters would not be seen again
         nodes, trace = list(graph.nodes), Trace(graph)
         arguments = [node for node in nodes if node.target is _ROWS][: len(ends)]
         outputs = [node for node in nodes if node in nodes[-1].all_input_nodes]
@@ -74,6 +74,7 @@ class Message:
         self.rows = [trace.results[node] for node in arguments]
         self.results = [trace.results[node] for node in outputs]
         count, self.device = self.rows[0].shape[0], self.rows[0].fake.device
+        self.device_type = self.device.type
         for value in self.results:
             if value.shape[:1] != (count,) or any(map(is_symbolic, value.shape[1:])):
                 own = value.args[0]
@@ -134,10 +135,14 @@ class Message:
                 simplified(_reduced(*own, pairs), pairs) for own in zip(terms, self.reductions, strict=True)
             ], layouts
 
-    def __call__(self, graph: Graph, rows: Sequence[Tensor], given: Sequence[Any]) -> Any:
+    def __call__(self, graph: Graph, rows: Iterable[Tensor], given: Sequence[Any]) -> Any:
         """`given` are the inputs of the traced graph."""
         key = MATCHES, graph.is_dense
-        return (self._scripts.get(key) or self._script(*key))(graph, *rows, *self.prelude(*given))
+        script, shared = self._scripts.get(key) or self._script(*key), self.prelude(*given)
+        if not torch.is_autocast_enabled(self.device_type):
+            return script(graph, *rows, *shared)
+        with torch.autocast(self.device_type, enabled=False):
+            return script(graph, *rows, *shared)
 
     def _script(self, matches: bool, is_dense: bool) -> Callable[..., Any]:
         try:
@@ -149,7 +154,7 @@ class Message:
         except Unfusable as error:
             raise Unfusable(error.reason, self._makers.get(getattr(error.source, "name", ""))) from None
 
-    def _executor(self, kind: type[General], dtype: torch.dtype) -> Any:
+    def _executor(self, kind: type[General], dtype: torch.dtype, is_dense: bool) -> Any:
         names = [f"x{k}" for k in range(len(self.rows) + len(self.sources) + len(self.symbols))]
         run, variables, pairs = Script("graph", *names), [Var(name) for name in names], self.pairs
         run.sizes.update(zip(self.symbols, variables[len(self.rows) + len(self.sources) :], strict=True))
@@ -158,7 +163,7 @@ class Message:
         executor.graph, executor.rows = Var("graph"), pairs.i
         for label, name in ((pairs.i, "num_dst"), (pairs.j, "num_src")):
             run.sizes[label] = run(getattr, executor.graph, name)
-        run.sizes[pairs.edge] = -1
+        run.sizes[pairs.edge] = -1 if is_dense else run(getattr, executor.graph, "num_edges")
         index = functools.cache(lambda own: run(_index, executor.graph, own == (pairs.i,)))
         executor.edges = Edges(pairs.edge, frozenset(pairs.indices), index)  # type: ignore[arg-type]
         return executor
@@ -172,7 +177,7 @@ class Message:
             or sum(isinstance(p, Total) for p in walk(term)) != 1
         ):
             return None
-        executor: Matching = self._executor(Matching, self.dtype)
+        executor: Matching = self._executor(Matching, self.dtype, is_dense)
         executor.is_dense, run = is_dense, executor.run
         out = run.arranged(executor.value(term), [self.pairs.i], *self.layouts[0])
         out = run(_per_edge, out, executor.graph) if reduce == "mean" else out
@@ -188,7 +193,7 @@ class Message:
         counts = is_dense and any(
             all(t.dtype in (torch.int32, torch.int64) for t in p.operands) for p in whole
         )
-        executor: General = self._executor(General, torch.float64 if counts else self.dtype)
+        executor: General = self._executor(General, torch.float64 if counts else self.dtype, is_dense)
         dtypes, run = [value.dtype for value in self.results], executor.run
         places = ["ij" if reduce is None else "i" for reduce in self.reductions]
         arrays = all_on_engine(executor, self.terms, self.layouts, dtypes, places)
@@ -252,7 +257,7 @@ def _prelude(
 
 
 def _index(graph: Graph, of_targets: bool) -> Tensor:
-    return ends_of(edges_of(graph._structure))[of_targets]
+    return ends_of(graph._structure)[of_targets]
 
 
 def _per_edge(sums: Tensor, graph: Graph) -> Tensor:

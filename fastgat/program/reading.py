@@ -14,6 +14,7 @@ from fastgat.program.ir import (
     Constant,
     Input,
     Label,
+    Lookup,
     Map,
     Noise,
     Pairs,
@@ -126,6 +127,9 @@ class MessageReading(Reading):
                 f"the engine has no `{name}`" + " of this kind" * (value.name in _MOVES), value
             ) from None
         is_unfollowed = self.spine[0].mode[0] and not value.mode[0] and value.dtype.is_floating_point
+        if is_unfollowed and value.is_edit:  # the gradient passes an edit that autograd has not seen
+            before = self.read(value.args[0], axes)
+            return _map("add", _map("detach", term), _map("sub", before, _map("detach", before)))
         return _map("detach", term) if is_unfollowed else term
 
     def _rule(self, value: Value) -> Callable[[Value, Axes], Term]:
@@ -151,10 +155,27 @@ class MessageReading(Reading):
             return self._normalised
         if name in ("log_sigmoid_forward", "glu", "linalg_cross"):
             return getattr(self, f"_{name}")
+        if name in ("embedding", "index", "index_select") and value.args[0].holder in self.shared:
+            return self._looked_up
         rule = super()._rule(value)
         if rule in (self._gather, self._scatter, self._assignment):
             raise Opaque(value)
         return rule
+
+    def _looked_up(self, value: Value, axes: Axes) -> Term:
+        """Rows of a shared table, by ids that the edges have."""
+        table, *args = value.args
+        if value.name == "embedding":
+            ids, options, is_by_row = args[0], tuple(args[1:]), not args[2] and not args[3]
+        elif value.name == "index":
+            ids, options, is_by_row = args[0][0], None, len(args[0]) == 1
+        else:
+            ids, options, is_by_row = args[1], (-1, False, False), args[0] == 0
+        row = self.axis((value, axes), table.shape[0])
+        if not is_by_row or len(row) != 1 or ids.dtype == torch.bool or not value.dtype.is_floating_point:
+            raise Opaque(value)
+        rows = Input(table, (row, *axes[len(ids.shape) :]), table.dtype)
+        return Lookup(self.read(ids, axes[: len(ids.shape)]), rows, row[0], options, value.dtype)
 
     def _over_edges(self, value: Value, axes: Axes) -> Term:
         if axes[:1] != ((self.pairs.edge,),):

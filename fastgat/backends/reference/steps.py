@@ -22,8 +22,8 @@ _POINTWISE: dict[str, Callable[..., Tensor]] = {
 
 
 def ends_of(graph: Any) -> tuple[Tensor, Tensor]:
-    """Each edge's source and target. Unless `graph` is a `Structure`, it stands for all pairs."""
-    if isinstance(graph, Structure):
+    """Each edge's source and target, for a `Structure` or a `Mask`."""
+    if isinstance(graph, Structure) or graph.bits.shape[-1]:
         src, dst = graph.edge_index().long()
         return src, dst
     sources, targets = (torch.arange(n, device=graph.bits.device) for n in (graph.num_src, graph.num_dst))
