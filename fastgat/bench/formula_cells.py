@@ -31,7 +31,7 @@ PEERS = ("eager", "compiled", "dgl")
 
 @dataclass(frozen=True)
 class FormulaCell:
-    """A formula on the graph at `path`, or with `nodes` over all pairs. With `first`, on a dataset's first graph."""
+    """A formula on all pairs of `nodes`, or on the graph at `path`. With `first`, on its first graph."""
 
     name: str
     path: str | None = None
@@ -57,7 +57,7 @@ def edges_of(path: str | None, first: bool) -> tuple[Tensor, int]:
 
 
 def steps_of(cell: FormulaCell, names: Sequence[str]) -> tuple[dict[str, Step], int]:
-    """A forward and backward pass for each contender, on the same inputs, and the bytes of their gradients."""
+    """Each contender's forward and backward pass on the same inputs, and the bytes of their gradients."""
     torch.manual_seed(0)
     edge_index, count = (None, cell.nodes) if cell.nodes else edges_of(cell.path, cell.first)
     edge_index = edge_index if edge_index is None else edge_index.to(cell.device)
@@ -100,7 +100,7 @@ def without_matching() -> Iterator[None]:
 
 
 def _forward(
-    name: str, cell: FormulaCell, message: Any, graph: Graph | None, count: int, inputs: dict[str, Tensor]
+    name: str, cell: FormulaCell, message: Any, graph: Graph | None, count: int, inputs: dict[str, Any]
 ) -> Callable[[], Tensor]:
     fused = functools.partial(propagate, message, graph, **inputs)
     if name in ("fastgat", "tuned"):

@@ -59,7 +59,7 @@ def dot(q_i: Tensor, k_j: Tensor, v_j: Tensor) -> Tensor:
 
 
 class Formula(NamedTuple):
-    """A message, and the trailing shapes of its tensors of nodes and of edges, and the shapes of its shared ones."""
+    """A message, the shapes of a row of its tensors of nodes and of edges, and those of its shared ones."""
 
     message: Callable[..., Tensor]
     nodes: dict[str, tuple[int, ...]]

@@ -1,4 +1,4 @@
-"""Attention and aggregation on the general engine. A backward pass that is itself differentiated runs these."""
+"""Attention and aggregation on the general engine. A backward pass that is differentiated runs these."""
 
 import functools
 import operator
@@ -31,7 +31,8 @@ from fastgat.program.steps import (
     total,
 )
 
-_PLACES = Inputs(SRC, SRC, DST, SHARED, EDGE, EDGE, EDGE, EDGE, SHARED, SHARED)  # type: ignore[arg-type]
+# Of each of `Inputs`.
+_PLACES = SRC, SRC, DST, SHARED, EDGE, EDGE, EDGE, EDGE, SHARED, SHARED
 
 
 def attention(call: Call) -> tuple[Tensor, Tensor | None]:
@@ -39,7 +40,7 @@ def attention(call: Call) -> tuple[Tensor, Tensor | None]:
     given, options = call.inputs, call.options
     if any(tensor is not None and not tensor.numel() for tensor in given):
         return reference.attention(call)
-    (heads, width), dtype = given.value.shape[-2:], sum_dtype(given.value.dtype)
+    heads, dtype = given.value.shape[-2], sum_dtype(given.value.dtype)
     tail = 2 + SCORES[options.score].has_channels
 
     def one(sample: int, edges: Edges, ids: Tensor | None) -> list[Tensor]:

@@ -105,7 +105,7 @@ def _allocate(like: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
 
 
 def _laid_out(tensor: Tensor, place: int) -> Tensor:
-    """With contiguous rows. They may lie apart or all in one place, as a slice's and an expanded tensor's do."""
+    """With contiguous rows. They may lie apart, as a slice's do, or all in one place."""
     tensor = addressable(tensor)
     if place == SHARED or not len(tensor):
         return tensor.contiguous()
@@ -192,8 +192,8 @@ def _check(program: Program, inputs: Sequence[Tensor], edges: Edges) -> None:
             and tensor.device == device
         ):
             raise ValueError(
-                f"this edge program takes {_count(edges, step.place)} rows of {step.width} {program.dtype} on {device} "
-                f"as its input {step.params[0]}, got {describe(tensor)} on {tensor.device}"
+                f"this program was recorded for other inputs: it takes {_count(edges, step.place)} rows of "
+                f"{step.width} {program.dtype} on {device}, got {describe(tensor)} on {tensor.device}"
             )
 
 

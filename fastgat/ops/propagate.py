@@ -43,14 +43,14 @@ def propagate(
     reduce: str | tuple[str | None, ...] | None = "sum",
     **tensors: Any,
 ) -> Any:
-    """Call `message` on the edges and reduce its rows over each target's edges, with no row stored for an edge.
+    """Call `message` on the edges and reduce its rows over each target's edges, all fused.
 
     Args:
-        message: a PyTorch function of tensors [E, ...]. Its parameter `x_i` gets the target's row of the tensor
-            `x`, `x_j` the source's, `x_ij` the edge's own, and `x` all of it. It is traced, and not run.
+        message: a PyTorch function of tensors [E, ...]. Its parameter `x_i` gets the target's row of `x`,
+            `x_j` the source's, `x_ij` the edge's own, and `x` all of it. It is traced, and not run.
         graph: a `Graph`, an edge_index, an adjacency, or None for all pairs.
-        reduce: "sum", "mean", "max", "min", or None to keep a row for each edge. If `message` returns a tuple,
-            it may be a tuple of these.
+        reduce: "sum", "mean", "max", "min", or None to keep a row for each edge. If `message` returns a
+            tuple, it may be a tuple of these.
         tensors: each may be a pair (sources, targets). A shared one may also be a module or a number.
 
     Returns:
@@ -65,7 +65,7 @@ def propagate(
 
 
 def edge_softmax(score: Tensor) -> Tensor:
-    """Inside a message: the softmax of `score` [E, ...] over each target's edges, for every trailing entry alone.
+    """Inside a message: the softmax over each target's edges, for every trailing entry of [E, ...] alone.
 
     A target whose scores are all -inf gets zeros.
     """
@@ -132,7 +132,7 @@ def _propagate(message: Any, graph: Any, reduce: Any, tensors: dict[str, Any]) -
 def _needs_definition(graph: Graph, rows: dict[str, Tensor], reduce: Any) -> bool:
     """Whether the message must run as it was written, on tensors with a row for each edge."""
     for tensor in rows.values():
-        if tensor.is_meta or not tensor.numel() and 0 in tensor.shape[1:]:
+        if tensor.is_meta or (not tensor.numel() and 0 in tensor.shape[1:]):
             return True
     if not is_traced(*rows.values()):
         return is_transformed()
@@ -210,7 +210,7 @@ def _bound(
     parameters: tuple[Parameter, ...], tensors: dict[str, Any]
 ) -> tuple[dict[str, Tensor], dict[str, Any], dict[str, int]]:
     """The message's arguments that have rows, its other ones, and the numbers of nodes that they tell."""
-    rows, shared, counts, unused = {}, {}, {}, set(tensors)
+    rows, shared, counts, unused = {}, {}, dict[str, int](), set(tensors)
     for name, stem, end, has_default in parameters:
         if stem not in tensors:
             if has_default:
@@ -237,7 +237,7 @@ def _bound(
             or not value.dim()
         ):
             raise TypeError(
-                f"{stem} must be a dense tensor with a row for each {'edge' if end == 'ij' else 'node'}, got {describe(value)}"
+                f"{stem} must be a dense tensor [{'E' if end == 'ij' else 'N'}, ...], got {describe(value)}"
             )
         if value.dtype not in DTYPES and (value.is_floating_point() or value.is_complex()):
             raise TypeError(

@@ -1,5 +1,6 @@
 """Tracing a message once, and finding that trace again. Dynamo's guards tell whether it still holds."""
 
+import contextlib
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -88,10 +89,8 @@ def _new_trace(kind: _Kind, call: dict[str, Any], names: Sequence[str], reduce: 
         found = None
         # A message that keeps changing may hold a float that is annealed, so its floats become inputs.
         if len(kind.traces) >= 3:
-            try:
+            with contextlib.suppress(NotImplementedError):  # a rate of dropout, for one, must be a constant
                 found = _captured(call, names, reduce, True)
-            except NotImplementedError:  # a rate of dropout, for one, must be a constant
-                pass
         found = found or _captured(call, names, reduce, False)
         kind.traces = [found, *kind.traces][:_MAX_TRACES]
         return found

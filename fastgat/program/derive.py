@@ -22,7 +22,7 @@ def _power(g: Step, y: Step, a: Step, b: Step) -> tuple[Step, Step]:
     return by_base, where(pointwise("eq", a, 0) * (b >= 0), 0, g * y * pointwise("log", a))
 
 
-# The pointwise operations. Each maps (upstream, result, *operands) to its operands' gradients, where None is 0.
+# The pointwise operations. Each maps (upstream, result, *operands) to the operands' gradients, or None for 0.
 SLOPES: dict[str, Callable[..., Sequence[Step | None]]] = {
     "add": lambda g, y, a, b: (g, g),
     "sub": lambda g, y, a, b: (g, -g),

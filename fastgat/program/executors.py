@@ -33,7 +33,7 @@ class General(Tuned):
 
 
 class Matching(General):
-    """It raises `Unfusable` unless the tuned kernels need nothing more for each edge than the caller's inputs."""
+    """It raises `Unfusable` if the tuned kernels would need more for each edge than the caller's inputs."""
 
     is_dense = False
 

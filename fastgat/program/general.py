@@ -56,8 +56,8 @@ def all_on_engine(
 ) -> list[Array]:
     """Several terms in one call.
 
-    `layouts` asks for the results' trailing axes, `dtypes` for the types of those on the edges, and `sides` for
-    their rows, as `Pairs.side` names them.
+    `layouts` asks for the results' trailing axes, `dtypes` for the types of those on the edges, and
+    `sides` for their rows, as `Pairs.side` names them.
     """
     assert executor.edges is not None
     run, pairs, leaves = executor.run, executor.pairs, _Leaves(executor)
@@ -134,6 +134,7 @@ class _Leaves:
 
     def _leaf(self, term: Term) -> Leaf:
         executor, run, edge = self.executor, self.executor.run, (self.edges.label,)
+        rows: list[tuple[Label, ...]]
         side, is_stored = self.pairs.side(term), term.dtype.is_floating_point or term.dtype == torch.bool
         if isinstance(term, Input) and term.axes[:1] == (edge,) and is_stored:
             items = tuple(item for group in term.axes[1:] for item in group)

@@ -17,7 +17,7 @@ class Largest(_Unary):
 
 @dataclass(frozen=True, eq=False)
 class Take(_Unary):
-    """Any rearrangement. Its entry k along `new`, merged, is the operand's `entries[k]` along `old`, or 0 for -1."""
+    """Any rearrangement. Entry k along `new` is the operand's `entries[k]` along `old`, or 0 for -1."""
 
     old: tuple[Label, ...]
     new: tuple[Label, ...]

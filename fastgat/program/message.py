@@ -114,6 +114,7 @@ class Message:
 
     def _read(self, labels: dict[Value, Label], shared: set[fx.Node]) -> tuple[list[Term], list[Axes]]:
         pairs, made = self.pairs, dict[Any, Any]()
+        assert pairs.edge is not None
         whole = [[new_axis(size) for size in value.shape[1:]] for value in self.results]
         while True:
             layouts = [tuple(flat(label.atoms() for label in group) for group in axes) for axes in whole]

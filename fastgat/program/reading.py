@@ -84,7 +84,7 @@ def _log_sum(x: Term, over: Sequence[Label]) -> Term:
 
 
 class MessageReading(Reading):
-    """`rows` has the label of each argument's first axis. The nodes in `shared` do not depend on the edges."""
+    """`rows` has the label of each argument's first axis. The nodes in `shared` read no edge."""
 
     def __init__(
         self,

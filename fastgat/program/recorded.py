@@ -1,4 +1,4 @@
-"""Tracing a message while something else traces its caller. That tracer keeps the guards, so none are made."""
+"""Tracing a message while something else traces its caller. That tracer keeps the guards."""
 
 import contextlib
 import operator
@@ -51,7 +51,7 @@ def recorded(
 
 
 class _Recorder(TorchFunctionMode):
-    """Writes a node for each of torch's functions that gives tensors, and runs it on fake tensors of its own."""
+    """Writes a node for each of torch's functions that gives tensors, and runs it on its own fakes."""
 
     def __init__(self, mode: FakeTensorMode) -> None:
         super().__init__()

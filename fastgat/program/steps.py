@@ -79,7 +79,7 @@ _made: "weakref.WeakValueDictionary[Any, Step]" = weakref.WeakValueDictionary()
 
 def make(op: str, args: Iterable[Step], place: int, width: int, *params: Any) -> Step:
     args = tuple(args)
-    # By its text, a constant of -0.0 differs from 0.0, and NaN equals NaN. A live step keeps its operands' ids.
+    # By its text, a constant of -0.0 differs from 0.0, and NaN equals NaN. A step keeps its operands alive.
     key = op, tuple(map(id, args)), place, width, repr(params) if op == "constant" else params
     return _made.setdefault(key, Step(op, args, place, width, params))
 
@@ -210,7 +210,7 @@ def replaced(roots: Sequence[Step], rule: Callable[[Step, list[Step]], Step | No
 class Result(NamedTuple):
     """A tensor that a program gives: [rows, *shape], or just `shape` if it is shared.
 
-    A gradient has instead the shape and dtype of the input `like`. Only a result on the edges may name a dtype.
+    A gradient has instead the shape and dtype of the input `like`. Only one on the edges may name a dtype.
     """
 
     step: Step
@@ -221,7 +221,7 @@ class Result(NamedTuple):
 
 @dataclass(eq=False)
 class Program:
-    """Its inputs have contiguous rows. Those with a row for each edge may be bool or narrower than `dtype`."""
+    """Its inputs have contiguous rows. Those on the edges may be bool, or narrower than `dtype`."""
 
     inputs: tuple[Step, ...]
     results: tuple[Result, ...]

@@ -12,6 +12,7 @@ from fastgat.backends import reference
 from fastgat.backends.reference import aggregation
 from fastgat.bench.formulas import FORMULAS
 from fastgat.cli.check_cases import Case
+from fastgat.graph import plan
 from fastgat.testing import check_gradients
 from tests.program.helpers import assert_same, derivatives, random_graph
 
@@ -31,12 +32,13 @@ def everything(x_i, x_j, e_ij, kind_ij, table, w):
 
 
 @pytest.mark.parametrize("kind", ["hubs", "all pairs", "no edges"])
-def test_every_step_matches_the_reference(target, kind):
-    edge_index = random_graph(9, 7, 0 if kind == "no edges" else 170).edge_index
-    edge_index[1, :140], edge_index[0, 30:] = 2, 3
-    graph = None if kind == "all pairs" else Graph.from_edge_index(edge_index, (9, 7)).to(target.device)
-    count = 63 if graph is None else graph.num_edges
-    shapes = (9, 6), (7, 6), (count, 5), (4, 6), (3, 5)
+def test_every_step_matches_the_reference(target, kind, monkeypatch):
+    monkeypatch.setattr(plan, "chunk_length", lambda: 2)
+    edge_index = random_graph(4, 5, 0 if kind == "no edges" else 11).edge_index
+    edge_index[1, :6], edge_index[0, 5:] = 2, 1
+    graph = None if kind == "all pairs" else Graph.from_edge_index(edge_index, (4, 5)).to(target.device)
+    count = 20 if graph is None else graph.num_edges
+    shapes = (4, 6), (5, 6), (count, 5), (4, 6), (3, 5)
     tensors = [torch.randn(shape, dtype=torch.float64, device=target.device) for shape in shapes]
 
     def call(src, dst, e, table, w):
@@ -65,7 +67,7 @@ def test_formulas_keep_the_rounding_bound(target, name, dtype):
 
 
 TERMS = {"edge_terms": True, "return_attention": True, "dropout": 0.3}
-SMALL = functools.partial(Case, "", heads=2, width=3, num_src=7, num_dst=6, num_edges=19)
+SMALL = functools.partial(Case, "", heads=2, width=3, num_src=3, num_dst=4, num_edges=6)
 
 
 @pytest.mark.parametrize(

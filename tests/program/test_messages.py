@@ -1,4 +1,4 @@
-"""What a message may be made of. Each is compared with the definition in float64, to the second derivative."""
+"""What a message may be made of. Each must equal the definition in float64, to the second derivative."""
 
 import random
 

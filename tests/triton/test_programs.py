@@ -51,6 +51,7 @@ def test_a_formula_with_a_matrix_on_a_graph_with_a_hub():
         edge_index = random_graph(num_edges=200).edge_index
         edge_index[1, :150] = 0
         inputs = FORMULAS["san"].inputs(11, 200, dtype=torch.bfloat16)
+        inputs = {name: tensor.requires_grad_(name in "qw") for name, tensor in inputs.items()}
         fastgat.propagate(
             FORMULAS["san"].message, Graph.from_edge_index(edge_index, 11), **inputs
         ).sum().backward()

@@ -1,4 +1,4 @@
-"""What the kernels of edge programs call. Only Triton's own functions occur, which its interpreter has too."""
+"""What the kernels of edge programs call. It uses no libdevice, which Triton's interpreter lacks."""
 
 import triton
 import triton.language as tl
@@ -57,7 +57,10 @@ def merge_hubs(
 @triton.jit
 def pick(x: tl.tensor, lane: tl.tensor) -> tl.tensor:
     """For each row of x, the lanes that the one row of `lane` names."""
-    return tl.gather(x, tl.broadcast_to(lane, (x.shape[0], lane.shape[1])), 1)
+    if x.shape[1] == 1:  # Triton fails to compile a gather from one lane
+        return tl.broadcast_to(x, (x.shape[0], lane.shape[1]))
+    else:
+        return tl.gather(x, tl.broadcast_to(lane, (x.shape[0], lane.shape[1])), 1)
 
 
 @triton.jit
@@ -127,7 +130,7 @@ def pow(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def atan2(y: tl.tensor, x: tl.tensor) -> tl.tensor:
-    """From a guess within the first octant, each step adds the tangent of the error, which cubes the error."""
+    """From a guess in the first octant, each step adds the tangent of the error, which cubes it."""
     low, high = minimum(tl.abs(x), tl.abs(y)), maximum(tl.abs(x), tl.abs(y))
     slope = tl.where(high == 0, 0, tl.where(low == high, 1, div(low, high)))
     angle, right = slope * (1 - 0.2146 * slope), tl.full(y.shape, 1.5707963267948966, y.dtype)

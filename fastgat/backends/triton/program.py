@@ -18,7 +18,7 @@ from fastgat.graph.structure import Structure
 from fastgat.program.steps import DST, EDGE, SHARED, SRC, Program
 from fastgat.program.sweeps import Schedule
 
-# Each program of the grid has its own part of the shared totals, so a kernel with such totals has at most these.
+# Each program of the grid has its own part of the shared totals, which limits their number.
 _MAX_SHARES, _MAX_SHARE_NUMBERS = 1024, 1 << 22
 
 

@@ -1,6 +1,6 @@
 """Writes the Triton source of one sweep of an edge program.
 
-A program of the grid takes `block` rows at a time, and walks their edges in step, one edge of each row in a turn.
+A program of the grid takes `block` rows at a time, and walks their edges in step, one of each row in a turn.
 So a value is [block, lanes], a node's total needs no exchange between threads, and nothing is atomic.
 """
 
@@ -43,8 +43,8 @@ def _lanes(width: int) -> str:
 
 
 class Source:
-    """The kernel `sweep(ptr, neighbor, ids, plan, seed, table, *NUMBERS, then t, s for each of `tensors`, then p
-    for each of `totals`)`, where t is a tensor, s its stride, and p takes a total's partial results.
+    """The kernel `sweep`. After (ptr, neighbor, ids, plan, seed, table) and `NUMBERS`, it takes each of
+    `tensors` with its stride, and then room for the partial results of each of `totals`.
 
     It walks the rows of the end `end`. `table` holds the lanes of its `take`s.
     """
@@ -81,7 +81,8 @@ class Source:
         own, other = _INDEX[self.end], _INDEX[DST + SRC - self.end]
         if is_listed and self.domain != SHARED:
             rows = [
-                f"item, {own}, begin, length, parts = fn.items(first, ptr, plan, has_plan, count, {self.block})"
+                f"item, {own}, begin, length, parts = "
+                f"fn.items(first, ptr, plan, has_plan, count, {self.block})"
             ]
             edges = [
                 f"{other} = tl.load(neighbor + begin + turn, live, 0).to(tl.int64)",
@@ -160,7 +161,8 @@ class Source:
     def _noise(self, step: Step, lane: str) -> str:
         threshold, scale = dropout_rule(step.params[1])
         salt = f"fn.dropout_salt(tl.load(seed), {step.params[0]}, {lane})"
-        return f"fn.keep_factor({salt}, edge, tl.full((1, 1), {threshold}, tl.int64), {self._full(step.width, scale)})"
+        rule = f"tl.full((1, 1), {threshold}, tl.int64), {self._full(step.width, scale)}"
+        return f"fn.keep_factor({salt}, edge, {rule})"
 
     def _spread(self, step: Step, lane: str) -> str:
         (outer, middle, inner), x = step.params, step.args[0]
@@ -196,7 +198,8 @@ class Source:
     def _lookup(self, step: Step, lane: str) -> str:
         _, rows, columns = step.params
         ids = self._let(self._picked(step.args[0], f"{lane} // {columns}", f"{lane} < {step.width}"))
-        entry = f"{self._row(self.homes[step.args[1]], SHARED)} + {ids}.to(tl.int64) * {columns} + {lane} % {columns}"
+        table = self._row(self.homes[step.args[1]], SHARED)
+        entry = f"{table} + {ids}.to(tl.int64) * {columns} + {lane} % {columns}"
         return f"tl.load({entry}, ({ids} >= 0) & ({ids} < {rows}), float('nan'))"
 
     def _matrix(self, step: Step) -> tuple[str, str] | None:
@@ -231,7 +234,8 @@ class Source:
     def _product(self, step: Step, lane: str) -> str:
         (_, groups, depth, columns), matrix = step.params, self._row(self.homes[step.args[1]], SHARED)
         if found := self._matrix(step):
-            return f"tl.dot({self._clean(step.args[0])}, tl.load({matrix} + {found[0]}, {found[1]}, 0), input_precision='ieee')"
+            whole = f"tl.load({matrix} + {found[0]}, {found[1]}, 0)"
+            return f"tl.dot({self._clean(step.args[0])}, {whole}, input_precision='ieee')"
         sums = self._let(self._full(step.width, 0.0))
         entry = f"{matrix} + ({lane} // {columns} % {groups} * {depth} + k) * {columns} + {lane} % {columns}"
         self._by_depth(step, [f"{sums} += factor * tl.load({entry})"])
