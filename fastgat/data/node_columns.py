@@ -2,7 +2,6 @@
 
 import fnmatch
 import re
-from collections import Counter
 from collections.abc import Sequence
 
 from fastgat.data.options import Column, Options, option
@@ -10,16 +9,20 @@ from fastgat.data.tables import TITLE, listed, locate
 
 # Column names, as `key` leaves them.
 _IDS = ("id", "node", "nodeid")
-_LABELS = ("label", "class", "target", "y")
-_ANSWER = r"(true|gold|pred|predicted|node)?({})(s|es|id|idx|index|name|code|num|true|pred|enc.*|(?<!y)\d+)?"
-_PART = "(train|training|val|valid|validation|test)"
-_SPLIT = re.compile(rf"((is|in)?{_PART}(set|idx|split)?|.*{_PART}masks?|mask{_PART}?|split|k?fold)\d*")
-# A column without a name is an index, also once pandas has made one up.
-_NO_FEATURE = re.compile(rf"|unnamed\d+|name|{'|'.join(_IDS)}")
+_LABELS = ("label", "labels", "class", "target", "y")
+PARTS = {"train": 0, "training": 0, "val": 1, "valid": 1, "validation": 1, "dev": 1, "test": 2, "testing": 2}
+# With these words beside it, the name of a label or a part is still one: `class_id`, `is_train`.
+_BESIDE_LABEL = r"(?:id|idx|index|name|code|num|encoded|true|gold|pred|predicted|node|(?<!y)\d)*"
+_BESIDE_PART = r"(?:is|in|set|idx|split|masks?|\d)*"
 
 
 def key(name: str) -> str:
     return re.sub(r"[\W_]", "", name.lower())
+
+
+def is_known_header(row: list[str], given: Column | None) -> bool:
+    asked = key(given) if isinstance(given, str) and not given.isdecimal() else None
+    return any(is_name(name) or key(name) == asked for name in row)
 
 
 def find_id(names: list[str], given: Column | None, is_only_table: bool) -> int:
@@ -37,6 +40,10 @@ def find_id(names: list[str], given: Column | None, is_only_table: bool) -> int:
     return found[0]
 
 
+def is_name(name: str) -> bool:
+    return key(name) in (*_IDS, "name")
+
+
 def find_label(names: list[str], free: Sequence[int], given: Column | None) -> int | None:
     if given is not None:
         return locate(names, given, option("label"))
@@ -50,38 +57,25 @@ def find_label(names: list[str], free: Sequence[int], given: Column | None) -> i
 
 def named_features(names: list[str], free: Sequence[int], options: Options) -> list[int]:
     """The columns that `features` asks for. A name that no column has may be a pattern, such as `word_*`."""
-    places = {name: index for index, name in enumerate(names) if name}
-    counts, found = Counter(names), []
+    found, present = [], set(map(str.lower, names))
+    places = {name: index for index, name in enumerate(names)} if len(present) == len(names) else {}
     for column in options.features or ():
-        if isinstance(column, str) and column in places and counts[column] == 1:
-            found.append(places[column])
-        elif not options.labelled and str(column).lower() not in map(str.lower, places):
+        if column in places:  # A search for each of a vocabulary's words would take long.
+            found.append(places[str(column)])
+            continue
+        is_absent = str(column).lower() not in present
+        if is_absent and not options.labelled:
             raise ValueError(f"the model needs the feature {column!r}, but the columns are {listed(names)}")
-        else:
-            is_pattern = re.search(r"[*?[]", str(column)) and column not in places
-            matches = [i for i in free if is_pattern and fnmatch.fnmatchcase(names[i], str(column))]
-            found += matches or [locate(names, column, option("features"))]
+        matches = [i for i in free if fnmatch.fnmatchcase(names[i], str(column))] if is_absent else []
+        found += matches or [locate(names, column, option("features"))]
     return list(dict.fromkeys(found))
 
 
-def other_features(names: list[str], free: Sequence[int], label: int | None, options: Options) -> list[int]:
-    """All `free` columns but those that would give the answer away.
-
-    One that looks like a label or a mask is left out if the caller has named the real one, else refused.
-    """
-    own = [] if label is None or not key(names[label]) else [re.escape(key(names[label]))]
-    answer = re.compile(_ANSWER.format("|".join([*_LABELS, "groundtruth", *own])))
-    keys = {index: key(names[index]) for index in free}
-    found = []
-    for index, name in keys.items():
-        is_answer = answer.fullmatch(name) or "label" in re.split(r"[\W_]", names[index].lower())
-        role = "label" if is_answer else "split" if _SPLIT.fullmatch(name) else None
-        may_be_coordinate = name == "y" and "x" in keys.values()
-        if role and (getattr(options, role) is None or may_be_coordinate):
-            raise ValueError(
-                f"the column {names[index]!r} may be a feature or hold a {role}; "
-                f"pass {option('features')}{'' if may_be_coordinate else f' or {option(role)}'}"
-            )
-        if not role and not (_NO_FEATURE.fullmatch(name) and (name or not names[index])):
-            found.append(index)
-    return found
+def giveaway(name: str, label: str | None) -> str | None:
+    """The role, label or split, that a column is named for. As a feature it would leak the answer."""
+    labels = "|".join([*_LABELS, "classes", "groundtruth", *([key(label)] if label else [])])
+    words = re.split(r"[\W_]", name.lower())
+    if "label" in words or re.fullmatch(f"{_BESIDE_LABEL}(?:{labels}){_BESIDE_LABEL}", key(name)):
+        return "label"
+    parts = "train|training|val|valid|validation|test|split|mask|k?fold|.*(?:train|val|test)mask"
+    return "split" if re.fullmatch(f"{_BESIDE_PART}(?:{parts}){_BESIDE_PART}", key(name)) else None

@@ -11,11 +11,35 @@ from torch_geometric.nn import MessagePassing
 from torch_geometric.nn.aggr import SumAggregation
 
 from fastgat.compat.drop_in import DropIn, are_numbers, is_exporting_onnx, runs_stock_code
-from fastgat.compat.pyg.version import VERSION
-from fastgat.nn.submodules import is_untouched, keeps_method
+from fastgat.nn.submodules import is_untouched, keeps_method, member
 
 
-class MessagePassingDropIn(DropIn):
+class ScriptableDropIn(DropIn):
+    """The first base of a drop-in that TorchScript compiles as the stock layer."""
+
+    # Whether TorchScript takes the stock layer.
+    _scripts: ClassVar[bool] = True
+
+    def __prepare_scriptable__(self) -> Any:
+        """The stock layer on the same state. TorchScript finds its overloads through the exact class."""
+        name = self._stock.__name__
+        if not self._scripts or type(self) is not self._drop_in:
+            cause = "in a subclass" if self._scripts else "nor PyG's own"
+            raise RuntimeError(
+                f"torch.jit.script cannot compile fastgat's {name}, {cause}: "
+                "use torch.compile, torch.export or torch.jit.trace"
+            )
+        warnings.warn(
+            f"torch.jit.script compiles PyG's own {name}, and leaves it in the model that it was given: "
+            "call fastgat.accelerate to fuse that model again",
+            stacklevel=2,
+        )
+        twin = self._stock.__new__(self._stock)
+        twin.__dict__ = self.__dict__
+        return twin
+
+
+class MessagePassingDropIn(ScriptableDropIn):
     """The first base of a drop-in for a subclass of `MessagePassing`."""
 
     _steps: ClassVar[tuple[str, ...]] = (
@@ -28,7 +52,7 @@ class MessagePassingDropIn(DropIn):
     flow: str
 
     def _unfused_option(self) -> str | None:
-        if type(self.aggr_module) is not self._aggregation:
+        if type(member(self, "aggr_module")) is not self._aggregation:
             return f"it aggregates with {type(self.aggr_module).__name__}"
         return None if self.flow == "source_to_target" else f"flow is {self.flow!r}"
 
@@ -62,24 +86,6 @@ class MessagePassingDropIn(DropIn):
                 inspector._source_dict[self._stock.__name__] = inspect.getsource(self._stock)
         self.__dict__["inspector"] = inspector
 
-    def __prepare_scriptable__(self) -> Any:
-        """The stock layer on the same state. TorchScript finds its overloads through the exact class."""
-        name = self._stock.__name__
-        if VERSION >= (2, 8) or type(self) is not self._drop_in:
-            cause = "nor PyG's own since 2.8" if VERSION >= (2, 8) else "in a subclass"
-            raise RuntimeError(
-                f"torch.jit.script cannot compile fastgat's {name}, {cause}: "
-                "use torch.compile, torch.export or torch.jit.trace"
-            )
-        warnings.warn(
-            f"torch.jit.script compiles PyG's own {name}, and leaves it in the model that it was given: "
-            "call fastgat.accelerate to fuse that model again",
-            stacklevel=2,
-        )
-        twin = self._stock.__new__(self._stock)
-        twin.__dict__ = self.__dict__
-        return twin
-
 
 @contextlib.contextmanager
 def _generating_code(layer: Any) -> Iterator[None]:
@@ -101,7 +107,7 @@ def _generating_code(layer: Any) -> Iterator[None]:
 
 def needs_stock(layer: Any) -> bool:
     """Whether anything watches or changes the messages of `layer`, which the kernels never form."""
-    aggregation = layer.aggr_module
+    aggregation = member(layer, "aggr_module")
     return bool(
         layer._explain
         or layer._unfused_option()
