@@ -11,7 +11,7 @@ from fastgat.bench.formula_cells import NAMES, PEERS, FormulaCell
 from fastgat.bench.formulas import FORMULAS
 from fastgat.bench.machine import describe
 from fastgat.cli import arguments
-from fastgat.cli.output import print_json, print_table, progress
+from fastgat.cli.output import print_json, print_table
 
 WORKLOAD = "formulas"
 TITLE = "published attentions through propagate, forward and backward"
@@ -45,13 +45,14 @@ def run(args: argparse.Namespace) -> None:
     for name, default in (fixed | {"edge_terms": False, "profile": False}).items():
         if getattr(args, name) != default:
             raise ValueError(f"--{name.replace('_', '-')} is no option of the workload {WORKLOAD!r}")
+    if any(name in args for name in ("batch", "nodes", "density")):
+        raise ValueError(f"the workload {WORKLOAD!r} draws no masks: for all pairs, give --all-pairs")
     nodes, rows = getattr(args, "all_pairs", None), []
     for name in getattr(args, "formulas", FORMULAS):
         if nodes and (args.data or name in formula_cells.FORCES):
             raise ValueError("--all-pairs takes no graph file, and no force loss")
         cell = FormulaCell(name, args.data, nodes, "first_graph" in args, str(args.device))
         peers = cell.peers(getattr(args, "against", ("eager", "dgl")))
-        progress(name)
         try:
             # With no budget, memory is measured alone.
             seconds = formula_cells.seconds(cell, peers, args.budget) if args.budget or args.no_memory else {}

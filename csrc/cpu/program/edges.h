@@ -29,11 +29,24 @@ struct End {
     return first_where(rows.count, [&](int64_t row) { return begin(row) >= slot; });
   }
 
-  // Appends an edge to a span that has room for it.
-  void append(Span& span, int64_t row, int64_t slot) const {
-    const int64_t neighbor = rows.ptr ? rows.neighbor[slot] : slot - row * others, at = span.count++;
-    span.index[place][at] = row, span.index[other()][at] = neighbor;
-    span.index[kEdge][at] = rows.ptr ? rows.edge[slot] : place == kDst ? slot : neighbor * rows.count + row;
+  // Fills a span with `count` slots from `first` on. `row` is the first one's, and becomes the last one's.
+  void fill(Span& span, int64_t first, int64_t count, int64_t& row) const {
+    int64_t *own = span.index[place], *neighbor = span.index[other()], *edge = span.index[kEdge];
+    span.count = count;
+    // Each row marks its first slot. A loop over each row's slots would end where the processor cannot guess.
+    std::fill_n(own, count, row);
+    while (begin(row + 1) < first + count) ++row, own[std::max<int64_t>(begin(row) - first, 0)] = row;
+    if (rows.ptr) {
+      for (int64_t k = 0, latest = 0; k < count; ++k) {
+        own[k] = latest = std::max(latest, own[k]);
+        neighbor[k] = rows.neighbor[first + k], edge[k] = rows.edge[first + k];
+      }
+      return;
+    }
+    for (int64_t k = 0, latest = 0; k < count; ++k) {
+      own[k] = latest = std::max(latest, own[k]), neighbor[k] = first + k - latest * others;
+      edge[k] = place == kDst ? first + k : neighbor[k] * rows.count + latest;
+    }
   }
 };
 
@@ -100,18 +113,27 @@ class Blocks {
     });
   }
 
-  // Calls f(target, source, edge) on the block's edges, for as long as it returns true.
-  template <class F>
-  void for_each_edge(int64_t k, int64_t j, F f) const {
+  // The number of edges from the sources of range j to the targets of range k.
+  int64_t size(int64_t k, int64_t j) const {
+    if (by_dst_.rows.ptr) return starts_[k * count_ + j + 1] - starts_[k * count_ + j];
+    return (cut(kDst, k + 1) - cut(kDst, k)) * (cut(kSrc, j + 1) - cut(kSrc, j));
+  }
+
+  // Fills a span with `count` of those edges, from the `first` on.
+  void fill(Span& span, int64_t k, int64_t j, int64_t first, int64_t count) const {
+    int64_t *dst = span.index[kDst], *src = span.index[kSrc], *edge = span.index[kEdge];
+    span.count = count;
     if (by_dst_.rows.ptr) {
-      const Entry *entries = sorted_.data<Entry>(), *end = entries + starts_[k * count_ + j + 1];
-      for (const Entry* e = entries + starts_[k * count_ + j]; e < end && f(e->dst, e->src, e->edge);) ++e;
+      const Entry* entries = sorted_.data<Entry>() + starts_[k * count_ + j] + first;
+      for (int64_t e = 0; e < count; ++e)
+        dst[e] = entries[e].dst, src[e] = entries[e].src, edge[e] = entries[e].edge;
       return;
     }
-    for (int64_t dst = cut(kDst, k); dst < cut(kDst, k + 1); ++dst) {
-      for (int64_t src = cut(kSrc, j), end = cut(kSrc, j + 1); src < end; ++src) {
-        if (!f(dst, src, dst * by_dst_.others + src)) return;
-      }
+    const int64_t low = cut(kSrc, j), high = cut(kSrc, j + 1), sources = by_dst_.others;
+    int64_t target = cut(kDst, k) + first / (high - low), source = low + first % (high - low);
+    for (int64_t e = 0; e < count; ++e) {
+      dst[e] = target, src[e] = source, edge[e] = target * sources + source;
+      if (++source == high) source = low, ++target;
     }
   }
 

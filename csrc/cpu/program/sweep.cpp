@@ -91,6 +91,15 @@ class Runner {
     // Runs the span if it is full. Returns whether to go on.
     bool step() { return span.count < Span::kMax || (flush(), !is_interrupted()); }
 
+    // Runs `total` rows, of which fill(first, count) puts some into the span.
+    template <class F>
+    void each_span(int64_t total, F fill) {
+      for (int64_t first = 0, done = 0; first < total && !is_interrupted_at(done++, 4); first += Span::kMax) {
+        fill(first, std::min(Span::kMax, total - first));
+        flush();
+      }
+    }
+
     // Shared totals have a term for every edge, so they pass into float64 after each span.
     void flush() {
       runner.interpreter_.run(frame, span);
@@ -186,13 +195,10 @@ class Runner {
         worker.aside[t.position] = reinterpret_cast<char*>(partial);
       }
       reset(by.place, piece.first_row, piece.end_row);
-      for (int64_t slot = piece.begin, row = piece.first_row - (piece.hub >= 0); slot < piece.end; ++row) {
-        for (const int64_t last = std::min(piece.end, by.begin(row + 1)); slot < last; ++slot) {
-          by.append(worker.span, row, slot);
-          if (!worker.step()) return;
-        }
-      }
-      worker.flush();
+      int64_t row = piece.first_row - (piece.hub >= 0);
+      worker.each_span(piece.end - piece.begin, [&](int64_t first, int64_t count) {
+        by.fill(worker.span, piece.begin + first, count, row);
+      });
     });
     if (written >> kShared & 1) end(tasks);
     for (int64_t task = 0; task < tasks; ++task) {
@@ -214,17 +220,14 @@ class Runner {
     for (int64_t round = 0; round < ranges; ++round) {
       parallel_for(ranges, call_.threads, [&](int64_t k, int thread) {
         Worker& worker = *workers_[thread];
-        Span& span = worker.span;
+
         worker.start(k);
         if (round == 0) {
           for (const Place place : {kDst, kSrc}) reset(place, blocks.cut(place, k), blocks.cut(place, k + 1));
         }
-        blocks.for_each_edge(k, (k + round) % ranges, [&](int64_t dst, int64_t src, int64_t edge) {
-          const int64_t at = span.count++;
-          span.index[kDst][at] = dst, span.index[kSrc][at] = src, span.index[kEdge][at] = edge;
-          return worker.step();
-        });
-        worker.flush();
+        const int64_t j = (k + round) % ranges;
+        worker.each_span(blocks.size(k, j),
+                         [&](int64_t first, int64_t count) { blocks.fill(worker.span, k, j, first, count); });
       });
     }
     end(ranges);

@@ -55,12 +55,26 @@ def merge_hubs(
 
 
 @triton.jit
-def pick(x: tl.tensor, lane: tl.tensor) -> tl.tensor:
-    """For each row of x, the lanes that the one row of `lane` names."""
-    if x.shape[1] == 1:  # Triton fails to compile a gather from one lane
-        return tl.broadcast_to(x, (x.shape[0], lane.shape[1]))
+def _repeated(x: tl.tensor, width: tl.constexpr) -> tl.tensor:
+    if x.shape[1] < width:
+        copies = tl.broadcast_to(x[:, None, :], (x.shape[0], width // x.shape[1], x.shape[1]))
+        return tl.reshape(copies, (x.shape[0], width))
     else:
-        return tl.gather(x, tl.broadcast_to(lane, (x.shape[0], lane.shape[1])), 1)
+        return x
+
+
+@triton.jit
+def pick(x: tl.tensor, lane: tl.tensor) -> tl.tensor:
+    """For each row of x, the lanes that the one row of `lane` names.
+
+    Triton fails to compile some gathers between blocks of two widths, so the narrower is repeated.
+    """
+    width: tl.constexpr = max(x.shape[1], lane.shape[1])
+    picked = tl.gather(_repeated(x, width), tl.broadcast_to(_repeated(lane, width), (x.shape[0], width)), 1)
+    if lane.shape[1] < width:
+        copies = tl.reshape(picked, (x.shape[0], width // lane.shape[1], lane.shape[1]))
+        picked = tl.sum(tl.where(tl.arange(0, copies.shape[1])[None, :, None] == 0, copies, 0), 1)
+    return picked
 
 
 @triton.jit

@@ -82,6 +82,8 @@ FASTGAT_INLINE void exp_all(V (&x)[kCount]) {
   exp_each(x);
 }
 
+inline constexpr float kTaylor[] = {1. / 720, 1. / 120, 1. / 24, 1. / 6, 0.5, 1};
+
 // For x up to 88. With x = n log(2) + r, it is 2^n expm1(r) + (2^n - 1).
 template <class V, int kCount>
 FASTGAT_INLINE void bounded_expm1_all(V (&x)[kCount]) {
@@ -89,7 +91,7 @@ FASTGAT_INLINE void bounded_expm1_all(V (&x)[kCount]) {
   V n[kCount], sum[kCount];
   FASTGAT_EACH(x[k] = larger(splat<V>(-80), x[k]); n[k] = fma(x[k], splat<V>(1.44269504f), whole));
   FASTGAT_EACH(x[k] = fma(whole - n[k], splat<V>(0.693147181f), x[k]); sum[k] = splat<V>(1. / 5040));
-  constexpr float kTaylor[] = {1. / 720, 1. / 120, 1. / 24, 1. / 6, 0.5, 1};
+
   unroll<6>([&](auto i) FASTGAT_LAMBDA { FASTGAT_EACH(sum[k] = fma(sum[k], x[k], splat<V>(kTaylor[i]))); });
   FASTGAT_EACH(n[k] = V(Vec<uint32_t, kLanes<V>>(n[k]) << 23); x[k] = fma(n[k], sum[k] * x[k], n[k] - 1));
 }

@@ -71,7 +71,10 @@ void prepare(const Frame& frame) {
     Register& own = frame.registers[k];
     S* out = reinterpret_cast<S*>(frame.scratch) + is.offset * sweep.tile;
     const bool is_in_place = is.op == Op::load && frame.tensors[is.tensor].storage == kOwn<S>;
-    own.is_packed = is.width % kLanes<Wide<S>> || !(is_in_place || is_fixed(is));
+    // A single vector is copied as fast as its address, and a packed operand lets its readers run one long
+    // loop.
+    own.is_packed =
+        is.width % kLanes<Wide<S>> || is.width == kLanes<Wide<S>> || !(is_in_place || is_fixed(is));
     for (int64_t r = 0; r < sweep.tile; ++r) own.rows[r] = out + (own.is_packed ? r * is.width : 0);
     if (!is_fixed(is)) continue;
     for (int64_t r = 0; r < (own.is_packed ? sweep.tile : 1); ++r, out += is.width) {
@@ -93,6 +96,7 @@ FASTGAT_INLINE Ahead look_ahead(const Frame& frame, const Span& span, int64_t fi
     const Tensor tensor = frame.tensors[is.tensor];
     const int64_t* index = span.index[is.place] + first;
     if (is.width * sizeof(S) < Ahead::kBytes / 2) {
+      if (is.place == kDst && frame.hub_place != kSrc) continue;  // these come in order
       for (int64_t r = 0; r < count; ++r) __builtin_prefetch(tensor.data + index[r] * tensor.stride);
     } else {
       for (int64_t r = 0; r < count; ++r)
@@ -108,6 +112,9 @@ FASTGAT_INLINE void gather(const Step<S>& step, Register& own, const Tensor tens
   const auto row = [&](int64_t r) FASTGAT_LAMBDA { return tensor.data + index[r] * tensor.stride; };
   if (!own.is_packed) {
     for (int64_t r = 0; r < count; ++r) own.rows[r] = row(r);
+  } else if (width == kLanes<Wide<S>> && tensor.storage == kOwn<S>) {
+    S* out = step.out;
+    for (int64_t r = 0; r < count; ++r) store(out + r * width, load_bits<Wide<S>>(row(r)));
   } else if (width == 1 && tensor.storage == kOwn<S>) {
     for (int64_t r = 0; r < count; ++r) step.out[r] = *reinterpret_cast<S*>(row(r));
   } else if (tensor.storage == kOwn<S>) {
@@ -134,6 +141,13 @@ __attribute__((noinline)) void total(const Step<S>& step, const Tensor tensor, c
                                      int64_t hub, char* aside, F f) {
   const int64_t count = step.count, width = step.is.width;
   S *const *xs = step.rows(0), *const *ys = step.rows(kScales);
+  if (!kScales && width == kLanes<Narrow<S>>) {  // a number for each head, mostly
+    for (int64_t r = 0; r < count; ++r) {
+      S* to = reinterpret_cast<S*>(index[r] == hub ? aside : tensor.data + index[r] * tensor.stride);
+      store(to, f(load<Narrow<S>>(to), load<Narrow<S>>(xs[r])));
+    }
+    return;
+  }
   for (int64_t r = 0; r < count; ++r) {
     S* to = reinterpret_cast<S*>(index[r] == hub ? aside : tensor.data + index[r] * tensor.stride);
     const S *x = xs[r], *y = ys[r];

@@ -28,7 +28,11 @@ __attribute__((noinline)) void spread(const Step<S>& step, Total total = {}) {
         }
       }
     } else if (middle == kLanes<V>) {
-      for (int64_t a = 0; a < outer; ++a, out += middle, y += middle) put(0, splat<V>(x[a]));
+      int64_t a = 0;
+      for (; a + 4 <= outer; a += 4, out += 4 * middle, y += 4 * middle) {
+        unroll<4>([&](auto k) FASTGAT_LAMBDA { put(k * kLanes<V>, splat<V>(x[a + k])); });
+      }
+      for (; a < outer; ++a, out += middle, y += middle) put(0, splat<V>(x[a]));
     } else if (middle == 2 * kLanes<V>) {
       for (int64_t a = 0; a < outer; ++a, out += middle, y += middle) {
         const V v = splat<V>(x[a]);
@@ -60,7 +64,18 @@ FASTGAT_INLINE void fold_last(const Step<S>& step) {
     step.ahead.fetch();
     const auto at = [&](int64_t i)
                         FASTGAT_LAMBDA { return kScales ? load<V>(x + i) * load<V>(y + i) : load<V>(x + i); };
-    for (int64_t first = 0; first < width; first += middle) {
+    int64_t first = 0;
+    if constexpr (kVectors > 0) {  // a row of many heads fills whole vectors of results, from registers
+      for (; !held && first + kStep * middle <= width; first += kStep * middle, out += kStep) {
+        V own[kStep];
+        unroll<kStep>([&](auto k) FASTGAT_LAMBDA {
+          own[k] = at(first + k * middle);
+          if constexpr (kVectors > 1) own[k] += at(first + k * middle + kStep);
+        });
+        store(out, sum_each(own));
+      }
+    }
+    for (; first < width; first += middle) {
       V sum = at(first);
       for (int64_t i = kStep; i < middle; i += kStep) sum += at(first + i);
       sums[held++] = sum;
