@@ -180,7 +180,13 @@ def _parameters_of(message: Any) -> tuple[Any, tuple[Parameter, ...]]:
         raise TypeError(f"message must be a function, got {describe(message)}")
     function = message.forward if isinstance(message, torch.nn.Module) else message
     if torch.compiler.is_dynamo_compiling():
-        return None, _read_parameters(function)
+        if not isinstance(function, FunctionType):
+            return None, _read_parameters(function)
+        # Dynamo cannot follow `inspect` on a function that is defined in the compiled code.
+        code = function.__code__
+        return None, tuple(
+            _parameter(name, True) for name in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+        )
     if not isinstance(function, (FunctionType, MethodType)) or hasattr(function, "__wrapped__"):
         return type(function), _read_parameters(function)
     if (key := (function.__code__, type(function))) not in _known:
@@ -193,24 +199,23 @@ def _read_parameters(function: Any) -> tuple[Parameter, ...]:
     for name, parameter in inspect.signature(function).parameters.items():
         if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
             raise TypeError(f"message must take each argument by its name, and cannot have {parameter}")
-        stem, _, end = name.rpartition("_")
-        has_rows = stem and end in ("i", "j", "ij")
-        found.append(
-            (
-                name,
-                stem if has_rows else name,
-                end if has_rows else "",
-                parameter.default is not parameter.empty,
-            )
-        )
+        found.append(_parameter(name, parameter.default is not parameter.empty))
     return tuple(found)
+
+
+def _parameter(name: str, has_default: bool) -> Parameter:
+    stem, _, end = name.rpartition("_")
+    return (
+        (name, stem, end, has_default) if stem and end in ("i", "j", "ij") else (name, name, "", has_default)
+    )
 
 
 def _bound(
     parameters: tuple[Parameter, ...], tensors: dict[str, Any]
 ) -> tuple[dict[str, Tensor], dict[str, Any], dict[str, int]]:
     """The message's arguments that have rows, its other ones, and the numbers of nodes that they tell."""
-    rows, shared, counts, unused = {}, {}, dict[str, int](), set(tensors)
+    counts: dict[str, int] = {}
+    rows, shared, unused = {}, {}, set(tensors)
     for name, stem, end, has_default in parameters:
         if stem not in tensors:
             if has_default:

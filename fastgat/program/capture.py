@@ -1,6 +1,7 @@
 """Tracing a message once, and finding that trace again. Dynamo's guards tell whether it still holds."""
 
 import contextlib
+import re
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -109,8 +110,12 @@ def _captured(call: dict[str, Any], names: Sequence[str], reduce: Any, free_floa
         capture = _dynamo.Capture(backend, call, free_floats, ())
     except Exception as error:
         what, line = _dynamo.failure_of(error)
+        if own := re.search(r"with fake tensors: .* got \w+\((.*)\)", str(error)):  # as a wrong shape does
+            raise RuntimeError(f"the message fails{_at(line)}: {own[1]}") from None
         raise NotImplementedError(f"propagate cannot trace the message{_at(line)}: {what}") from error
-    return _Trace(capture, message_of(graphs[0], names, reduce), call)
+    # A checkpoint around the call would count the fake tensors that are saved for backward.
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: t, lambda t: t):
+        return _Trace(capture, message_of(graphs[0], names, reduce), call)
 
 
 def message_of(graph: fx.Graph, names: Sequence[str], reduce: Any) -> Message:

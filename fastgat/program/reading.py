@@ -1,6 +1,7 @@
 """Reading a traced message as terms. All of it must be read, since it never runs as it was written."""
 
 import math
+import operator
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -143,6 +144,7 @@ class MessageReading(Reading):
             "amin",
             "logsumexp",
             "linalg_vector_norm",
+            "norm",
             "var",
             "std",
             "any",
@@ -157,6 +159,10 @@ class MessageReading(Reading):
             return getattr(self, f"_{name}")
         if name in ("embedding", "index", "index_select") and value.args[0].holder in self.shared:
             return self._looked_up
+        if name == "index" and value.node.target is operator.getitem and len(value.node.all_input_nodes) == 1:
+            return self._listed
+        if name == "index_put" and not value.args[3] and not value.args[2].shape:
+            return self._filled
         rule = super()._rule(value)
         if rule in (self._gather, self._scatter, self._assignment):
             raise Opaque(value)
@@ -176,6 +182,23 @@ class MessageReading(Reading):
             raise Opaque(value)
         rows = Input(table, (row, *axes[len(ids.shape) :]), table.dtype)
         return Lookup(self.read(ids, axes[: len(ids.shape)]), rows, row[0], options, value.dtype)
+
+    def _listed(self, value: Value, axes: Axes) -> Term:
+        """`x[:, [0, 2]]`. The list is known only to the node, which is taken whole."""
+        source, key = value.args[0], value.node.args[1]
+        while source.node is value.node:
+            source = source.args[0]
+        if source.holder is None or value.holder is not value.node:
+            raise Opaque(value)
+        return self._taken(value, axes, source, lambda numbered: numbered[key])
+
+    def _filled(self, value: Value, axes: Axes) -> Term:
+        """`x[mask] = number`"""
+        base, (mask, *others), number = value.args[:3]
+        if others or mask.dtype != torch.bool:
+            raise Opaque(value)
+        chosen = self.read(mask, axes[: len(mask.shape)]), cast(self.read(number, ()), value.dtype)
+        return Map("where", (*chosen, self.read(base, axes)), value.dtype)
 
     def _over_edges(self, value: Value, axes: Axes) -> Term:
         if axes[:1] != ((self.pairs.edge,),):
@@ -209,7 +232,7 @@ class MessageReading(Reading):
 
     def _reduction(self, value: Value, axes: Axes) -> Term:
         name, args = value.name, value.args
-        place = 2 if name == "linalg_vector_norm" else 1
+        place = 2 if name.endswith("norm") else 1
         x, over = self._along(value, axes, args[place] if len(args) > place + 1 else None)
         if not value.dtype.is_floating_point:  # counts, and tests
             if name not in ("sum", "any", "all") or x.dtype != torch.bool:
@@ -227,7 +250,7 @@ class MessageReading(Reading):
                 _power(_map("sub", x, _mean(x, over)), 2), over, 1 if args[2] is None else args[2]
             )
             return variance if name == "var" else _root(variance, 2)
-        degree, size = args[1], _map("abs", x, op=aten.abs.default)
+        degree, size = 2 if args[1] is None else args[1], _map("abs", x, op=aten.abs.default)
         if not degree >= 1:
             raise Opaque(value)
         if degree in (1, math.inf):

@@ -130,6 +130,11 @@ def test_bad_calls():
             "stores a tensor",
             lambda: propagate(lambda x_j: kept.append(-x_j) or x_j, graph, x=x),
         ),
+        (
+            RuntimeError,
+            "the message fails, at .*test_calls",
+            lambda: propagate(lambda x_j, w: x_j @ w, graph, x=x, w=e),
+        ),
         (RuntimeError, "only inside a message", lambda: edge_sum(e)),
     ):
         with pytest.raises(error, match=text):
@@ -191,6 +196,18 @@ def test_autocast_and_check_gradients():
     assert "grad net.0.weight" in check_gradients(layer, x, graph)
     with torch.autocast("cpu", dtype=torch.bfloat16):
         torch.testing.assert_close(layer(x, graph), layer.expected(x, graph), atol=0.03, rtol=0)
+
+
+def test_the_first_call_may_be_under_a_checkpoint():
+    graph, x = random_graph(), randn(11, 3)
+
+    def message(x_i, x_j):
+        return edge_softmax(x_i * x_j.cos()) * x_j
+
+    out = torch.utils.checkpoint.checkpoint(
+        lambda own: propagate(message, graph, x=own), x, use_reentrant=False
+    )
+    assert_same(derivatives(out, [x], 1), derivatives(by_definition(message, graph, x=x), [x], 1))
 
 
 def test_inference_mode_and_torch_func():

@@ -157,6 +157,8 @@ def test_float32_functions_keep_a_few_units_in_the_last_place_over_their_range()
 def moves(x_i, x_j, e_ij):
     joined, heads = torch.cat([x_i, x_j * e_ij, e_ij[:, :4]], 1), (x_i * e_ij).view(-1, 3, 4)
     first, second = (x_j - e_ij).chunk(2, -1)
+    edited = x_j * e_ij
+    edited[edited < 0] = 0.5
     return (
         *(
             joined,
@@ -184,7 +186,7 @@ def moves(x_i, x_j, e_ij):
             heads @ heads.transpose(1, 2),
             e_ij[:, :1].expand(-1, 5),
         ),
-        torch.linalg.cross(x_i[:, :3], e_ij[:, 3:6]),
+        *(torch.linalg.cross(x_i[:, :3], e_ij[:, 3:6]), edited, heads[:, :2, [3, 0, 0]]),
     )
 
 
@@ -211,6 +213,7 @@ def reductions(x_i, x_j, e_ij):
         *(
             F.cosine_similarity(x_i, x_j + e_ij),
             F.layer_norm(x, (4,)),
+            F.pairwise_distance(x_i, e_ij),
             (x > 0).sum(-1) * x[..., 0],
             x_j.softmax(-1) * e_ij,
         ),
