@@ -59,7 +59,7 @@ def layer(
 
     given, graph = graph, as_graph(graph, num_src, num_dst, self_loops=spec.self_loops, name=name)
     if spec.self_loops and (graph is None or graph is given or graph.is_dense):
-        spec = _with_loops(spec, False)  # no edge input needs rows for them
+        spec = _without_loops(spec)  # no edge input needs rows for them
     if attend is None:
         out = _on_graph(inputs, graph, spec, num_src, num_dst) if may_be_native else None
         return by_steps(inputs, graph, spec, num_dst, terms)[0] if out is None else out
@@ -78,6 +78,7 @@ def _on_unsorted_edges(
     if not needs_gradients(inputs):
         call = LayerCall(inputs, UnsortedEdges(ids, num_src, num_dst), options, _seed(options))
         return without_gradients(LAYER, call)[0]
+    inputs = _safe_from_edits(inputs, options)
     # Backward sorts the edges again, and the caller may have edited them by then.
     call = LayerCall(inputs, UnsortedEdges(ids.clone(), num_src, num_dst), options, _seed(options))
     return LAYER.apply(LAYER, call, *inputs)[0]
@@ -92,12 +93,35 @@ def _on_graph(inputs: LayerInputs, graph: Any, spec: LayerSpec, num_src: int, nu
         return None
     if inputs.edge_attr is not None:
         check_edge_order(graph, inputs.edge_attr, "edge_attr", -2)
-    return bind(LAYER, LayerCall(found[0], graph._structure, found[1], _seed(found[1])))()[0]
+    inputs, options = found
+    if needs_gradients(inputs) and not torch.compiler.is_compiling():
+        inputs = _safe_from_edits(inputs, options)
+    return bind(LAYER, LayerCall(inputs, graph._structure, options, _seed(options)))()[0]
 
 
-def _with_loops(spec: LayerSpec, self_loops: bool) -> LayerSpec:
+def _safe_from_edits(inputs: LayerInputs, options: LayerOptions) -> LayerInputs:
+    """With a copy of each input that the steps would not save, as in `x += layer(x)` with frozen weights.
+
+    A product saves its input only for its weight's gradient, and under autocast it saves a cast. New loops
+    make a copy of the edges' features.
+    """
+    is_cast = torch.is_autocast_enabled("cpu")
+    x_src, x_dst, attr, weight = inputs.x_src, inputs.x_dst, inputs.edge_attr, inputs.value_weight
+    copies: dict[str, Any] = {}
+    if is_cast or weight is None or not weight.requires_grad:
+        copies.update(x_src=x_src, x_dst=x_dst, skip_rows=inputs.skip_rows)
+    elif x_dst is not None and not (inputs.query_weight is not None and inputs.query_weight.requires_grad):
+        copies.update(x_dst=x_dst)
+    if attr is not None and (is_cast or options.self_loops or not inputs.edge_matrix.requires_grad):  # type: ignore[union-attr]
+        copies.update(edge_attr=attr)
+    copies = {name: tensor.clone() for name, tensor in copies.items() if tensor is not None}
+    return inputs._replace(**copies) if copies else inputs
+
+
+def _without_loops(spec: LayerSpec) -> LayerSpec:
+    """Torch 2.7 cannot trace `_replace`."""
     score, heads, width, _, *rest = spec
-    return LayerSpec(score, heads, width, self_loops, *rest)  # type: ignore[arg-type]
+    return LayerSpec(score, heads, width, False, *rest)  # type: ignore[arg-type]
 
 
 def _is_small_list(graph: Any, num_src: int, num_dst: int) -> bool:
@@ -142,10 +166,9 @@ def _planned(
 
 
 def _without_unread(inputs: LayerInputs) -> LayerInputs:
+    """An input that no weight multiplies would be saved for nothing, and get a gradient of zeros."""
     x_src, x_dst, *rest = inputs
-    reads_targets = inputs.query_weight is not None or inputs.skip_weight is not None
-    reads_sources = inputs.value_weight is not None or inputs.key_weight is not None
-    reads_sources = reads_sources or (reads_targets and x_dst is None)
+    reads_sources, reads_targets = plan.reads_x(inputs)
     return LayerInputs(x_src if reads_sources else None, x_dst if reads_targets else None, *rest)
 
 

@@ -10,9 +10,10 @@ from torch import Tensor
 from fastgat._runtime import describe
 from fastgat.backends.layer import LayerInputs, LayerSpec
 from fastgat.backends.scores import ADDITIVE
-from fastgat.compat.drop_in import DropIn, are_numbers, is_exporting_onnx, is_stock_method
+from fastgat.compat.drop_in import DropIn, are_numbers, is_stock_method
 from fastgat.compat.weights import for_each_head
 from fastgat.graph import Graph, adjacency_graph
+from fastgat.graph.onnx import is_exporting_onnx
 from fastgat.nn.projection import projection
 from fastgat.ops.layer import layer
 
@@ -64,10 +65,11 @@ class DenseGATConv(DropIn, pyg.DenseGATConv):
         att, att_dst = for_each_head(self.att_src, shape, x), for_each_head(self.att_dst, shape, x)
         value = projection(self.lin, pyg.Linear, x)
         inputs = LayerInputs(x, None, *value, att=att, att_dst=att_dst, bias=self.bias)
-        settings = not self.concat, self.negative_slope, self.dropout if self.training else 0.0
-        out = layer(
-            inputs, graph, LayerSpec(ADDITIVE.name, *shape, False, *settings, 0.0, self.bias is not None)
+        rate, promotes = self.dropout if self.training else 0.0, self.bias is not None
+        spec = LayerSpec(
+            ADDITIVE.name, *shape, False, not self.concat, self.negative_slope, rate, 0.0, promotes
         )
+        out = layer(inputs, graph, spec)
         return out if mask is None else out * mask.reshape(-1, count, 1).to(out.dtype)
 
 
