@@ -2,8 +2,9 @@
 
 import contextlib
 import re
+import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -86,7 +87,7 @@ class _Trace:
 
 
 def _new_trace(kind: _Kind, call: dict[str, Any], names: Sequence[str], reduce: Any) -> _Trace:
-    with _lock, _quiet():
+    with _lock, _quiet(), _unnamed_if_not_imported(call["module"]):
         found = None
         # A message that keeps changing may hold a float that is annealed, so its floats become inputs.
         if len(kind.traces) >= 3:
@@ -95,6 +96,20 @@ def _new_trace(kind: _Kind, call: dict[str, Any], names: Sequence[str], reduce: 
         found = found or _captured(call, names, reduce, False)
         kind.traces = [found, *kind.traces][:_MAX_TRACES]
         return found
+
+
+@contextlib.contextmanager
+def _unnamed_if_not_imported(message: Any) -> Iterator[None]:
+    """Dynamo finds a function's globals by importing their `__name__`. That fails for code that was run."""
+    function = message.forward if isinstance(message, torch.nn.Module) else getattr(message, "func", message)
+    scope = getattr(function, "__globals__", {})
+    is_imported = getattr(sys.modules.get(scope.get("__name__", "")), "__dict__", None) is scope
+    name = None if is_imported else scope.pop("__name__", None)
+    try:
+        yield
+    finally:
+        if name is not None:
+            scope["__name__"] = name
 
 
 def _captured(call: dict[str, Any], names: Sequence[str], reduce: Any, free_floats: bool) -> _Trace:

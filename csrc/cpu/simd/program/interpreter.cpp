@@ -231,7 +231,7 @@ FASTGAT_INLINE void compute(const Step<S>& step) {
     FASTGAT_2(mul, a * b);
     FASTGAT_2(div, a / b);
     FASTGAT_2(maximum, maximum(a, b));
-    FASTGAT_2(minimum, (a < b) | (a != a) ? a : b);
+    FASTGAT_2(minimum, ((a < b) | (a != a)) ? a : b);
     FASTGAT_2(pow, both(a, b, [](S x, S y) { return std::pow(x, y); }));
     FASTGAT_2(atan2, both(a, b, [](S x, S y) { return std::atan2(x, y); }));
     FASTGAT_2(gt, a > b ? one() : V{});

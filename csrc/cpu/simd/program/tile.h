@@ -115,7 +115,7 @@ FASTGAT_INLINE void across(int64_t width, F f) {
 // NaN is larger than all else.
 template <class V>
 FASTGAT_INLINE V maximum(V a, V b) {
-  return (a > b) | (a != a) ? a : b;
+  return ((a > b) | (a != a)) ? a : b;
 }
 
 template <class S>
