@@ -163,6 +163,8 @@ class MessageReading(Reading):
             return self._listed
         if name == "index_put" and not value.args[3] and not value.args[2].shape:
             return self._filled
+        if name == "atan2":  # torch 2.7 does not tag it as pointwise
+            return self._pointwise
         rule = super()._rule(value)
         if rule in (self._gather, self._scatter, self._assignment):
             raise Opaque(value)
