@@ -1,4 +1,4 @@
-"""Attention and aggregation on the general engine. A backward pass that is itself differentiated runs these."""
+"""Attention and aggregation on the general engine. A backward pass that is differentiated runs these."""
 
 import functools
 import operator
@@ -14,7 +14,7 @@ from fastgat.backends.reference import aggregation
 from fastgat.backends.reference.steps import seed_for
 from fastgat.backends.scores import DOT, GATV2, SCORES
 from fastgat.graph.mask import Mask
-from fastgat.ops.program import Edges, edges_of, run_program
+from fastgat.ops.program import Edges, edge_count, edges_of, run_program
 from fastgat.program import steps
 from fastgat.program.derive import where
 from fastgat.program.steps import (
@@ -31,7 +31,8 @@ from fastgat.program.steps import (
     total,
 )
 
-_PLACES = Inputs(SRC, SRC, DST, SHARED, EDGE, EDGE, EDGE, EDGE, SHARED, SHARED)  # type: ignore[arg-type]
+# Of each of `Inputs`.
+_PLACES = SRC, SRC, DST, SHARED, EDGE, EDGE, EDGE, EDGE, SHARED, SHARED
 
 
 def attention(call: Call) -> tuple[Tensor, Tensor | None]:
@@ -39,7 +40,7 @@ def attention(call: Call) -> tuple[Tensor, Tensor | None]:
     given, options = call.inputs, call.options
     if any(tensor is not None and not tensor.numel() for tensor in given):
         return reference.attention(call)
-    (heads, width), dtype = given.value.shape[-2:], sum_dtype(given.value.dtype)
+    heads, dtype = given.value.shape[-2], sum_dtype(given.value.dtype)
     tail = 2 + SCORES[options.score].has_channels
 
     def one(sample: int, edges: Edges, ids: Tensor | None) -> list[Tensor]:
@@ -114,7 +115,7 @@ def aggregate(call: AggregateCall) -> tuple[Tensor]:
         return aggregation.aggregate(call)
 
     def one(sample: int, edges: Edges, ids: Tensor | None) -> list[Tensor]:
-        count = edges.num_dst * edges.num_src if isinstance(edges, Mask) else edges.num_edges
+        count = edge_count(edges)
         # The first edge that holds a maximum is found by its number, which must be exact.
         dtype = torch.float64 if reduce == "max" and count > 2**24 else sum_dtype(value.dtype)
         inputs = [

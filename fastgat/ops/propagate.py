@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import sys
 from collections.abc import Callable
 from types import FunctionType, MethodType
 from typing import Any, NoReturn
@@ -11,6 +12,8 @@ from torch import Tensor
 
 from fastgat._runtime import describe
 from fastgat._torch import (
+    is_exporting,
+    is_recorded,
     is_traced,
     is_transformed,
     never_compiled,
@@ -25,7 +28,7 @@ from fastgat.graph.convert import as_graph
 from fastgat.graph.graph import mask_graph
 from fastgat.graph.mask import Mask
 from fastgat.graph.shard import Shard
-from fastgat.ops.program import edges_of
+from fastgat.ops.program import edge_count
 
 REDUCTIONS = ("sum", "mean", "max", "min", None)
 # A message's parameter: its name, the name of its tensor, its ending, and whether it has a default.
@@ -40,14 +43,14 @@ def propagate(
     reduce: str | tuple[str | None, ...] | None = "sum",
     **tensors: Any,
 ) -> Any:
-    """Call `message` on the edges and reduce its rows over each target's edges, with no row stored for an edge.
+    """Call `message` on the edges and reduce its rows over each target's edges, all fused.
 
     Args:
-        message: a PyTorch function of tensors [E, ...]. Its parameter `x_i` gets the target's row of the tensor
-            `x`, `x_j` the source's, `x_ij` the edge's own, and `x` all of it. It is traced, and not run.
+        message: a PyTorch function of tensors [E, ...]. Its parameter `x_i` gets the target's row of `x`,
+            `x_j` the source's, `x_ij` the edge's own, and `x` all of it. It is traced, and not run.
         graph: a `Graph`, an edge_index, an adjacency, or None for all pairs.
-        reduce: "sum", "mean", "max", "min", or None to keep a row for each edge. If `message` returns a tuple,
-            it may be a tuple of these.
+        reduce: "sum", "mean", "max", "min", or None to keep a row for each edge. If `message` returns a
+            tuple, it may be a tuple of these.
         tensors: each may be a pair (sources, targets). A shared one may also be a module or a number.
 
     Returns:
@@ -62,7 +65,7 @@ def propagate(
 
 
 def edge_softmax(score: Tensor) -> Tensor:
-    """Inside a message: the softmax of `score` [E, ...] over each target's edges, for every trailing entry alone.
+    """Inside a message: the softmax over each target's edges, for every trailing entry of [E, ...] alone.
 
     A target whose scores are all -inf gets zeros.
     """
@@ -106,22 +109,48 @@ def _propagate(message: Any, graph: Any, reduce: Any, tensors: dict[str, Any]) -
     code, parameters = _parameters_of(message)
     rows, shared, counts = _bound(parameters, tensors)
     first = next(iter(rows.values()))
-    graph = _graph_of(graph, counts, first.device)
+    graph = _graph_of(graph, counts, device := first.device)
     _fit(rows, graph)
-    is_plain = is_traced(*rows.values()) or is_transformed() or first.is_meta
-    if is_plain or any(0 in tensor.shape[1:] for tensor in rows.values()):
+    if _needs_definition(graph, rows, reduce):
         return _by_definition(message, graph, rows, shared, reduce)
+    if torch.compiler.is_dynamo_compiling():
+        from fastgat.program.recorded import inlined
 
-    key = code, reduce, first.device, *[(name, t.shape[1:], t.dtype) for name, t in rows.items()]
-    ends = [name.rpartition("_")[2] for name in rows]
-    found, given = _capture().traced(key, message, rows, shared, ends, reduce)
-    device = "cpu" if first.is_cpu else first.device.type
-    if not found.draws and selection.select(device) == "reference":
+        return inlined(message, graph, rows, shared, reduce)
+    if is_recorded() or torch.compiler.is_exporting():
+        from fastgat.program.recorded import recorded
+
+        found, given = recorded(message, rows, shared, reduce)
+    else:
+        key = code, reduce, device, *[(name, t.shape[1:], t.dtype) for name, t in rows.items()]
+        found, given = _capture().traced(key, message, rows, shared, reduce)
+    if not found.draws and selection.select("cpu" if first.is_cpu else device.type) == "reference":
         return _by_definition(message, graph, rows, shared, reduce)
-    if not torch.is_autocast_enabled(device):
-        return found(graph, rows.values(), given)
-    with torch.autocast(device, enabled=False):
-        return found(graph, rows.values(), given)
+    return found(graph, rows.values(), given)
+
+
+def _needs_definition(graph: Graph, rows: dict[str, Tensor], reduce: Any) -> bool:
+    """Whether the message must run as it was written, on tensors with a row for each edge."""
+    for tensor in rows.values():
+        if tensor.is_meta or (not tensor.numel() and 0 in tensor.shape[1:]):
+            return True
+    if not is_traced(*rows.values()):
+        return is_transformed()
+    if torch.compiler.is_dynamo_compiling():
+        is_unfit = is_exporting() or is_transformed()
+    else:
+        is_subclass = (
+            any(type(t) not in (Tensor, torch.nn.Parameter) for t in rows.values()) and not is_recorded()
+        )
+        is_onnx = "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()
+        is_unfit = (
+            is_onnx or is_transformed() or torch.jit.is_tracing() or (is_subclass and not is_exporting())
+        )
+    # A tracer cannot know how many edges a mask has.
+    has_rows = None in (reduce if isinstance(reduce, tuple) else [reduce]) or any(
+        n.endswith("_ij") for n in rows
+    )
+    return is_unfit or (graph.is_dense and has_rows and graph._structure.tensors()[0].shape[-1] > 0)
 
 
 _uncompiled = never_compiled(_propagate)
@@ -138,7 +167,7 @@ def _capture() -> Any:
 def _by_definition(
     message: Any, graph: Graph, rows: dict[str, Tensor], shared: dict[str, Any], reduce: Any
 ) -> Any:
-    src, dst = ends_of(edges_of(graph._structure))
+    src, dst = ends_of(graph._structure)
     return reference.propagate(message, src, dst, graph.num_dst, rows, shared, reduce)
 
 
@@ -151,7 +180,13 @@ def _parameters_of(message: Any) -> tuple[Any, tuple[Parameter, ...]]:
         raise TypeError(f"message must be a function, got {describe(message)}")
     function = message.forward if isinstance(message, torch.nn.Module) else message
     if torch.compiler.is_dynamo_compiling():
-        return None, _read_parameters(function)
+        if not isinstance(function, FunctionType):
+            return None, _read_parameters(function)
+        # Dynamo cannot follow `inspect` on a function that is defined in the compiled code.
+        code = function.__code__
+        return None, tuple(
+            _parameter(name, True) for name in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+        )
     if not isinstance(function, (FunctionType, MethodType)) or hasattr(function, "__wrapped__"):
         return type(function), _read_parameters(function)
     if (key := (function.__code__, type(function))) not in _known:
@@ -164,24 +199,23 @@ def _read_parameters(function: Any) -> tuple[Parameter, ...]:
     for name, parameter in inspect.signature(function).parameters.items():
         if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
             raise TypeError(f"message must take each argument by its name, and cannot have {parameter}")
-        stem, _, end = name.rpartition("_")
-        has_rows = stem and end in ("i", "j", "ij")
-        found.append(
-            (
-                name,
-                stem if has_rows else name,
-                end if has_rows else "",
-                parameter.default is not parameter.empty,
-            )
-        )
+        found.append(_parameter(name, parameter.default is not parameter.empty))
     return tuple(found)
+
+
+def _parameter(name: str, has_default: bool) -> Parameter:
+    stem, _, end = name.rpartition("_")
+    return (
+        (name, stem, end, has_default) if stem and end in ("i", "j", "ij") else (name, name, "", has_default)
+    )
 
 
 def _bound(
     parameters: tuple[Parameter, ...], tensors: dict[str, Any]
 ) -> tuple[dict[str, Tensor], dict[str, Any], dict[str, int]]:
     """The message's arguments that have rows, its other ones, and the numbers of nodes that they tell."""
-    rows, shared, counts, unused = {}, {}, {}, set(tensors)
+    counts: dict[str, int] = {}
+    rows, shared, unused = {}, {}, set(tensors)
     for name, stem, end, has_default in parameters:
         if stem not in tensors:
             if has_default:
@@ -208,7 +242,7 @@ def _bound(
             or not value.dim()
         ):
             raise TypeError(
-                f"{stem} must be a dense tensor with a row for each {'edge' if end == 'ij' else 'node'}, got {describe(value)}"
+                f"{stem} must be a dense tensor [{'E' if end == 'ij' else 'N'}, ...], got {describe(value)}"
             )
         if value.dtype not in DTYPES and (value.is_floating_point() or value.is_complex()):
             raise TypeError(
@@ -247,13 +281,14 @@ def _graph_of(graph: Any, counts: dict[str, int], device: torch.device) -> Graph
 
 def _fit(rows: dict[str, Tensor], graph: Graph) -> None:
     """Checks the tensors against the graph, and gives each its one axis of rows."""
+    device = graph.device
     for name, tensor in rows.items():
         stem, _, end = name.rpartition("_")
-        if tensor.device != graph.device:
+        if tensor.device != device:
             raise ValueError(f"{stem} is on {tensor.device}, but the graph is on {graph.device}")
         if end == "j" and isinstance(graph, Shard):
             tensor = rows[name] = graph.fetch(tensor, -tensor.dim(), name=stem)
-        count = graph.num_dst if end == "i" else graph.num_src if end == "j" else graph.num_edges
+        count = graph.num_dst if end == "i" else graph.num_src if end == "j" else edge_count(graph._structure)
         if tensor.shape[0] == count:
             continue
         if end == "ij" and graph.is_dense and tensor.shape[:2] == (graph.num_dst, graph.num_src):

@@ -1,7 +1,10 @@
 """Tracing a message once, and finding that trace again. Dynamo's guards tell whether it still holds."""
 
+import contextlib
+import re
+import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -16,6 +19,8 @@ from fastgat.swap.capture import _quiet
 _MAX_KINDS, _MAX_TRACES = 512, 16
 _kinds: dict[Any, "_Kind"] = {}
 _lock = threading.RLock()
+# Torch 2.7's guards miss a submodule that is replaced by one of another class. Those of 2.13 see it.
+_MISSES_CLASSES = torch.__version__ < "2.13"
 
 
 class _Reached(Exception):
@@ -30,19 +35,19 @@ class _Kind:
     """Calls of one function with rows of the same shapes. Dynamo sees stand-ins for the rows."""
 
     def __init__(self, rows: dict[str, Tensor]) -> None:
-        self.traces: list[tuple[_dynamo.Capture, Message]] = []
+        self.traces: list[_Trace] = []
         with torch.inference_mode(False):
             self.rows = {
                 n: t.new_zeros((1, *t.shape[1:]), requires_grad=t.is_floating_point())
                 for n, t in rows.items()
             }
-            self.index = next(iter(rows.values())).new_zeros(_EDGES, dtype=torch.int64)
+            self.index = next(iter(rows.values())).new_zeros(EDGES, dtype=torch.int64)
         for row in self.rows.values():
             torch._dynamo.mark_static(row)
 
 
 # It is no likely number of channels, so code that confuses the two axes fails.
-_EDGES = 1009
+EDGES = 1009
 
 
 def traced(
@@ -50,49 +55,87 @@ def traced(
     message: Callable[..., Any],
     rows: dict[str, Tensor],
     shared: dict[str, Any],
-    ends: Sequence[str],
     reduce: Any,
 ) -> tuple[Message, Sequence[Any]]:
     """The message's trace, and that graph's inputs in this call: shared tensors, and those that it holds."""
+    if _MISSES_CLASSES:
+        key = key, *_classes(message, shared)
     if (kind := _kinds.get(key)) is None:
         with _lock:
             kind = _kinds[key] = _Kind(rows)
             if len(_kinds) > _MAX_KINDS:
                 del _kinds[next(iter(_kinds))]
     call = {"module": message, "forward": marked, "args": (kind.index, kind.rows, shared), "kwargs": {}}
-    for capture, found in kind.traces:
-        if capture.fits(call):
+    for trace in kind.traces:
+        if trace.capture.fits(call):
             break
     else:
-        capture, found = _new_trace(kind, call, ends, reduce)
-    try:
-        capture.run(**call)
-    except _Reached as reached:
-        return found, reached.args
-    raise AssertionError("the captured code has not reached its graph")
+        trace = _new_trace(kind, call, list(rows), reduce)
+    return trace.message, trace.inputs(call) if trace.names is None else [*map(shared.get, trace.names)]
 
 
-def _new_trace(kind: _Kind, call: dict[str, Any], ends: Sequence[str], reduce: Any) -> tuple[Any, Message]:
-    with _lock, _quiet():
+def _function_of(message: Any) -> Any:
+    return message.forward if isinstance(message, torch.nn.Module) else getattr(message, "func", message)
+
+
+def _classes(message: Any, shared: dict[str, Any]) -> list[type]:
+    """Of the modules that a message is given or names, and of all in them."""
+    function = _function_of(message)
+    held = [getattr(function, "__self__", None), *shared.values(), *getattr(message, "keywords", {}).values()]
+    for cell in getattr(function, "__closure__", None) or ():
+        with contextlib.suppress(ValueError):  # it is not yet assigned
+            held.append(cell.cell_contents)
+    if hasattr(function, "__code__"):
+        held += map(function.__globals__.get, function.__code__.co_names)
+    return [type(own) for thing in held if isinstance(thing, torch.nn.Module) for own in thing.modules()]
+
+
+class _Trace:
+    def __init__(self, capture: _dynamo.Capture, message: Message, call: dict[str, Any]) -> None:
+        self.capture, self.message = capture, message
+        # If the message reads no tensor but its arguments, their names spare each call the captured code.
+        known = {id(value): name for name, value in call["args"][2].items() if isinstance(value, Tensor)}
+        names = [known.get(id(value), "") for value in self.inputs(call)]
+        self.names = names if all(names[k] for k in message.reads) else None
+
+    def inputs(self, call: dict[str, Any]) -> Sequence[Any]:
+        try:
+            self.capture.run(**call)
+        except _Reached as reached:
+            return reached.args
+        raise AssertionError("the captured code has not reached its graph")
+
+
+def _new_trace(kind: _Kind, call: dict[str, Any], names: Sequence[str], reduce: Any) -> _Trace:
+    with _lock, _quiet(), _unnamed_if_not_imported(call["module"]):
         found = None
         # A message that keeps changing may hold a float that is annealed, so its floats become inputs.
         if len(kind.traces) >= 3:
-            try:
-                found = _captured(call, ends, reduce, True)
-            except NotImplementedError:  # a rate of dropout, for one, must be a constant
-                pass
-        found = found or _captured(call, ends, reduce, False)
+            with contextlib.suppress(NotImplementedError):  # a rate of dropout, for one, must be a constant
+                found = _captured(call, names, reduce, True)
+        found = found or _captured(call, names, reduce, False)
         kind.traces = [found, *kind.traces][:_MAX_TRACES]
         return found
 
 
-def _captured(
-    call: dict[str, Any], ends: Sequence[str], reduce: Any, free_floats: bool
-) -> tuple[Any, Message]:
+@contextlib.contextmanager
+def _unnamed_if_not_imported(message: Any) -> Iterator[None]:
+    """Dynamo finds a function's globals by importing their `__name__`. That fails for code that was run."""
+    scope = getattr(_function_of(message), "__globals__", {})
+    is_imported = getattr(sys.modules.get(scope.get("__name__", "")), "__dict__", None) is scope
+    name = None if is_imported else scope.pop("__name__", None)
+    try:
+        yield
+    finally:
+        if name is not None:
+            scope["__name__"] = name
+
+
+def _captured(call: dict[str, Any], names: Sequence[str], reduce: Any, free_floats: bool) -> _Trace:
     graphs: list[fx.Graph] = []
 
     def backend(module: fx.GraphModule) -> Callable[..., Any]:
-        _fix_sizes(module.graph)
+        fix_sizes(module.graph)
         graphs.append(graph := fx.Graph())
         graph.output(graph.graph_copy(module.graph, {}))
         return _leave
@@ -101,13 +144,19 @@ def _captured(
         capture = _dynamo.Capture(backend, call, free_floats, ())
     except Exception as error:
         what, line = _dynamo.failure_of(error)
+        if own := re.search(
+            r"(?s)with fake tensors: .*? got \w+\((.*?)\)\n", str(error)
+        ):  # as a wrong shape does
+            raise RuntimeError(f"the message fails{_at(line)}: {own[1]}") from None
         raise NotImplementedError(f"propagate cannot trace the message{_at(line)}: {what}") from error
-    return capture, message_of(graphs[0], ends, reduce)
+    # A checkpoint around the call would count the fake tensors that are saved for backward.
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: t, lambda t: t):
+        return _Trace(capture, message_of(graphs[0], names, reduce), call)
 
 
-def message_of(graph: fx.Graph, ends: Sequence[str], reduce: Any) -> Message:
+def message_of(graph: fx.Graph, names: Sequence[str], reduce: Any) -> Message:
     try:
-        return Message(graph, ends, reduce)
+        return Message(graph, [name.rpartition("_")[2] for name in names], reduce)
     except Unfusable as error:
         line = _dynamo.line_of(error.source.node) if error.source else ""
         raise NotImplementedError(f"propagate cannot fuse the message{_at(line)}: {error.reason}") from None
@@ -117,7 +166,7 @@ def _at(line: str) -> str:
     return f", at {line}" if line else ""
 
 
-def _fix_sizes(graph: fx.Graph) -> None:
+def fix_sizes(graph: fx.Graph) -> None:
     """Makes a guard of every size but the number of edges."""
     index = next(node for node in graph.nodes if node.target is torch.ops.aten.index_select.default).args[2]
     count = _dynamo.expression(_dynamo.example_of(index).shape[0])

@@ -11,7 +11,7 @@ from fastgat._torch import is_traced, is_transformed
 from fastgat.backends import selection
 from fastgat.graph import Graph
 from fastgat.ops.dropout import draw_seed
-from fastgat.ops.program import edges_of, run_program
+from fastgat.ops.program import run_program
 from fastgat.program.ir import (
     Axes,
     Input,
@@ -56,15 +56,21 @@ def all_on_engine(
 ) -> list[Array]:
     """Several terms in one call.
 
-    `layouts` asks for the results' trailing axes, `dtypes` for the types of those on the edges, and `sides` for
-    their rows, as `Pairs.side` names them.
+    `layouts` asks for the results' trailing axes, `dtypes` for the types of those on the edges, and
+    `sides` for their rows, as `Pairs.side` names them.
     """
     assert executor.edges is not None
     run, pairs, leaves = executor.run, executor.pairs, _Leaves(executor)
     ends = [{"ij": None, "j": pairs.j}.get(side, pairs.i) for side in sides or map(pairs.side, terms)]
     # This finds the leaves and what the engine lacks. Sizes that differ from call to call count as 2.
     trial = Lowering(
-        leaves.find, leaves.draw, lambda k: 2 if is_symbolic(k.size) else k.size, pairs, executor.rows, True
+        leaves.find,
+        leaves.draw,
+        lambda k: 2 if is_symbolic(k.size) else k.size,
+        pairs,
+        executor.rows,
+        executor.dtype,
+        True,
     )
     found = [atoms(trial.value(term).order) for term in terms]
     layouts = [own if given is None else given for own, given in zip(found, layouts or found, strict=True)]
@@ -128,6 +134,7 @@ class _Leaves:
 
     def _leaf(self, term: Term) -> Leaf:
         executor, run, edge = self.executor, self.executor.run, (self.edges.label,)
+        rows: list[tuple[Label, ...]]
         side, is_stored = self.pairs.side(term), term.dtype.is_floating_point or term.dtype == torch.bool
         if isinstance(term, Input) and term.axes[:1] == (edge,) and is_stored:
             items = tuple(item for group in term.axes[1:] for item in group)
@@ -190,7 +197,9 @@ class EngineCall:
             raise Unfusable("an axis of channels is empty")
         own = dict(zip(self.free, sizes, strict=True))
         size = lambda label: own.get(label, label.size)  # noqa: E731
-        lowering = Lowering(self.found.get, self.draws.__getitem__, size, self.pairs, self.rows, shifts)
+        lowering = Lowering(
+            self.found.get, self.draws.__getitem__, size, self.pairs, self.rows, self.dtype, shifts
+        )
         results = []
         for term, end, axes, dtype in self.wanted:
             rows, place = lowering.value(term), EDGE if end is None else lowering.places[end]
@@ -204,7 +213,7 @@ class EngineCall:
         return self._programs.setdefault((sizes, shifts), known)
 
     def __call__(self, graph: Graph, seed: Tensor | None, sizes: tuple[int, ...], *inputs: Tensor) -> Any:
-        edges, first = edges_of(graph._structure), inputs[0]
+        edges, first = graph._structure, inputs[0]
         backend = selection.select("cpu" if first.is_cpu else first.device.type)
         # Only the CPU can look at a result without waiting for it.
         shifts = backend != "cpu" or is_traced(*inputs) or is_transformed()

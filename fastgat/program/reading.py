@@ -1,6 +1,7 @@
 """Reading a traced message as terms. All of it must be read, since it never runs as it was written."""
 
 import math
+import operator
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -14,6 +15,7 @@ from fastgat.program.ir import (
     Constant,
     Input,
     Label,
+    Lookup,
     Map,
     Noise,
     Pairs,
@@ -29,7 +31,7 @@ from fastgat.program.ir import (
 from fastgat.program.labels import Opaque
 from fastgat.program.lanes import Largest, Take
 from fastgat.program.lift import Reading
-from fastgat.program.simplify import added, cast
+from fastgat.program.simplify import added, cast, summands
 from fastgat.program.sizes import is_symbolic, size_of
 from fastgat.program.trace import VIEWS, Value
 
@@ -37,6 +39,8 @@ aten = torch.ops.aten
 _MOVES = VIEWS | {"cat", "stack", "flip", "roll", "constant_pad_nd", "diagonal", "unfold"}
 # A rearrangement is tried on so many edges, to see where the entries go.
 _PROBED_EDGES = 101
+# (p_i - p_j) @ w rounds far less than p_i @ w - p_j @ w, and with so few coordinates it costs no more.
+_MAX_COORDINATES = 4
 
 
 class Mixing(Exception):
@@ -81,7 +85,7 @@ def _log_sum(x: Term, over: Sequence[Label]) -> Term:
 
 
 class MessageReading(Reading):
-    """`rows` has the label of each argument's first axis. The nodes in `shared` do not depend on the edges."""
+    """`rows` has the label of each argument's first axis. The nodes in `shared` read no edge."""
 
     def __init__(
         self,
@@ -124,6 +128,9 @@ class MessageReading(Reading):
                 f"the engine has no `{name}`" + " of this kind" * (value.name in _MOVES), value
             ) from None
         is_unfollowed = self.spine[0].mode[0] and not value.mode[0] and value.dtype.is_floating_point
+        if is_unfollowed and value.is_edit:  # the gradient passes an edit that autograd has not seen
+            before = self.read(value.args[0], axes)
+            return _map("add", _map("detach", term), _map("sub", before, _map("detach", before)))
         return _map("detach", term) if is_unfollowed else term
 
     def _rule(self, value: Value) -> Callable[[Value, Axes], Term]:
@@ -137,6 +144,7 @@ class MessageReading(Reading):
             "amin",
             "logsumexp",
             "linalg_vector_norm",
+            "norm",
             "var",
             "std",
             "any",
@@ -149,10 +157,50 @@ class MessageReading(Reading):
             return self._normalised
         if name in ("log_sigmoid_forward", "glu", "linalg_cross"):
             return getattr(self, f"_{name}")
+        if name in ("embedding", "index", "index_select") and value.args[0].holder in self.shared:
+            return self._looked_up
+        if name == "index" and value.node.target is operator.getitem and len(value.node.all_input_nodes) == 1:
+            return self._listed
+        if name == "index_put" and not value.args[3] and not value.args[2].shape:
+            return self._filled
+        if name == "atan2":  # torch 2.7 does not tag it as pointwise
+            return self._pointwise
         rule = super()._rule(value)
         if rule in (self._gather, self._scatter, self._assignment):
             raise Opaque(value)
         return rule
+
+    def _looked_up(self, value: Value, axes: Axes) -> Term:
+        """Rows of a shared table, by ids that the edges have."""
+        table, *args = value.args
+        if value.name == "embedding":
+            ids, options, is_by_row = args[0], tuple(args[1:]), not args[2] and not args[3]
+        elif value.name == "index":
+            ids, options, is_by_row = args[0][0], None, len(args[0]) == 1
+        else:
+            ids, options, is_by_row = args[1], (-1, False, False), args[0] == 0
+        row = self.axis((value, axes), table.shape[0])
+        if not is_by_row or len(row) != 1 or ids.dtype == torch.bool or not value.dtype.is_floating_point:
+            raise Opaque(value)
+        rows = Input(table, (row, *axes[len(ids.shape) :]), table.dtype)
+        return Lookup(self.read(ids, axes[: len(ids.shape)]), rows, row[0], options, value.dtype)
+
+    def _listed(self, value: Value, axes: Axes) -> Term:
+        """`x[:, [0, 2]]`. The list is known only to the node, which is taken whole."""
+        source, key = value.args[0], value.node.args[1]
+        while source.node is value.node:
+            source = source.args[0]
+        if source.holder is None or value.holder is not value.node:
+            raise Opaque(value)
+        return self._taken(value, axes, source, lambda numbered: numbered[key])
+
+    def _filled(self, value: Value, axes: Axes) -> Term:
+        """`x[mask] = number`"""
+        base, (mask, *others), number = value.args[:3]
+        if others or mask.dtype != torch.bool:
+            raise Opaque(value)
+        chosen = self.read(mask, axes[: len(mask.shape)]), cast(self.read(number, ()), value.dtype)
+        return Map("where", (*chosen, self.read(base, axes)), value.dtype)
 
     def _over_edges(self, value: Value, axes: Axes) -> Term:
         if axes[:1] != ((self.pairs.edge,),):
@@ -167,6 +215,12 @@ class MessageReading(Reading):
         return self.axis((value, axes, axis), size)
 
     def _reduced(self, kind: str, term: Term, over: tuple[Label, ...]) -> Term:
+        """Of a product. The cast keeps `simplify` from multiplying a difference of positions out."""
+        if size_of(over) <= _MAX_COORDINATES:
+            kept = [
+                Map("cast", (own,), own.dtype) if len(summands(own)) > 1 else own for own in term.operands
+            ]
+            term = term.with_operands(kept)
         return _sum(term, over)
 
     def _along(self, value: Value, axes: Axes, dims: Any) -> tuple[Term, tuple[Label, ...]]:
@@ -180,7 +234,7 @@ class MessageReading(Reading):
 
     def _reduction(self, value: Value, axes: Axes) -> Term:
         name, args = value.name, value.args
-        place = 2 if name == "linalg_vector_norm" else 1
+        place = 2 if name.endswith("norm") else 1
         x, over = self._along(value, axes, args[place] if len(args) > place + 1 else None)
         if not value.dtype.is_floating_point:  # counts, and tests
             if name not in ("sum", "any", "all") or x.dtype != torch.bool:
@@ -198,7 +252,7 @@ class MessageReading(Reading):
                 _power(_map("sub", x, _mean(x, over)), 2), over, 1 if args[2] is None else args[2]
             )
             return variance if name == "var" else _root(variance, 2)
-        degree, size = args[1], _map("abs", x, op=aten.abs.default)
+        degree, size = 2 if args[1] is None else args[1], _map("abs", x, op=aten.abs.default)
         if not degree >= 1:
             raise Opaque(value)
         if degree in (1, math.inf):

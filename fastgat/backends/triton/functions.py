@@ -1,4 +1,4 @@
-"""What the kernels of edge programs call. Only Triton's own functions occur, which its interpreter has too."""
+"""What the kernels of edge programs call. It uses no libdevice, which Triton's interpreter lacks."""
 
 import triton
 import triton.language as tl
@@ -55,9 +55,26 @@ def merge_hubs(
 
 
 @triton.jit
+def _repeated(x: tl.tensor, width: tl.constexpr) -> tl.tensor:
+    if x.shape[1] < width:
+        copies = tl.broadcast_to(x[:, None, :], (x.shape[0], width // x.shape[1], x.shape[1]))
+        return tl.reshape(copies, (x.shape[0], width))
+    else:
+        return x
+
+
+@triton.jit
 def pick(x: tl.tensor, lane: tl.tensor) -> tl.tensor:
-    """For each row of x, the lanes that the one row of `lane` names."""
-    return tl.gather(x, tl.broadcast_to(lane, (x.shape[0], lane.shape[1])), 1)
+    """For each row of x, the lanes that the one row of `lane` names.
+
+    Triton fails to compile some gathers between blocks of two widths, so the narrower is repeated.
+    """
+    width: tl.constexpr = max(x.shape[1], lane.shape[1])
+    picked = tl.gather(_repeated(x, width), tl.broadcast_to(_repeated(lane, width), (x.shape[0], width)), 1)
+    if lane.shape[1] < width:
+        copies = tl.reshape(picked, (x.shape[0], width // lane.shape[1], lane.shape[1]))
+        picked = tl.sum(tl.where(tl.arange(0, copies.shape[1])[None, :, None] == 0, copies, 0), 1)
+    return picked
 
 
 @triton.jit
@@ -127,7 +144,7 @@ def pow(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def atan2(y: tl.tensor, x: tl.tensor) -> tl.tensor:
-    """From a guess within the first octant, each step adds the tangent of the error, which cubes the error."""
+    """From a guess in the first octant, each step adds the tangent of the error, which cubes it."""
     low, high = minimum(tl.abs(x), tl.abs(y)), maximum(tl.abs(x), tl.abs(y))
     slope = tl.where(high == 0, 0, tl.where(low == high, 1, div(low, high)))
     angle, right = slope * (1 - 0.2146 * slope), tl.full(y.shape, 1.5707963267948966, y.dtype)
