@@ -3,9 +3,12 @@
 import contextlib
 import io
 import itertools
+import logging
 import os
 import re
 import sys
+import threading
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from types import FunctionType
 from typing import Any
@@ -28,6 +31,7 @@ _SETTINGS = {
     "capture_scalar_outputs": True,
     "capture_dynamic_output_shape_ops": True,
     "skip_nnmodule_hook_guards": False,  # or a hook that is added later would be ignored
+    "skip_tensor_guards_with_matching_dict_tags": False,  # or so would a parameter that is cast or unfrozen
     "do_not_emit_runtime_asserts": True,  # the operations themselves run, and check their sizes
     "trace_numpy": False,  # NumPy keeps its own results and generator
     "optimize_ddp": False,
@@ -39,7 +43,9 @@ _SETTINGS = {
 }
 _OUR_SUMS = ("attention", "aggregate", "layer")
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
-_entries = itertools.count()
+_entries, _lock = itertools.count(), threading.RLock()
+# Torch 2.7's guards miss a submodule that is replaced by one of another class. Those of 2.13 see it.
+MISSES_CLASSES = torch.__version__ < "2.13"
 
 
 def _entry(module: Any, forward: Any, args: Any, kwargs: Any) -> Any:
@@ -78,7 +84,9 @@ class Capture:
             return _stop
 
         sources = ",".join(rf".*\W{re.escape(name)}('\])?$" for name in free_ints)
-        with contextlib.ExitStack() as stack:
+        with _lock, contextlib.ExitStack() as stack:
+            stack.enter_context(_quiet())
+            stack.enter_context(_unnamed_if_not_imported(call["module"]))
             known = {key: value for key, value in _SETTINGS.items() if hasattr(torch._dynamo.config, key)}
             stack.enter_context(torch._dynamo.config.patch(known | {"specialize_float": not free_floats}))
             # Sizes that are equal by chance in this call may differ in the next.
@@ -86,9 +94,6 @@ class Capture:
             stack.enter_context(_with_free_ints(free_ints, sources))
             stack.enter_context(contextlib.suppress(_Captured))
             stack.enter_context(torch.utils._python_dispatch._disable_current_modes())
-            if torch.__version__ < "2.8":  # it prints the graph that it could not finish
-                stack.enter_context(contextlib.redirect_stdout(io.StringIO()))
-                stack.enter_context(contextlib.redirect_stderr(io.StringIO()))
             # A checkpoint around the call would count the fake tensors that are saved for backward.
             stack.enter_context(torch.autograd.graph.saved_tensors_hooks(lambda t: t, lambda t: t))
             # A profile is to show what the model computes, and not the operations on fake tensors.
@@ -108,6 +113,37 @@ class Capture:
 
 def _stop(*inputs: Any) -> Any:
     raise _Captured
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """The user has not asked for a compiler, and is told in our own words what it could not capture."""
+    with contextlib.ExitStack() as stack:
+        stack.callback(logging.disable, logging.root.manager.disable)
+        logging.disable(logging.CRITICAL)
+        stack.enter_context(warnings.catch_warnings())
+        warnings.simplefilter("ignore")
+        if torch.__version__ < "2.8":  # it prints the graph that it could not finish
+            stack.enter_context(contextlib.redirect_stdout(io.StringIO()))
+            stack.enter_context(contextlib.redirect_stderr(io.StringIO()))
+        yield
+
+
+@contextlib.contextmanager
+def _unnamed_if_not_imported(subject: Any) -> Iterator[None]:
+    """Dynamo finds a function's globals by importing their `__name__`. That fails for code that was run."""
+    is_module = isinstance(subject, torch.nn.Module)
+    functions = (
+        [type(own).forward for own in subject.modules()] if is_module else [getattr(subject, "func", subject)]
+    )
+    with contextlib.ExitStack() as stack:
+        for scope in [getattr(function, "__globals__", {}) for function in functions]:
+            if (
+                "__name__" in scope
+                and getattr(sys.modules.get(scope["__name__"]), "__dict__", None) is not scope
+            ):
+                stack.callback(scope.__setitem__, "__name__", scope.pop("__name__"))
+        yield
 
 
 @contextlib.contextmanager
@@ -165,6 +201,8 @@ def faking(graph: fx.Graph) -> Iterator[None]:
     )
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.set_grad_enabled(torch.is_grad_enabled()))
+        # Autocast would hand back the casts of weights that it made for Dynamo, and hide where they come from.
+        torch.clear_autocast_cache()
         stack.enter_context(mode)
         stack.enter_context(enable_python_dispatcher())
         if mode.shape_env is not None:

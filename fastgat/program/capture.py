@@ -2,9 +2,8 @@
 
 import contextlib
 import re
-import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -13,14 +12,11 @@ from torch import Tensor, fx
 from fastgat import _dynamo
 from fastgat.program.ir import Unfusable
 from fastgat.program.message import Message, marked
-from fastgat.swap.capture import _quiet
 
 # So many kinds of call are remembered, and for each so many traces, the newest first.
 _MAX_KINDS, _MAX_TRACES = 512, 16
 _kinds: dict[Any, "_Kind"] = {}
 _lock = threading.RLock()
-# Torch 2.7's guards miss a submodule that is replaced by one of another class. Those of 2.13 see it.
-_MISSES_CLASSES = torch.__version__ < "2.13"
 
 
 class _Reached(Exception):
@@ -58,7 +54,7 @@ def traced(
     reduce: Any,
 ) -> tuple[Message, Sequence[Any]]:
     """The message's trace, and that graph's inputs in this call: shared tensors, and those that it holds."""
-    if _MISSES_CLASSES:
+    if _dynamo.MISSES_CLASSES:
         key = key, *_classes(message, shared)
     if (kind := _kinds.get(key)) is None:
         with _lock:
@@ -107,7 +103,7 @@ class _Trace:
 
 
 def _new_trace(kind: _Kind, call: dict[str, Any], names: Sequence[str], reduce: Any) -> _Trace:
-    with _lock, _quiet(), _unnamed_if_not_imported(call["module"]):
+    with _lock:
         found = None
         # A message that keeps changing may hold a float that is annealed, so its floats become inputs.
         if len(kind.traces) >= 3:
@@ -116,19 +112,6 @@ def _new_trace(kind: _Kind, call: dict[str, Any], names: Sequence[str], reduce: 
         found = found or _captured(call, names, reduce, False)
         kind.traces = [found, *kind.traces][:_MAX_TRACES]
         return found
-
-
-@contextlib.contextmanager
-def _unnamed_if_not_imported(message: Any) -> Iterator[None]:
-    """Dynamo finds a function's globals by importing their `__name__`. That fails for code that was run."""
-    scope = getattr(_function_of(message), "__globals__", {})
-    is_imported = getattr(sys.modules.get(scope.get("__name__", "")), "__dict__", None) is scope
-    name = None if is_imported else scope.pop("__name__", None)
-    try:
-        yield
-    finally:
-        if name is not None:
-            scope["__name__"] = name
 
 
 def _captured(call: dict[str, Any], names: Sequence[str], reduce: Any, free_floats: bool) -> _Trace:

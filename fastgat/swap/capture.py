@@ -1,13 +1,9 @@
 """Capturing a module's `forward`, and finding the capture that fits a call. It loads the compiler."""
 
 import functools
-import logging
 import re
-import threading
-import warnings
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 from torch import fx, nn
@@ -21,7 +17,6 @@ from fastgat.swap.rewrite import Declined, Finding, Rewritten, is_final, obstacl
 # Layers of one class share their captures, since Dynamo's guards test only what a module holds.
 _by_class: "weakref.WeakKeyDictionary[type, list[Captured]]" = weakref.WeakKeyDictionary()
 _MAX_FOR_A_CLASS = 128
-_lock = threading.RLock()
 
 
 class Uncapturable(Exception):
@@ -47,6 +42,9 @@ class Captured:
         counters = {n for own in modules for n in hints_of(own).assigned if type(vars(own).get(n)) is int}
         capture = _dynamo.Capture(backend, call, free_floats, sorted(counters))
         self._run, self.fits = capture.run, capture.fits
+        if _dynamo.MISSES_CLASSES:
+            kinds = _kinds(call)
+            self.fits = lambda call: capture.fits(call) and _kinds(call) == kinds
         self._has_paths = any(finding.modules for finding in self.findings)
 
     def attempt(self, call: dict[str, Any]) -> list[Any] | str | None:
@@ -89,6 +87,10 @@ class Captured:
         return None
 
 
+def _kinds(call: dict[str, Any]) -> list[tuple[type, bool]]:
+    return [(type(own), "forward" in vars(own)) for own in call["module"].modules()]
+
+
 @functools.lru_cache(maxsize=1024)
 def _finder(path: str) -> Callable[[dict[str, Any]], Any]:
     """Dynamo writes a container's item as an attribute whose name is a number."""
@@ -107,29 +109,15 @@ def capture(call: dict[str, Any], free_floats: bool) -> Captured:
     # In eval mode it takes another path under a compiler, which gives other numbers for padding.
     if any(isinstance(own, nn.TransformerEncoder) and not own.training for own in module.modules()):
         raise Uncapturable("`nn.TransformerEncoder` cannot be captured in eval mode")
-    with _lock, _quiet():
-        try:
-            captured = Captured(call, free_floats)
-        except Exception as error:
-            if isinstance(cause := getattr(error, "inner_exception", None), Uncapturable):
-                raise Uncapturable(*cause.args) from None
-            what, line = _dynamo.failure_of(error)
-            reason = f"it cannot be captured as one graph ({what})" + f", at {line}" * bool(line)
-            if any(hints_of(own).is_sparse for own in module.modules()):
-                reason += ": for pyGAT's sparse layer, use fastgat.compat.pygat.SpGraphAttentionLayer"
-            raise Uncapturable(reason) from None
-        _by_class[type(module)] = [captured, *_by_class.get(type(module), [])][:_MAX_FOR_A_CLASS]
-    return captured
-
-
-@contextmanager
-def _quiet() -> Iterator[None]:
-    """The user has not asked for a compiler, and the report has what it would say."""
-    level = logging.root.manager.disable
-    logging.disable(logging.CRITICAL)
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            yield
-    finally:
-        logging.disable(level)
+        captured = Captured(call, free_floats)
+    except Exception as error:
+        if isinstance(cause := getattr(error, "inner_exception", None), Uncapturable):
+            raise Uncapturable(*cause.args) from None
+        what, line = _dynamo.failure_of(error)
+        reason = f"it cannot be captured as one graph ({what})" + f", at {line}" * bool(line)
+        if any(hints_of(own).is_sparse for own in module.modules()):
+            reason += ": for pyGAT's sparse layer, use fastgat.compat.pygat.SpGraphAttentionLayer"
+        raise Uncapturable(reason) from None
+    _by_class[type(module)] = [captured, *_by_class.get(type(module), [])][:_MAX_FOR_A_CLASS]
+    return captured

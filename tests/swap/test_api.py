@@ -6,6 +6,7 @@ import inspect
 import os
 import pickle
 import random
+import runpy
 import subprocess
 import sys
 import weakref
@@ -174,6 +175,8 @@ CHANGES = {
     "submodule's hook": lambda layer: layer.act.register_forward_hook(lambda _, __, out: -out),
     "method": lambda layer: setattr(layer, "mix", lambda attention, wh: 2 * attention @ wh),
     "shape": widen,
+    "submodule's forward": lambda layer: setattr(layer.act, "forward", torch.tanh),
+    "parametrization": lambda layer: nn.utils.parametrizations.weight_norm(layer, "W"),
 }
 
 
@@ -184,6 +187,28 @@ def test_a_changed_layer_is_still_fused(name):
     for layer in (plain, fast):
         CHANGES[name](layer)
     assert_same(plain, fast, features(), graph())
+
+
+def test_a_patched_class_a_hook_for_all_modules_and_a_cast_are_seen(monkeypatch):
+    models, x, adj = pair(layers.Written), features(), graph()
+    assert_same(*models, x, adj)
+    monkeypatch.setattr(layers.Dense, "mix", lambda self, attention, wh: 2 * attention @ wh)
+    assert_same(*models, x, adj)
+    with nn.modules.module.register_module_forward_hook(lambda module, args, out: out * 1.5):
+        assert_same(*models, x, adj, fused=None)
+    torch.testing.assert_close(*[model.float()(x.float(), adj) for model in models])
+
+
+def test_a_bias_that_is_unfrozen_gets_its_gradient():
+    def score(self, wh):
+        return layers.Dense.score(self, wh) + self.bias.detach() + self.bias
+
+    models, x, adj = pair(layers.variant("Biased", layers.Flat, score=score)), features(), graph()
+    for model in models:
+        model.bias = nn.Parameter(adj.cos(), requires_grad=False)
+        model(x, adj)
+        model.bias.requires_grad_()
+    assert_same(*models, x, adj)
 
 
 def test_other_arguments_and_wrong_ones_behave_as_in_the_original():
@@ -344,7 +369,6 @@ def test_a_model_without_attention_warns_and_bad_arguments_raise():
             function(layers.Flat)
 
 
-def test_a_layer_that_exec_has_defined_is_found():
-    names = {}
-    exec(inspect.getsource(layers).replace("__name__", "'x'"), names)
+def test_a_layer_from_a_file_that_was_run_and_not_imported_is_found():
+    names = runpy.run_path(layers.__file__)
     assert_same(*pair(names["Split"]), features(), graph())
