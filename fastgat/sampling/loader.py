@@ -1,5 +1,6 @@
 """Epochs of mini-batches, in one process or shared among the ranks of a job."""
 
+import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -25,7 +26,7 @@ class NeighborLoader:
     agree on it even if their generators differ.
 
     Args:
-        graph: not bipartite. Batches are on its device.
+        graph: a `Graph` that is not bipartite, or a PyG `Data`. Batches are on its device.
         fanouts: incoming edges drawn for each target, first layer first; -1 or None takes them all.
             So the last entry applies to the batch's own nodes.
         nodes: the ids, or a boolean mask, of the nodes to compute. None is all.
@@ -41,7 +42,7 @@ class NeighborLoader:
 
     def __init__(
         self,
-        graph: Graph,
+        graph: Any,
         fanouts: Sequence[int | None],
         nodes: Any = None,
         *,
@@ -56,6 +57,7 @@ class NeighborLoader:
         persistent_workers: bool = False,
         multiprocessing_context: Any = None,
     ) -> None:
+        graph = _graph_of(graph)
         checks.check_graph(graph, "NeighborLoader")
         sizes = _check_fanouts(fanouts)
         self._nodes = checks.check_nodes(nodes, "nodes", graph.num_dst).numpy()
@@ -126,6 +128,22 @@ class NeighborLoader:
             end = min(begin + self.batch_size, len(own) - later)
             yield own[begin:end]
             begin = end
+
+
+def _graph_of(data: Any) -> Any:
+    """The edges of a PyG `Data`, in its own order. Anything else is handed back."""
+    pyg: Any = sys.modules.get("torch_geometric.data")
+    if pyg is not None and isinstance(data, pyg.HeteroData):
+        raise TypeError("graph must have one type of node and edge, got a HeteroData: call to_homogeneous()")
+    if pyg is None or not isinstance(data, pyg.Data):
+        return data
+    if data.edge_index is not None:
+        return Graph.from_edge_index(data.edge_index, data.num_nodes)
+    adj = getattr(data, "adj_t", None)
+    if not isinstance(adj, torch.Tensor) or adj.layout not in (torch.sparse_coo, torch.sparse_csr):
+        raise ValueError("graph is a Data with neither an edge_index nor a COO or CSR tensor as adj_t")
+    # As in PyG, every stored entry is an edge, whatever its value.
+    return Graph.from_edge_index(adj.to_sparse_coo().coalesce().indices().flip(0), data.num_nodes)
 
 
 def _stream(key: tuple[int, int], *purpose: int) -> np.random.Generator:
