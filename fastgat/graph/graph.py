@@ -11,6 +11,7 @@ from fastgat._runtime import describe
 from fastgat._torch import is_exporting, is_known_equal, is_traced, is_transformed, pytree
 from fastgat.graph import cache, seal
 from fastgat.graph.adjacency import check_adjacency, sparse_edges
+from fastgat.graph.batch import check_batch, pairs_within_graphs
 from fastgat.graph.build import build
 from fastgat.graph.edge_order import Lookalike
 from fastgat.graph.mask import Mask
@@ -25,7 +26,7 @@ FORMAT_VERSION = 2
 class Graph:
     """Directed edges from sources to targets, prepared once for any number of calls.
 
-    Make one with `from_edge_index` or `from_adjacency`. It owns its data: editing the input afterwards
+    Make one with `from_edge_index`, `from_adjacency` or `from_batch`. It owns its data: editing the input
     changes nothing. Sizes are read from the shapes of tensors, so compiled code can treat them as dynamic.
 
     It takes 16 bytes an edge, or 20 with `self_loops`, and 8 a node; a dense one takes a bit for each pair.
@@ -80,6 +81,16 @@ class Graph:
         check_adjacency(adj, "adj")
         graph = matrix_graph(adj, self_loops=self_loops, positive=False, additive=True, cached=False)
         return finished(graph, False)  # a matrix may be square by chance
+
+    @staticmethod
+    def from_batch(batch: Tensor) -> "Graph":
+        """A graph in which each node attends to all nodes of its own graph, itself included.
+
+        `batch` [N] gives each node's graph, as in PyG. The ids may come in any order, and have gaps. Nothing
+        is padded: graphs of n nodes have the sum of n² edges, which go by target and then by source.
+        """
+        check_batch(batch)
+        return Graph.from_edge_index(pairs_within_graphs(batch), batch.shape[0])
 
     @property
     def num_src(self) -> int:

@@ -32,7 +32,7 @@ def join(parts: Sequence[Tensor], places: Sequence[Place], num_src: int, num_dst
             moved.append(torch.stack([src + first_src, dst + first_dst]))
         return torch.cat(moved, 1)
 
-    return _derived(edges, parts, tuple(places), num_src, num_dst)
+    return derived(edges, parts, tuple(places), num_src, num_dst)
 
 
 def by_relation(edge_index: Tensor, relation: Tensor, nodes: int, relations: int, is_apart: bool) -> Graph:
@@ -47,7 +47,7 @@ def by_relation(edge_index: Tensor, relation: Tensor, nodes: int, relations: int
         return torch.stack([src + first, dst + first if is_apart else dst])
 
     sizes = relations * nodes, relations * nodes if is_apart else nodes
-    return _derived(edges, (edge_index, relation), (relations, is_apart), *sizes)
+    return derived(edges, (edge_index, relation), (relations, is_apart), *sizes)
 
 
 def pooling(index: Tensor, groups: int) -> Graph:
@@ -56,10 +56,10 @@ def pooling(index: Tensor, groups: int) -> Graph:
     def edges(index: Tensor) -> Tensor:
         return torch.stack([torch.arange(index.shape[0], device=index.device), index.long()])
 
-    return _derived(edges, (index,), "pooling", index.shape[0], groups)
+    return derived(edges, (index,), "pooling", index.shape[0], groups)
 
 
-def _derived(
+def derived(
     edges: Callable[..., Tensor], tensors: Sequence[Tensor], options: Hashable, num_src: int, num_dst: int
 ) -> Graph:
     """The graph of `edges(*tensors)`. The cache compares `tensors`, so a known graph is not made again."""
