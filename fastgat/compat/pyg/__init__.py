@@ -11,6 +11,7 @@ In the GAT layers, a `Graph` spares the cache's look-up only in calls without `e
 from fastgat.compat.pyg import version  # noqa: F401 (first, to refuse an old PyG in plain words)
 from fastgat.compat.pyg.conv import GATConv, GATv2Conv
 from fastgat.compat.pyg.dense import DenseGATConv
+from fastgat.compat.pyg.gps import GPSConv
 from fastgat.compat.pyg.hetero import HANConv, HGTConv
 from fastgat.compat.pyg.relational import RGATConv
 from fastgat.compat.pyg.softmax import AttentionalAggregation, GENConv, GlobalAttention
@@ -23,6 +24,7 @@ __all__ = [
     "GATConv",
     "GATv2Conv",
     "GENConv",
+    "GPSConv",
     "GlobalAttention",
     "HANConv",
     "HGTConv",
