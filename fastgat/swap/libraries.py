@@ -10,12 +10,13 @@ from fastgat.swap.hints import is_message_passing
 
 # The library's module, the drop-ins' module, and the classes that both have.
 _PYG = (
-    *("GATConv", "GATv2Conv", "DenseGATConv", "TransformerConv", "AGNNConv"),
+    *("GATConv", "GATv2Conv", "DenseGATConv", "TransformerConv", "AGNNConv", "GPSConv"),
     *("HGTConv", "HANConv", "RGATConv", "GENConv", "AttentionalAggregation", "GlobalAttention"),
 )
+_DGL = "GATConv", "GATv2Conv", "DotGatConv", "AGNNConv", "EGATConv", "EdgeGATConv", "GatedGCNConv"
 _LIBRARIES = (
     ("torch_geometric.nn", "fastgat.compat.pyg", _PYG),
-    ("dgl.nn.pytorch", "fastgat.compat.dgl", ("GATConv", "GATv2Conv", "DotGatConv")),
+    ("dgl.nn.pytorch", "fastgat.compat.dgl", _DGL),
 )
 # Marks a layer that `accelerate` swapped, as opposed to one that was built as a drop-in.
 _MARK = "_fastgat_swapped"

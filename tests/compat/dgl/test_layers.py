@@ -212,8 +212,8 @@ def test_edge_weights_of_other_shapes_are_the_stock_layers_to_read(dgl, make):
 
 def test_a_graph_is_converted_once_until_it_changes(dgl, ours, make, monkeypatch):
     graph, layers = dgl.graph(edges(), num_nodes=9), make(allow_zero_in_degree=True)
-    converted, build = [], ours.edge_graph
-    monkeypatch.setattr(ours, "edge_graph", lambda *a, **k: converted.append(a) or build(*a, **k))
+    converted, build = [], ours.graphs.edge_graph
+    monkeypatch.setattr(ours.graphs, "edge_graph", lambda *a, **k: converted.append(a) or build(*a, **k))
     for count, change in enumerate(
         [
             lambda: None,
