@@ -25,7 +25,7 @@ from fastgat.bench.contenders import CHOICES, select
 from fastgat.bench.contenders.base import Skipped
 from fastgat.bench.machine import describe
 from fastgat.bench.scores import SCORES
-from fastgat.cli import arguments, bench_small, inputs
+from fastgat.cli import arguments, bench_formulas, bench_small, inputs
 from fastgat.cli.output import print_json, print_table, progress
 
 _DEFAULT_PEERS = ("dense", "dense-pairwise", "plain", "pyg", "dgl")
@@ -34,10 +34,10 @@ _DEFAULT_PEERS = ("dense", "dense-pairwise", "plain", "pyg", "dgl")
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     inputs.add_graph_arguments(parser)
-    titles = {**report.WORKLOAD_TITLES, bench_small.WORKLOAD: bench_small.TITLE}
+    titles = {**report.WORKLOAD_TITLES, **{own.WORKLOAD: own.TITLE for own in (bench_small, bench_formulas)}}
     add(
         "--workload",
-        choices=(*WORKLOADS, bench_small.WORKLOAD),
+        choices=(*WORKLOADS, bench_small.WORKLOAD, bench_formulas.WORKLOAD),
         default="layer",
         help="; ".join(f"{name}: {text}" for name, text in titles.items()) + " (default: layer)",
     )
@@ -77,6 +77,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--no-memory", action="store_true", help="measure time only")
     add("--profile", action="store_true", help="also say where each contender's time on the host goes")
     bench_small.add_arguments(parser)
+    bench_formulas.add_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -91,6 +92,8 @@ def run(args: argparse.Namespace) -> int:
 def _run(args: argparse.Namespace) -> None:
     is_small = args.workload == bench_small.WORKLOAD
     _refuse_foreign_options(args, is_small)
+    if args.workload == bench_formulas.WORKLOAD:
+        return bench_formulas.run(args)
     sizes = {name: getattr(args, name) for name in ("batch", "nodes", "density") if name in args}
     reading = inputs.given_options(args, inputs.GRAPH_OPTIONS).items()
     heads, dim, dropout = STEPS.get(args.workload, (1, 8, 0.0))
@@ -145,6 +148,8 @@ def _refuse_foreign_options(args: argparse.Namespace, is_small: bool) -> None:
         foreign = [name for name, default in fixed.items() if str(getattr(args, name)) != default]
     else:
         foreign = [name for name in bench_small.OPTIONS if name in args]
+    if args.workload != bench_formulas.WORKLOAD:
+        foreign += [name for name in bench_formulas.OPTIONS if name in args]
     if foreign:
         raise ValueError(f"--{foreign[0].replace('_', '-')} is no option of the workload {args.workload!r}")
 

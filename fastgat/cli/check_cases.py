@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fastgat.backends.interface import sum_dtype
 from fastgat.backends.layer import LayerInputs, LayerSpec
+from fastgat.bench.formulas import FORMULAS
 from fastgat.graph import Graph
 from fastgat.ops import aggregate, dot_attention, gat_attention, gatv2_attention
 from fastgat.ops.layer import layer
@@ -30,6 +31,7 @@ class Case:
     score: str = "gat"
     reduce: str | None = None  # `aggregate` over heads · width features, in place of attention.
     is_layer: bool = False  # A whole layer with every part, in place of attention.
+    formula: str | None = None  # `propagate` with this one of the benchmark's messages.
     heads: int = 3
     width: int = 5
     value_width: int | None = None  # For a score with channels: a `value` of another width.
@@ -60,6 +62,8 @@ class Case:
                 score, self.heads, self.width, True, dropout=self.dropout, scale=self.width**-0.5
             )
             return _layer, {**moved, "graph": graph.edge_index.to(device), "spec": spec}
+        if self.formula:
+            return FORMULAS[self.formula].call(graph, self.num_dst, generator, device, dtype)
         tensors = self._tensors(edges, generator)
         if self.reduce and graph is not None:
             tensors = self._for_aggregate(tensors)
@@ -241,4 +245,13 @@ CASES = (
     Case("mean, hub", reduce="mean", num_src=_HUB_SOURCES, hub=True),
     Case("max, 150 features", reduce="max", width=50),
     Case("max, weights, hub", reduce="max", edge_terms=True, num_src=_HUB_SOURCES, hub=True),
+    Case("propagate, edge features in the score", formula="san"),
+    Case(
+        "propagate, normalised gates, hub",
+        formula="gated_gcn",
+        num_src=_HUB_SOURCES,
+        num_dst=_HUB_SOURCES,
+        hub=True,
+    ),
+    Case("propagate, a network over all pairs", formula="mlp_score", all_pairs=True),
 )

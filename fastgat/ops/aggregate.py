@@ -14,6 +14,7 @@ from fastgat.graph.graph import mask_graph
 from fastgat.graph.mask import Mask
 from fastgat.graph.shard import Shard
 from fastgat.graph.structure import Structure
+from fastgat.ops import as_programs
 from fastgat.ops.checks import check_aggregate, check_features
 from fastgat.ops.differentiable import Operation, bind
 from fastgat.ops.fits import fits_aggregate
@@ -28,6 +29,7 @@ AGGREGATE = register(
         num_results=1,
         num_saved=1,
         reference=aggregation.aggregate,
+        as_program=as_programs.aggregate,
         forward=fused_aggregate.forward,
         backward=fused_aggregate.backward,
         shapes=fused_aggregate.shapes,

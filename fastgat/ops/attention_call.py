@@ -12,6 +12,7 @@ from fastgat.backends.scores import Score
 from fastgat.graph import Graph
 from fastgat.graph.mask import Mask
 from fastgat.graph.shard import Shard
+from fastgat.ops import as_programs
 from fastgat.ops.checks import check_inputs, check_rate, value_name_of
 from fastgat.ops.differentiable import Operation, Tensors, bind
 from fastgat.ops.dropout import draw_seed
@@ -27,6 +28,7 @@ ATTENTION = register(
         num_results=2,
         num_saved=3,
         reference=reference.attention,
+        as_program=as_programs.attention,
         forward=fused.forward,
         backward=fused.backward,
         shapes=fused.shapes,

@@ -45,6 +45,8 @@ class Operation:
     backward: Callable[[Any, Tensors, Tensors, Sequence[bool]], Tensors] | None
     # The inputs that backward needs to the last bit: see hooks.py.
     exact: tuple[int, ...] = ()
+    # The results by the general engine, which has derivatives of any order.
+    as_program: Callable[[Any], Tensors] | None = None
 
     # The rest is for an operation that is registered.
     option_type: Any = None
@@ -137,11 +139,12 @@ class _Fused(torch.autograd.Function):
         elif not operation.backward:
             grads = operation.reference(call) if is_followed else bind(operation, call)()
         elif is_followed or (is_traced(*upstream) and not operation.is_recorded):
-            if ctx.run is not None and call.structure is not None:
-                ctx.run.note(
-                    "its backward ran the reference, for a second derivative or a batch of gradients"
-                )
-            grads = _reference_gradients(operation, call, upstream, needed)
+            is_batched = any(grad is not None and is_batched_gradient(grad) for grad in upstream)
+            is_plain = not (is_batched or is_transformed() or is_traced(*upstream, *inputs))
+            if not is_plain and ctx.run is not None and call.structure is not None:
+                ctx.run.note("its backward ran the reference, for a batch of gradients or under a transform")
+            forward = operation.as_program if operation.as_program and is_plain else operation.reference
+            grads = _recomputed_gradients(operation, forward, call, upstream, needed)
         else:
             if receipt:
                 call = call._replace(inputs=inputs._make(hooks.exact_inputs(tensors, inputs, receipt)))
@@ -149,15 +152,19 @@ class _Fused(torch.autograd.Function):
         return None, None, *grads
 
 
-def _reference_gradients(
-    operation: Operation, call: Any, upstream: Tensors, needed: Sequence[bool]
+def _recomputed_gradients(
+    operation: Operation,
+    forward: Callable[[Any], Tensors],
+    call: Any,
+    upstream: Tensors,
+    needed: Sequence[bool],
 ) -> Tensors:
-    """Gradients through a second forward pass by the reference, at its cost in memory."""
+    """Gradients through a second forward pass, which autograd can follow any number of times."""
     create_graph = torch.is_grad_enabled()
     with torch.enable_grad():
         # One input may be, or be computed from, another. Fresh views keep the derivatives partial.
         inputs = operation.input_type._make(t if t is None else t.view_as(t) for t in call.inputs)
-        results = operation.reference(call._replace(inputs=inputs))
+        results = forward(call._replace(inputs=inputs))
     pairs = zip(results, upstream, strict=True)
     used = [(r, d) for r, d in pairs if r is not None and d is not None and r.requires_grad]
     if not used:

@@ -25,8 +25,10 @@ from fastgat._torch import (
     should_break_graph,
     top_function_mode,
 )
+from fastgat.graph import Graph
 from fastgat.ops.routing import MIN_ELEMENTS, Routing
 from fastgat.ops.tally import TALLY, TOO_SMALL
+from fastgat.swap.blocks import with_listed_edges
 
 WATCH, WRAPPED = "_fastgat_watch", "_fastgat_wrapped"
 # With fewer elements in its arguments, testing the guards of a call that has nothing to fuse would be felt.
@@ -62,6 +64,8 @@ class Watch:
 def call(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     state = module.__dict__
     forward = _wrapped if WRAPPED in state else type(module).forward
+    if isinstance(kwargs.get("edge_index"), Graph) or Graph in map(type, args):
+        args, kwargs = with_listed_edges(module, args, kwargs)
     if is_dynamo_compiling():
         # Fusing tests values, so under the user's own compiler a layer runs between two graphs.
         if should_break_graph() and WATCH in state and state[TALLY].is_layer and state[WATCH].normalises:

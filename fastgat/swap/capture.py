@@ -106,6 +106,8 @@ def capture(call: dict[str, Any], free_floats: bool) -> Captured:
     module, arguments = call["module"], (*call["args"], *call["kwargs"].values())
     if any(type(argument).__module__.startswith("dgl.") for argument in arguments):
         raise Uncapturable("code on DGL's graphs cannot be captured: fastgat.compat.dgl has drop-ins")
+    if any(getattr(own, "_is_fused_only_eagerly", False) for own in module.modules()):
+        raise Uncapturable("it holds a `GPSConv`, which is fused only outside a captured graph")
     # In eval mode it takes another path under a compiler, which gives other numbers for padding.
     if any(isinstance(own, nn.TransformerEncoder) and not own.training for own in module.modules()):
         raise Uncapturable("`nn.TransformerEncoder` cannot be captured in eval mode")
