@@ -4,6 +4,7 @@ import contextlib
 import io
 import itertools
 import logging
+import operator
 import os
 import re
 import sys
@@ -105,10 +106,36 @@ class Capture:
         # Dynamo wraps the graph to turn itself off, but it will not be on.
         self._globals.update({key: graphs[0] for key in self._globals if key.startswith("__compiled_fn")})
         self.run = FunctionType(found.code, self._globals)
+        self._methods, self._kinds = _methods(call["module"]), _kinds(call["module"])
 
     def fits(self, call: dict[str, Any]) -> bool:
         entries = _debug_get_cache_entry_list(self._code)  # `torch.compiler.reset` empties it
-        return bool(entries) and entries[0].guard_manager.check(call)
+        if not (entries and entries[0].guard_manager.check(call)):
+            return False
+        for kind, read, methods in self._methods:
+            if read(kind) != methods:
+                return False
+        return not MISSES_CLASSES or _kinds(call["module"]) == self._kinds
+
+
+def _modules(subject: Any) -> list[torch.nn.Module]:
+    return list(subject.modules()) if isinstance(subject, torch.nn.Module) else []
+
+
+def _kinds(subject: Any) -> list[tuple[type, bool]]:
+    return [(type(own), "forward" in vars(own)) for own in _modules(subject)]
+
+
+def _methods(subject: Any) -> list[tuple[type, Any, Any]]:
+    """Dynamo does not guard a class's methods. For each class, what reads them, and what that gives now."""
+    found = []
+    for kind in {base for own in _modules(subject) for base in type(own).__mro__[:-1]}:
+        bases = [base for base in kind.__mro__[:-1] if not base.__module__.startswith("torch.")]
+        names = [name for base in bases for name, own in vars(base).items() if isinstance(own, FunctionType)]
+        if issubclass(kind, torch.nn.Module) and kind is not torch.nn.Module:
+            read = operator.attrgetter("forward", *{name for name in names if not name.startswith("__")})
+            found.append((kind, read, read(kind)))
+    return found
 
 
 def _stop(*inputs: Any) -> Any:
@@ -132,10 +159,7 @@ def _quiet() -> Iterator[None]:
 @contextlib.contextmanager
 def _unnamed_if_not_imported(subject: Any) -> Iterator[None]:
     """Dynamo finds a function's globals by importing their `__name__`. That fails for code that was run."""
-    is_module = isinstance(subject, torch.nn.Module)
-    functions = (
-        [type(own).forward for own in subject.modules()] if is_module else [getattr(subject, "func", subject)]
-    )
+    functions = [type(own).forward for own in _modules(subject)] or [getattr(subject, "func", subject)]
     with contextlib.ExitStack() as stack:
         for scope in [getattr(function, "__globals__", {}) for function in functions]:
             if (

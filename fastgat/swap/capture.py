@@ -42,9 +42,6 @@ class Captured:
         counters = {n for own in modules for n in hints_of(own).assigned if type(vars(own).get(n)) is int}
         capture = _dynamo.Capture(backend, call, free_floats, sorted(counters))
         self._run, self.fits = capture.run, capture.fits
-        if _dynamo.MISSES_CLASSES:
-            kinds = _kinds(call)
-            self.fits = lambda call: capture.fits(call) and _kinds(call) == kinds
         self._has_paths = any(finding.modules for finding in self.findings)
 
     def attempt(self, call: dict[str, Any]) -> list[Any] | str | None:
@@ -85,10 +82,6 @@ class Captured:
             if state[WATCH].captures if WATCH in state else TALLY in state:
                 return state
         return None
-
-
-def _kinds(call: dict[str, Any]) -> list[tuple[type, bool]]:
-    return [(type(own), "forward" in vars(own)) for own in call["module"].modules()]
 
 
 @functools.lru_cache(maxsize=1024)

@@ -14,6 +14,7 @@ import torch
 from torch import fx
 
 from fastgat import _dynamo
+from fastgat._torch import pytree
 from fastgat.program.ir import Noise, Term, Unfusable, holds
 from fastgat.program.labels import Opaque
 from fastgat.program.lift import scatter_of
@@ -189,7 +190,11 @@ class Plan:
         readers = self.live - inner - self.sites.keys()
         wanted = [(value, reader) for reader in readers for value in self.trace.reads[reader]]
         # An operation that does nothing hands the same value on.
-        wanted = [(value, reader) for value, reader in wanted if self.trace.results[reader] is not value]
+        wanted = [
+            (value, reader)
+            for value, reader in wanted
+            if value not in pytree.tree_leaves(self.trace.results[reader])
+        ]
         for other in self.sites.values():
             if other is not site:  # two sums under one mask of dropout
                 wanted += [(value, other.node) for value, _ in other.found.draws & site.found.draws]

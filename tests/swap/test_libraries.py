@@ -80,6 +80,19 @@ def test_a_layer_with_an_option_that_its_drop_in_lacks_is_captured(pyg):
     assert type(models[1]) is pyg.GATConv
 
 
+@pytest.mark.parametrize("loops", [0, 3, NODES], ids=["no loop", "some loops", "all loops"])
+@pytest.mark.parametrize("name", ["GATConv", "GATv2Conv", "SAGEConv"])
+def test_an_explainers_edge_mask_stays_fused_and_gets_its_gradient(pyg, name, loops):
+    from torch_geometric.explain.algorithm.utils import set_masks
+
+    edges = torch.randint(NODES, (2, 200))
+    edges = torch.cat([torch.arange(loops).expand(2, -1), edges[:, edges[0] != edges[1]]], 1)
+    models, mask = pair(lambda: getattr(pyg, name)(5, 4)), torch.randn(edges.shape[1]).double()
+    for model in models:
+        set_masks(model, nn.Parameter(mask.clone()), edges)
+    assert_same(*models, features(), edges)
+
+
 def test_a_drop_in_under_vmap_is_not_counted_as_fused(pyg):
     model, edges = fastgat.accelerate(pyg.GATConv(5, 4)), torch.randint(9, (2, 30))
     torch.func.vmap(model, (0, None))(torch.randn(2, 9, 5), edges)

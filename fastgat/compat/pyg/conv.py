@@ -13,7 +13,7 @@ from fastgat.backends.layer import ABSENT, LayerInputs, LayerSpec
 from fastgat.backends.scores import ADDITIVE, GATV2
 from fastgat.compat.drop_in import are_numbers, runs_stock_code
 from fastgat.compat.pyg.edges import Edges, attention_result, is_mean, read_edges, with_loops
-from fastgat.compat.pyg.stock import MessagePassingDropIn, attention_dropout, needs_stock, sides
+from fastgat.compat.pyg.stock import MessagePassingDropIn, attention_dropout, edge_mask_of, needs_stock, sides
 from fastgat.compat.pyg.version import VERSION, wants_attention
 from fastgat.compat.weights import for_each_head, output_and_weights, through_weights
 from fastgat.graph import Graph
@@ -104,7 +104,12 @@ def _warn_of_unused_edge_attr() -> bool:
 
 def _fusable_edges(layer: Any, x: Any, given: Any, attr: Any, size: Any, attention: bool) -> Edges | None:
     x_src, x_dst = sides(x)
-    if needs_stock(layer) or not isinstance(x_src, Tensor) or not isinstance(x_dst, (Tensor, type(None))):
+    is_listed = type(given) is Tensor and given.layout == torch.strided and not attention and x is x_src
+    if (
+        needs_stock(layer, is_listed)
+        or not isinstance(x_src, Tensor)
+        or not isinstance(x_dst, (Tensor, type(None)))
+    ):
         return None
     if not x_src.is_floating_point() or not are_numbers(layer.negative_slope, layer.dropout):
         return None
@@ -132,6 +137,9 @@ def _run_fused(layer: Any, score: str, nodes: Any, vectors: Any, edges: Edges, a
             (graph, attr), loops = with_loops(edges, nodes[0].shape[-2], layer.fill_value), False
         if matrix is None:
             terms, attr = EdgeTerms(rows=layer.lin_edge(attr)), None
+    if layer._explain:
+        mask = edge_mask_of(layer, edges.given, edges.num_dst * layer.add_self_loops)
+        terms = (terms or EdgeTerms())._replace(weight=mask.to(vectors[0].dtype))
     inputs = LayerInputs(*(*nodes, *vectors, attr, matrix, None, member(layer, "bias")))
     sizes, rate = (layer.heads, layer.out_channels), attention_dropout(layer)
     spec = LayerSpec(score, *sizes, loops, not layer.concat, layer.negative_slope, rate, 0.0, True)

@@ -7,6 +7,8 @@ import warnings
 from collections.abc import Iterator
 from typing import Any, ClassVar
 
+import torch
+from torch import Tensor
 from torch_geometric.nn import MessagePassing
 from torch_geometric.nn.aggr import SumAggregation
 
@@ -106,11 +108,11 @@ def _generating_code(layer: Any) -> Iterator[None]:
         kind._orig_propagate = MessagePassing.propagate
 
 
-def needs_stock(layer: Any) -> bool:
+def needs_stock(layer: Any, takes_edge_mask: bool = False) -> bool:
     """Whether anything watches or changes the messages of `layer`, which the kernels never form."""
     aggregation = member(layer, "aggr_module")
     return bool(
-        layer._explain
+        (layer._explain and not (takes_edge_mask and _only_masks(layer)))
         or layer._unfused_option()
         or not are_numbers(layer.__dict__.get("dropout", 0))
         or layer._propagate_forward_pre_hooks
@@ -126,6 +128,22 @@ def needs_stock(layer: Any) -> bool:
         or not runs_stock_code(layer)
         or is_exporting_onnx()
     )
+
+
+def _only_masks(layer: Any) -> bool:
+    """Whether an explainer does no more than multiply the messages by a mask of the edges."""
+    mask = layer._edge_mask
+    is_stock = getattr(layer.explain_message, "__func__", None) is MessagePassing.explain_message
+    return is_stock and isinstance(mask, Tensor) and mask.dim() == 1 and not torch.compiler.is_compiling()
+
+
+def edge_mask_of(layer: Any, edge_index: Tensor, loops: int) -> Tensor:
+    """An explainer's factor [E, 1] for each message, where the layer appends so many new loops."""
+    mask = layer._edge_mask.sigmoid() if layer._apply_sigmoid else layer._edge_mask
+    # As in PyG, a mask that is as long as the messages is taken to be in their order.
+    if loops and int((edge_index[0] != edge_index[1]).sum()) + loops != len(mask):
+        mask = torch.cat([mask[layer._loop_mask], mask.new_ones(loops)])
+    return mask.unsqueeze(1)
 
 
 def sides(x: Any) -> tuple[Any, Any]:
