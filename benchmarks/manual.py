@@ -26,10 +26,13 @@ PARTS = {
     "layers": "suite.py pyg dgl --workloads layer --shapes 8x8",
     "dense": "suite.py dense --densities 0.3 --peers plain",
     "pygat": "suite.py train",
+    "hand-written": "hand_written.py",
     "scaling": f"suite.py scaling --graphs {_SCALING} --peers pyg dgl dense --memory",
 }
 ON_REAL_GRAPHS = {
     "small": "-m fastgat bench {data}/cora.npz --workload small --molecules {data}/molbace.npz",
+    "pyg-layers": "pyg_layers.py {data}/pubmed.npz {data}/amazon_photo.npz",
+    "whole-models": "whole_models.py",
     "drop-ins": "drop_ins.py --dims 8 --budget 0.6",
     "aggregate": "aggregate.py --graphs blogcatalog --budget 1",
     "sampling": "sampling.py --graphs blogcatalog --walks 5000 --budget 1",

@@ -24,7 +24,7 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental import _config as shape_config
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
-from fastgat._torch import pytree
+from fastgat._torch import global_hooks, pytree
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat)
 # They hold only while we capture, so the user's own `torch.compile` never sees them.
@@ -106,11 +106,12 @@ class Capture:
         # Dynamo wraps the graph to turn itself off, but it will not be on.
         self._globals.update({key: graphs[0] for key in self._globals if key.startswith("__compiled_fn")})
         self.run = FunctionType(found.code, self._globals)
+        self._hooks = global_hooks()  # Dynamo does not guard these either
         self._methods, self._kinds = _methods(call["module"]), _kinds(call["module"])
 
     def fits(self, call: dict[str, Any]) -> bool:
         entries = _debug_get_cache_entry_list(self._code)  # `torch.compiler.reset` empties it
-        if not (entries and entries[0].guard_manager.check(call)):
+        if not (entries and entries[0].guard_manager.check(call)) or global_hooks() != self._hooks:
             return False
         for kind, read, methods in self._methods:
             if read(kind) != methods:
@@ -225,7 +226,7 @@ def faking(graph: fx.Graph) -> Iterator[None]:
     )
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.set_grad_enabled(torch.is_grad_enabled()))
-        # Autocast would hand back the casts of weights that it made for Dynamo, and hide where they come from.
+        # Autocast would hand back the casts of weights that it made for Dynamo, and hide their origin.
         torch.clear_autocast_cache()
         stack.enter_context(mode)
         stack.enter_context(enable_python_dispatcher())

@@ -189,6 +189,12 @@ def has_hooks(module: torch.nn.Module) -> bool:
     )
 
 
+def global_hooks() -> tuple[int, ...]:
+    """The numbers of the hooks that all modules run."""
+    forward = *torch_module._global_forward_hooks, *torch_module._global_forward_pre_hooks
+    return *forward, *torch_module._global_backward_hooks, *torch_module._global_backward_pre_hooks
+
+
 def ends_a_repetition(error: BaseException) -> bool:
     """Whether a checkpoint raised it, since its repeated forward has given all that backward needs."""
     return type(error).__name__ == "_StopRecomputationError"

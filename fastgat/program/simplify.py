@@ -160,10 +160,10 @@ def _contracted(term: Term, over: tuple[Label, ...], pairs: Pairs) -> Term:
             return added(parts)
         if isinstance(factor, Sum):  # (e·W)·a is e·(W·a)
             inner, below = factors(factor.arg)
-            own, shared = ([t for t in inner if bool(pairs.side(t)) == has] for has in (True, False))
-            if not below and all(t.labels.isdisjoint(over) for t in own):
+            varying, shared = ([t for t in inner if bool(pairs.side(t)) == has] for has in (True, False))
+            if not below and all(t.labels.isdisjoint(over) for t in varying):
                 return _contracted(
-                    multiplied([*own, _summed(multiplied(shared + others), over)]), factor.over, pairs
+                    multiplied([*varying, _summed(multiplied(shared + others), over)]), factor.over, pairs
                 )
         # Positions may be large and close together, and their difference would round away after the product.
         is_offset = any(c < 0 for c, _ in summands(factor)) and estimate(size_of(over)) <= _MAX_DIMENSIONS

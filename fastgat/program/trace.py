@@ -5,6 +5,7 @@ in place gives a new value. The graph keeps its nodes, so whatever is not lifted
 """
 
 import math
+import operator
 from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
@@ -158,6 +159,8 @@ class Trace(TorchDispatchMode):
         self.reads[node] = [
             self._value_of(t) for t in pytree.tree_leaves((args, kwargs)) if torch.is_tensor(t)
         ]
+        if node.target is operator.getitem and isinstance(args[0], (tuple, list)):
+            self.reads[node] = []  # it only hands an item on
         result = example = _dynamo.example_of(node)
         if node.op in ("call_function", "call_method") and not _dynamo.is_check(node):
             try:

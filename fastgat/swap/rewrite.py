@@ -24,7 +24,8 @@ from fastgat.swap import sizes
 from fastgat.swap.sites import Plan, Site
 
 # A fused call pays once the steps that it replaces write this many elements, over pairs or listed edges.
-LEAST_ELEMENTS = {"pairs": 600_000, "edges": 200_000}
+LEAST_ELEMENTS = {"pairs": 600_000, "edges": 500_000}
+_ROW = 16  # elements, which each row of a step over edges costs beside its own
 _STEPS = 4  # that attention is taken to have where it cannot be read
 _COPIES = frozenset(("clone", "repeat"))
 
@@ -178,7 +179,7 @@ def _insert_gate(graph: fx.Graph, plan: Plan) -> None:
     first = next(node for node in graph.nodes if node.op != "placeholder")
 
     def measured(sums: list[list[Value]], values: Iterable[Value]) -> tuple[Any, tuple[str, ...]]:
-        elements = _from_inputs(sum(math.prod(value.shape) for value in values), graph)
+        elements = _from_inputs(sum(math.prod(v.shape) + _ROW * sum(v.gathered[:1]) for v in values), graph)
         kinds = ["edges" if any(value.is_gathered for value in own) else "pairs" for own in sums]
         return sizes.node_of(elements, first), tuple(kinds)
 

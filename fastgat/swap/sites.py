@@ -98,7 +98,7 @@ class Plan:
         known = self._known.get(node)
         if node not in self._known or (known is not None and not self._kept.isdisjoint(known.chain)):
             found = find.read(spine, self._kept)
-            self._known[node] = found and self._site(found)
+            self._known[node] = None if found is None else self._site(found)
         return self._known[node]
 
     def _site(self, found: Found) -> Site:
