@@ -5,6 +5,7 @@ import re
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from types import MethodType
 from typing import Any
 
 import torch
@@ -19,8 +20,6 @@ from fastgat.swap.capture import _quiet
 _MAX_KINDS, _MAX_TRACES = 512, 16
 _kinds: dict[Any, "_Kind"] = {}
 _lock = threading.RLock()
-# Torch 2.7's guards miss a submodule that is replaced by one of another class. Those of 2.13 see it.
-_MISSES_CLASSES = torch.__version__ < "2.13"
 
 
 class _Reached(Exception):
@@ -58,14 +57,14 @@ def traced(
     reduce: Any,
 ) -> tuple[Message, Sequence[Any]]:
     """The message's trace, and that graph's inputs in this call: shared tensors, and those that it holds."""
-    if _MISSES_CLASSES:
-        key = key, *_classes(message, shared)
     if (kind := _kinds.get(key)) is None:
         with _lock:
             kind = _kinds[key] = _Kind(rows)
             if len(_kinds) > _MAX_KINDS:
                 del _kinds[next(iter(_kinds))]
     call = {"module": message, "forward": marked, "args": (kind.index, kind.rows, shared), "kwargs": {}}
+    if isinstance(message, MethodType):  # torch 2.7 keeps no guards on what it reaches through a bound method
+        call.update(module=message.__func__, forward=_marked_method, kwargs={"owner": message.__self__})
     for trace in kind.traces:
         if trace.capture.fits(call):
             break
@@ -74,20 +73,8 @@ def traced(
     return trace.message, trace.inputs(call) if trace.names is None else [*map(shared.get, trace.names)]
 
 
-def _function_of(message: Any) -> Any:
-    return message.forward if isinstance(message, torch.nn.Module) else getattr(message, "func", message)
-
-
-def _classes(message: Any, shared: dict[str, Any]) -> list[type]:
-    """Of the modules that a message is given or names, and of all in them."""
-    function = _function_of(message)
-    held = [getattr(function, "__self__", None), *shared.values(), *getattr(message, "keywords", {}).values()]
-    for cell in getattr(function, "__closure__", None) or ():
-        with contextlib.suppress(ValueError):  # it is not yet assigned
-            held.append(cell.cell_contents)
-    if hasattr(function, "__code__"):
-        held += map(function.__globals__.get, function.__code__.co_names)
-    return [type(own) for thing in held if isinstance(thing, torch.nn.Module) for own in thing.modules()]
+def _marked_method(function: Callable[..., Any], *args: Any, owner: Any) -> Any:
+    return marked(lambda **given: function(owner, **given), *args)
 
 
 class _Trace:
@@ -121,7 +108,8 @@ def _new_trace(kind: _Kind, call: dict[str, Any], names: Sequence[str], reduce: 
 @contextlib.contextmanager
 def _unnamed_if_not_imported(message: Any) -> Iterator[None]:
     """Dynamo finds a function's globals by importing their `__name__`. That fails for code that was run."""
-    scope = getattr(_function_of(message), "__globals__", {})
+    function = message.forward if isinstance(message, torch.nn.Module) else getattr(message, "func", message)
+    scope = getattr(function, "__globals__", {})
     is_imported = getattr(sys.modules.get(scope.get("__name__", "")), "__dict__", None) is scope
     name = None if is_imported else scope.pop("__name__", None)
     try:
@@ -144,9 +132,7 @@ def _captured(call: dict[str, Any], names: Sequence[str], reduce: Any, free_floa
         capture = _dynamo.Capture(backend, call, free_floats, ())
     except Exception as error:
         what, line = _dynamo.failure_of(error)
-        if own := re.search(
-            r"(?s)with fake tensors: .*? got \w+\((.*?)\)\n", str(error)
-        ):  # as a wrong shape does
+        if own := re.search(r"with fake tensors: .* got \w+\((.*)\)", str(error)):  # as a wrong shape does
             raise RuntimeError(f"the message fails{_at(line)}: {own[1]}") from None
         raise NotImplementedError(f"propagate cannot trace the message{_at(line)}: {what}") from error
     # A checkpoint around the call would count the fake tensors that are saved for backward.

@@ -57,7 +57,7 @@ def test_a_message_is_traced_once_and_changes_are_noticed(monkeypatch):
     for step in range(8):  # an annealed number soon becomes an input
         layer.scale = 1.5 + step
         count_after(layer)
-    assert len(traces) <= 4
+    assert len(traces) <= 4 or torch.__version__ < "2.8"  # where a module's floats stay constants
 
 
 def test_a_closure_is_read_on_each_call():
@@ -154,7 +154,9 @@ def test_large_scores_empty_rows_and_nan():
     out = propagate(gated, graph, x=x.requires_grad_(), e=e.requires_grad_())
     grads = torch.autograd.grad(out.add_(1).sum(), [x, e])
     assert (
-        (out[[dst[0], -1]] == 1).all() and not grads[0][-1].any() and all(g.isfinite().all() for g in grads)
+        (out[[int(dst[0]), -1]] == 1).all()
+        and not grads[0][-1].any()
+        and all(g.isfinite().all() for g in grads)
     )
 
 
