@@ -1,10 +1,14 @@
 """Every private name of Dynamo, FX and fake tensors that fastgat uses. Importing it loads the compiler."""
 
 import contextlib
+import io
 import itertools
+import logging
 import os
 import re
 import sys
+import threading
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from types import FunctionType
 from typing import Any
@@ -27,6 +31,7 @@ _SETTINGS = {
     "capture_scalar_outputs": True,
     "capture_dynamic_output_shape_ops": True,
     "skip_nnmodule_hook_guards": False,  # or a hook that is added later would be ignored
+    "skip_tensor_guards_with_matching_dict_tags": False,  # or so would a parameter that is cast or unfrozen
     "do_not_emit_runtime_asserts": True,  # the operations themselves run, and check their sizes
     "trace_numpy": False,  # NumPy keeps its own results and generator
     "optimize_ddp": False,
@@ -38,7 +43,9 @@ _SETTINGS = {
 }
 _OUR_SUMS = ("attention", "aggregate", "layer")
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
-_entries = itertools.count()
+_entries, _lock = itertools.count(), threading.RLock()
+# Torch 2.7's guards miss a submodule that is replaced by one of another class. Those of 2.13 see it.
+MISSES_CLASSES = torch.__version__ < "2.13"
 
 
 def _entry(module: Any, forward: Any, args: Any, kwargs: Any) -> Any:
@@ -77,7 +84,9 @@ class Capture:
             return _stop
 
         sources = ",".join(rf".*\W{re.escape(name)}('\])?$" for name in free_ints)
-        with contextlib.ExitStack() as stack:
+        with _lock, contextlib.ExitStack() as stack:
+            stack.enter_context(_quiet())
+            stack.enter_context(_unnamed_if_not_imported(call["module"]))
             known = {key: value for key, value in _SETTINGS.items() if hasattr(torch._dynamo.config, key)}
             stack.enter_context(torch._dynamo.config.patch(known | {"specialize_float": not free_floats}))
             # Sizes that are equal by chance in this call may differ in the next.
@@ -104,6 +113,37 @@ class Capture:
 
 def _stop(*inputs: Any) -> Any:
     raise _Captured
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """The user has not asked for a compiler, and is told in our own words what it could not capture."""
+    with contextlib.ExitStack() as stack:
+        stack.callback(logging.disable, logging.root.manager.disable)
+        logging.disable(logging.CRITICAL)
+        stack.enter_context(warnings.catch_warnings())
+        warnings.simplefilter("ignore")
+        if torch.__version__ < "2.8":  # it prints the graph that it could not finish
+            stack.enter_context(contextlib.redirect_stdout(io.StringIO()))
+            stack.enter_context(contextlib.redirect_stderr(io.StringIO()))
+        yield
+
+
+@contextlib.contextmanager
+def _unnamed_if_not_imported(subject: Any) -> Iterator[None]:
+    """Dynamo finds a function's globals by importing their `__name__`. That fails for code that was run."""
+    is_module = isinstance(subject, torch.nn.Module)
+    functions = (
+        [type(own).forward for own in subject.modules()] if is_module else [getattr(subject, "func", subject)]
+    )
+    with contextlib.ExitStack() as stack:
+        for scope in [getattr(function, "__globals__", {}) for function in functions]:
+            if (
+                "__name__" in scope
+                and getattr(sys.modules.get(scope["__name__"]), "__dict__", None) is not scope
+            ):
+                stack.callback(scope.__setitem__, "__name__", scope.pop("__name__"))
+        yield
 
 
 @contextlib.contextmanager
@@ -161,6 +201,8 @@ def faking(graph: fx.Graph) -> Iterator[None]:
     )
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.set_grad_enabled(torch.is_grad_enabled()))
+        # Autocast would hand back the casts of weights that it made for Dynamo, and hide where they come from.
+        torch.clear_autocast_cache()
         stack.enter_context(mode)
         stack.enter_context(enable_python_dispatcher())
         if mode.shape_env is not None:
@@ -172,6 +214,11 @@ def faking(graph: fx.Graph) -> Iterator[None]:
 def expression(number: Any) -> Any:
     """A symbolic number as SymPy, and any other as it is."""
     return number.node.shape_env.simplify(number.node.expr) if isinstance(number, SYMBOLIC) else number
+
+
+def present_value(size: Any) -> int | None:
+    """In the call that is being captured, unless it depends on data."""
+    return size.node.hint if isinstance(size, torch.SymInt) else size
 
 
 def guard_equal(first: Any, second: Any) -> bool:

@@ -2,9 +2,8 @@
 
 import contextlib
 import re
-import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from types import MethodType
 from typing import Any
 
@@ -14,7 +13,6 @@ from torch import Tensor, fx
 from fastgat import _dynamo
 from fastgat.program.ir import Unfusable
 from fastgat.program.message import Message, marked
-from fastgat.swap.capture import _quiet
 
 # So many kinds of call are remembered, and for each so many traces, the newest first.
 _MAX_KINDS, _MAX_TRACES = 512, 16
@@ -94,7 +92,7 @@ class _Trace:
 
 
 def _new_trace(kind: _Kind, call: dict[str, Any], names: Sequence[str], reduce: Any) -> _Trace:
-    with _lock, _quiet(), _unnamed_if_not_imported(call["module"]):
+    with _lock:
         found = None
         # A message that keeps changing may hold a float that is annealed, so its floats become inputs.
         if len(kind.traces) >= 3:
@@ -103,20 +101,6 @@ def _new_trace(kind: _Kind, call: dict[str, Any], names: Sequence[str], reduce: 
         found = found or _captured(call, names, reduce, False)
         kind.traces = [found, *kind.traces][:_MAX_TRACES]
         return found
-
-
-@contextlib.contextmanager
-def _unnamed_if_not_imported(message: Any) -> Iterator[None]:
-    """Dynamo finds a function's globals by importing their `__name__`. That fails for code that was run."""
-    function = message.forward if isinstance(message, torch.nn.Module) else getattr(message, "func", message)
-    scope = getattr(function, "__globals__", {})
-    is_imported = getattr(sys.modules.get(scope.get("__name__", "")), "__dict__", None) is scope
-    name = None if is_imported else scope.pop("__name__", None)
-    try:
-        yield
-    finally:
-        if name is not None:
-            scope["__name__"] = name
 
 
 def _captured(call: dict[str, Any], names: Sequence[str], reduce: Any, free_floats: bool) -> _Trace:
@@ -132,7 +116,9 @@ def _captured(call: dict[str, Any], names: Sequence[str], reduce: Any, free_floa
         capture = _dynamo.Capture(backend, call, free_floats, ())
     except Exception as error:
         what, line = _dynamo.failure_of(error)
-        if own := re.search(r"with fake tensors: .* got \w+\((.*)\)", str(error)):  # as a wrong shape does
+        if own := re.search(
+            r"(?s)with fake tensors: .*? got \w+\((.*?)\)\n", str(error)
+        ):  # as a wrong shape does
             raise RuntimeError(f"the message fails{_at(line)}: {own[1]}") from None
         raise NotImplementedError(f"propagate cannot trace the message{_at(line)}: {what}") from error
     # A checkpoint around the call would count the fake tensors that are saved for backward.

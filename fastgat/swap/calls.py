@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
+from torch.fx import Proxy
 
 from fastgat._torch import (
     graph_task_id,
@@ -24,8 +25,10 @@ from fastgat._torch import (
     should_break_graph,
     top_function_mode,
 )
+from fastgat.graph import Graph
 from fastgat.ops.routing import MIN_ELEMENTS, Routing
 from fastgat.ops.tally import TALLY, TOO_SMALL
+from fastgat.swap.blocks import with_listed_edges
 
 WATCH, WRAPPED = "_fastgat_watch", "_fastgat_wrapped"
 # With fewer elements in its arguments, testing the guards of a call that has nothing to fuse would be felt.
@@ -35,7 +38,7 @@ _MAX_CAPTURES, _FREE_FLOATS = 24, 3
 _CHANGES = "its Python state, such as a list that it appends to, differs in every call"
 # A list that is longer holds data, and objects are opened this deep, in search of tensors.
 _MAX_ITEMS, _MAX_DEPTH = 64, 4
-# In place of a reason, for a call that is about to raise, or to give lazy parameters their sizes.
+# In place of a reason, for a call that is about to raise, is traced, or gives lazy parameters their sizes.
 UNCOUNTED = "uncounted"
 _UNKNOWN = -1, None
 
@@ -61,6 +64,8 @@ class Watch:
 def call(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     state = module.__dict__
     forward = _wrapped if WRAPPED in state else type(module).forward
+    if isinstance(kwargs.get("edge_index"), Graph) or Graph in map(type, args):
+        args, kwargs = with_listed_edges(module, args, kwargs)
     if is_dynamo_compiling():
         # Fusing tests values, so under the user's own compiler a layer runs between two graphs.
         if should_break_graph() and WATCH in state and state[TALLY].is_layer and state[WATCH].normalises:
@@ -126,7 +131,8 @@ def _capturing(watch: Watch, kind: Hashable, size: int, given: dict[str, Any]) -
             outcome, watch.outdated = captured.attempt(given), 0
             break
     else:
-        if any(map(nn.parameter.is_lazy, given["module"].parameters())):
+        is_symbolic = any(isinstance(arg, Proxy) for arg in (*given["args"], *given["kwargs"].values()))
+        if is_symbolic or any(map(nn.parameter.is_lazy, given["module"].parameters())):
             return UNCOUNTED
         if isinstance(captured := _another_capture(watch, kind, given), str):
             watch.skipped[kind] = math.inf, captured if is_layer else None

@@ -175,7 +175,7 @@ TRAPS = {
     "assigned by a mask": (weights(assigned_by_mask), True),
     "adjacency edited before the sum": (weights(adjacency_edited_early), True),
     "scores edited after their use": (weights(edited_after_use), None),
-    "an expanded tensor edited": (weights(expanded_then_edited), False),
+    "an expanded tensor edited": (weights(expanded_then_edited), None),
     "first read without grad": (mixing(first_read_without_grad), True),
     "half detached": (weights(lambda f, e, adj: f((e + e.detach()) / 2, adj)), True),
     "detached weights": (mixing(lambda self, a, wh: a.detach() @ wh), True),
@@ -354,6 +354,19 @@ def test_weights_that_are_sliced_for_each_head_are_fused():
 def test_a_result_keeps_the_strides_on_which_a_later_view_relies():
     mix = mixing(lambda self, a, wh: torch.einsum("ts,sc->ct", a, wh).view(-1))
     assert_same(*pair(mix), features(), graph())
+
+
+def test_degrees_that_are_edited_in_place_are_read_after_the_edit():
+    class Normalised(nn.Module):
+        def forward(self, x, edges):
+            src, dst = edges
+            weights = (x[src] * x[dst]).sum(1).sigmoid()
+            scale = x.new_ones(len(x)).index_add(0, dst, weights).pow_(-0.5)
+            return torch.zeros_like(x).index_add(
+                0, dst, (scale[src] * weights * scale[dst])[:, None] * x[src]
+            )
+
+    assert_same(*pair(Normalised), features(), torch.randint(NODES, (2, 200)))
 
 
 def test_an_input_may_be_edited_between_forward_and_backward():
