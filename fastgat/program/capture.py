@@ -4,6 +4,7 @@ import contextlib
 import re
 import threading
 from collections.abc import Callable, Sequence
+from types import MethodType
 from typing import Any
 
 import torch
@@ -54,14 +55,14 @@ def traced(
     reduce: Any,
 ) -> tuple[Message, Sequence[Any]]:
     """The message's trace, and that graph's inputs in this call: shared tensors, and those that it holds."""
-    if _dynamo.MISSES_CLASSES:
-        key = key, *_classes(message, shared)
     if (kind := _kinds.get(key)) is None:
         with _lock:
             kind = _kinds[key] = _Kind(rows)
             if len(_kinds) > _MAX_KINDS:
                 del _kinds[next(iter(_kinds))]
     call = {"module": message, "forward": marked, "args": (kind.index, kind.rows, shared), "kwargs": {}}
+    if isinstance(message, MethodType):  # torch 2.7 keeps no guards on what it reaches through a bound method
+        call.update(module=message.__func__, forward=_marked_method, kwargs={"owner": message.__self__})
     for trace in kind.traces:
         if trace.capture.fits(call):
             break
@@ -70,20 +71,8 @@ def traced(
     return trace.message, trace.inputs(call) if trace.names is None else [*map(shared.get, trace.names)]
 
 
-def _function_of(message: Any) -> Any:
-    return message.forward if isinstance(message, torch.nn.Module) else getattr(message, "func", message)
-
-
-def _classes(message: Any, shared: dict[str, Any]) -> list[type]:
-    """Of the modules that a message is given or names, and of all in them."""
-    function = _function_of(message)
-    held = [getattr(function, "__self__", None), *shared.values(), *getattr(message, "keywords", {}).values()]
-    for cell in getattr(function, "__closure__", None) or ():
-        with contextlib.suppress(ValueError):  # it is not yet assigned
-            held.append(cell.cell_contents)
-    if hasattr(function, "__code__"):
-        held += map(function.__globals__.get, function.__code__.co_names)
-    return [type(own) for thing in held if isinstance(thing, torch.nn.Module) for own in thing.modules()]
+def _marked_method(function: Callable[..., Any], *args: Any, owner: Any) -> Any:
+    return marked(lambda **given: function(owner, **given), *args)
 
 
 class _Trace:
