@@ -23,6 +23,7 @@ from fastgat.program.script import Array, Var, atoms
 _SPARSE = 6
 # With more, as in a lookup of a few rows, moving work to the nodes would add to it.
 _NODES_FOR_AN_EDGE = 2
+_LARGE_MASK = 4 << 20  # bytes, from which a mask's graph is found again by its edges
 _TESTS = ("ne", "gt", "not le")
 # A mask is tested on about a 64th of its rows at a time, within these numbers of elements.
 _LEAST_AT_ONCE, _MOST_AT_ONCE = 1 << 18, 1 << 21
@@ -50,6 +51,9 @@ def listed_graph(src: Tensor, dst: Tensor, num_src: int, num_dst: int, origin: T
 
 def edges_of(mask: Mask) -> Graph:
     """Listed, row by row, with each sample's nodes numbered after those of the one before."""
+    if mask.bits.nbytes > max(_LARGE_MASK, 8 * mask.num_edges):  # the cache would keep a copy of the bits
+        sizes = [mask.batch_shape.numel() * size for size in (mask.num_src, mask.num_dst)]
+        return edge_graph(mask.edge_index(), sizes, self_loops=False, cached=True, source=mask.bits)
     structure = mask.structure()
     return Graph(structure, structure.by_dst.edge.new_empty((structure.num_edges, 0)), False, False, False)
 

@@ -34,9 +34,8 @@ class Site:
     program: Program
     order: list[int]
     base: Value | None = None  # a tensor to which the author's scatter adds
-    replaced: list[fx.Node] = field(
-        default_factory=list
-    )  # they run after all if a call rules the program out
+    # These nodes run after all if a call's values rule the program out.
+    replaced: list[fx.Node] = field(default_factory=list)
     caveat: str | None = None  # why its calls do not count as fused
 
     @property
@@ -60,6 +59,8 @@ class Site:
 
 
 class Plan:
+    """`sites` are the fused nodes, and `live` all nodes that still run."""
+
     def __init__(self, trace: Trace) -> None:
         self.trace, self.position = trace, trace.position
         self.refusals: dict[fx.Node, str] = {}  # the sums and softmaxes that run as written, and why
@@ -116,9 +117,9 @@ class Plan:
             ) from None
         # An edit in place must reach the tensor's own memory if anything else shows that later.
         later = (v for node, vs in self.trace.reads.items() if self._is_after(node, root.node) for v in vs)
+        views = (v.holder for v in later if v.memory == root.memory and v.fake is not root.fake and v.holder)
         is_shared = root.is_edit and (
-            root.memory in self._inputs
-            or any(v.memory == root.memory and v.fake is not root.fake and v.node is root.node for v in later)
+            root.memory in self._inputs or any(self._is_after(root.node, view) for view in views)
         )
         if scatter is not None and (is_shared or scatter.base.constant != 0):
             if scatter.kind == "sum" and scatter.includes_base and scatter.base.holder is not None:
@@ -196,8 +197,9 @@ class Plan:
             if value not in pytree.tree_leaves(self.trace.results[reader])
         ]
         for other in self.sites.values():
-            if other is not site:  # two sums under one mask of dropout
-                wanted += [(value, other.node) for value, _ in other.found.draws & site.found.draws]
+            if other is not site:  # it needs its inputs, and a mask of dropout that both would draw
+                shared = [value for value, _ in other.found.draws & site.found.draws]
+                wanted += [(value, other.node) for value in (*other.sources, *shared)]
         wanted = [
             (value, reader)
             for value, reader in wanted
@@ -218,9 +220,8 @@ class Plan:
                 self._weights[root.node] = self._site(found)
                 self._kept.add(root)
                 return True
-        if (
-            is_first and site.found.reading.pairs.edge and site.found.total
-        ):  # on listed edges, the author's code can compute it
+        # On listed edges, the author's code can compute it.
+        if is_first and site.found.reading.pairs.edge and site.found.total:
             self._kept.add(value)
             return True
         if reader.op == "output":

@@ -81,6 +81,12 @@ def test_a_forward_that_is_wrapped_on_the_instance_is_fused_and_survives_restore
         step(fast)
     wrap(plain)
     assert_same(plain, fast, features(), graph())
+    for layer in (plain, fast):
+        layer.act.negative_slope = 0.7
+    assert_same(plain, fast, features(), graph())
+    for layer in (plain, fast):
+        layer.act = nn.Tanh()
+    assert_same(plain, fast, features(), graph())
     assert_same(plain, fastgat.restore(fast), features(), graph(), fused=0)
 
 

@@ -321,6 +321,10 @@ def test_scores_of_one_module_and_the_sum_of_another_are_fused_at_every_call():
     for _ in range(2):
         assert_same(*models, features(), graph())
     assert [(row.name, row.fused_calls) for row in fastgat.fusion_report(models[1])][-1] == ("sum", 2)
+    for model in models:  # the parent's capture sees a change in a child
+        model.scores.act.negative_slope, model.sum.fill = 0.6, -1e5
+        model.scores.a = nn.Parameter(torch.linspace(-1, 1, 8).double()[:, None])
+    assert_same(*models, features(), graph())
 
 
 def test_a_gaussian_basis_in_the_parent_does_not_stop_its_child():
@@ -367,6 +371,17 @@ def test_degrees_that_are_edited_in_place_are_read_after_the_edit():
             )
 
     assert_same(*pair(Normalised), features(), torch.randint(NODES, (2, 200)))
+
+
+def test_a_sum_in_place_reaches_a_view_that_was_taken_before():
+    class Summing(nn.Module):
+        def forward(self, x, edges):
+            out = torch.zeros_like(x)
+            view = out.t()
+            out.index_add_(0, edges[1], x[edges[0]]).mul_(2)
+            return view
+
+    assert_same(*pair(Summing), features(), torch.randint(NODES, (2, 200)))
 
 
 def test_an_input_may_be_edited_between_forward_and_backward():
