@@ -12,9 +12,9 @@ from fastgat.backends.reference.steps import maxima
 
 
 class _Running(threading.local):
-    targets: tuple[Tensor, int] | None = (
-        None  # each edge's target and their number, while a message is called
-    )
+    def __init__(self) -> None:
+        # Each edge's target and their number, while a message is called. Dynamo fails on a class's default.
+        self.targets: tuple[Tensor, int] | None = None
 
 
 running = _Running()
