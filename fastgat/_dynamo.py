@@ -45,8 +45,8 @@ _SETTINGS = {
 _OUR_SUMS = ("attention", "aggregate", "layer")
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _entries, _lock = itertools.count(), threading.RLock()
-# Torch 2.7's guards miss a submodule that is replaced by one of another class. Those of 2.13 see it.
-MISSES_CLASSES = torch.__version__ < "2.13"
+# Torch 2.7's guards miss a method that is set on an instance. Those of 2.13 see it.
+_MISSES_METHODS = torch.__version__ < "2.13"
 
 
 def _entry(module: Any, forward: Any, args: Any, kwargs: Any) -> Any:
@@ -116,15 +116,16 @@ class Capture:
         for kind, read, methods in self._methods:
             if read(kind) != methods:
                 return False
-        return not MISSES_CLASSES or _kinds(call["module"]) == self._kinds
+        return not _MISSES_METHODS or _kinds(call["module"]) == self._kinds
 
 
 def _modules(subject: Any) -> list[torch.nn.Module]:
     return list(subject.modules()) if isinstance(subject, torch.nn.Module) else []
 
 
-def _kinds(subject: Any) -> list[tuple[type, bool]]:
-    return [(type(own), "forward" in vars(own)) for own in _modules(subject)]
+def _kinds(subject: Any) -> list[tuple[type, list[str]]]:
+    """For each module, its class and the names of the functions that are set on the instance."""
+    return [(type(own), [k for k, v in vars(own).items() if callable(v)]) for own in _modules(subject)]
 
 
 def _methods(subject: Any) -> list[tuple[type, Any, Any]]:

@@ -64,7 +64,7 @@ class Watch:
 def call(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     state = module.__dict__
     forward = _wrapped if WRAPPED in state else type(module).forward
-    if isinstance(kwargs.get("edge_index"), Graph) or Graph in map(type, args):
+    if isinstance(kwargs.get("edge_index"), Graph) or Graph in [*map(type, args)]:
         args, kwargs = with_listed_edges(module, args, kwargs)
     if is_dynamo_compiling():
         # Fusing tests values, so under the user's own compiler a layer runs between two graphs.

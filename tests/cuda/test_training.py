@@ -16,7 +16,7 @@ def test_cora_gives_the_losses_of_the_cpu_kernels(data_dir, monkeypatch):
 
     def recorded(*arguments, **options):
         loss = cross_entropy(*arguments, **options)
-        losses.append(loss.item())
+        losses.append(loss.mean().item())
         return loss
 
     monkeypatch.setattr(torch.nn.functional, "cross_entropy", recorded)

@@ -286,6 +286,7 @@ def test_many_widths_of_one_class_are_all_fused_and_leave_the_users_compiler_alo
     assert torch._dynamo.config.get_config_copy() == settings
 
 
+@pytest.mark.skipif(torch.__version__ < "2.8", reason="it takes a module's float for a constant")
 def test_an_annealed_float_is_not_captured_for_each_value(captures):
     def score(self, wh):
         return layers.Dense.score(self, wh) / self.temperature

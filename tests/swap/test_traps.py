@@ -356,7 +356,7 @@ def test_weights_that_are_sliced_for_each_head_are_fused():
 
 
 def test_a_result_keeps_the_strides_on_which_a_later_view_relies():
-    mix = mixing(lambda self, a, wh: torch.einsum("ts,sc->ct", a, wh).view(-1))
+    mix = mixing(lambda self, a, wh: (wh.t() @ a.t()).view(-1))
     assert_same(*pair(mix), features(), graph())
 
 
