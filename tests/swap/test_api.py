@@ -356,6 +356,7 @@ class LargestFloat(TorchDispatchMode):
         return out
 
 
+@pytest.mark.skipif(torch.__version__ < "2.8", reason="its compiler is off under a dispatch mode")
 def test_no_square_tensor_is_made_by_the_example_or_the_step(real_limits):
     nodes = 10_242
     adj, ids = torch.zeros(nodes, nodes, dtype=torch.bool), torch.arange(nodes)
