@@ -251,6 +251,7 @@ CASES = (
         formula="gated_gcn",
         num_src=_HUB_SOURCES,
         num_dst=_HUB_SOURCES,
+        num_edges=2 * _HUB_SOURCES,  # The gate of a lone edge is 1, and its gradient is nothing but rounding.
         hub=True,
     ),
     Case("propagate, a network over all pairs", formula="mlp_score", all_pairs=True),

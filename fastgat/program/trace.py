@@ -33,6 +33,7 @@ RESHAPES = frozenset(
         "lift_fresh",
     )
 )
+DROPOUTS = F.dropout, torch.dropout
 VIEWS = RESHAPES | {
     *("t", "transpose", "permute", "expand", "repeat", "detach"),
     *("select", "slice", "unbind", "split", "split_with_sizes"),
@@ -188,7 +189,7 @@ class Trace(TorchDispatchMode):
             earlier.replace_all_uses_with(editor, lambda user: self.position[user] > self.position[editor])
 
     def _call(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
-        if node.target in (F.dropout, torch.dropout):
+        if node.target in DROPOUTS:
             return self._dropout(*args, **kwargs)
         if _dynamo.reads_data(node):
             data = args[0].detach()

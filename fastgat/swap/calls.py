@@ -9,8 +9,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor, is_grad_enabled, nn
 from torch.compiler import is_dynamo_compiling
 from torch.fx import Proxy
 
@@ -64,23 +63,32 @@ class Watch:
 def call(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     state = module.__dict__
     forward = _wrapped if WRAPPED in state else type(module).forward
-    if isinstance(kwargs.get("edge_index"), Graph) or Graph in [*map(type, args)]:
-        args, kwargs = with_listed_edges(module, args, kwargs)
     if is_dynamo_compiling():
+        args, kwargs = _with_edges(module, args, kwargs)
         # Fusing tests values, so under the user's own compiler a layer runs between two graphs.
         if should_break_graph() and WATCH in state and state[TALLY].is_layer and state[WATCH].normalises:
             return _between_graphs(module, args, kwargs)
         return forward(module, *args, **kwargs)
-    if WATCH not in state:
+    if (watch := state.get(WATCH)) is None or not (watch.captures or module.training):
         return forward(module, *args, **kwargs)
     if not is_plain_call():
         if is_recorded():
+            args, kwargs = _with_edges(module, args, kwargs)
             return forward(module, *args, **kwargs)
         if type(top_function_mode()) is Routing:  # a parent's, which would only slow this module down
             with pop_function_mode():
                 return call(module, args, kwargs)
-    watch, kinds = state[WATCH], [module.training, len(args), *kwargs]
-    size = _measure((*args, *kwargs.values()) if kwargs else args, kinds, _MAX_DEPTH)
+    # Training is one kind with gradients and without, since a reentrant checkpoint runs it both ways.
+    kinds, size = [module.training, module.training or is_grad_enabled(), len(args), *kwargs], 0
+    for arg in (*args, *kwargs.values()) if kwargs else args:
+        if type(arg) is Tensor:  # the usual case is spared a call, which a small layer would feel
+            size += arg.numel()
+        elif type(arg) is float or type(arg) is int:
+            continue
+        elif isinstance(arg, Graph) and (listed := _with_edges(module, args, kwargs))[1] is not kwargs:
+            return call(module, *listed)
+        else:
+            size += _measure((arg,), kinds, _MAX_DEPTH)
     if watch.captures:
         most, reason = watch.skipped.get(kind := tuple(kinds), _UNKNOWN)
         if size > most:
@@ -100,6 +108,11 @@ def call(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> An
 
 
 _between_graphs = never_compiled(call)
+
+
+def _with_edges(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    has_graph = any(isinstance(arg, Graph) for arg in (*args, kwargs.get("edge_index")))
+    return with_listed_edges(module, args, kwargs) if has_graph else (args, kwargs)
 
 
 def _wrapped(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
@@ -161,7 +174,7 @@ def _another_capture(watch: Watch, kind: Hashable, given: dict[str, Any]) -> Any
     if (found := capture.shared(given)) is not None:
         return found
     tensors = [arg for arg in given["args"] if isinstance(arg, Tensor) and not arg.is_nested]
-    mode = kind, torch.is_grad_enabled(), *[(t.requires_grad, t.dtype, 1 in t.shape) for t in tensors]
+    mode = kind, is_grad_enabled(), *[(t.requires_grad, t.dtype, 1 in t.shape) for t in tensors]
     is_hopeless = watch.made[mode] > _FREE_FLOATS and not watch.least_fused
     # During backward, a checkpoint is repeating a call that was fused.
     if graph_task_id() < 0 and (is_hopeless or watch.outdated > 1 or watch.made.total() >= _MAX_CAPTURES):

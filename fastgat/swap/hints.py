@@ -32,16 +32,17 @@ def package_of(thing: Any) -> str:
 
 def hints_of(module: nn.Module) -> Hints:
     seen: set[int] = set()
-    names = {*_class_names(type(module)), *[type(part).__name__ for part in _stock_parts(module)]}
+    names = {*_class_names(type(module))}
     for name, member in vars(module).items():
         if name == "_fastgat_wrapped" or not name.startswith("_fastgat"):
             names.update(_names(member, seen, _DEPTH))
-    lowered = {name.lower().replace("_", "") for name in names}
+    own = {name.lower().replace("_", "") for name in names}
+    lowered = own | {type(part).__name__.lower() for part in _stock_parts(module)}
     return Hints(
         any(name == "exp" or ("softmax" in name and "logsoftmax" not in name) for name in lowered),
         any(name.startswith(_SCATTERS) for name in lowered) or is_message_passing(module),
         not _PRODUCTS.isdisjoint(lowered),
-        not lowered.isdisjoint(("dropout", "elu")),
+        not own.isdisjoint(("dropout", "elu")),  # a submodule that is one of them is watched by itself
         "sparsecootensor" in lowered and not is_message_passing(module),
         frozenset(name[1:] for name in names if name.startswith("=")),
     )

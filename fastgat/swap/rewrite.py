@@ -19,15 +19,17 @@ from fastgat.ops.routing import ROUTED, routed
 from fastgat.program.ir import Input, Unfusable, walk
 from fastgat.program.simplify import MASKING
 from fastgat.program.sizes import is_symbolic
-from fastgat.program.trace import VIEWS, Trace, Value
+from fastgat.program.trace import DROPOUTS, VIEWS, Trace, Value
 from fastgat.swap import sizes
-from fastgat.swap.sites import Plan, Site
+from fastgat.swap.sites import Plan, Site, draws
 
 # A fused call pays once the steps that it replaces write this many elements, over pairs or listed edges.
 LEAST_ELEMENTS = {"pairs": 600_000, "edges": 500_000}
+_FORWARD_ONLY = 2.5  # times as many over pairs, if no backward pass shares the fused call's cost
 _ROW = 16  # elements, which each row of a step over edges costs beside its own
 _STEPS = 4  # that attention is taken to have where it cannot be read
 _COPIES = frozenset(("clone", "repeat"))
+_Work = tuple[int, tuple[str, ...]]  # the elements that some sums write, and the kind of each sum
 
 
 class Declined(Exception):
@@ -177,6 +179,9 @@ def _assert(condition: Tensor, message: str = "assertion error") -> None:
 def _insert_gate(graph: fx.Graph, plan: Plan) -> None:
     """The author's time goes by the elements that its steps write. A small fused call's is constant."""
     first = next(node for node in graph.nodes if node.op != "placeholder")
+    # A reentrant checkpoint runs a call without gradients and then with them, and must draw the same masks.
+    may_draw = draws(plan.trace.values) or any(value.node.target in DROPOUTS for value in plan.trace.values)
+    is_inference = not (torch.is_grad_enabled() or may_draw)
 
     def measured(sums: list[list[Value]], values: Iterable[Value]) -> tuple[Any, tuple[str, ...]]:
         elements = _from_inputs(sum(math.prod(v.shape) + _ROW * sum(v.gathered[:1]) for v in values), graph)
@@ -187,16 +192,17 @@ def _insert_gate(graph: fx.Graph, plan: Plan) -> None:
     refused = [plan.trace.reads[node] * _STEPS + plan.trace.made[node] for node in plan.refusals]
     arguments = measured(fused, dict.fromkeys(chain(*fused))), measured(refused, chain(*refused))
     with graph.inserting_before(first):
-        graph.call_function(_require_gain, arguments)
+        graph.call_function(_require_gain, (*arguments, _FORWARD_ONLY if is_inference else 1))
 
 
-def _require_gain(fused: tuple[int, tuple[str, ...]], refused: tuple[int, tuple[str, ...]]) -> None:
-    if not _is_large(*fused):
-        raise Declined(not _is_large(*refused))
+def _require_gain(fused: _Work, refused: _Work, factor: float) -> None:
+    if not _is_large(*fused, factor):
+        raise Declined(not _is_large(*refused, factor))
 
 
-def _is_large(elements: int, kinds: tuple[str, ...]) -> bool:
-    least = [LEAST_ELEMENTS[kind] for kind in kinds]  # a further sum shares some of the first one's cost
+def _is_large(elements: int, kinds: tuple[str, ...], factor: float) -> bool:
+    least = [LEAST_ELEMENTS[kind] * (factor if kind == "pairs" else 1) for kind in kinds]
+    # A further sum shares some of the first one's cost.
     return bool(kinds) and 2 * elements >= max(least) + sum(least)
 
 

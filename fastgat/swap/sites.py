@@ -58,6 +58,11 @@ class Site:
         return chain
 
 
+def draws(values: list[Value]) -> bool:
+    """Whether any of them is drawn at random."""
+    return any(torch.Tag.nondeterministic_seeded in getattr(value.op, "tags", ()) for value in values)
+
+
 class Plan:
     """`sites` are the fused nodes, and `live` all nodes that still run."""
 
@@ -133,10 +138,7 @@ class Plan:
         return self.position[node] > self.position[other]
 
     def _has_effect(self, node: fx.Node) -> bool:
-        values = self.trace.made[node]
-        is_random = any(
-            torch.Tag.nondeterministic_seeded in getattr(value.op, "tags", ()) for value in values
-        )
+        is_random = draws(self.trace.made[node])
         edited = [memory for memory, writers in self.trace.writers.items() if node in writers]
         has_result = self.trace.results[node] is not None and node not in self.trace.unknown
         is_call = node.op in ("call_function", "call_method") and not _dynamo.is_check(node)

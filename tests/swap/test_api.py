@@ -380,3 +380,14 @@ def test_a_model_without_attention_warns_and_bad_arguments_raise():
 def test_a_layer_from_a_file_that_was_run_and_not_imported_is_found():
     names = runpy.run_path(layers.__file__)
     assert_same(*pair(names["Split"]), features(), graph())
+
+
+@pytest.mark.parametrize("is_training", [False, True])
+def test_a_call_without_gradients_is_fused_later_unless_it_draws_masks(is_training, real_limits):
+    layer = fastgat.accelerate(layers.Flat(), verbose=False).double().train(is_training)
+    x, adj = features(nodes=420), graph(nodes=420, density=0.02)
+    with torch.no_grad():
+        layer(x, adj)
+    assert fused_calls(layer) == is_training
+    layer(x, adj)
+    assert fused_calls(layer) == 1 + is_training

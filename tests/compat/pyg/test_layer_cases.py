@@ -53,12 +53,11 @@ def test_returned_attention_is_from_before_dropout_and_leads_to_the_output(name,
     ],
     ids=str,
 )
-def test_other_options_run_the_stock_code_and_accelerate_says_so(name, options, cause, capsys):
+def test_other_options_run_the_stock_code_and_accelerate_captures_it(name, options, cause, capsys):
     layers = build(name, **options)
     assert_same_call(*layers, *inputs_of(name, layers[0]), fused=False)
     fastgat.accelerate(layers[0])
-    note = capsys.readouterr().out
-    assert "runs the stock code, as" in note and cause in note
+    assert cause in layers[1]._unfused_option() and "captured at its first call" in capsys.readouterr().out
 
 
 def test_edge_features_that_meet_no_matrix_run_the_stock_code():

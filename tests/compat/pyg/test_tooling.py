@@ -179,7 +179,7 @@ def test_subclasses_are_fused_unless_they_change_the_messages():
     mask = torch.randn(edges.shape[1], dtype=torch.float64)
     for layer in (theirs, renamed):
         set_masks(layer, mask, edges)
-    assert_same_call(theirs, renamed, x, edges, fused=False)
+    assert_same_call(theirs, renamed, x, edges)
 
 
 @both_layers
