@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import math
+import operator
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from itertools import chain
@@ -28,6 +29,8 @@ LEAST_ELEMENTS = {"pairs": 600_000, "edges": 500_000}
 _FORWARD_ONLY = 2.5  # times as many over pairs, if no backward pass shares the fused call's cost
 _ROW = 16  # elements, which each row of a step over edges costs beside its own
 _STEPS = 4  # that attention is taken to have where it cannot be read
+_PRODUCTS = "mm", "matmul", torch.mm, torch.matmul, operator.matmul
+_NARROW, _LEAST_PROJECTED = 16, 1 << 17  # columns of a weight, and elements of what it projects
 _COPIES = frozenset(("clone", "repeat"))
 _Work = tuple[int, tuple[str, ...]]  # the elements that some sums write, and the kind of each sum
 
@@ -157,6 +160,9 @@ def rewrite(module: fx.GraphModule, *, is_eager: bool) -> Rewritten:
             node.target = _routing(node.target)
         elif is_eager and _dynamo.is_assertion(node):
             node.target = _assert
+        elif is_eager and _is_narrow_projection(node):
+            with graph.inserting_before(node):
+                node.update_arg(1, graph.call_function(_laid_out_for, node.args))
     edits_inputs = any(trace.writers[v.memory] for v in trace.values if v.node.op == "placeholder")
     return Rewritten(fx.GraphModule(module, graph), findings, edits_inputs)
 
@@ -170,6 +176,20 @@ def _routing(function: Any) -> Callable[..., Tensor]:
         return routed(function, *args, **kwargs)
 
     return route
+
+
+def _is_narrow_projection(node: fx.Node) -> bool:
+    if node.target not in _PRODUCTS or len(node.args) != 2 or not isinstance(node.args[1], fx.Node):
+        return False
+    weight = _dynamo.example_of(node.args[1])
+    if node.args[1].op != "placeholder" or not isinstance(weight, Tensor) or weight.dim() != 2:
+        return False
+    return weight.is_cpu and isinstance(weight.shape[1], int) and 1 < weight.shape[1] <= _NARROW
+
+
+def _laid_out_for(x: Tensor, weight: Tensor) -> Tensor:
+    """Torch's product and its gradient take a much faster path if a narrow weight's inputs are adjacent."""
+    return weight.t().contiguous().t() if x.numel() >= _LEAST_PROJECTED else weight
 
 
 def _assert(condition: Tensor, message: str = "assertion error") -> None:

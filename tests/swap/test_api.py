@@ -391,3 +391,8 @@ def test_a_call_without_gradients_is_fused_later_unless_it_draws_masks(is_traini
     assert fused_calls(layer) == is_training
     layer(x, adj)
     assert fused_calls(layer) == 1 + is_training
+
+
+def test_a_narrow_projection_of_wide_features_gives_the_same_gradients():
+    plain, fast = pair(lambda: layers.Flat(fin=2000))
+    assert_same(plain, fast, torch.randn(80, 2000, dtype=torch.float64) / 40, graph(nodes=80))
