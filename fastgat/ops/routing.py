@@ -17,11 +17,11 @@ from fastgat.ops.dropout import feature_dropout
 from fastgat.ops.elu import elu
 
 # From this many elements on, ELU and dropout gain more than their autograd Functions cost.
-MIN_ELEMENTS, _MIN_DROPPED = 1 << 13, 1 << 15
+MIN_ELEMENTS, MIN_DROPPED = 1 << 13, 1 << 15
 
 
 def _dropout(x: Tensor, p: Any = 0.5, training: bool = True, inplace: bool = False) -> Tensor | None:
-    if not (training and isinstance(p, float) and 0 < p < 1 and x.numel() >= _MIN_DROPPED):
+    if not (training and isinstance(p, float) and 0 < p < 1 and x.numel() >= MIN_DROPPED):
         return None
     return x.copy_(feature_dropout(x, p)) if inplace else feature_dropout(x, p)
 

@@ -25,7 +25,7 @@ from fastgat._torch import (
     top_function_mode,
 )
 from fastgat.graph import Graph
-from fastgat.ops.routing import MIN_ELEMENTS, Routing
+from fastgat.ops.routing import MIN_DROPPED, MIN_ELEMENTS, Routing
 from fastgat.ops.tally import TALLY, TOO_SMALL
 from fastgat.swap.blocks import with_listed_edges
 
@@ -101,7 +101,8 @@ def call(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> An
         elif reason is not UNCOUNTED:
             state[TALLY].count(reason)
     # A mode would turn off the fast paths that torch's layers have for inference.
-    if size >= MIN_ELEMENTS and watch.routes and module.training:
+    least = MIN_DROPPED if type(module) is nn.Dropout else MIN_ELEMENTS
+    if size >= least and watch.routes and module.training:
         with Routing():
             return forward(module, *args, **kwargs)
     return forward(module, *args, **kwargs)
