@@ -170,11 +170,6 @@ def is_zero_tensor(tensor: Tensor) -> bool:
     return tensor._is_zerotensor()
 
 
-def version_of(tensor: Tensor) -> int:
-    """A count of the edits in place that autograd has seen."""
-    return tensor._version
-
-
 def has_hooks(module: torch.nn.Module) -> bool:
     """Whether a call of `module` would run a hook, of its own or one for all modules."""
     return bool(

@@ -48,9 +48,8 @@ def accelerate(
     if not rows:
         restore(model)
     elif any(getattr(vars(module).get(install.WATCH), "captures", False) for _, module in _modules(model)):
-        importlib.import_module(
-            "fastgat.swap.capture"
-        )  # it loads the compiler, which a first call should not wait for
+        # It loads the compiler, which a first call should not wait for.
+        importlib.import_module("fastgat.swap.capture")
     if verbose:
         modules = [module for _, module in _modules(model)]
         seen = rehearse(model, modules, tuple(example_inputs)) if example_inputs else {}

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from fastgat.swap.calls import WRAPPED
+
 _STOCK = ("torch", "torch_geometric", "dgl", "fastgat", "abc", "typing", "collections")
 _DEPTH = 4  # of helpers that call helpers
 _SCATTERS = ("indexadd", "indexreduce", "indexput", "scatter", "propagate", "updateall", "spmm")
@@ -34,7 +36,7 @@ def hints_of(module: nn.Module) -> Hints:
     seen: set[int] = set()
     names = {*_class_names(type(module))}
     for name, member in vars(module).items():
-        if name == "_fastgat_wrapped" or not name.startswith("_fastgat"):
+        if name == WRAPPED or not name.startswith("_fastgat"):
             names.update(_names(member, seen, _DEPTH))
     own = {name.lower().replace("_", "") for name in names}
     lowered = own | {type(part).__name__.lower() for part in _stock_parts(module)}
