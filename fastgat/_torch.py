@@ -89,6 +89,11 @@ def is_transformed() -> bool:
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
+def is_eager(*tensors: Tensor | None) -> bool:
+    """Whether the call is neither traced nor transformed, so that its tensors can be read and kept."""
+    return not (is_traced(*tensors) or is_transformed())
+
+
 def _dynamo_translator() -> Any:
     """What is tracing this thread's Python code, or None."""
     state = getattr(sys.modules.get("torch._dynamo.symbolic_convert"), "tls", None)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastgat._torch import is_traced, is_transformed
+from fastgat._torch import is_eager
 from fastgat.backends.interface import Inputs
 from fastgat.ops import aggregate, dot_attention, feature_dropout
 from fastgat.ops.layer_steps import Attention
@@ -42,7 +42,7 @@ def weighted_sum(attention: Attention, weights: Tensor) -> Tensor:
 def through_weights(attention: Attention, out: Tensor, weights: Tensor) -> Tensor:
     """`out` again, now from `weights`."""
     again = weighted_sum(attention, weights)
-    if attention.is_rounding_kept and not (is_traced(again, out) or is_transformed()):
+    if attention.is_rounding_kept and is_eager(again, out):
         # The two round differently, and asking for the weights should not change the output.
         again.detach().copy_(out)
     return again

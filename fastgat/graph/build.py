@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fastgat._runtime import describe
-from fastgat._torch import is_traced, is_transformed, new_dynamic_size
+from fastgat._torch import is_eager, is_transformed, new_dynamic_size
 from fastgat.graph import cache, plan
 from fastgat.graph.onnx import ListedEdges, is_exporting_onnx
 from fastgat.graph.structure import MAX_COUNT, Structure, sort_edges
@@ -18,7 +18,7 @@ def build(
 ) -> Structure:
     """The structure of a checked edge list. If cached, it is kept while `source` or else `tensor` exists."""
     arguments = (num_src, num_dst, self_loops, cached)
-    if is_traced(tensor) or is_transformed():
+    if not is_eager(tensor):
         if is_exporting_onnx():
             return ListedEdges.of(tensor, num_src, num_dst, self_loops)
         # Transforms run the reference, which reads no plan.

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fastgat._runtime import describe
-from fastgat._torch import is_traced, is_transformed
+from fastgat._torch import is_eager
 from fastgat.graph import cache
 from fastgat.graph.adjacency import check_adjacency, is_scipy
 from fastgat.graph.graph import Graph, edge_graph, finished, mask_graph, matrix_graph, node_counts
@@ -95,7 +95,7 @@ def adjacency_graph(
 
 
 def _looped(graph: Graph) -> Graph:
-    traced = is_traced() or is_transformed()
+    traced = not is_eager()
     looped = None if traced else _with_loops.get(graph)
     if looped is None:
         if isinstance(graph._structure, Mask):

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fastgat._torch import is_traced, is_transformed
+from fastgat._torch import is_eager
 
 COUNT_HINT = (
     ". If these are a sparse matrix's values, coalesce it and remove its stored zeros, which are no edges. "
@@ -41,7 +41,7 @@ def check_edge_order(graph: Any, values: Tensor, name: str, axis: int) -> None:
     """`values` has a row for each edge on `axis`. A GPU is waited for only on a graph's first call."""
     if torch.compiler.is_compiling() or graph is None or (known := graph._lookalike) is None:
         return
-    if is_traced(values) or is_transformed() or values.is_meta or not values.numel():
+    if not is_eager(values) or values.is_meta or not values.numel():
         return
     if values.shape[axis] != known.num_edges:
         return

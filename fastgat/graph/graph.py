@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fastgat._runtime import describe
-from fastgat._torch import is_exporting, is_known_equal, is_traced, is_transformed, pytree
+from fastgat._torch import is_eager, is_exporting, is_known_equal, pytree
 from fastgat.graph import cache, seal
 from fastgat.graph.adjacency import check_adjacency, sparse_edges
 from fastgat.graph.batch import check_batch, pairs_within_graphs
@@ -139,7 +139,7 @@ class Graph:
         A dense graph lists them row by row, and numbers each sample's nodes after those of the one before.
         """
         edge_index = self._structure.edge_index().long()
-        if not (is_traced(edge_index) or is_transformed()):
+        if is_eager(edge_index):
             cache.stands_for(edge_index, self._structure.tensors()[0])
         return edge_index
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fastgat._torch import is_traced, is_transformed
+from fastgat._torch import is_eager
 from fastgat.graph import cache
 from fastgat.graph.graph import Graph, edge_graph
 from fastgat.graph.structure import Structure, raise_bad_id
@@ -40,7 +40,7 @@ def by_relation(edge_index: Tensor, relation: Tensor, nodes: int, relations: int
 
     def edges(edge_index: Tensor, relation: Tensor) -> Tensor:
         src, dst = _checked(edge_index, nodes, nodes)
-        if not _is_recorded(relation) and ((relation < 0) | (relation >= relations)).any():
+        if is_eager(relation) and ((relation < 0) | (relation >= relations)).any():
             found = f"{int(relation.min())} to {int(relation.max())}"
             raise IndexError(f"edge_type must lie between 0 and {relations - 1}, got {found}")
         first = relation.long() * nodes
@@ -64,7 +64,7 @@ def derived(
 ) -> Graph:
     """The graph of `edges(*tensors)`. The cache compares `tensors`, so a known graph is not made again."""
     graph_of = partial(edge_graph, num_nodes=(num_src, num_dst), self_loops=False)
-    if _is_recorded(*tensors) or tensors[0].is_meta:
+    if not is_eager(*tensors) or tensors[0].is_meta:
         return graph_of(edges(*tensors), cached=True, source=tensors[0])
 
     def build(*contents: Tensor) -> Structure:
@@ -75,10 +75,6 @@ def derived(
     return Graph(structure, given, _looped=False, is_dense=False, targets_are_sources=False)
 
 
-def _is_recorded(*tensors: Tensor) -> bool:
-    return is_traced(*tensors) or is_transformed()
-
-
 def _checked(edge_index: Tensor, num_src: int, num_dst: int) -> tuple[Tensor, Tensor]:
     """The sources and targets, checked before they are moved, where a bad id could land in another set.
 
@@ -86,7 +82,7 @@ def _checked(edge_index: Tensor, num_src: int, num_dst: int) -> tuple[Tensor, Te
     """
     src, dst = edge_index[0].long(), edge_index[1].long()
     is_bad = (src < 0) | (src >= num_src) | (dst < 0) | (dst >= num_dst)
-    if _is_recorded(edge_index):
+    if not is_eager(edge_index):
         return src.masked_fill(is_bad, -(2**40)), dst
     if is_bad.any():
         raise_bad_id(edge_index, num_src, num_dst)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fastgat._runtime import addressable, cpu_module
-from fastgat._torch import is_traced, is_transformed
+from fastgat._torch import is_eager, is_traced, is_transformed
 from fastgat.graph import cache
 from fastgat.graph.packing import pack, with_diagonal
 from fastgat.graph.seal import raise_cast
@@ -166,7 +166,7 @@ class Mask(Record):
         if lead == batch:
             return self._replace(bits=self.bits.flatten(0, -3))
         bits = self.bits.expand(*batch, *own).flatten(0, -3).contiguous()
-        if not (is_traced(bits) or is_transformed()):
+        if is_eager(bits):
             cache.stands_for(bits, self.bits)
         return Mask.of([bits, self.sources], self.has_empty_rows)
 
@@ -174,7 +174,7 @@ class Mask(Record):
         if self.is_all_pairs:
             return self
         bits = with_diagonal(self.bits, self.num_src)
-        if not (is_traced(bits) or is_transformed()):
+        if is_eager(bits):
             cache.stands_for(bits, self.bits)
         return Mask.from_bits(bits, self.num_src).knowing_its_loops()
 
@@ -188,12 +188,12 @@ class Mask(Record):
         return Mask.from_bits(full * (self.bits == 0).all(-1, keepdim=True), self.num_src)
 
     def _found(self) -> _Found:
-        return _Found() if is_traced(self.bits) or is_transformed() or self.found is None else self.found
+        return self.found if is_eager(self.bits) and self.found is not None else _Found()
 
 
 def _is_readable(bits: Tensor) -> bool:
     """Whether the compiled CPU module can read these bits now."""
-    return bits.is_cpu and cpu_module is not None and not is_traced(bits) and not is_transformed()
+    return bits.is_cpu and cpu_module is not None and is_eager(bits)
 
 
 def _survey(bits: Tensor) -> tuple[int, bool]:

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fastgat._runtime import addressable, cpu_module, describe
-from fastgat._torch import assert_on_device, is_traced, is_transformed
+from fastgat._torch import assert_on_device, is_eager
 from fastgat.graph import cache
 from fastgat.graph.additive import ALL_ZEROS, BLOCKED, DTYPES, HAS_BIASES, surely_blocks
 from fastgat.graph.adjacency import is_edge
@@ -32,7 +32,7 @@ def pack(adj: Tensor, positive: bool, additive: bool = False, loops: bool = Fals
     """
     if torch.jit.is_tracing():  # it would record `pack_mask`'s number of columns as a constant
         return pack_mask_of_any_size(adj.detach(), positive, additive, loops)
-    if is_traced(adj) or is_transformed():
+    if not is_eager(adj):
         return torch.ops.fastgat.pack_mask(adj.detach(), adj.shape[-1], positive, additive, loops)
     return _pack(adj, positive, additive, loops)
 

@@ -9,7 +9,7 @@ from typing import NoReturn
 import torch
 from torch import Tensor
 
-from fastgat._torch import is_traced, is_transformed
+from fastgat._torch import is_eager
 
 _VALUE = 0x7FFFFF5B  # needs all 31 bits
 
@@ -27,7 +27,7 @@ def check(seal: Tensor, tensors: list[Tensor]) -> None:
     for tensor in (seal, *tensors):
         if tensor.dtype != torch.int32:
             raise_cast(f"cast to {tensor.dtype}")
-    if is_traced(seal) or is_transformed() or seal.is_meta or hasattr(seal, "is_checked"):
+    if not is_eager(seal) or seal.is_meta or hasattr(seal, "is_checked"):
         return
     if seal.is_cuda and torch.cuda.is_current_stream_capturing():
         return

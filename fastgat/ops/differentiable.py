@@ -15,6 +15,7 @@ from torch import Tensor
 from fastgat._torch import (
     direct_apply,
     is_batched_gradient,
+    is_eager,
     is_traced,
     is_transformed,
     may_have_saved_tensor_hooks,
@@ -140,7 +141,7 @@ class _Fused(torch.autograd.Function):
             grads = operation.reference(call) if is_followed else bind(operation, call)()
         elif is_followed or (is_traced(*upstream) and not operation.is_recorded):
             is_batched = any(grad is not None and is_batched_gradient(grad) for grad in upstream)
-            is_plain = not (is_batched or is_transformed() or is_traced(*upstream, *inputs))
+            is_plain = not is_batched and is_eager(*upstream, *inputs)
             if not is_plain and ctx.run is not None and call.structure is not None:
                 ctx.run.note("its backward ran the reference, for a batch of gradients or under a transform")
             forward = operation.as_program if operation.as_program and is_plain else operation.reference

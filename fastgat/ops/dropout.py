@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fastgat._runtime import cpu_module, describe
-from fastgat._torch import is_traced, is_transformed, never_compiled
+from fastgat._torch import is_eager, never_compiled
 from fastgat.backends import reference, selection
 from fastgat.backends.cpu import features
 from fastgat.backends.interface import Saving, sum_dtype
@@ -69,7 +69,7 @@ def _drop_stored(x: Tensor, p: float) -> Tensor:
         )
     entries = x.to_sparse_coo().coalesce()
     indices, values = entries.indices(), feature_dropout(entries.values(), p)
-    if entries is not x and not (is_traced(x) or is_transformed()):
+    if entries is not x and is_eager(x):
         cache.stands_for(indices, x)
     return torch.sparse_coo_tensor(indices, values, x.shape, is_coalesced=True, check_invariants=False)
 

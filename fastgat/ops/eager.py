@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fastgat._torch import is_traced, is_transformed
+from fastgat._torch import is_eager
 from fastgat.backends import selection
 from fastgat.ops.differentiable import Operation, needs_gradients, without_gradients
 
@@ -24,11 +24,7 @@ class EagerCall(NamedTuple):
 def suits_cpu(first: Tensor, *others: Tensor | None) -> bool:
     """Whether all are dense CPU tensors of one full-precision dtype, and nothing traces or casts the call."""
     dtype = first.dtype
-    if (
-        is_traced(first, *others)
-        or is_transformed()
-        or not (dtype is torch.float32 or dtype is torch.float64)
-    ):
+    if not is_eager(first, *others) or not (dtype is torch.float32 or dtype is torch.float64):
         return False
     for tensor in (first, *others):
         if tensor is not None and not (

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastgat._torch import is_traced, is_transformed
+from fastgat._torch import is_eager, is_traced
 from fastgat.backends import plan
 from fastgat.backends.interface import Inputs
 from fastgat.backends.layer import LayerInputs, LayerSpec
@@ -240,4 +240,4 @@ def _output(out: Tensor, skip: Tensor | None, inputs: LayerInputs, spec: LayerSp
 
 def _add_to(out: Tensor, term: Tensor) -> Tensor:
     """`out + term`, for an `out` that nobody else holds: in place, it needs no second block of memory."""
-    return out + term if is_traced(out, term) or is_transformed() else out.add_(term)
+    return out.add_(term) if is_eager(out, term) else out + term

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastgat._torch import is_traced, is_transformed
+from fastgat._torch import is_eager, is_traced
 from fastgat.backends import plan, selection
 from fastgat.backends.cpu.features import non_zeros, product
 from fastgat.backends.layer import LayerInputs, LayerSpec
@@ -124,7 +124,7 @@ def _listed(x: Tensor, weight: Tensor) -> _Listed | None:
 def _suits_kernels(x: Tensor, weight: Tensor) -> bool:
     if x.requires_grad or is_traced() or x.numel() < plan.MIN_LISTED_ELEMENTS:
         return False
-    if x.dim() != 2 or not x.is_cpu or is_traced(x, weight) or is_transformed():
+    if x.dim() != 2 or not x.is_cpu or not is_eager(x, weight):
         return False
     if weight.shape[1] != x.shape[1] or x.dtype != weight.dtype or not weight.is_cpu:
         return False

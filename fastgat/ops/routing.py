@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from fastgat._torch import is_traced, is_transformed, pop_function_mode, recording_context, top_function_mode
+from fastgat._torch import is_eager, pop_function_mode, recording_context, top_function_mode
 from fastgat.ops.dropout import feature_dropout
 from fastgat.ops.elu import elu
 
@@ -36,7 +36,7 @@ ROUTED = frozenset(_ROUTES)
 
 def routed(func: Any, x: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
     """Calls one of `ROUTED`, or ours where that is the faster."""
-    is_plain = not (is_traced(x) or is_transformed()) and x.layout == torch.strided and not x.is_nested
+    is_plain = is_eager(x) and x.layout == torch.strided and not x.is_nested
     # Torch's result keeps the strides of its input, on which a later `view` may rely.
     suits = is_plain and x.is_cpu and x.is_floating_point() and x.is_contiguous()
     out = _ROUTES[func](x, *args, **kwargs) if suits else None

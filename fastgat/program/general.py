@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastgat._torch import is_traced, is_transformed
+from fastgat._torch import is_eager, is_traced
 from fastgat.backends import selection
 from fastgat.graph import Graph
 from fastgat.ops.dropout import draw_seed
@@ -216,7 +216,7 @@ class EngineCall:
         edges, first = graph._structure, inputs[0]
         backend = selection.select("cpu" if first.is_cpu else first.device.type)
         # Only the CPU can look at a result without waiting for it.
-        shifts = backend != "cpu" or is_traced(*inputs) or is_transformed()
+        shifts = backend != "cpu" or not is_eager(*inputs)
         program = self.program(sizes, shifts)
         outputs = run_program(program, inputs, edges, seed, backend)
         if len(program.results) > self.count and outputs[self.count].item() != 0:

@@ -33,7 +33,7 @@ class Captured:
         def backend(graph: fx.GraphModule) -> Callable[..., Any]:
             if obstacle := obstacle_in(graph.graph):
                 raise Uncapturable(obstacle)
-            rewritten: Rewritten = rewrite(graph, is_eager=True)
+            rewritten: Rewritten = rewrite(graph, stands_in=True)
             self.findings, self.edits_inputs = rewritten.findings, rewritten.edits_inputs
             return rewritten.graph.forward
 

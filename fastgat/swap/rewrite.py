@@ -127,10 +127,10 @@ def obstacle_in(graph: fx.Graph) -> str | None:
     return None
 
 
-def rewrite(module: fx.GraphModule, *, is_eager: bool) -> Rewritten:
+def rewrite(module: fx.GraphModule, *, stands_in: bool) -> Rewritten:
     """Gives a new module, and leaves this one as it is.
 
-    One that `is_eager` takes the place of the author's code, and so first raises `Declined` unless it gains.
+    One that `stands_in` takes the place of the author's code, and so first raises `Declined` unless it gains.
     """
     graph = fx.Graph()
     graph.output(graph.graph_copy(module.graph, {}))
@@ -143,7 +143,7 @@ def rewrite(module: fx.GraphModule, *, is_eager: bool) -> Rewritten:
     findings = [Finding(_around(node), reason) for node, reason in plan.refusals.items()]
     ours = [value.node for value in trace.values if value.name == "fastgat" and value.node in plan.live]
     findings += [Finding(_around(node), None) for node in ours]
-    if is_eager and (sites or plan.refusals):
+    if stands_in and (sites or plan.refusals):
         _insert_gate(graph, plan)
     for site, (call, arguments) in zip(sites, calls, strict=True):
         around = [_around(value.node) for value in site.chain if value.constant is None]
@@ -156,11 +156,11 @@ def rewrite(module: fx.GraphModule, *, is_eager: bool) -> Rewritten:
     for node in reversed(list(graph.nodes)):
         if node in plan.position and node not in plan.live and not node.users:
             graph.erase_node(node)
-        elif is_eager and node.op == "call_function" and node.target in ROUTED and node.args:
+        elif stands_in and node.op == "call_function" and node.target in ROUTED and node.args:
             node.target = _routing(node.target)
-        elif is_eager and _dynamo.is_assertion(node):
+        elif stands_in and _dynamo.is_assertion(node):
             node.target = _assert
-        elif is_eager and _is_narrow_projection(node):
+        elif stands_in and _is_narrow_projection(node):
             with graph.inserting_before(node):
                 node.update_arg(1, graph.call_function(_laid_out_for, node.args))
     edits_inputs = any(trace.writers[v.memory] for v in trace.values if v.node.op == "placeholder")
@@ -279,7 +279,7 @@ def _call_of(site: Site, plan: Plan) -> tuple[FusedCall, tuple[Any, ...]]:
 
 def compile_backend(module: fx.GraphModule, example_inputs: list[Any], **options: Any) -> Callable[..., Any]:
     """`torch.compile(backend="fastgat")`. A fused call tests values, so Inductor compiles around it."""
-    rewritten = None if obstacle_in(module.graph) else rewrite(module, is_eager=False)
+    rewritten = None if obstacle_in(module.graph) else rewrite(module, stands_in=False)
     if rewritten is None or not any(finding.part for finding in rewritten.findings):
         return torch.compile(module, **options) if options else _dynamo.inductor()(module, example_inputs)
     for node in rewritten.graph.graph.nodes:

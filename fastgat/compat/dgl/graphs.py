@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from fastgat._runtime import describe
-from fastgat._torch import is_traced, is_transformed
+from fastgat._torch import is_eager
 from fastgat.backends.plan import MAX_UNSORTED_EDGES
 from fastgat.compat.drop_in import are_numbers, runs_stock_code
 from fastgat.graph import Graph, as_graph
@@ -82,7 +82,7 @@ def _convert(graph: Any) -> Graph | None:
         # `HeteroGraphConv` makes a new index for each relation and call, so a large graph is also looked up.
         is_large = edge_index.shape[1] > MAX_UNSORTED_EDGES or not edge_index.is_cpu
         edges = edge_graph(edge_index, counts, self_loops=False, cached=is_large)
-        if not (is_traced() or is_transformed()):
+        if is_eager():
             cache[__name__] = edges
     return edges
 

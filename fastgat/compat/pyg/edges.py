@@ -8,7 +8,7 @@ from torch_geometric import EdgeIndex
 from torch_geometric.nn import Linear
 from torch_geometric.utils import scatter
 
-from fastgat._torch import is_traced, is_transformed, stored_coo
+from fastgat._torch import is_eager, is_traced, stored_coo
 from fastgat.compat.pyg.version import VERSION
 from fastgat.graph import Graph, as_graph, cache
 from fastgat.nn.submodules import is_untouched, member
@@ -40,7 +40,7 @@ def _index_of(
         # Every stored entry is an edge, zero or not, and entries that are vectors are its features.
         entries = given.to_sparse_coo().coalesce()
         declared, index = (given.shape[1], given.shape[0]), entries.indices().flip(0)
-        if not (is_traced(index) or is_transformed()):
+        if is_eager(index):
             cache.stands_for(index, given)
         if attr is None and given.dense_dim():
             attr = entries.values()

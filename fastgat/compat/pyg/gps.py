@@ -8,7 +8,7 @@ import torch_geometric
 import torch_geometric.nn as pyg
 from torch import Tensor, nn
 
-from fastgat._torch import is_traced, is_transformed, never_compiled, should_break_graph
+from fastgat._torch import is_eager, never_compiled, should_break_graph
 from fastgat.compat.drop_in import DropIn, are_matrices, are_numbers
 from fastgat.compat.pyg.batched import attend
 from fastgat.compat.pyg.edges import is_index
@@ -71,7 +71,7 @@ _between_graphs = never_compiled(GPSConv._run)
 
 def _sizes_of(layer: Any, x: Any, batch: Any) -> list[int] | str:
     """The number of nodes in each graph that has any, or why the stock code must run."""
-    if torch.compiler.is_compiling() or is_traced() or is_transformed():
+    if not is_eager():
         return "the graphs' sizes cannot be read under a tracer or torch.func"
     attn = member(layer, "attn")
     is_patched = layer._stock_module.to_dense_batch is not torch_geometric.utils.to_dense_batch

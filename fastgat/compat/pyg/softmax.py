@@ -7,7 +7,7 @@ import torch_geometric.nn as pyg
 from torch import Tensor
 from torch_geometric.nn.aggr import basic
 
-from fastgat._torch import is_traced, is_transformed
+from fastgat._torch import is_eager
 from fastgat.backends.plan import MIN_MESSAGE_ELEMENTS, MIN_POOLED_ELEMENTS
 from fastgat.compat.drop_in import DropIn, are_matrices, is_small, runs_stock_code
 from fastgat.compat.pyg.edges import bare_graph, edge_count, is_index, listed
@@ -20,13 +20,7 @@ from fastgat.ops import aggregate, gat_attention
 
 def _is_narrow(scores: Tensor) -> bool:
     """Whether exp of any difference between them is far from underflow. Only eager CPU code can look."""
-    if (
-        not scores.is_cpu
-        or scores.element_size() < 4
-        or not scores.numel()
-        or is_traced(scores)
-        or is_transformed()
-    ):
+    if not scores.is_cpu or scores.element_size() < 4 or not scores.numel() or not is_eager(scores):
         return False
     least, most = torch.aminmax(scores.detach())
     return bool(most - least < 40)
