@@ -8,6 +8,7 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 TESTING := env PATH="$(abspath $(BIN)):$$PATH" OMP_NUM_THREADS=1
 OLDEST_PIP := $(BIN)/uv pip install --quiet --no-cache --python $(OLDEST)/bin/python
 OLDEST_PYTEST := env PATH="$(abspath $(OLDEST)/bin):$$PATH" OMP_NUM_THREADS=1 pytest --quiet
+ON_OLDEST := tests/integration tests/compat tests/swap
 # Ninja would try to join the job server of `make --jobs`, which it cannot reach.
 unexport MAKEFLAGS
 # Behind a name, or `make --dry-run` would run it without passing that option on.
@@ -75,10 +76,10 @@ test: $(VENV)/.dev build ## Run the tests; ARGS goes to pytest
 	$(TESTING) pytest --quiet --numprocesses auto --dist worksteal $(ARGS)
 
 test-oldest: $(OLDEST)/.installed build ## Test PyTorch's features and the drop-ins on the oldest torch and PyG
-	$(OLDEST_PYTEST) --numprocesses auto --dist worksteal tests/integration tests/compat tests/swap $(ARGS)
+	$(OLDEST_PYTEST) --numprocesses auto --dist worksteal $(ON_OLDEST) $(ARGS)
 
 test-oldest-quick: $(OLDEST)/.installed build ## The part of test-oldest that CI runs
-	$(OLDEST_PYTEST) @tests/integration/oldest_quick.txt $(ARGS)
+	$(OLDEST_PYTEST) $(ON_OLDEST) -m quick_on_oldest $(ARGS)
 
 lint: $(VENV)/.dev ## Check formatting, lint and types
 	$(BIN)/ruff check .

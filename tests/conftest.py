@@ -1,4 +1,5 @@
 import gc
+import inspect
 import os
 from pathlib import Path
 
@@ -16,6 +17,18 @@ if is_interpreted():
 
 def pytest_configure(config):
     config.pluginmanager.register(Untested())
+
+
+def pytest_itemcollected(item):
+    """A marker with `where=` stays only on the cases whose parameters that function accepts."""
+
+    def applies(where):
+        return where(*[item.callspec.params[name] for name in inspect.signature(where).parameters])
+
+    markers = item.own_markers
+    markers[:] = [
+        marker for marker in markers if "where" not in marker.kwargs or applies(marker.kwargs["where"])
+    ]
 
 
 def pytest_collection_finish():

@@ -16,8 +16,6 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 FOLDER = ROOT / "build" / "sanitize"
 TESTS = ["tests/contract", "tests/graph", "tests/ops", "tests/sampling"]
-# These spend their time starting processes or compilers, and reach no C++ that the others do not.
-SELECTION = ["-k", "not spawn and not distributed_job and not compiled_and_exported"]
 
 
 def build(source, folder, *options):
@@ -68,7 +66,7 @@ def run_tests(arguments):
 
 def main():
     if sys.argv[1:2] == ["--inside"]:
-        return run_tests(sys.argv[2:] or [*TESTS, *SELECTION])
+        return run_tests(sys.argv[2:] or [*TESTS, "-m", "not unsanitized"])
     isa = os.environ.get("FASTGAT_ISA") or best_instruction_set()
     options = [f"-DFASTGAT_INSTRUCTION_SETS={isa}", f"-DCMAKE_LIBRARY_OUTPUT_DIRECTORY={FOLDER}"]
     build(ROOT, FOLDER, "-DFASTGAT_SANITIZE=ON", *options)

@@ -30,6 +30,7 @@ def test_any_heads_and_width(target, score, heads, width):
 @every_score
 @all_dtypes
 @pytest.mark.parametrize(("heads", "width"), [(8, 8), (2, 32), (3, 20)])
+@pytest.mark.quick_on_arm
 def test_every_dtype_with_dropout(target, score, dtype, heads, width):
     graph = random_graph(device=target.device)
     assert_matches_reference(make_problem(graph, heads, width, score=score, dtype=dtype, dropout=0.6))
@@ -37,6 +38,7 @@ def test_every_dtype_with_dropout(target, score, dtype, heads, width):
 
 @every_score
 @all_dtypes
+@pytest.mark.quick_on_arm
 def test_all_edge_terms_and_returned_attention(target, score, dtype):
     graph = random_graph(device=target.device)
     options = {"terms": TERMS, "dropout": 0.3, "return_attention": True}
@@ -76,6 +78,12 @@ def test_scores_in_the_thousands(target, heads):
 
 @every_score
 @pytest.mark.parametrize("variant", ["plain", "everything", "half"])
+@pytest.mark.redundant(
+    "triton",
+    "every score merges hubs alike, and tests/triton has hubs with edge features",
+    where=lambda score, variant: score == "dot" and variant != "plain",
+)
+@pytest.mark.quick_on_arm(where=lambda score, variant: (score, variant) == ("gat", "plain"))
 def test_hubs_of_targets_and_sources(target, score, variant):
     graph = hub_graph([1100] if target.is_slow else [2040, 2100, 5000], 9, target.device)
     everything = {"terms": TERMS, "dropout": 0.3, "return_attention": True, "batch": (2,), "heads": 3}

@@ -33,6 +33,7 @@ def make(graph, width, reduce, weighted, batch=(), dtype=torch.float32):
 @every_reduction
 @weighted_or_not
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.quick_on_arm
 def test_dtypes(target, reduce, weighted, dtype):
     assert_matches_reference(make(random_graph(device=target.device), 19, reduce, weighted, dtype=dtype))
 

@@ -26,6 +26,7 @@ def as_function(problem):
 @every_score
 @pytest.mark.parametrize("dropout", [0.0, 0.4])
 @pytest.mark.parametrize("terms", [(), TERMS], ids=["plain", "terms"])
+@pytest.mark.redundant("triton", "dropout only adds code", where=lambda terms, dropout: terms and not dropout)
 def test_gradcheck(target, score, dropout, terms):
     options = {"dtype": torch.float64, "dropout": dropout, "terms": terms, "return_attention": bool(terms)}
     problem = make_problem(random_graph(4, 3, 7, target.device), 2, 3, score=score, channels=2, **options)
@@ -43,6 +44,11 @@ def test_gradgradcheck(target, score):
 @pytest.mark.native
 @every_score
 @pytest.mark.parametrize("terms", [(), TERMS], ids=["plain", "terms"])
+@pytest.mark.redundant(
+    "cuda",
+    "the host's threads do not affect its kernels",
+    where=lambda score, terms: not (terms and score == "gat"),
+)
 def test_same_bits_at_any_thread_count(target, score, terms):
     graph = hub_graph([3000, 9000], 1500, target.device)
     problem = make_problem(graph, 8, 8, score=score, terms=terms, batch=(3,), dropout=0.5)

@@ -95,6 +95,7 @@ def test_halves_are_summed_in_float32(attend, dtype):
 @pytest.mark.native
 @pytest.mark.parametrize("width", [8, 32])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.quick_on_arm
 def test_every_half_is_read_and_rounded_as_torch_does(target, dtype, width):
     value = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype).view(-1, 1, width).to(target.device)
     graph = Graph.from_edge_index(torch.arange(len(value), device=target.device).expand(2, -1), len(value))

@@ -67,6 +67,7 @@ def test_every_degree(target, heads):
 
 
 @pytest.mark.parametrize("heads", [1, 3, 8])
+@pytest.mark.quick_on_arm
 def test_scores_of_every_size_side_by_side(target, heads):
     graph = hub_graph([40, 2100, 2200, 3100], 60, target.device)
     assert_matches_reference(with_offsets(make_problem(graph, heads, 8)))
@@ -128,6 +129,7 @@ def test_the_bits_do_not_depend_on_the_layout_of_the_scores(target):
 
 
 @pytest.mark.parametrize(("heads", "width"), [(8, 8), (3, 20)])
+@pytest.mark.redundant("cuda", "the host's threads do not affect its kernels")
 def test_the_bits_do_not_depend_on_where_the_threads_cut_the_rows(target, heads, width):
     graph = hub_graph(range(65, 265, 2), 8000, target.device)
     assert_same_bits_at_any_thread_count(with_offsets(make_problem(graph, heads, width)))

@@ -16,6 +16,9 @@ ROUTES = {
     "dense": (8, 8, "dense"),
 }
 routes = pytest.mark.parametrize("route", ROUTES)
+one_shape_for_triton = pytest.mark.redundant(
+    "triton", "every shape has the same kernels", where=lambda route: route in ("3x5", "2x64")
+)
 
 
 def around_a_hub(nodes, degree):
@@ -65,6 +68,7 @@ def assert_within_bound(problem, upstream, *names):
     [(route, 150) for route in ROUTES]
     + [pytest.param(route, 2500, marks=pytest.mark.native) for route in ROUTES if route != "dense"],
 )
+@one_shape_for_triton
 def test_a_source_with_most_of_the_attention(target, route, nodes):
     problem = gat_problem(route, around_a_hub(nodes, 4), nodes, nodes, target.device)
     problem.tensors["value"] += 3
@@ -73,6 +77,7 @@ def test_a_source_with_most_of_the_attention(target, route, nodes):
 
 
 @routes
+@one_shape_for_triton
 def test_values_that_share_a_large_mean(target, route):
     problem = gat_problem(route, random_edges(12, 150, 900), 12, 150, target.device)
     problem.tensors["value"] += 100
@@ -81,6 +86,7 @@ def test_values_that_share_a_large_mean(target, route):
 
 @pytest.mark.parametrize("is_dense", [False, True], ids=["sparse", "dense"])
 @pytest.mark.parametrize(("heads", "width"), [(4, 16), (8, 8)])
+@pytest.mark.redundant("triton", "every shape has the same kernels", where=lambda heads: heads == 8)
 def test_gatv2_features_that_nearly_cancel(target, is_dense, heads, width):
     # Each half of the graph has a mean of its own, so that no one shift removes both.
     edges = torch.cat([random_edges(30, 30, 400), random_edges(30, 30, 400) + 30], 1)
@@ -94,6 +100,7 @@ def test_gatv2_features_that_nearly_cancel(target, is_dense, heads, width):
 
 @routes
 @pytest.mark.parametrize("is_hub", [False, pytest.param(True, marks=pytest.mark.native)])
+@one_shape_for_triton
 def test_a_saturated_softmax_gives_the_scores_no_gradient(target, route, is_hub):
     num_src, num_dst = (3000, 3) if is_hub else (100, 100)
     sources, targets = torch.arange(num_src if is_hub else 6), torch.arange(num_dst)
@@ -108,6 +115,12 @@ def test_a_saturated_softmax_gives_the_scores_no_gradient(target, route, is_hub)
     ("route", "count"),
     [(route, 150) for route in ROUTES]
     + [pytest.param(route, 150 * 1024, marks=pytest.mark.native) for route in ROUTES if route != "dense"],
+)
+@one_shape_for_triton
+@pytest.mark.redundant(
+    "cuda",
+    "every route merges a hub's chunks alike",
+    where=lambda route, count: route != "8x8" and count > 150,
 )
 def test_values_of_1e30_do_not_overflow(target, route, count):
     edges = torch.stack([torch.arange(count) % 150, torch.zeros(count, dtype=torch.long)])

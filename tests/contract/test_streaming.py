@@ -25,6 +25,9 @@ def streaming_on_any_processor():
 @pytest.mark.parametrize(
     ("heads", "width", "hub"), [(8, 8, 2100), (10, 8, 2100), (3, 48, 2100), (8, 32, 2100), (8, 32, 7000)]
 )
+@pytest.mark.redundant(
+    "cuda", "only the CPU streams its stores", where=lambda heads, width: (heads, width) != (8, 8)
+)
 def test_streamed_results_are_those_of_ordinary_stores(target, score, heads, width, hub):
     graph = hub_graph([100, hub], 2**19 // (heads * width) + 1, target.device)
     problem = make_problem(graph, heads, width, score=score)

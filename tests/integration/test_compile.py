@@ -47,6 +47,7 @@ def test_inductor_compiles_once_for_every_size(name, form, fused_only):
         ("pygat.SpGAT", "graph"),
     ],
 )
+@pytest.mark.quick_on_oldest(where=lambda name: name in ("GraphAttentionV2", "pygat.GAT"))
 def test_tracing_compiles_once_for_every_size(name, form, fused_only):
     assert_one_compilation_serves_every_size(name, form, "aot_eager")
 
@@ -141,6 +142,7 @@ def test_autocast_inside_compiled_code(fused_only):
 
 
 @torch._dynamo.config.patch(error_on_recompile=False)
+@pytest.mark.quick_on_oldest
 def test_compiled_code_follows_use_backend():
     problem, calls = make_problem(random_graph()), []
 
@@ -156,6 +158,7 @@ def test_compiled_code_follows_use_backend():
 
 
 @pytest.mark.parametrize("transform", ["grad", "jvp", "vmap"])
+@pytest.mark.quick_on_oldest(where=lambda transform: transform == "grad")
 def test_transforms_inside_compiled_code(transform):
     subject, (x, graph, edge) = make_subject("gat_attention"), make_inputs("edge_index")
 

@@ -55,6 +55,7 @@ def saved_and_loaded(program):
         ("pygat.SpGAT", "dense_graph"),
     ],
 )
+@pytest.mark.quick_on_oldest(where=lambda name: name == "GraphAttention")
 def test_a_loaded_program_trains_on_graphs_of_other_sizes(name, form):
     subject = make_subject(name)
     module = saved_and_loaded(export_for_every_size(subject, form)).module()
@@ -69,6 +70,7 @@ def test_strict_export_and_decomposition():
 
 
 @pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.quick_on_oldest
 def test_a_program_does_not_assume_that_every_row_has_an_edge(strict):
     subject, (x, graph, edge) = make_subject("pygat.GAT", 0.0), make_inputs("graph")
     edges = graph.edge_index

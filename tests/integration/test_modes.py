@@ -64,6 +64,7 @@ def test_a_graph_made_in_inference_mode_can_be_trained_on(form, fresh_compiler):
 
 @every_pair
 @pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.quick_on_oldest
 def test_checkpointing_replays_the_dropout(name, form, reentrant, fused_only):
     subject = make_subject(name)
 

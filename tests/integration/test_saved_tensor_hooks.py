@@ -81,6 +81,7 @@ def test_gradients_survive_hooks(name, form, compiled, fresh_compiler, fused_onl
 @pytest.mark.parametrize("hook", ["float16", "bfloat16"])
 @pytest.mark.parametrize("form", ["sparse", "dense"])
 @pytest.mark.parametrize("v2", [False, True])
+@pytest.mark.quick_on_oldest
 def test_large_scores_survive_rounding_hooks(v2, form, hook, fused_only):
     """The softmax ignores an offset, but a rounded one would meet the exact maximum in an exponent."""
     graph, leaves = make_graph(form), make_leaves()

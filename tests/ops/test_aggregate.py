@@ -25,6 +25,7 @@ def with_gradients(function, graph, *tensors):
 
 
 @pytest.mark.parametrize("dense", [False, True])
+@pytest.mark.unsanitized
 def test_compiled_and_exported_programs_agree_with_eager(dense):
     inputs = problem(dense)
     expected = with_gradients(Model(), *inputs)

@@ -25,7 +25,7 @@ COMPILER, EMULATOR = "aarch64-linux-gnu-g++", "qemu-aarch64"
 # The cores of AWS Graviton2 and Ampere Altra. qemu's default has extensions that it emulates slowly.
 PROCESSOR = "neoverse-n1"
 TESTS = ["tests/platforms/test_neon.py", "tests/contract", "tests/backends/test_cpu.py"]
-QUICK = ["@tests/platforms/arm_quick.txt"]
+QUICK = [*TESTS, "tests/platforms/test_threads.py", "-m", "quick_on_arm"]
 
 
 def unpack_system() -> str:

@@ -6,7 +6,7 @@ import torch
 from fastgat import Graph, aggregate
 from tests.untested import IS_ARM
 
-pytestmark = pytest.mark.skipif(not IS_ARM, reason="needs an ARM processor")
+pytestmark = [pytest.mark.quick_on_arm, pytest.mark.skipif(not IS_ARM, reason="needs an ARM processor")]
 
 
 @pytest.mark.parametrize(("dtype", "step"), [(torch.float32, 2.0**-13), (torch.float64, 2.0**-28)], ids=str)

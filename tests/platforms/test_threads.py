@@ -50,6 +50,7 @@ def test_the_module_links_no_openmp():
     assert "libc.so" in libraries and not re.search(r"lib[gi]?omp", libraries)
 
 
+@pytest.mark.quick_on_arm
 def test_the_kernels_start_the_very_threads_that_torch_goes_on_to_use(problem):
     def run():
         torch.set_num_threads(3)

@@ -117,6 +117,7 @@ def test_set_epoch_and_seed_fix_the_batches():
 @pytest.mark.parametrize(
     ("workers", "context", "persistent"), [(2, "fork", False), (3, "fork", True), (1, "spawn", True)]
 )
+@pytest.mark.unsanitized(where=lambda context: context == "spawn")
 def test_workers_change_no_batch_and_no_later_draw(workers, context, persistent):
     graph, weight = random_graph(80, 700), torch.rand(700)
 
@@ -185,6 +186,7 @@ if rank == 0:
 """
 
 
+@pytest.mark.unsanitized
 def test_a_distributed_job_is_sharded_even_if_its_ranks_are_seeded_differently(tmp_path):
     env = {**os.environ, "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
     subprocess.run(

@@ -44,6 +44,7 @@ def assert_round_trip(plain, count, *inputs):
 
 
 @pytest.mark.parametrize("v2", [False, True])
+@pytest.mark.quick_on_oldest
 def test_pyg_layers_are_swapped_inside_its_models(pyg, v2):
     model = pyg.models.GAT(5, 8, 2, heads=2, v2=v2)
     assert_round_trip(model, 2, torch.randn(9, 5), torch.randint(9, (2, 30)))
@@ -112,6 +113,7 @@ def test_subclasses_and_drop_ins_keep_their_class(pyg):
 
 
 @pytest.mark.parametrize("name", ["GATConv", "GATv2Conv"])
+@pytest.mark.quick_on_oldest
 def test_dgl_layers_are_swapped(dgl, name):
     class Net(nn.Module):
         def __init__(self):

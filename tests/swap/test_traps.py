@@ -17,6 +17,8 @@ from tests.swap import layers
 from tests.swap.helpers import NODES, assert_same, features, fused_calls, graph, largest_saved, pair
 from tests.swap.layers import Dense, Flat, variant
 
+pytestmark = pytest.mark.quick_on_oldest
+
 
 class Halved(torch.autograd.Function):
     @staticmethod

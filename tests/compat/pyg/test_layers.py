@@ -47,6 +47,7 @@ def test_dropout_acts_on_the_attention_in_training(name):
 
 
 @every_layer
+@pytest.mark.quick_on_oldest(where=lambda name: name == "TransformerConv")
 def test_compiled_layers_are_fused_and_take_other_sizes(name):
     plain, fast = build(name)
     torch.compiler.reset()

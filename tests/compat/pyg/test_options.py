@@ -9,6 +9,7 @@ from tests.compat.pyg.helpers import GATS, RESIDUAL, VERSION, both_layers, make,
 from tests.compat.twins import arguments, assert_same_call, assert_same_results, kernel_calls, product
 from tests.nn.helpers import EXACT, LargestFloat, leaf, random_edges
 
+pytestmark = pytest.mark.quick_on_oldest
 EdgeIndex = pytest.importorskip("torch_geometric").EdgeIndex
 with_and_without_loops = pytest.mark.parametrize("loops", [True, False])
 FLAG = (True, False)

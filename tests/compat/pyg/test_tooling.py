@@ -250,6 +250,7 @@ def test_a_model_compiles_once_into_one_graph_for_every_size(v2):
 
 
 @both_layers
+@pytest.mark.quick_on_oldest
 def test_compiled_layers_call_the_fused_operator_and_return_attention(name):
     (theirs, mine), (x, edges), graphs = make(name, 5, 4, 3), inputs(), []
 
