@@ -10,8 +10,10 @@ Results are compared first. `--memory` gives each layer's peak above its inputs 
 import argparse
 import copy
 import os
+import sys
 from collections.abc import Callable, Iterator
 from functools import partial
+from pathlib import Path
 from statistics import geometric_mean, median
 from typing import Any, NamedTuple
 
@@ -21,13 +23,16 @@ import torch_geometric.nn as pyg
 from torch import Tensor, nn
 
 import fastgat
+
+sys.path.append(str(Path(__file__).resolve().parents[1]))  # for benchmarks.harness
+
+from benchmarks.harness.presets import Preset
 from fastgat.bench import agreement, machine, report, timing
 from fastgat.bench.case import IN_FEATURES
 from fastgat.bench.contenders.base import Skipped
 from fastgat.bench.contenders.dgl import import_dgl
 from fastgat.bench.edges import add_loops
 from fastgat.bench.memory import peak_bytes
-from fastgat.bench.presets import Preset
 from fastgat.bench.workload import Results, Step
 from fastgat.graph import cache
 

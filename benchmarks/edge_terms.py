@@ -6,15 +6,21 @@ example:
 
 import argparse
 import os
+import sys
 from functools import partial
+from pathlib import Path
 from statistics import geometric_mean, median
 
 import torch
 
 import fastgat
-from fastgat.bench import agreement, machine, report, tables, timing
+
+sys.path.append(str(Path(__file__).resolve().parents[1]))  # for benchmarks.harness
+
+from benchmarks.harness import tables
+from benchmarks.harness.presets import SYNTHETIC, Preset
+from fastgat.bench import agreement, machine, report, timing
 from fastgat.bench.case import Case
-from fastgat.bench.presets import SYNTHETIC, Preset
 from fastgat.bench.workload import Results, Step
 from fastgat.bench.workloads import Operator
 

@@ -34,13 +34,15 @@ from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
 
+sys.path.append(str(Path(__file__).resolve().parents[1]))  # for benchmarks.harness
+
+from benchmarks.harness.gpu import measure, plan, run, table
+from benchmarks.harness.gpu.replay import capturable_stream
 from fastgat.backends import selection, use_backend
 from fastgat.bench import report
 from fastgat.bench.case import Case
 from fastgat.bench.cell import Cell
 from fastgat.bench.contenders import OURS
-from fastgat.bench.gpu import measure, plan, run, table
-from fastgat.bench.gpu.replay import capturable_stream
 from fastgat.bench.machine import describe
 
 SECONDS, SMALL_SECONDS = 400.0, 120.0

@@ -1,7 +1,7 @@
 """Run benchmark presets: Markdown tables on stdout, and one JSON file that is rewritten after each cell.
 
 Each option replaces that part of the chosen presets. docs/benchmarking.md gives the method, and
-fastgat/bench/presets.py the cases of each preset. A graph may also be synthetic-NxDEGREE, a generated
+harness/presets.py the cases of each preset. A graph may also be synthetic-NxDEGREE, a generated
 power-law graph of N nodes. With `--peers none`, nothing checks fastgat's results.
 
 keys of the JSON file:
@@ -34,19 +34,17 @@ from typing import Any
 
 import torch
 
-try:
-    import fastgat  # noqa: F401
-except ModuleNotFoundError:  # A checkout that was built in place.
-    sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+sys.path.append(str(Path(__file__).resolve().parents[1]))  # for benchmarks.harness
 
-from fastgat.bench import report, tables
+from benchmarks.harness import tables
+from benchmarks.harness.presets import PRESETS, SYNTHETIC, Preset
+from fastgat.bench import report
 from fastgat.bench.agreement import Mismatch
 from fastgat.bench.case import DROP_INS, DTYPES, WORKLOADS, Case
 from fastgat.bench.cell import Cell, measure
 from fastgat.bench.contenders import CHOICES, select
 from fastgat.bench.contenders.base import Skipped
 from fastgat.bench.machine import describe
-from fastgat.bench.presets import PRESETS, SYNTHETIC, Preset
 from fastgat.bench.scores import SCORES
 from fastgat.cli import arguments
 

@@ -14,12 +14,12 @@ from typing import Any
 import pytest
 import torch
 
+from benchmarks.harness.presets import PRESETS, SYNTHETIC
 from fastgat.bench.case import Case
 from fastgat.bench.cell import Contest
 from fastgat.bench.contenders import OURS, select
 from fastgat.bench.contenders.base import Skipped
 from fastgat.bench.machine import describe, synchronize
-from fastgat.bench.presets import PRESETS, SYNTHETIC
 from fastgat.bench.timing import MIN_REPEATS, time_once
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"

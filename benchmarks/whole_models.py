@@ -27,7 +27,11 @@ from torch import Tensor, nn
 from torch_geometric.data import Batch, Data
 
 import fastgat
-from fastgat.bench import machine, memory, report, tables, timing
+
+sys.path.append(str(Path(__file__).resolve().parents[1]))  # for benchmarks.harness
+
+from benchmarks.harness import tables
+from fastgat.bench import machine, memory, report, timing
 from fastgat.bench.workload import Results, Step
 
 CHANNELS, HEADS, BATCH_SIZE = 64, 4, 128

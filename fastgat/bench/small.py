@@ -7,7 +7,7 @@ import copy
 import functools
 import itertools
 import statistics
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -19,6 +19,7 @@ from fastgat.bench.case import BATCH_SIZE, IN_FEATURES
 from fastgat.bench.contenders.base import Skipped, import_peer
 from fastgat.bench.contenders.dgl import import_dgl
 from fastgat.bench.edges import add_loops, pick_graphs
+from fastgat.bench.models import as_users_code
 from fastgat.bench.timing import interleave, time_once
 from fastgat.bench.workload import Results, Step
 from fastgat.data import GraphData
@@ -64,16 +65,6 @@ class SmallCell(NamedTuple):
     @property
     def ratio(self) -> float | None:
         return None if self.baseline is None or self.ours is None else self.baseline / self.ours
-
-
-class TwoLayers(nn.Module):
-    def __init__(self, make: Callable[[int], nn.Module], width: int, call: Callable[..., Tensor]) -> None:
-        super().__init__()
-        self.first, self.second, self.call = make(IN_FEATURES), make(width), call
-
-    def forward(self, x: Tensor, graph: Any, edge_attr: Tensor | None) -> Tensor:
-        x = self.call(self.first, x, graph, edge_attr).relu()
-        return self.call(self.second, x, graph, edge_attr)
 
 
 def samples(size: str, graph: GraphData, molecules: GraphData | None) -> list[Sample]:
@@ -140,16 +131,20 @@ def measure(
 def _stock_models(layer: str, heads: int, dim: int) -> tuple[nn.Module, nn.Module]:
     if layer.startswith("dgl."):
         conv = import_dgl().nn.GATConv
-        stock = TwoLayers(lambda n: conv(n, dim, heads), heads * dim, lambda f, x, g, _: f(g, x).flatten(1))
+        stock = as_users_code().TwoLayers(
+            lambda n: conv(n, dim, heads), heads * dim, lambda f, x, g, _: f(g, x).flatten(1)
+        )
     else:
         stock = _pyg_model(import_peer("torch_geometric.nn"), layer, heads, dim)
     return stock, fastgat.accelerate(copy.deepcopy(stock), verbose=False)
 
 
-def _pyg_model(library: Any, layer: str, heads: int, dim: int, **options: Any) -> TwoLayers:
+def _pyg_model(library: Any, layer: str, heads: int, dim: int, **options: Any) -> Any:
     name, has_edges, _ = layer.partition("+")
     make = functools.partial(getattr(library, name), edge_dim=EDGE_FEATURES if has_edges else None, **options)
-    return TwoLayers(lambda n: make(n, dim, heads), heads * dim, lambda f, *inputs: f(*inputs))
+    return as_users_code().TwoLayers(
+        lambda n: make(n, dim, heads), heads * dim, lambda f, *inputs: f(*inputs)
+    )
 
 
 def _own_models(layer: str, heads: int, dim: int) -> tuple[nn.Module, nn.Module]:
@@ -161,7 +156,7 @@ def _own_models(layer: str, heads: int, dim: int) -> tuple[nn.Module, nn.Module]
     unshared = {"root_weight": False} if is_dot else {}
     drop_in = _pyg_model(import_peer("fastgat.compat.pyg"), layer, heads, dim, bias=False, **unshared)
     make = functools.partial(kind, edge_dim=EDGE_FEATURES if has_edges else None, self_loops=not is_dot)
-    own = TwoLayers(
+    own = as_users_code().TwoLayers(
         lambda n: make(n, dim, heads, bias=False), heads * dim, lambda f, x, g, attr: f(x, g, edge_attr=attr)
     )
     for ours, theirs in ((own.first, drop_in.first), (own.second, drop_in.second)):

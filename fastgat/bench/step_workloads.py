@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from fastgat.bench.case import DEEP_FEATURES, MOLECULES_IN_BATCH, Case
 from fastgat.bench.contenders.base import Contender
 from fastgat.bench.edges import pick_graphs
+from fastgat.bench.models import as_users_code
 from fastgat.bench.workload import Results, Step, Workload
 
 # A layer from its inputs, the width of a head, the heads, and any further options.
@@ -25,31 +26,6 @@ class Sample(NamedTuple):
     edge_attr: Tensor | None
     rows: Tensor  # the nodes that have labels, or each atom's molecule
     labels: Tensor
-
-
-class NodeModel(nn.Module):
-    def __init__(self, layers: list[nn.Module], rate: float) -> None:
-        super().__init__()
-        self.layers, self.rate = nn.ModuleList(layers), rate
-
-    def forward(self, sample: Sample) -> Tensor:
-        x = sample.x
-        for depth, layer in enumerate(self.layers):
-            x = F.dropout(F.elu(x) if depth else x, self.rate, self.training)
-            x = layer(x, sample.edge_index)
-        return x[sample.rows]
-
-
-class MoleculeModel(nn.Module):
-    def __init__(self, layers: list[nn.Module], rate: float, width: int, classes: int) -> None:
-        super().__init__()
-        self.layers, self.rate, self.classify = nn.ModuleList(layers), rate, nn.Linear(width, classes)
-
-    def forward(self, sample: Sample) -> Tensor:
-        x = sample.x
-        for layer in self.layers:
-            x = F.dropout(F.elu(layer(x, sample.edge_index, sample.edge_attr)), self.rate, self.training)
-        return self.classify(x.new_zeros(len(sample.labels), x.shape[1]).index_add(0, sample.rows, x))
 
 
 class _WholeStep(Workload):
@@ -108,7 +84,7 @@ class Citations(_WholeStep):
             conv(x.shape[1], case.dim, case.heads),
             conv(case.heads * case.dim, int(labels.max()) + 1, 1),
         ]
-        return NodeModel(layers, case.dropout)
+        return as_users_code().NodeModel(layers, case.dropout)
 
     def _samples(self, prepare: Callable[[Sample], Sample]) -> Callable[[], Sample]:
         sample = prepare(self.sample)
@@ -129,7 +105,7 @@ class Deep(Citations):
         heads, dim = self.case.heads, self.case.dim
         widths = (DEEP_FEATURES, heads * dim, heads * dim)
         layers = [conv(width, dim, heads, concat=depth < 2) for depth, width in enumerate(widths)]
-        return NodeModel(layers, self.case.dropout)
+        return as_users_code().NodeModel(layers, self.case.dropout)
 
 
 class Molecules(_WholeStep):
@@ -152,7 +128,7 @@ class Molecules(_WholeStep):
         assert attr is not None
         widths = (x.shape[1], heads * dim, heads * dim)
         layers = [conv(width, dim, heads, edge_dim=attr.shape[1]) for width in widths]
-        return MoleculeModel(layers, self.case.dropout, heads * dim, int(labels.max()) + 1)
+        return as_users_code().MoleculeModel(layers, self.case.dropout, heads * dim, int(labels.max()) + 1)
 
     def _samples(self, prepare: Callable[[Sample], Sample]) -> Callable[[], Sample]:
         (x, edge_index, attr, owner, labels), generator = self.all, torch.Generator().manual_seed(0)

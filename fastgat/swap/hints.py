@@ -28,8 +28,7 @@ class Hints(NamedTuple):
 
 def package_of(thing: Any) -> str:
     name = thing.__name__ if isinstance(thing, types.ModuleType) else getattr(thing, "__module__", None)
-    # The benchmarks' models stand for a user's.
-    return "" if not name or name.startswith("fastgat.bench.") else name.partition(".")[0]
+    return (name or "").partition(".")[0]
 
 
 def hints_of(module: nn.Module) -> Hints:

@@ -11,6 +11,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from benchmarks.harness.gpu import isolated, measure, plan, replay, run, table
 from fastgat.backends import selection
 from fastgat.bench.agreement import Mismatch
 from fastgat.bench.case import Case
@@ -19,7 +20,6 @@ from fastgat.bench.contenders import CONTENDERS
 from fastgat.bench.contenders.base import Skipped
 from fastgat.bench.contenders.floor import bytes_moved
 from fastgat.bench.contenders.fused import Fused
-from fastgat.bench.gpu import isolated, measure, plan, replay, run, table
 from fastgat.bench.scores import SCORES
 from fastgat.bench.workload import Step
 from fastgat.bench.workloads import make_workload

@@ -7,10 +7,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from benchmarks.harness import cudnn_binding
 from fastgat.backends.reference import softmax_parts
 from fastgat.bench.case import Case, Pairs
 from fastgat.bench.cell import Contest
-from fastgat.bench.contenders import CONTENDERS, cudnn_binding, flex
+from fastgat.bench.contenders import CONTENDERS, flex
 from fastgat.bench.workloads import make_workload
 
 

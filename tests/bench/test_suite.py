@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks.harness.presets import PRESETS, SYNTHETIC
 from fastgat.bench import cell
 from fastgat.bench.contenders import CONTENDERS
-from fastgat.bench.presets import PRESETS, SYNTHETIC
 
 
 @pytest.fixture

@@ -1,6 +1,6 @@
 import pytest
 
-from fastgat.bench import tables
+from benchmarks.harness import tables
 from fastgat.bench.case import Case
 from fastgat.bench.cell import Cell, Entry
 

@@ -19,9 +19,9 @@ from typing import NamedTuple
 import torch
 
 import fastgat
+from benchmarks.harness.presets import Preset
 from fastgat import Graph
 from fastgat.backends import cuda
-from fastgat.bench.presets import Preset
 from fastgat.cli.output import print_table
 from fastgat.data import load_graph
 from tests.cuda import emulate

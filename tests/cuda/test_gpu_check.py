@@ -13,8 +13,8 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks.harness.gpu import plan
 from fastgat._runtime import cpu_module
-from fastgat.bench.gpu import plan
 from tests import sanitize
 from tests.gpu_check import ROOT, Failed, builds, cases, checks, machine, sweep
 from tests.gpu_check import __main__ as driver

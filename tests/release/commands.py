@@ -87,6 +87,6 @@ def json_keys():
 def variables():
     """{variable: []} for fastgat's own, and for the others that it reads, at run time or in the build."""
     pattern = r'"((?:FASTGAT|CUDA)_[A-Z_]+)"|environ(?:\.get\(|\[)"(\w+)"'
-    sources = [ROOT / "setup.py", *(ROOT / "fastgat").rglob("*.py")]
+    sources = [ROOT / "setup.py", *(ROOT / "fastgat").rglob("*.py"), *ROOT.glob("benchmarks/harness/*.py")]
     found = {a or b for path in sources for a, b in re.findall(pattern, path.read_text(encoding="utf-8"))}
     return {name: [] for name in sorted(found)}

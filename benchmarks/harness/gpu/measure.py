@@ -6,11 +6,11 @@ from functools import partial
 
 import torch
 
+from benchmarks.harness.gpu.replay import replay_seconds
 from fastgat.bench.case import Case
 from fastgat.bench.cell import Contest, Entry, failure
 from fastgat.bench.contenders import OURS
 from fastgat.bench.contenders.base import Skipped
-from fastgat.bench.gpu.replay import replay_seconds
 from fastgat.bench.timing import interleave, time_once
 from fastgat.bench.workload import Step
 from fastgat.graph import cache

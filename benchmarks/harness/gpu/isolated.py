@@ -20,12 +20,12 @@ from typing import NamedTuple
 
 import torch
 
+from benchmarks.harness.gpu.measure import measure_entry
+from benchmarks.harness.gpu.replay import capturable_stream
 from fastgat.bench.case import Case
 from fastgat.bench.cell import Entry
 from fastgat.bench.contenders import CONTENDERS
 from fastgat.bench.contenders.base import Contender
-from fastgat.bench.gpu.measure import measure_entry
-from fastgat.bench.gpu.replay import capturable_stream
 
 OUT_OF_TIME = "not measured: its time ran out"
 _POLL_SECONDS = 0.05

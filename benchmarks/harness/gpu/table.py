@@ -4,7 +4,8 @@ from collections.abc import Mapping, Sequence
 from statistics import geometric_mean
 from typing import Any
 
-from fastgat.bench import report, tables
+from benchmarks.harness import tables
+from fastgat.bench import report
 from fastgat.bench.cell import Cell
 from fastgat.bench.contenders import OURS
 from fastgat.bench.contenders.floor import bytes_moved

@@ -4,11 +4,11 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from benchmarks.harness.gpu import isolated
+from benchmarks.harness.gpu.measure import measure_entry
 from fastgat.bench.case import Case
 from fastgat.bench.cell import Cell, Entry
 from fastgat.bench.contenders import CONTENDERS, OURS
-from fastgat.bench.gpu import isolated
-from fastgat.bench.gpu.measure import measure_entry
 
 
 class Turn(NamedTuple):

@@ -3,9 +3,9 @@
 from dataclasses import replace
 from pathlib import Path
 
+from benchmarks.harness.presets import PRESETS, Preset
 from fastgat.backends import selection
 from fastgat.bench.case import Case
-from fastgat.bench.presets import PRESETS, Preset
 from fastgat.bench.scores import SCORES
 
 # A generated graph with about the nodes and the mean degree of each real one.
