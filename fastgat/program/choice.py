@@ -16,30 +16,30 @@ _MAX_HEADS = 16
 
 
 class Choosing(Tuned):
-    is_wide = False  # whether the engine has refused a term, so that torch computes it on all edges
-    is_walked = False  # whether the edges are all pairs, which only the engine takes without a list
+    engine_refused = False  # whether the engine has refused a term, so that torch computes it on all edges
+    is_all_pairs = False  # whether the edges are all pairs, which only the engine takes without a list
 
     def result(self, term: Term) -> Array:
         """Of a whole program."""
         for part in outermost(term, self.pairs):
-            if self.is_walked:
+            if self.is_all_pairs:
                 self.known[part] = on_engine(self, part)
-            elif self.edges is not None and self._has_wide_rows(part):
+            elif self.edges is not None and self._needs_engine(part):
                 self.known[part] = self._on_engine(part, self.value)
         return self.value(term)
 
-    def _has_wide_rows(self, term: Term) -> bool:
+    def _needs_engine(self, term: Term) -> bool:
         """Whether it is more than weights for each head, times rows of one end."""
-        lanes = self.pairs.lanes(term) - set(self.batch)
+        trailing = self.pairs.trailing(term) - set(self.batch)
         if not isinstance(term, Total):
-            return estimate(size_of(lanes)) > _MAX_HEADS
+            return estimate(size_of(trailing)) > _MAX_HEADS
         top, bottom = factors(term.arg)
         weights = [
             part for part in top if self.pairs.side(part) == "ij" or holds(part, Total, Softmax)
         ] + bottom
-        heads = frozenset().union(*map(self.pairs.lanes, weights)) - set(self.batch)
+        heads = frozenset().union(*map(self.pairs.trailing, weights)) - set(self.batch)
         has_values = any(self.pairs.side(part) for part in top if part not in weights)
-        return term.kind != "sum" or not has_values or (heads == lanes and estimate(size_of(heads)) > 4)
+        return term.kind != "sum" or not has_values or (heads == trailing and estimate(size_of(heads)) > 4)
 
     def _by_broadcasting(self, term: Sum) -> Array:
         if self.edges is None or self.pairs.side(term) != "ij" or self._is_given(term):
@@ -50,7 +50,7 @@ class Choosing(Tuned):
         try:
             return on_engine(self, term)
         except Unfusable:
-            self.is_wide = True
+            self.engine_refused = True
             return otherwise(term)
 
 

@@ -58,14 +58,14 @@ SLOPES: dict[str, Callable[..., Sequence[Step | None]]] = {
 
 
 def _untaken(g: Step, y: Step, x: Step) -> tuple[Step]:
-    """A lane that was taken several times gets the sum of its copies."""
+    """The gradient of `take`. An entry that was taken several times gets the sum of its copies'."""
     copies: list[list[int]] = [[] for _ in range(x.width)]
-    for position, lane in enumerate(y.params):
-        if lane >= 0:
-            copies[lane].append(position)
+    for position, entry in enumerate(y.params):
+        if entry >= 0:
+            copies[entry].append(position)
     most = max(1, *map(len, copies))
-    lanes = [own[k] if k < len(own) else -1 for k in range(most) for own in copies]
-    return (fold(take(g, lanes), 1, most, x.width),)
+    entries = [own[k] if k < len(own) else -1 for k in range(most) for own in copies]
+    return (fold(take(g, entries), 1, most, x.width),)
 
 
 def _times_transposed(g: Step, matrix: Step, repeats: int, groups: int, depth: int, columns: int) -> Step:
@@ -81,7 +81,10 @@ def _looked_up(g: Step, y: Step, ids: Step, table: Step) -> tuple[None, Step]:
 
 
 def _largest(g: Step, y: Step, x: Step, back: Callable[[Step], Step], join: Callable[[Step], Step]) -> Any:
-    """Of a maximum over edges or lanes. All that hold it share the gradient."""
+    """The gradient of a maximum over edges or entries, which all that hold the maximum share.
+
+    `back` spreads a result over the operand, and `join` sums the other way.
+    """
     holds = pointwise("eq", x, back(y))
     return (where(holds, back(g / pointwise("maximum", join(holds), 1)), 0),)
 

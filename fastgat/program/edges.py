@@ -72,7 +72,7 @@ def index_of(graph: Graph, sizes: tuple[int, ...], axes: tuple[int, ...]) -> Ten
     return index
 
 
-class Rows(Reference):
+class RowBlock(Reference):
     """All pairs of some nodes of the end `rows`. The script has the parameters `start` and `count`."""
 
     rows: Label

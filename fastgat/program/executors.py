@@ -7,8 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastgat.program.ir import Input, Label, Softmax, Term, Total, Unfusable
-from fastgat.program.lanes import Largest, Take
+from fastgat.program.ir import Input, Label, Largest, Softmax, Take, Term, Total, Unfusable
 from fastgat.program.script import Array, atoms
 from fastgat.program.sizes import size_of
 from fastgat.program.tuned import Tuned
@@ -17,7 +16,7 @@ _NO_MATCH = "it is none of the tuned operators"
 
 
 class General(Tuned):
-    """It knows the terms of lanes.py, where they belong to nodes."""
+    """Also computes `Largest` and `Take` where they belong to nodes. On edges, the engine does."""
 
     def _largest(self, term: Largest) -> Array:
         return self._reduced(torch.amax, self.value(term.arg), term.over)
@@ -53,6 +52,6 @@ class Matching(General):
 
     def _attend(self, softmax: Softmax, summed: tuple[Term, Label] | None, *factors: Any) -> Array:
         # With a weight for each channel, the kernels' scratch would have a row for each edge and channel.
-        if summed is None or self.pairs.lanes(summed[0]) <= self.pairs.lanes(softmax):
+        if summed is None or self.pairs.trailing(summed[0]) <= self.pairs.trailing(softmax):
             raise Unfusable(_NO_MATCH)
         return super()._attend(softmax, summed, *factors)

@@ -12,7 +12,7 @@ from typing import Any
 from fastgat.program.derive import exp, where
 from fastgat.program.steps import Step, pointwise
 
-log, log1p, expm1, sqrt, sigmoid, tanh, erf, floor, size, stop, equal = (
+log, log1p, expm1, sqrt, sigmoid, tanh, erf, floor, magnitude, stop, equal = (
     functools.partial(pointwise, op)
     for op in ("log", "log1p", "expm1", "sqrt", "sigmoid", "tanh", "erf", "floor", "abs", "stop", "eq")
 )
@@ -66,7 +66,7 @@ def _gelu(x: Step, approximate: str = "none") -> Step:
 
 def _logaddexp(a: Any, b: Any) -> Step:
     peak = stop(pointwise("maximum", a, b))
-    shift = where(size(peak) < math.inf, peak, 0)
+    shift = where(magnitude(peak) < math.inf, peak, 0)
     return log(exp(a - shift) + exp(b - shift)) + shift
 
 
@@ -149,8 +149,8 @@ FORMULAS: dict[str, Callable[..., Step]] = {
     "hardtanh": _hardtanh,
     "hardsigmoid": lambda x: _hardtanh(x + 3, 0, 6) / 6,
     "hardswish": lambda x: x * _hardtanh(x + 3, 0, 6) / 6,
-    "hardshrink": lambda x, limit=0.5: where(size(x) <= limit, 0, x),
-    "softshrink": lambda x, limit=0.5: where(size(x) <= limit, 0, where(x > 0, x - limit, x + limit)),
+    "hardshrink": lambda x, limit=0.5: where(magnitude(x) <= limit, 0, x),
+    "softshrink": lambda x, limit=0.5: where(magnitude(x) <= limit, 0, where(x > 0, x - limit, x + limit)),
     "detach": stop,
     "ne": lambda a, b: 1 - equal(a, b),
     "not": lambda x: equal(x, 0),
@@ -158,5 +158,5 @@ FORMULAS: dict[str, Callable[..., Step]] = {
     "or": functools.partial(pointwise, "maximum"),
     "logical_xor": lambda a, b: 1 - equal(truth(a), truth(b)),
     "isnan": lambda x: 1 - equal(x, x),
-    "isinf": lambda x: equal(size(x), math.inf),
+    "isinf": lambda x: equal(magnitude(x), math.inf),
 }

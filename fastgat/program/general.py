@@ -77,7 +77,7 @@ def all_on_engine(
     if not leaves.tensors:  # a call takes its device from an input
         leaves.add(None, run.scalar(0, executor.dtype, executor.device).var, SHARED, ())
     labels = [label for axes in layouts for label in flat(axes)]
-    labels += [label for part in walk(*terms) for label in leaves.lanes(part)]
+    labels += [label for part in walk(*terms) for label in leaves.trailing(part)]
     free = list(dict.fromkeys(label for label in labels if is_symbolic(label.size)))
     call = EngineCall(
         leaves, list(zip(terms, ends, layouts, dtypes or [None] * len(terms), strict=True)), free
@@ -100,8 +100,8 @@ class _Leaves:
         self.tensors: list[Any] = []
         self.seed: Any = None
 
-    def lanes(self, term: Term) -> frozenset[Label]:
-        return self.pairs.lanes(term) - self.edges.indexed
+    def trailing(self, term: Term) -> frozenset[Label]:
+        return self.pairs.trailing(term) - self.edges.indexed
 
     def add(self, key: Any, var: Any, place: int, items: Any) -> Leaf:
         if (key := (key or var, place)) not in self.inputs:
@@ -112,7 +112,7 @@ class _Leaves:
     def find(self, term: Term) -> Leaf | None:
         if term not in self.found:
             self.found[term] = self._leaf(term) if self._is_outside(term) else None
-            if isinstance(term, Lookup) and self.found[term] is None and _is_whole(term.ids):
+            if isinstance(term, Lookup) and self.found[term] is None and _is_integral(term.ids):
                 run, ids = self.executor.run, self.executor.value(term.ids)
                 run(_check_ids, ids.var, run.size([term.row]), term.options is None)
         return self.found[term]
@@ -130,7 +130,7 @@ class _Leaves:
         # Float32 would round large integers.
         is_counted = isinstance(term, Map) and any(own.dtype != torch.bool for own in term.operands)
         is_exact = self.executor.dtype == torch.float64
-        return is_counted and not is_exact and not term.dtype.is_floating_point and _is_whole(term)
+        return is_counted and not is_exact and not term.dtype.is_floating_point and _is_integral(term)
 
     def _leaf(self, term: Term) -> Leaf:
         executor, run, edge = self.executor, self.executor.run, (self.edges.label,)
@@ -161,12 +161,12 @@ class _Leaves:
         if self.executor not in _dropout:
             _dropout[self.executor] = self.executor.run(draw_seed, self.executor.device), {}
         self.seed, numbers = _dropout[self.executor]
-        order = tuple(label for label in term.order if label in self.lanes(term))
+        order = tuple(label for label in term.order if label in self.trailing(term))
         self.draws[term] = numbers.setdefault((term.source, term.picks), len(numbers)), order
         return self.draws[term]
 
 
-def _is_whole(term: Term) -> bool:
+def _is_integral(term: Term) -> bool:
     """Whether it is computed from integers and truth values alone."""
     return not any(part.dtype.is_floating_point for part in walk(term))
 

@@ -227,6 +227,34 @@ class Sum(_Unary):
 
 
 @dataclass(frozen=True, eq=False)
+class Largest(_Unary):
+    """A maximum over channels. Only a message of `propagate` has one."""
+
+    over: tuple[Label, ...]
+
+    def _removed(self) -> frozenset[Label]:
+        return frozenset(self.over)
+
+
+@dataclass(frozen=True, eq=False)
+class Take(_Unary):
+    """A rearrangement of channels, in a message of `propagate`.
+
+    Entry k along `new` is the operand's `entries[k]` along `old`, or 0 for -1.
+    """
+
+    old: tuple[Label, ...]
+    new: tuple[Label, ...]
+    entries: tuple[int, ...]
+
+    def _removed(self) -> frozenset[Label]:
+        return frozenset(self.old)
+
+    def _added(self) -> frozenset[Label]:
+        return frozenset(self.new)
+
+
+@dataclass(frozen=True, eq=False)
 class Total(_Unary):
     """The "sum", "max" or "logsumexp" over the edges of each node of the end `keep`. None keeps no axis."""
 
@@ -236,7 +264,7 @@ class Total(_Unary):
 
     @functools.cached_property
     def labels(self) -> frozenset[Label]:
-        return frozenset() if self.keep is None else self.pairs.lanes(self.arg) | {self.keep}
+        return frozenset() if self.keep is None else self.pairs.trailing(self.arg) | {self.keep}
 
 
 @dataclass(frozen=True, eq=False)
@@ -278,8 +306,8 @@ class Pairs:
             return "ij"
         return "i" * (self.i in ends) + "j" * (self.j in ends)
 
-    def lanes(self, term: Term) -> frozenset[Label]:
-        """Its labels of samples, heads and channels."""
+    def trailing(self, term: Term) -> frozenset[Label]:
+        """The term's labels other than those of nodes and edges: its samples, heads and channels."""
         return term.labels - {self.i, self.j, self.edge, *self.indices}
 
     def other(self, end: Label) -> Label:

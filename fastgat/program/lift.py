@@ -33,7 +33,7 @@ from fastgat.program.ir import (
 )
 from fastgat.program.labels import Opaque, broadcast, new_axis, regrouped, through_view
 from fastgat.program.simplify import cast, sliced
-from fastgat.program.sizes import estimate, is_symbolic, plain, same, size_of
+from fastgat.program.sizes import canonical, estimate, is_symbolic, same, size_of
 from fastgat.program.trace import GATHERS, PRODUCTS, SCATTERS, VIEWS, Value
 
 _RENAMED = {
@@ -150,7 +150,7 @@ class Reading:
             return self._gather
         if name in SCATTERS:
             return self._scatter if scatter_of(value) else self._assignment
-        if name in ("sum", "mean", "max", "amax", "logsumexp") and not value.place:
+        if name in ("sum", "mean", "max", "amax", "logsumexp") and not value.result_index:
             return self._reduction
         if name in ("_softmax", "_log_softmax"):
             return self._softmax
@@ -176,9 +176,9 @@ class Reading:
         start = {
             "select": lambda: args[2],
             "slice": lambda: (args[2] or 0) if args[4] == 1 else None,
-            "unbind": lambda: value.place,
-            "split": lambda: value.place * args[1],
-            "split_with_sizes": lambda: sum(args[1][: value.place]),
+            "unbind": lambda: value.result_index,
+            "split": lambda: value.result_index * args[1],
+            "split_with_sizes": lambda: sum(args[1][: value.result_index]),
         }[name]()
         if (
             not isinstance(start, int)
@@ -198,7 +198,7 @@ class Reading:
             return self.read(arg, broadcast(axes, arg.shape))
         if not isinstance(arg, (int, float, *_dynamo.SYMBOLIC)):
             raise Opaque(arg)
-        return Constant(plain(_dynamo.expression(arg)), dtype)
+        return Constant(canonical(_dynamo.expression(arg)), dtype)
 
     def _pointwise(self, value: Value, axes: Axes) -> Term:
         name, args, dtype = _RENAMED.get(value.name, value.name), value.args, value.dtype

@@ -12,8 +12,7 @@ import torch
 
 from fastgat.program import formulas, ir, steps
 from fastgat.program.derive import exp, where
-from fastgat.program.ir import Label, Pick, Term, Unfusable, name_of, number
-from fastgat.program.lanes import Largest, Take
+from fastgat.program.ir import Label, Largest, Pick, Take, Term, Unfusable, name_of, number
 from fastgat.program.simplify import factors, multiplied, summands
 from fastgat.program.steps import DST, EDGE, SHARED, SRC, Step, gather, total
 
@@ -23,14 +22,14 @@ _SAFE_RANGE = 2.0**30
 
 
 class Rows(NamedTuple):
-    """A step whose lanes are the combinations of `order`."""
+    """A step whose entries are the combinations of `order`."""
 
     step: Step
     order: Order
 
 
 class Leaf(NamedTuple):
-    """An input of the program, whose lanes are the combinations of `items`."""
+    """An input of the program, whose entries are the combinations of `items`."""
 
     position: int
     place: int
@@ -88,23 +87,23 @@ class Lowering:
         return np.arange(math.prod(shape)).reshape(shape)
 
     def _picked(self, leaf: Leaf) -> Rows:
-        lanes, order = self._numbered(leaf.items), list[Label]()
+        entries, order = self._numbered(leaf.items), list[Label]()
         for item in leaf.items:
             label = item.label if isinstance(item, Pick) else item
             if isinstance(item, Pick):
-                lanes = lanes.take(
+                entries = entries.take(
                     range(item.start, item.start + (self.size(label) if label else 1)), len(order)
                 )
-            lanes = lanes if label else lanes.squeeze(len(order))
+            entries = entries if label else entries.squeeze(len(order))
             order += [label] if label else []
-        return Rows(steps.take(self.given(leaf), lanes.flatten().tolist()), tuple(order))
+        return Rows(steps.take(self.given(leaf), entries.flatten().tolist()), tuple(order))
 
     def arranged(self, rows: Rows, order: Sequence[Label]) -> Step:
-        """With the lanes `order`, which has all of its labels."""
+        """The step with an entry for each combination of `order`, which has all labels of `rows`."""
         step, own = rows.step, [label for label in order if label in rows.order]
         if tuple(own) != rows.order:
-            lanes = self._numbered(rows.order).transpose([*map(rows.order.index, own)])
-            step = steps.take(step, lanes.flatten().tolist())
+            entries = self._numbered(rows.order).transpose([*map(rows.order.index, own)])
+            step = steps.take(step, entries.flatten().tolist())
         outer = 1
         for has, group in itertools.groupby(order, lambda label: label in own):
             middle = self.width(group)

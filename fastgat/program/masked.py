@@ -35,13 +35,13 @@ from fastgat.program.ir import (
     walk,
 )
 from fastgat.program.masks import Masking, conjuncts, is_fixed, masking_of
-from fastgat.program.run import Program
+from fastgat.program.run import StagedProgram
 from fastgat.program.script import Array, Var, atoms
 from fastgat.program.simplify import added, factors, multiplied, summands
 from fastgat.program.tuned import NEEDS_SPARSE
 
 
-class OnPairs(Program):
+class OnPairs(StagedProgram):
     """A program over all pairs, or over those that a mask leaves. `core` is its sum, or all of it."""
 
     def __init__(self, term: Term, axes: Axes, pairs: Pairs, device: torch.device) -> None:
@@ -51,7 +51,7 @@ class OnPairs(Program):
             raise Unfusable("the result is not one weighted sum")
         self.masking: Masking = masking_of(self.core, pairs)
         self.rows, self.columns = self.masking.rows, pairs.other(self.masking.rows)
-        in_masks = frozenset().union(*[pairs.lanes(condition) for condition in self.masking.conditions])
+        in_masks = frozenset().union(*[pairs.trailing(condition) for condition in self.masking.conditions])
         self.batch = Choosing.ordered(in_masks, self.masking.conditions)
         order = (*self.batch, self.rows, self.columns)
         for part in walk(self.core):
@@ -102,7 +102,7 @@ class OnPairs(Program):
             if found := edges.packed_directly(condition, own):
                 parts.append(run(edges.pack_input, executor.inputs[found[0].source], shape, *found[1:]))
                 continue
-            rows: edges.Rows = self._executor(edges.Rows, "start", "count")
+            rows: edges.RowBlock = self._executor(edges.RowBlock, "start", "count")
             rows.rows, rows.run.sizes[self.rows] = self.rows, Var("count")
             is_additive = name_of(condition) == "additive"
             array = rows.value(condition.operands[0] if is_additive else condition)
@@ -122,7 +122,7 @@ class OnPairs(Program):
             executor.graph = run(edges.edges_of if is_listed else mask_graph, Var("mask"))
         if is_listed and not has_mask:
             executor.graph = run(_all_pairs, run.size([self.columns]), run.size([self.rows]), self.device)
-            executor.edges, executor.is_walked = Edges(Label(0), self.pairs.own, _no_index), True
+            executor.edges, executor.is_all_pairs = Edges(Label(0), self.pairs.own, _no_index), True
         elif is_listed:
             order, edge = (*self.batch, self.rows, self.columns), Label(0)
             run.sizes[edge] = run(getattr, executor.graph, "num_edges")
@@ -177,9 +177,9 @@ class OnPairs(Program):
         if listed is None or listed.label not in array.order:
             return array
         order = self._core_order
-        lanes = [label for label in order if label not in listed.indexed]
+        trailing = [label for label in order if label not in listed.indexed]
         places = [k for k, label in enumerate(order) if label in listed.indexed]
-        weights = run.arranged(array, [listed.label], *atoms(lanes))
+        weights = run.arranged(array, [listed.label], *atoms(trailing))
         indices = [listed.index((order[k],)) for k in places]
         return Array(run(_scattered, weights, [run.size([k]) for k in order], places, indices), atoms(order))
 
@@ -238,7 +238,7 @@ def _empty_rows(mask: Mask) -> Tensor:
 def _scattered(
     weights: Tensor, shape: Sequence[int], places: Sequence[int], indices: Sequence[Tensor]
 ) -> Tensor:
-    """Zeros, with `weights` [E, lanes] at the `indices` of the axes `places`."""
+    """Zeros, with `weights` [E, ...] at the `indices` of the axes `places`."""
     strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
     offsets: Any = sum(index * strides[axis] for axis, index in zip(places, indices, strict=True))
     for axis in sorted(set(range(len(shape))) - set(places)):

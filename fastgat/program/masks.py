@@ -125,8 +125,8 @@ def conjuncts(condition: Term | None, value: bool = True) -> list[Term]:
 def is_fixed(term: Term) -> bool:
     """Whether it is computed from inputs such as an adjacency alone, and takes no gradient."""
     inputs = [part.source for part in walk(term) if isinstance(part, Input)]
-    is_plain = _can_be_tested(term) and not holds(term, Sum, "exp")
-    return bool(inputs) and is_plain and not any(value.is_learned or value.needs_grad for value in inputs)
+    is_simple = _can_be_tested(term) and not holds(term, Sum, "exp")
+    return bool(inputs) and is_simple and not any(value.is_learned or value.needs_grad for value in inputs)
 
 
 def _additive(scores: Term, columns: Label) -> tuple[Summands, Summands]:

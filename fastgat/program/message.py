@@ -33,7 +33,7 @@ from fastgat.program.labels import Split, new_axis
 from fastgat.program.reading import MessageReading
 from fastgat.program.script import Script, Var
 from fastgat.program.simplify import simplified
-from fastgat.program.sizes import is_symbolic, plain
+from fastgat.program.sizes import canonical, is_symbolic
 from fastgat.program.trace import Trace, Value
 
 # The operators with which `marked` shows, in the graph, a message's arguments and its one or several results.
@@ -181,7 +181,7 @@ class Message:
         executor: Matching = self._executor(Matching, self.dtype, is_dense)
         executor.is_dense, run = is_dense, executor.run
         out = run.arranged(executor.value(term), [self.pairs.i], *self.layouts[0])
-        out = run(_per_edge, out, executor.graph) if reduce == "mean" else out
+        out = run(_divided_by_degree, out, executor.graph) if reduce == "mean" else out
         return run.compiled(run(_finished, out, self.results[0].dtype))
 
     def _general(self, is_dense: bool) -> Callable[..., Any]:
@@ -241,7 +241,7 @@ def _prelude(
 ) -> fx.Graph:
     """The part of the graph that computes the shared tensors and numbers, which runs as it was written."""
     numbers = {
-        plain(_dynamo.expression(e)): n
+        canonical(_dynamo.expression(e)): n
         for n in shared
         if isinstance(e := _dynamo.example_of(n), _dynamo.SYMBOLIC)
     }
@@ -261,7 +261,7 @@ def _index(graph: Graph, of_targets: bool) -> Tensor:
     return ends_of(graph._structure)[of_targets]
 
 
-def _per_edge(sums: Tensor, graph: Graph) -> Tensor:
+def _divided_by_degree(sums: Tensor, graph: Graph) -> Tensor:
     return sums / graph.in_degree.clamp_min(1).view(-1, *[1] * (sums.dim() - 1))
 
 

@@ -15,6 +15,7 @@ from fastgat.program.ir import (
     Constant,
     Input,
     Label,
+    Largest,
     Lookup,
     Map,
     Noise,
@@ -22,6 +23,7 @@ from fastgat.program.ir import (
     Size,
     Softmax,
     Sum,
+    Take,
     Term,
     Total,
     Unfusable,
@@ -29,7 +31,6 @@ from fastgat.program.ir import (
     holds,
 )
 from fastgat.program.labels import Opaque
-from fastgat.program.lanes import Largest, Take
 from fastgat.program.lift import Reading
 from fastgat.program.simplify import added, cast, summands
 from fastgat.program.sizes import is_symbolic, size_of
@@ -151,7 +152,7 @@ class MessageReading(Reading):
             "all",
         ):
             return self._reduction
-        if name in ("max", "min") and not value.place and not value.is_pointwise:
+        if name in ("max", "min") and not value.result_index and not value.is_pointwise:
             return self._reduction
         if "layer_norm" in name or "batch_norm" in name:
             return self._normalised
@@ -252,12 +253,12 @@ class MessageReading(Reading):
                 _power(_map("sub", x, _mean(x, over)), 2), over, 1 if args[2] is None else args[2]
             )
             return variance if name == "var" else _root(variance, 2)
-        degree, size = 2 if args[1] is None else args[1], _map("abs", x, op=aten.abs.default)
+        degree, magnitude = 2 if args[1] is None else args[1], _map("abs", x, op=aten.abs.default)
         if not degree >= 1:
             raise Opaque(value)
         if degree in (1, math.inf):
-            return (_sum if degree == 1 else _largest)(size, over)
-        return _root(_sum(_power(x if degree == 2 else size, degree), over), degree)
+            return (_sum if degree == 1 else _largest)(magnitude, over)
+        return _root(_sum(_power(x if degree == 2 else magnitude, degree), over), degree)
 
     def _softmax(self, value: Value, axes: Axes) -> Term:
         x, over = cast(self.read(value.args[0], axes), value.dtype), self._own(axes[value.args[1]])
@@ -274,7 +275,7 @@ class MessageReading(Reading):
 
     def _normalised(self, value: Value, axes: Axes) -> Term:
         given = dict(zip([slot.name for slot in value.op._schema.arguments], value.args, strict=True))
-        if value.place:
+        if value.result_index:
             raise Opaque(value)
         x = self.read(value.args[0], axes)
         if "normalized_shape" in given:
@@ -336,7 +337,7 @@ class MessageReading(Reading):
                     else arg
                 )
 
-            return pytree.tree_leaves(value.op(*pytree.tree_map(real, value.args)))[value.place]
+            return pytree.tree_leaves(value.op(*pytree.tree_map(real, value.args)))[value.result_index]
 
         if any(own.dtype != value.dtype for own in sources) and value.name not in ("cat", "stack"):
             raise Opaque(value)

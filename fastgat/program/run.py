@@ -29,10 +29,10 @@ from fastgat.program.masks import Check
 from fastgat.program.script import Array, Script, Var
 from fastgat.program.sizes import is_symbolic
 
-WIDE = "the engine lacks one of its operations, so it makes a tensor for each edge and channel"
+_ENGINE_REFUSED = "the engine lacks one of its operations, so it makes a tensor for each edge and channel"
 
 
-class Program:
+class StagedProgram:
     """Computes `term` with an axis for each group of `axes`, from `sources` and then `symbols`.
 
     A call raises `Unfusable` if its values rule the program out. It has then had no effect. One that runs
@@ -66,12 +66,12 @@ class Program:
         return kind(script, self.pairs, inputs, self.dtype, self.device)
 
     def _finished(self, executor: Choosing, array: Array) -> Callable[..., Tensor]:
-        if executor.is_wide:
-            executor.run(tally.note, WIDE, self)
+        if executor.engine_refused:
+            executor.run(tally.note, _ENGINE_REFUSED, self)
         return executor.run.compiled(executor.run.arranged(array, *self.axes))
 
 
-class OnList(Program):
+class OnList(StagedProgram):
     """A program on listed edges."""
 
     def __init__(self, term: Term, axes: Axes, pairs: Pairs, device: torch.device) -> None:

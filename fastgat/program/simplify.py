@@ -252,9 +252,9 @@ def _with_softmax(top: list[Term], total: Total, epsilon: float, pairs: Pairs) -
     # Under a factor that masks, a shift would need all pairs. Without an epsilon it cancels.
     keep = mass.keep if isinstance(mass, Softmax) else shift and (shift.keep or total.keep)
     if pairs.edge is None and not epsilon and keep is total.keep and not holds(scores, "where"):
-        plain = Map("exp", (scores,), mass.dtype)
-        divisor = total.with_operands([multiplied([plain if part is mass else part for part in parts])])
-        return [*others, plain], [divisor]
+        unshifted = Map("exp", (scores,), mass.dtype)
+        divisor = total.with_operands([multiplied([unshifted if part is mass else part for part in parts])])
+        return [*others, unshifted], [divisor]
     return None
 
 

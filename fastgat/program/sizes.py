@@ -30,10 +30,10 @@ def quotient(whole: Size, part: Size) -> Size | None:
     if not is_symbolic(whole):
         return whole // part if not is_symbolic(part) and part and whole % part == 0 else None
     ratio = sympy.cancel(whole / part)
-    return None if sympy.denom(sympy.together(ratio)) != 1 else plain(ratio)
+    return None if sympy.denom(sympy.together(ratio)) != 1 else canonical(ratio)
 
 
-def plain(size: Size) -> Size:
+def canonical(size: Size) -> Size:
     """As a Python number if it is constant, and without the divisions that leave no remainder."""
     if is_symbolic(size) and size.free_symbols:
         size = size.replace(

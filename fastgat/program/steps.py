@@ -1,6 +1,6 @@
 """The general engine's form of an edge program: steps on flat rows, with no labels and no broadcasting.
 
-A step has a row of `width` lanes for each edge, for each node of one end, or just one, as its `place` says.
+A step has a row of `width` entries for each edge, for each node of one end, or just one, as its `place` says.
 With q of the targets and k of the sources, the sum over j of <q_i, k_j> k_j for 4 heads of 16 channels is
 
     q, k = given(0, DST, 64), given(1, SRC, 64)
@@ -93,7 +93,7 @@ def constant(number: float, place: int, width: int) -> Step:
 
 
 def noise(draw: int, rate: float, width: int) -> Step:
-    """Dropout's factors: the hash of the call's seed, with `draw` as the sample and each lane as a head."""
+    """Dropout's factors: the hash of the call's seed, with `draw` as the sample and each entry as a head."""
     return make("noise", (), EDGE, width, draw, rate)
 
 
@@ -117,7 +117,7 @@ def common_place(steps: Iterable[Step]) -> int:
 
 
 def pointwise(op: str, *operands: Step | float) -> Step:
-    """One of `derive.SLOPES`, lane by lane."""
+    """One of `derive.SLOPES`, entry by entry."""
     steps = [operand for operand in operands if isinstance(operand, Step)]
     place, width = common_place(steps), steps[0].width
     args = [gather(x, place) if isinstance(x, Step) else constant(x, place, width) for x in operands]
@@ -146,16 +146,18 @@ def fold(x: Step, outer: int, middle: int, inner: int, op: str = "fold") -> Step
     return x if middle == 1 else make(op, (x,), x.place, outer * inner, outer, middle, inner)
 
 
-def take(x: Step, lanes: Sequence[int]) -> Step:
-    """These lanes of x, and zeros for -1."""
+def take(x: Step, entries: Sequence[int]) -> Step:
+    """These entries of x, and zeros for -1."""
     if x.op == "take":
-        x, lanes = x.args[0], [-1 if lane < 0 else x.params[lane] for lane in lanes]
-    return x if list(lanes) == list(range(x.width)) else make("take", (x,), x.place, len(lanes), *lanes)
+        x, entries = x.args[0], [-1 if entry < 0 else x.params[entry] for entry in entries]
+    return x if list(entries) == list(range(x.width)) else make("take", (x,), x.place, len(entries), *entries)
 
 
 def transposed(matrix: Step, groups: int, rows: int, columns: int) -> Step:
-    lanes = [(k * rows + r) * columns + c for k in range(groups) for c in range(columns) for r in range(rows)]
-    return take(matrix, lanes)
+    entries = [
+        (k * rows + r) * columns + c for k in range(groups) for c in range(columns) for r in range(rows)
+    ]
+    return take(matrix, entries)
 
 
 def product(x: Step, matrix: Step, repeats: int, groups: int, depth: int, columns: int) -> Step:
@@ -169,7 +171,7 @@ def outer(x: Step, y: Step, repeats: int, groups: int, depth: int, columns: int)
 
 
 def lookup(ids: Step, table: Step, rows: int) -> Step:
-    """For each lane of `ids`, that row of the shared table."""
+    """For each entry of `ids`, that row of the shared table."""
     columns = table.width // rows
     return make("lookup", (ids, table), ids.place, ids.width * columns, ids.width, rows, columns)
 

@@ -18,7 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from fastgat import _dynamo
 from fastgat._torch import pytree
 from fastgat.program.ir import Size
-from fastgat.program.sizes import is_symbolic, plain, quotient
+from fastgat.program.sizes import canonical, is_symbolic, quotient
 
 RESHAPES = frozenset(
     (
@@ -63,7 +63,7 @@ class Value:
     name: str = ""
     op: Any = None
     args: tuple[Any, ...] = field(default=(), repr=False)  # all of the operator's, with values for tensors
-    place: int = 0  # among the operator's results
+    result_index: int = 0  # which of the operator's results it is
     holder: fx.Node | None = None  # a node that gives this tensor, if it is more than a temporary
     is_edit: bool = False  # whether it replaced an earlier value of the same tensor
     position: int = 0  # of `node` in the graph
@@ -131,7 +131,7 @@ class Trace(TorchDispatchMode):
         names: dict[Size, Size] = {}
 
         def named(size: Size) -> Size:
-            return plain(size.xreplace(names)) if is_symbolic(size) else size
+            return canonical(size.xreplace(names)) if is_symbolic(size) else size
 
         for value in self.values:
             if value.name in PRODUCTS:  # a width that a weight fixes, such as that of a `cat`
@@ -203,7 +203,7 @@ class Trace(TorchDispatchMode):
     def _dropout(
         self, input: Tensor, p: Any = 0.5, training: bool = True, inplace: bool = False, **more: Any
     ) -> Any:
-        rate = plain(_dynamo.expression(p))
+        rate = canonical(_dynamo.expression(p))
         if not more.get("train", training) or rate == 0:
             return input
         out, before = input if inplace else input.clone(), self._value_of(input)
@@ -234,9 +234,9 @@ class Trace(TorchDispatchMode):
         else:
             for tensor in edited:
                 self._add(tensor, "", None, operands, edited=self._value_of(tensor))
-        for place, tensor in enumerate(results):
+        for result_index, tensor in enumerate(results):
             if torch.is_tensor(tensor) and id(tensor) not in self._latest:
-                self._add(tensor, "" if edited else name, op, operands, place)
+                self._add(tensor, "" if edited else name, op, operands, result_index)
         return out
 
     def _value_of(self, fake: Tensor) -> Value:
@@ -250,10 +250,10 @@ class Trace(TorchDispatchMode):
         return value
 
     def _add(
-        self, fake: Tensor, name: str, op: Any, args: Any, place: int = 0, edited: Value | None = None
+        self, fake: Tensor, name: str, op: Any, args: Any, result_index: int = 0, edited: Value | None = None
     ) -> Value:
-        shape = tuple(plain(_dynamo.expression(size)) for size in fake.shape)
-        value = Value(shape, fake.dtype, fake, self._node, self._mode, name, op, tuple(args), place)
+        shape = tuple(canonical(_dynamo.expression(size)) for size in fake.shape)
+        value = Value(shape, fake.dtype, fake, self._node, self._mode, name, op, tuple(args), result_index)
         _describe(value)
         if edited is not None:
             owner = self._value_of(edited.args[0].fake) if edited.op == "data" else None

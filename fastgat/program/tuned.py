@@ -75,12 +75,13 @@ class Tuned(Reference):
         }
         if self.edges is None or bottom or by_side["edge"] or not (by_side["src"] and by_side["dst"]):
             return self._by_broadcasting(term)
-        lanes = self.ordered(self.pairs.lanes(term) - set(self.batch), top)
+        trailing = self.ordered(self.pairs.trailing(term) - set(self.batch), top)
         ends = (by_side["dst"] + by_side[""], self.rows), (by_side["src"], self.pairs.other(self.rows))
         both = [
-            self.run.arranged(self.value(multiplied(ts)), lanes, self.nodes(k), term.over) for ts, k in ends
+            self.run.arranged(self.value(multiplied(ts)), trailing, self.nodes(k), term.over)
+            for ts, k in ends
         ]
-        return Array(self.run(edge_dots, *both, self.graph), (lanes, (self.edges.label,)))
+        return Array(self.run(edge_dots, *both, self.graph), (trailing, (self.edges.label,)))
 
     def _by_broadcasting(self, term: ir.Sum) -> Array:
         return super()._sum(term)
@@ -106,11 +107,11 @@ class Tuned(Reference):
                 is_read_again or _has_infinity(softmaxes[0]) or term.keep is not self.rows
             ):
                 return self._attend(softmaxes[0], (multiplied(values), term.keep), weights, bottom)
-        lanes = frozenset().union(*[self.pairs.lanes(part) for part in top + bottom])
+        trailing = frozenset().union(*[self.pairs.trailing(part) for part in top + bottom])
         if (
             self.edges is None
             or not values
-            or (self.pairs.lanes(multiplied(values)) <= lanes and not softmaxes)
+            or (self.pairs.trailing(multiplied(values)) <= trailing and not softmaxes)
         ):
             return self._on_edges_only(term)
         return self._aggregate(multiplied(values), top, bottom, term.keep)
@@ -122,13 +123,13 @@ class Tuned(Reference):
 
     def _aggregate(self, values: Term, top: list[Term], bottom: list[Term], keep: Label) -> Array:
         assert self.edges is not None
-        array, weight, lanes = self.value(values), None, ()
+        array, weight, trailing = self.value(values), None, ()
         if top or bottom:
             found = self.on_edges(self.value(multiplied(top, bottom)))
-            lanes = self.ordered(frozenset(found.order) - {self.edges.label}, [values])  # type: ignore[assignment]
-            weight = self.run.arranged(found, *[lanes][: len(lanes)], [self.edges.label])
-        sources, lead = self.nodes(self.pairs.other(keep)), (lanes,) if lanes else ()
-        channels = tuple(label for label in array.order if label not in (*sources, *lanes))
+            trailing = self.ordered(frozenset(found.order) - {self.edges.label}, [values])  # type: ignore[assignment]
+            weight = self.run.arranged(found, *[trailing][: len(trailing)], [self.edges.label])
+        sources, lead = self.nodes(self.pairs.other(keep)), (trailing,) if trailing else ()
+        channels = tuple(label for label in array.order if label not in (*sources, *trailing))
         graph = self.graph if keep is self.rows else self.run(reversed_graph, self.graph)
         value = self.run.arranged(array, *lead, sources, channels)
         return Array(
@@ -141,10 +142,12 @@ class Tuned(Reference):
         """The sum for each node of one end, given its values and that end. Without them, the weights."""
         operands, run, rows = self._matcher.operands(softmax.arg), self.run, self.rows
         columns = self.pairs.other(rows)
-        lanes = frozenset().union(*[self.pairs.lanes(part) for part in (softmax, *top, *bottom)]) - set(
+        trailing = frozenset().union(*[self.pairs.trailing(part) for part in (softmax, *top, *bottom)]) - set(
             self.batch
         )
-        noises = [part for part in top if isinstance(part, Noise) and part.labels >= lanes | self.pairs.own]
+        noises = [
+            part for part in top if isinstance(part, Noise) and part.labels >= trailing | self.pairs.own
+        ]
         is_shared = len(noises) != 1 or any(
             noises[0] in walk(t) for t in (softmax, *top, *bottom) if t is not noises[0]
         )
@@ -155,8 +158,8 @@ class Tuned(Reference):
         if self.edges is None:
             self._check_dense(operands, [bias, weight], bool(rate) or summed is None)
 
-        heads = self.ordered(lanes, [*(summed or ())[:1], softmax])
-        outer = self._outer_lanes(operands, heads, [operands.edge, bias, weight])
+        heads = self.ordered(trailing, [*(summed or ())[:1], softmax])
+        outer = self._leading_heads(operands, heads, [operands.edge, bias, weight])
         heads = tuple(label for label in heads if label not in outer)
         lead = [group for group in (self.batch, outer) if group and self.edges is None]
         pairs = [*lead, (rows,), (columns,)] if self.edges is None else [(self.edges.label,)]
@@ -196,7 +199,7 @@ class Tuned(Reference):
             value = inputs[0] if operands.score.has_channels else run(zeros, shape)
             return Array(run(_weights, *options, value, *inputs), (*pairs, heads))
         (values, keep), array = summed, self.value(summed[0])
-        channels = tuple(k for k in array.order if k not in (*lanes, *self.batch, rows, columns))
+        channels = tuple(k for k in array.order if k not in (*trailing, *self.batch, rows, columns))
         is_source = values == operands.src and channels == operands.channels and operands.score.has_channels
         value = inputs[0] if is_source else on_nodes(values, self.pairs.other(keep), [heads, channels])
         if keep is rows:
@@ -219,15 +222,18 @@ class Tuned(Reference):
         if any(holds(term, Softmax) for term in terms if term is not None):
             raise Unfusable(NEEDS_SPARSE)
 
-    def _outer_lanes(
-        self, operands: Operands, lanes: Sequence[Label], terms: list[Term | None]
+    def _leading_heads(
+        self, operands: Operands, heads: Sequence[Label], terms: list[Term | None]
     ) -> tuple[Label, ...]:
-        """Lanes ahead of the nodes in a term over all pairs are made samples, which spares its copy."""
+        """Those of `heads` that lie ahead of the nodes in a term over all pairs.
+
+        They are passed as samples, which spares a copy of that term.
+        """
         if self.edges is not None or operands.score is GATV2:
             return ()
         arrays = [self.value(term) for term in terms if term is not None and self.pairs.side(term) == "ij"]
         order = max((array.order for array in arrays), key=len, default=(self.rows,))
-        return tuple(label for label in order[: order.index(self.rows)] if label in lanes)
+        return tuple(label for label in order[: order.index(self.rows)] if label in heads)
 
 
 def _has_infinity(term: Term) -> bool:

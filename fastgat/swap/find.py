@@ -160,7 +160,7 @@ def _with_ends(found: Found, i: Label | None) -> Found:
     inputs = [part for part in walk(found.term) if isinstance(part, Input)]
 
     def width(label: Label) -> tuple[bool, float]:
-        own = [estimate(size_of(pairs.lanes(part))) for part in inputs if label in part.labels]
+        own = [estimate(size_of(pairs.trailing(part))) for part in inputs if label in part.labels]
         return is_symbolic(label.size), max(own, default=0)
 
     ranked = sorted(
@@ -240,9 +240,9 @@ def weights_at(found: Found, value: Value, root: Value) -> Found | None:
     (axes, term), pairs = found.read_as(value), found.reading.pairs
     if (total := found.total) is None:
         return None
-    lanes = frozenset().union(
-        *[pairs.lanes(part) for part in factors(total.arg)[0] if pairs.side(part) == "ij"]
+    trailing = frozenset().union(
+        *[pairs.trailing(part) for part in factors(total.arg)[0] if pairs.side(part) == "ij"]
     )
-    if pairs.side(term) != "ij" or not set(flat(axes)) - pairs.own == pairs.lanes(term) <= lanes:
+    if pairs.side(term) != "ij" or not set(flat(axes)) - pairs.own == pairs.trailing(term) <= trailing:
         return None
     return Found(root, simplified(term, pairs), axes, found.reading)

@@ -19,7 +19,7 @@ from fastgat.program.ir import Noise, Term, Unfusable, holds
 from fastgat.program.labels import Opaque
 from fastgat.program.lift import scatter_of
 from fastgat.program.masked import OnPairs
-from fastgat.program.run import OnList, Program
+from fastgat.program.run import OnList, StagedProgram
 from fastgat.program.sizes import estimate, same
 from fastgat.program.trace import VIEWS, Trace, Value
 from fastgat.swap import find
@@ -31,7 +31,7 @@ class Site:
     """A node that a program replaces. Its result has the axes `order`, outermost first, in memory."""
 
     found: Found
-    program: Program
+    program: StagedProgram
     order: list[int]
     base: Value | None = None  # a tensor to which the author's scatter adds
     # These nodes run after all if a call's values rule the program out.

@@ -10,16 +10,16 @@ from torch import Tensor, fx
 
 from fastgat import _dynamo
 from fastgat.program.ir import Size
-from fastgat.program.sizes import is_symbolic, plain
+from fastgat.program.sizes import canonical, is_symbolic
 
 
 def _size(number: Any) -> Size:
-    return plain(_dynamo.expression(number))
+    return canonical(_dynamo.expression(number))
 
 
 def node_of(size: Size, before: fx.Node) -> Any:
     """A number, or a node ahead of `before` that gives it. Raises `LookupError` if there can be none."""
-    if not is_symbolic(size := plain(size)):
+    if not is_symbolic(size := canonical(size)):
         return size
     graph, earlier = before.graph, [node for node in before.graph.nodes if node < before]
     examples = [(node, _dynamo.example_of(node)) for node in earlier]

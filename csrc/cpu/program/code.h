@@ -37,7 +37,7 @@ struct Instruction {
   int tensor;   // that it reads or writes, or -1
   Place place;  // of that tensor
   int64_t width;
-  int64_t offset;  // of its result in a thread's scratch, in lanes. No result overlaps its own operands
+  int64_t offset;  // of its result in a thread's scratch, in numbers. No result overlaps its own operands
   int64_t sizes[4];
   double number;
   std::vector<int32_t> runs;  // for `take`: (from or -1 for zeros, count), one after the other
@@ -48,9 +48,9 @@ struct Instruction {
 // One pass over all edges, over the nodes of one end that have edges, or over the one shared row.
 struct Sweep {
   Place domain;
-  int64_t tile;   // the rows that each instruction takes at a time
-  int64_t lanes;  // of scratch, for each row of a tile
-  int64_t cost;   // of a row, in pointwise operations on one number
+  int64_t tile;     // the rows that each instruction takes at a time
+  int64_t scratch;  // the numbers that it needs for each row of a tile
+  int64_t cost;     // of a row, in pointwise operations on one number
   std::vector<Instruction> code;
 };
 

@@ -119,7 +119,7 @@ class Runner {
     Span span;
   };
 
-  int64_t scratch_bytes() const { return (sweep_.lanes * sweep_.tile + kMaxLanes) * sizeof(S); }
+  int64_t scratch_bytes() const { return (sweep_.scratch * sweep_.tile + kMaxLanes) * sizeof(S); }
 
   int64_t tasks_for(int64_t rows) const {
     const int64_t most =

@@ -6,14 +6,15 @@
 namespace fastgat::cpu::sampling {
 namespace {
 
-// A task's lanes drain at its end, so it holds at least two rounds of walks and about this many steps.
+// At a task's end, ever fewer walks take turns. So it holds at least two rounds of them, and about this many
+// steps.
 constexpr int64_t kStepsPerTask = 1 << 14;
 
 }  // namespace
 
 void random_walks(const Table& table, const WalkRule& rule, const int32_t* starts, int64_t count,
                   int64_t* out, int threads) {
-  const int64_t width = rule.length + 1, grain = std::max<int64_t>(2 * kLanes, kStepsPerTask / width);
+  const int64_t width = rule.length + 1, grain = std::max<int64_t>(2 * kWalkers, kStepsPerTask / width);
   prefer_huge_pages(out, count * width * sizeof(int64_t));
   parallel_with<char>(count, grain, threads, [&](int64_t begin, int64_t end, char) {
     run_walks(

@@ -66,25 +66,25 @@ def run(plan: Any, tensors: list[Tensor], graph: Any, seed: Tensor | None) -> No
 
 
 def _instruction(step: Step, homes: dict[Step, int]) -> Instruction:
-    plain = Instruction(step.op, operands_of(step), width=step.width)
+    base = Instruction(step.op, operands_of(step), width=step.width)
     if (source := source_of(step)) is not None:
-        plain = plain._replace(tensor=homes[source], place=source.place)
-        return plain._replace(sizes=step.params) if step.op in WITH_MATRIX else plain._replace(op="load")
+        base = base._replace(tensor=homes[source], place=source.place)
+        return base._replace(sizes=step.params) if step.op in WITH_MATRIX else base._replace(op="load")
     if step.op == "constant":
-        return plain._replace(number=step.params[0])
+        return base._replace(number=step.params[0])
     if step.op == "noise":
         threshold, scale = dropout_rule(step.params[1])
-        return plain._replace(sizes=(step.params[0], threshold), number=scale)
-    return plain._replace(runs=_runs(step.params)) if step.op == "take" else plain._replace(sizes=step.params)
+        return base._replace(sizes=(step.params[0], threshold), number=scale)
+    return base._replace(runs=_runs(step.params)) if step.op == "take" else base._replace(sizes=step.params)
 
 
-def _runs(lanes: Sequence[int]) -> list[int]:
+def _runs(entries: Sequence[int]) -> list[int]:
     runs: list[int] = []
-    for lane in lanes:
-        if runs and lane == (-1 if runs[-2] < 0 else runs[-2] + runs[-1]):
+    for entry in entries:
+        if runs and entry == (-1 if runs[-2] < 0 else runs[-2] + runs[-1]):
             runs[-1] += 1
         else:
-            runs += [lane, 1]
+            runs += [entry, 1]
     return runs
 
 
@@ -140,13 +140,13 @@ def _assembled(sweep: Sweep, homes: dict[Step, int], dtype: torch.dtype) -> tupl
         if own.op in ("constant", "lanes") or (own.op, own.place) == ("load", SHARED)
     }
     free: dict[int, list[int]] = {}
-    offsets, lanes, busy, cost = dict[Any, int](), 0, 0, 1
+    offsets, scratch, busy, cost = dict[Any, int](), 0, 0, 1
     for key, own in code.items():
         room = -(-own.width // _LANES) * _LANES
         if isinstance(key, Step) and key not in fixed and free.get(room):
             offsets[key] = free[room].pop()
         elif isinstance(key, Step):
-            offsets[key], lanes, busy = lanes, lanes + room, busy + own.width * (key not in fixed)
+            offsets[key], scratch, busy = scratch, scratch + room, busy + own.width * (key not in fixed)
         for arg in set(own.args) - fixed:
             if last_reader[arg] is key:
                 free.setdefault(-(-arg.width // _LANES) * _LANES, []).append(offsets[arg])
@@ -159,4 +159,4 @@ def _assembled(sweep: Sweep, homes: dict[Step, int], dtype: torch.dtype) -> tupl
         own._replace(args=[position[arg] for arg in own.args], offset=offsets.get(key, 0))
         for key, own in code.items()
     ]
-    return sweep.domain, _TILES[-1] if sweep.domain == SHARED else max(tile, least), lanes, cost, numbered
+    return sweep.domain, _TILES[-1] if sweep.domain == SHARED else max(tile, least), scratch, cost, numbered

@@ -103,8 +103,8 @@ class Reference:
     def _placed(self, term: ir.Placed) -> Array:
         if self.edges is None:
             raise Unfusable("scores that are written through a mask are fused only if that is sparse", term)
-        lanes = [label for label in self.whole(term).order if label not in self.edges.indexed]
-        rows = self.run.reshaped(Array(self.inputs[term.source], ()), atoms([self.edges.label, *lanes]))
+        trailing = [label for label in self.whole(term).order if label not in self.edges.indexed]
+        rows = self.run.reshaped(Array(self.inputs[term.source], ()), atoms([self.edges.label, *trailing]))
         return Array(self.run(Tensor.to, rows.var, self._own_dtype(term)), rows.axes)
 
     def _map(self, term: ir.Map) -> Array:
@@ -191,12 +191,12 @@ class Reference:
         return Array(self.run(function, self.run.arranged(array, *kept, over), -1), kept)
 
     def _by_node(self, function: Any, term: Term, keep: Label) -> tuple[Any, tuple[Label, ...]]:
-        """`function(rows [E, lanes], each edge's node, the number of nodes)`, and those lanes."""
+        """`function(rows [E, width], each edge's node, the number of nodes)`, and the labels in a row."""
         assert self.edges is not None
         array = self.on_edges(self.value(term))
-        lanes = tuple(label for label in array.order if label is not self.edges.label)
-        rows, nodes = self.run.arranged(array, [self.edges.label], lanes), self.nodes(keep)
-        return self.run(function, rows, self.edges.index(nodes), self.run.size(nodes)), lanes
+        trailing = tuple(label for label in array.order if label is not self.edges.label)
+        rows, nodes = self.run.arranged(array, [self.edges.label], trailing), self.nodes(keep)
+        return self.run(function, rows, self.edges.index(nodes), self.run.size(nodes)), trailing
 
     def _total(self, term: ir.Total) -> Array:
         if term.keep is None:
@@ -204,26 +204,26 @@ class Reference:
         if self.edges is None:
             function = {"sum": torch.sum, "max": torch.amax, "logsumexp": torch.logsumexp}[term.kind]
             return self._reduced(function, self.value(term.arg), [self.pairs.other(term.keep)])
-        out, lanes = self._by_node(_TOTALS[term.kind], term.arg, term.keep)
-        return Array(out, (self.nodes(term.keep), lanes))
+        out, trailing = self._by_node(_TOTALS[term.kind], term.arg, term.keep)
+        return Array(out, (self.nodes(term.keep), trailing))
 
     def _softmax(self, term: ir.Softmax) -> Array:
         if self.edges is None:
             array, along = self.value(term.arg), self.pairs.other(term.keep)
             axes = atoms([*[label for label in array.order if label is not along], along])
             return Array(self.run(torch.softmax, self.run.arranged(array, *axes), -1), axes)
-        out, lanes = self._by_node(_softmax, term.arg, term.keep)
-        return Array(out, ((self.edges.label,), lanes))
+        out, trailing = self._by_node(_softmax, term.arg, term.keep)
+        return Array(out, ((self.edges.label,), trailing))
 
 
 @functools.cache
 def _quickest(op: Any) -> Any:
     """The Python function of a common operator, which is entered sooner than the operator itself."""
     name = op.__name__.partition(".")[0]
-    return F.leaky_relu if name == "leaky_relu" else getattr(torch, name) if name in _PLAIN else op
+    return F.leaky_relu if name == "leaky_relu" else getattr(torch, name) if name in _IN_TORCH else op
 
 
-_PLAIN = ("tanh", "sigmoid", "relu", "abs", "sqrt", "log", "clamp", "clamp_min", "isnan", "nan_to_num")
+_IN_TORCH = ("tanh", "sigmoid", "relu", "abs", "sqrt", "log", "clamp", "clamp_min", "isnan", "nan_to_num")
 
 
 def _sums(rows: Tensor, index: Tensor, count: int) -> Tensor:

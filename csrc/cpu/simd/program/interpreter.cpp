@@ -2,8 +2,8 @@
 // An instruction that merges two rounds as they would, so a value has the same bits in every sweep.
 #include "common/dropout.h"
 #include "cpu/simd/program/functions.h"
-#include "cpu/simd/program/lanes.h"
 #include "cpu/simd/program/matrices.h"
+#include "cpu/simd/program/moves.h"
 
 namespace fastgat::cpu::FASTGAT_ISA {
 namespace engine {

@@ -1,4 +1,4 @@
-// The instructions that move numbers between the lanes of a row. A row is [outer, middle, inner].
+// The instructions that move numbers between the entries of a row. A row is [outer, middle, inner].
 #pragma once
 
 #include "cpu/simd/program/tile.h"
