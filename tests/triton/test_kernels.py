@@ -5,7 +5,8 @@ import torch
 
 import fastgat
 from fastgat import Graph
-from fastgat.backends.triton import launch, tuning
+from fastgat.backends import memory
+from fastgat.backends.triton import launch, tuning, vendors
 from fastgat.backends.triton.dense import kernels as tiles
 from fastgat.backends.triton.support import is_interpreted, missing
 from fastgat.graph import plan
@@ -65,6 +66,31 @@ def test_the_key_may_be_the_value(target):
         (out,) = problem(value=value)
         results.append((out, *torch.autograd.grad(out.square().sum(), (query, key))))
     torch.testing.assert_close(*results)
+
+
+@pytest.mark.parametrize(("score", "nodes"), [("gat", 4), ("gat", 40), ("gatv2", 4), ("dot", 4)])
+def test_results_may_be_columns_of_a_wider_matrix(target, score, nodes, monkeypatch):
+    """With 4 nodes GAT saves its sums. No other result has as many rows as there are nodes, and 3 heads."""
+    allocate, matrices = memory.allocate, []
+
+    def among_columns(like, shape, dtype, zeroed=False):
+        if tuple(shape[:3]) != (2, nodes, 3):
+            return allocate(like, shape, dtype, zeroed)
+        matrices.append(allocate(like, (2, nodes, torch.Size(shape[2:]).numel() + 3), dtype))
+        return matrices[-1][..., 1:-2].view(shape)
+
+    monkeypatch.setattr(memory, "allocate", among_columns)
+    assert_matches_reference(
+        make_problem(hub_graph([130], nodes, target.device), 3, 4, score=score, batch=(2,))
+    )
+    assert len(matrices) == 4  # the output, and the gradients of value, src and dst
+    assert all(matrix[..., [0, -2, -1]].isnan().all() for matrix in matrices)
+
+
+@pytest.mark.skipif(not is_interpreted(), reason="a GPU has one size of warp")
+def test_the_tiles_of_warps_of_64_threads(target, monkeypatch):
+    monkeypatch.setattr(vendors, "warp_size", lambda device_index: 64)
+    assert_matches_reference(make_problem(hub_graph([130], 9), 8, 8, score="gatv2"))
 
 
 def test_a_masks_hubs_with_edge_features(target):

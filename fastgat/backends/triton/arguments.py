@@ -16,10 +16,9 @@ from torch import Tensor
 from fastgat.backends.interface import Call, Options, dropout_rule
 from fastgat.backends.triton.scores import SCORES
 from fastgat.backends.triton.tuning import Tiles
+from fastgat.backends.triton.vendors import NVIDIA_WARP
 
 VECTOR_BYTES = 16
-# With no multiply and add fused by the compiler, every pass rounds a score alike.
-OPTIONS = {"enable_fp_fusion": False, "num_stages": 1}
 
 
 class Shape(NamedTuple):
@@ -96,21 +95,25 @@ class Numbers(NamedTuple):
 
 
 @functools.cache
-def tiling(score: str | None, heads: int, width: int, channels: int, itemsize: int, tiles: Tiles) -> Tiling:
-    """Depends on the layer alone. A warp's lanes cover a tile's rows; its edges are in registers."""
+def tiling(
+    score: str | None, heads: int, width: int, channels: int, itemsize: int, tiles: Tiles, warp_size: int
+) -> Tiling:
+    """Depends on the layer alone. A warp's threads cover a tile's rows; its edges are in registers."""
+    # A thread holds as much in a larger warp.
+    warp_row, warp_step = (size * warp_size // NVIDIA_WARP for size in (tiles.warp_row, tiles.warp_step))
     widest = max(width, channels)
     width_block, channel_block = (
-        min(triton.next_power_of_2(size), tiles.max_warps * tiles.warp_row) for size in (width, channels)
+        min(triton.next_power_of_2(size), tiles.max_warps * warp_row) for size in (width, channels)
     )
     block = max(width_block, channel_block)
-    head_block = min(triton.next_power_of_2(heads), max(tiles.warp_row // block, 1))
+    head_block = min(triton.next_power_of_2(heads), max(warp_row // block, 1))
     row = head_block * block
-    warps = max(row // tiles.warp_row, 1)
+    warps = max(row // warp_row, 1)
     full = VECTOR_BYTES // itemsize
     vector = math.gcd(widest, full)
-    rows = min(max(32 * vector // row, 1), tiles.max_rows)
+    rows = min(max(warp_size * vector // row, 1), tiles.max_rows)
     # Doubles take twice the registers, and single elements more addresses.
-    step = tiles.warp_step // (2 if itemsize == 8 or vector == 1 else 1)
+    step = warp_step // (2 if itemsize == 8 or vector == 1 else 1)
     edges = min(max(warps * step // (rows * row), 1), tiles.max_edges)
     pieces = -(-widest // block)
     blocks = (edges, rows, head_block, width_block, channel_block, pieces, math.gcd(channels, full))

@@ -35,12 +35,13 @@ from fastgat.backends.triton.rows import (
     read,
     read_heads,
     write,
+    write_rows,
 )
 
 
 class Targets(NamedTuple):
     delta: Any
-    d_dst: Any
+    d_dst: Any  # a View
     partial_delta: Any  # [chunks, 3, H]: a chunk's pivot, mass and shares
     partial_sums: Any  # [chunks, 2, H, C]: its sloped shares and sloped mass
     stats: Any = None
@@ -118,11 +119,11 @@ def targets(
         d_dst = times_factors(sloped_shares - past_pivot * sloped_mass, rule, shape)
         d_dst = tl.where(tile.length > 0, d_dst, 0.0)
         write(tensors.delta, tile.record, pivot + past_pivot, tile.is_live, tile, 1, shape)
-        write(tensors.d_dst, tile.record, d_dst, tile.is_live, tile, shape.channels, shape)
+        write_rows(tensors.d_dst, d_dst, tile, shape.channels, shape)
 
 
 class Sources(NamedTuple):
-    d_value: Any
+    d_value: Any  # this and `d_src` are Views
     d_src: Any
     partial_value: Any
     partial_src: Any
@@ -193,9 +194,9 @@ def sources(
         write(tensors.partial_value, tile.record, d_value, tile.is_live, tile, shape.width, shape)
         write(tensors.partial_src, tile.record, d_src, tile.is_live, tile, shape.channels, shape)
     else:
-        write(tensors.d_value, tile.record, d_value, tile.is_live, tile, shape.width, shape)
+        write_rows(tensors.d_value, d_value, tile, shape.width, shape)
         d_src = tl.where(tile.length > 0, times_factors(d_src, rule, shape), 0.0)
-        write(tensors.d_src, tile.record, d_src, tile.is_live, tile, shape.channels, shape)
+        write_rows(tensors.d_src, d_src, tile, shape.channels, shape)
     if tensors.d_att is not None:
         program = tl.full((1, 1, 1, 1), 0, tl.int64) + tile.sample * tl.num_programs(0) + tl.program_id(0)
         share = tl.sum(d_att, 1, keep_dims=True)

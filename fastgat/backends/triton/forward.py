@@ -23,12 +23,21 @@ from fastgat.backends.triton.edges import (
     weighted,
 )
 from fastgat.backends.triton.formulas import inverse_of, raise_max, shift_of, softmax_of
-from fastgat.backends.triton.rows import Tile, chunks_at, columns, over_edges, read, read_heads, write
+from fastgat.backends.triton.rows import (
+    Tile,
+    chunks_at,
+    columns,
+    over_edges,
+    read,
+    read_heads,
+    write,
+    write_rows,
+)
 from fastgat.backends.triton.saved_sums import save_sums
 
 
 class Forward(NamedTuple):
-    out: Any
+    out: Any  # a View
     stats: Any  # None if nothing is saved
     partial_out: Any
     partial_stats: Any  # [chunks, 2, H]: a chunk's maximum and sum
@@ -36,6 +45,7 @@ class Forward(NamedTuple):
     partial_out_above: Any = None
     partial_total_above: Any = None
     sums: Any = None
+    end: None = None  # must come last: see View
 
 
 @triton.jit
@@ -93,7 +103,7 @@ def forward(
             write(tensors.partial_total_above, tile.record, total_above, tile.is_live, tile, 1, shape)
     else:
         inverse_sum = inverse_of(total)
-        write(tensors.out, tile.record, out * inverse_sum, tile.is_live, tile, shape.width, shape)
+        write_rows(tensors.out, out * inverse_sum, tile, shape.width, shape)
         if tensors.stats is not None:
             write(tensors.stats, 2 * tile.record, shift_of(largest), tile.is_live, tile, 1, shape)
             write(tensors.stats, 2 * tile.record + 1, inverse_sum, tile.is_live, tile, 1, shape)

@@ -8,9 +8,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastgat.backends.triton import arguments, tuning
+from fastgat.backends.triton import arguments, tuning, vendors
 from fastgat.backends.triton.aggregation import edge_dots, maxima, sums
-from fastgat.backends.triton.arguments import OPTIONS, Numbers, Problem, Shape
+from fastgat.backends.triton.arguments import Numbers, Problem, Shape
 from fastgat.backends.triton.backward import sources, targets
 from fastgat.backends.triton.forward import Forward, forward, weights
 from fastgat.backends.triton.rows import locate
@@ -78,8 +78,9 @@ class Grid:
         *batch, _, self.heads, self.width = value.shape
         self.samples = math.prod(batch)
         tiles = tuning.chosen()
-        self.tiling = arguments.tiling(score, self.heads, self.width, channels, value.element_size(), tiles)
-        self.options = {"num_warps": self.tiling.warps, "maxnreg": tiles.registers, **OPTIONS}
+        sizes = self.heads, self.width, channels, value.element_size()
+        self.tiling = arguments.tiling(score, *sizes, tiles, vendors.warp_size(value.get_device()))
+        self.options = vendors.launch_options(self.tiling.warps, tiles.registers)
 
     def programs(self, *items: int) -> int:
         """How many programs take these counts of chunks or rows. No program mixes the two kinds."""

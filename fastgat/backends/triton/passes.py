@@ -35,7 +35,7 @@ def forward(call: Call, out: Tensor) -> None:
     chunks = rows.num_chunks
     above = () if call.sums is None else (chunks * grid.width, chunks)
     partials = scratch(grid.value, chunks * grid.width, 2 * chunks, *above)
-    tensors = Forward(out, call.stats, *partials)._replace(sums=call.sums)
+    tensors = Forward(view(out, True), call.stats, *partials)._replace(sums=call.sums)
     grid.run(problem, rows, tensors)
     grid.merge(rows, tensors, problem.att)
 
@@ -48,7 +48,8 @@ def weights(call: Call, attention: Tensor) -> None:
 def backward(call: Call, d_out: Tensor, d_attention: Tensor | None, grads: Inputs) -> None:
     grid, problem = _attention(call)
     by_dst, by_src = call.structure.by_dst, call.structure.by_src
-    given = (call.stats, view(d_out, True), view(d_attention, False))
+    d_rows, are_features = view(d_out, True), arguments.has_channels(call)
+    given, d_dst = (call.stats, d_rows, view(d_attention, False)), view(grads.dst, are_features)
     programs = 0 if grads.att is None else grid.programs(by_src.num_chunks, grid.numbers.num_src)
     # Each pass in turn keeps its two kinds of partial sums in `first` and `second`.
     delta, shares, first, second = scratch(
@@ -60,13 +61,13 @@ def backward(call: Call, d_out: Tensor, d_attention: Tensor | None, grads: Input
     )
 
     if call.sums is None:
-        sums = (delta, grads.dst, first, second)
+        sums = (delta, d_dst, first, second)
         grid.run(problem, by_dst, Targets(*sums, *given))
         grid.merge(by_dst, Targets(*sums), problem.att)
     else:
-        grid.each_row(by_dst, TargetsFromSums(delta, grads.dst, call.sums, call.stats, view(d_out, True)))
+        grid.each_row(by_dst, TargetsFromSums(delta, d_dst, call.sums, call.stats, d_rows))
 
-    sums = (grads.value, grads.src, first, second)
+    sums = (view(grads.value, True), view(grads.src, are_features), first, second)
     per_edge = (grads.edge_term, grads.edge_bias, grads.edge_weight)
     grid.run(problem, by_src, Sources(*sums, *given, delta, None if grads.att is None else shares, *per_edge))
     grid.merge(by_src, Sources(*sums), problem.att)

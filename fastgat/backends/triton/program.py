@@ -12,8 +12,8 @@ from torch import Tensor
 
 from fastgat.backends.memory import ordered_sum
 from fastgat.backends.triton import functions
-from fastgat.backends.triton.arguments import OPTIONS
 from fastgat.backends.triton.source import NUMBERS, Source, padded, share_width
+from fastgat.backends.triton.vendors import OPTIONS
 from fastgat.graph.structure import Structure
 from fastgat.program.steps import DST, EDGE, SHARED, SRC, Program
 from fastgat.program.sweeps import Schedule

@@ -143,6 +143,14 @@ def gather_heads(view: View, index: tl.tensor, mask: tl.tensor, tile: Tile, shap
 
 
 @triton.jit
+def write_rows(view: View, block: tl.tensor, tile: Tile, width: tl.constexpr, shape: Shape) -> None:
+    """Writes this piece's columns of view[sample, row] for the tile's rows. Their elements are adjacent."""
+    column = columns(tile.piece, block.shape[3], shape)
+    data = row_at(view, tile.row, tile) + (tile.head * width + column)
+    tl.store(data, block.to(data.dtype.element_ty), within(tile.is_live, tile, column, width, shape))
+
+
+@triton.jit
 def read(
     data: tl.tensor,
     record: tl.tensor,

@@ -14,7 +14,7 @@ import triton.language as tl
 from fastgat.backends.triton.arguments import Numbers, Problem, Shape
 from fastgat.backends.triton.edges import constants_of, value_piece
 from fastgat.backends.triton.formulas import divided, inverse_of
-from fastgat.backends.triton.rows import Tile, columns, read, read_heads, write
+from fastgat.backends.triton.rows import Tile, columns, read, read_heads, write, write_rows
 
 
 @triton.jit
@@ -36,7 +36,7 @@ def save_sums(
 
 class TargetsFromSums(NamedTuple):
     delta: Any
-    d_dst: Any
+    d_dst: Any  # a View
     sums: Any
     stats: Any
     d_out: Any
@@ -63,4 +63,4 @@ def targets_from_sums(
         piece += 1
     d_dst *= constants.slope_above - constants.slope_below
     write(tensors.delta, tile.record, tl.where(has_weights, delta, 0.0), tile.is_live, tile, 1, shape)
-    write(tensors.d_dst, tile.record, tl.where(has_weights, d_dst, 0.0), tile.is_live, tile, 1, shape)
+    write_rows(tensors.d_dst, tl.where(has_weights, d_dst, 0.0), tile, 1, shape)

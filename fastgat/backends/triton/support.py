@@ -11,7 +11,18 @@ import sysconfig
 import torch
 
 OLDEST_TRITON = (3, 6)  # the oldest under which the kernels have been compiled and tested
-OLDEST_GPU = (8, 0)  # the oldest that Triton supports
+OLDEST_NVIDIA_GPU = (8, 0)  # the oldest that Triton supports
+AMD_GPUS = (
+    "gfx90a",
+    "gfx94",
+    "gfx95",
+    "gfx11",
+    "gfx12",
+)  # how the names of CDNA 2 to 4 and RDNA 3 and 4 begin
+
+
+def is_amd() -> bool:
+    return bool(torch.version.hip)
 
 
 def is_interpreted() -> bool:
@@ -35,15 +46,18 @@ def _missing(device_type: str, interpreted: bool) -> str | None:
 
 
 def _bad_gpu() -> str | None:
-    if torch.version.hip:
-        return "it runs on NVIDIA GPUs only"
     if not torch.cuda.is_available():
-        return "torch finds no CUDA GPU"
+        return "torch finds no GPU"
     # The backend is chosen for a type of device, so every visible GPU has to qualify.
     for index in range(torch.cuda.device_count()):
-        major, minor = torch.cuda.get_device_capability(index)
-        if (major, minor) < OLDEST_GPU:
-            return f"GPU {index} is sm_{major}{minor}, and Triton needs sm_{OLDEST_GPU[0]}{OLDEST_GPU[1]}"
+        if is_amd():
+            name = torch.cuda.get_device_properties(index).gcnArchName.partition(":")[0]
+            if not name.startswith(AMD_GPUS):
+                return f"GPU {index} is {name}, and the kernels need one of {'*, '.join(AMD_GPUS)}*"
+        elif (capability := torch.cuda.get_device_capability(index)) < OLDEST_NVIDIA_GPU:
+            return "GPU {} is sm_{}{}, and Triton needs sm_{}{}".format(
+                index, *capability, *OLDEST_NVIDIA_GPU
+            )
     return None
 
 

@@ -10,19 +10,20 @@ import triton.language as tl
 from torch import Tensor
 
 from fastgat.backends.interface import Call, Inputs
-from fastgat.backends.triton import arguments, tuning
-from fastgat.backends.triton.arguments import OPTIONS, view
+from fastgat.backends.triton import arguments, tuning, vendors
+from fastgat.backends.triton.arguments import view
 from fastgat.backends.triton.dense.kernels import Forward, Sources, Targets, Terms, Weights, fastgat_tiles
 from fastgat.backends.triton.dense.pairs import SIDE, Shape
 from fastgat.backends.triton.scores import SCORES
 from fastgat.backends.triton.scratch import add_shares, scratch
+from fastgat.backends.triton.support import is_amd
 
 SHORTEST_SIDE = 16  # that tl.dot takes
 
 
 def precision(dtype: torch.dtype) -> str:
-    """How tl.dot multiplies float32. It means nothing to the other types."""
-    if dtype != torch.float32:
+    """How tl.dot multiplies float32. It means nothing to the other types. Most of AMD's GPUs lack TF32."""
+    if dtype != torch.float32 or is_amd():
         return "ieee"
     # Once the newer setting has been used, reading the older one raises.
     matmul = torch.backends.cuda.matmul
@@ -53,7 +54,9 @@ class _Grid:
         )
         is_light = self.value.element_size() == 2 and call.inputs.is_plain()
         registers = tiles.dense_half_registers if is_light else tiles.dense_registers
-        self.options = {"num_warps": tiles.dense_warps, "maxnreg": registers, **OPTIONS}
+        # A tile has as many threads in fewer of AMD's larger warps.
+        warps = tiles.dense_warps * vendors.NVIDIA_WARP // vendors.warp_size(self.value.get_device())
+        self.options = vendors.launch_options(max(warps, 1), registers)
         self.src_blocks = -(-mask.num_src // SIDE.value)
         self.dst_blocks = -(-mask.num_dst // tiles.dense_targets)
         bits = None if mask.is_all_pairs else mask.bits.contiguous()
