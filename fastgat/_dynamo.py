@@ -23,6 +23,7 @@ from torch._dynamo.eval_frame import _debug_get_cache_entry_list
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental import _config as shape_config
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+from torch.utils._python_dispatch import _disable_current_modes, _get_current_dispatch_mode
 
 from fastgat._torch import global_hooks, pytree
 
@@ -44,6 +45,7 @@ _SETTINGS = {
 }
 _OUR_SUMS = ("attention", "aggregate", "layer")
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+without_dispatch_modes = _disable_current_modes
 _entries, _lock = itertools.count(), threading.RLock()
 # Torch 2.7's guards miss a method that is set on an instance. Those of 2.13 see it.
 _MISSES_METHODS = torch.__version__ < "2.13"
@@ -94,7 +96,7 @@ class Capture:
             stack.enter_context(shape_config.patch(use_duck_shape=False))  # type: ignore[attr-defined]
             stack.enter_context(_with_free_ints(free_ints, sources))
             stack.enter_context(contextlib.suppress(_Captured))
-            stack.enter_context(torch.utils._python_dispatch._disable_current_modes())
+            stack.enter_context(without_dispatch_modes())
             # A checkpoint around the call would count the fake tensors that are saved for backward.
             stack.enter_context(torch.autograd.graph.saved_tensors_hooks(lambda t: t, lambda t: t))
             # A profile is to show what the model computes, and not the operations on fake tensors.
@@ -110,6 +112,9 @@ class Capture:
         self._methods, self._kinds = _methods(call["module"]), _kinds(call["module"])
 
     def fits(self, call: dict[str, Any]) -> bool:
+        if _get_current_dispatch_mode() is not None:  # the guards were made without modes, and would fail
+            with without_dispatch_modes():
+                return self.fits(call)
         entries = _debug_get_cache_entry_list(self._code)  # `torch.compiler.reset` empties it
         if not (entries and entries[0].guard_manager.check(call)) or global_hooks() != self._hooks:
             return False
@@ -309,7 +314,7 @@ def constant_of(fake: Any) -> Any:
     real = getattr(fake, "constant", None)
     if real is None or real.numel() != 1:
         return None
-    with torch.utils._python_dispatch._disable_current_modes():
+    with without_dispatch_modes():
         return real.item()
 
 

@@ -121,8 +121,9 @@ def _captured(call: dict[str, Any], names: Sequence[str], reduce: Any, free_floa
         ):  # as a wrong shape does
             raise RuntimeError(f"the message fails{_at(line)}: {own[1]}") from None
         raise NotImplementedError(f"propagate cannot trace the message{_at(line)}: {what}") from error
-    # A checkpoint around the call would count the fake tensors that are saved for backward.
-    with torch.autograd.graph.saved_tensors_hooks(lambda t: t, lambda t: t):
+    # A checkpoint around the call would count the fake tensors that are saved for backward, and a dispatch
+    # mode the operations on them.
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: t, lambda t: t), _dynamo.without_dispatch_modes():
         return _Trace(capture, message_of(graphs[0], names, reduce), call)
 
 

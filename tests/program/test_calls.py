@@ -5,6 +5,7 @@ import inspect
 import pytest
 import torch
 from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
 
 from fastgat import Graph, edge_softmax, edge_sum, propagate
 from fastgat.backends import cpu
@@ -54,6 +55,8 @@ def test_a_message_is_traced_once_and_changes_are_noticed(monkeypatch):
     assert count_after(layer) == 2
     layer.net[0].weight = nn.Parameter(torch.randn(6, 8))
     assert count_after(layer) == 2
+    with FlopCounterMode(display=False):  # a dispatch mode, as selective checkpointing is too
+        assert count_after(layer) == 2
     for step in range(8):  # an annealed number soon becomes an input
         layer.scale = 1.5 + step
         count_after(layer)
