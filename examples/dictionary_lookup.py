@@ -21,7 +21,7 @@ MAX_GRAPHS = 10_000
 BATCH = 16
 WIDTH = 64
 RATE = 0.005
-# Without it, attention often hardens on a wrong key early, where no gradient reaches it any more.
+# Without label smoothing, attention often hardens on a wrong key early, and then gets no gradient.
 LABEL_SMOOTHING = 0.3
 
 

@@ -121,7 +121,7 @@ def make_shard(edge_index: Tensor, nodes: Tensor | range, *, group: Any = None) 
 
 
 def _look_up(nodes: Tensor, wanted: Tensor, group: Any) -> tuple[Tensor, Tensor]:
-    """The owner of each wanted node, and its position there. Rank r keeps the entries of every W-th id."""
+    """The owner of each wanted node, and its position there. Rank `id % ranks` keeps the entry for `id`."""
     ranks = dist.get_world_size(group)
     rank = torch.full_like(nodes, dist.get_rank(group))
     entries = torch.stack([nodes, rank, torch.arange(len(nodes), device=nodes.device)], dim=1)
@@ -164,7 +164,7 @@ def _deliver(rows: Tensor, counts: list[int], group: Any) -> tuple[Tensor, list[
 
 @contextlib.contextmanager
 def _raising_everywhere(group: Any, device: torch.device) -> Iterator[None]:
-    """A rank that raised alone would leave the others waiting for it."""
+    """Raise any rank's error on all of them. A rank that raised alone would leave the others waiting."""
     error = None
     try:
         yield

@@ -6,7 +6,7 @@
 
 namespace fastgat::cpu {
 
-// A hub's chunk leaves F sums, then for max F winning edges.
+// The partial result of a hub's chunk is F sums, and for a maximum then the F winning edges.
 struct GatherJob {
   Gather call;
   View out, winner;  // of a gather

@@ -32,17 +32,18 @@ bool keeps_dots(const Problem& p, const Gradients& grads, bool is_additive) {
 
 std::atomic<bool> may_keep_edges = true;
 
-// Whether backward keeps two numbers for each edge and head, as simd/sparse/kept_edges.h describes. That
-// spares the pass over sources its scores. For narrow rows it pays only while the numbers stay in a cache,
-// and a very large call keeps the memory instead. A score that usually reads the value's own rows has little
+// Whether backward keeps two numbers for each edge and head, as simd/sparse/kept_edges.h describes, so that
+// the pass over sources computes no scores. For narrow rows that pays only while the numbers stay in a cache,
+// and a very large call saves the memory instead. A score that usually reads the value's own rows has little
 // to gain.
 bool keeps_edges(const Problem& p) {
   constexpr int64_t kWideChannels = 16, kCachedNumbers = 4 << 20, kMaxNumbers = 64 << 20;
   const bool has_own_rows =
       with_score(p, [](auto score) { return score.kHasChannels && !score.kSrcIsValue; });
-  const bool is_wide = p.channels >= kWideChannels || p.projected.features;
+  const bool has_long_rows = p.channels >= kWideChannels || p.projected.features;
   const int64_t numbers = 2 * p.batch * p.num_edges * p.heads;
-  return may_keep_edges && has_own_rows && 0 < numbers && numbers <= (is_wide ? kMaxNumbers : kCachedNumbers);
+  return may_keep_edges && has_own_rows && 0 < numbers &&
+         numbers <= (has_long_rows ? kMaxNumbers : kCachedNumbers);
 }
 
 // A result that the cores' own caches cannot hold would only push the gathered rows out of them, and an
@@ -63,7 +64,7 @@ void finish_streaming() {
 
 // More tasks balance the threads better, but each begins with a search, and with its rows not yet requested.
 constexpr int64_t kTasksPerThread = 32;
-// Each task holds a gradient of edge_key, so there are fewer of those.
+// With GATv2's edge_key, each task holds a whole gradient of it, so there are at most this many tasks.
 constexpr int64_t kKeyTasks = 128;
 
 // The fast path takes its longer tiles if a row has up to this many features.
@@ -87,7 +88,8 @@ class Runner {
   Schedule schedule(const Rows& rows) const {
     const Problem& p = job.problem;
     const bool has_long_tiles = is_additive_ && p.heads * p.width <= kLongTileRow;
-    // Only the parameters' gradients are summed by task, so only their cuts must not follow the thread count.
+    // The gradients of att and edge_key are summed task by task. With them, the number of tasks must not
+    // follow the thread count, or the bits would.
     const int64_t tasks = job.key.features ? kKeyTasks
                           : p.in.att       ? Schedule::kMaxTasks
                                            : kTasksPerThread * threads_;
@@ -100,13 +102,13 @@ class Runner {
             tasks};
   }
 
-  // The sums in a task's share of the parameters' gradients: `Scratch::d_att`.
+  // The size, in sums, of a task's share of the parameters' gradients: `Scratch::d_att`.
   int64_t share_size() const {
     const Problem& p = job.problem;
     return p.in.att ? p.heads * p.channels + job.key.has_gradient * layouts.size() : 0;
   }
 
-  // `d_att`, if given, takes each task's share.
+  // Runs a pass and merges its hubs. `d_att`, if given, takes each task's share of the parameters' gradients.
   void run(const Pass& pass, const Schedule& schedule, bool hubs_only = false, char* d_att = nullptr) const {
     const int64_t att_bytes = share_size() * sum_bytes;
     parallel_for(schedule.num_tasks(hubs_only), threads_, [&](int64_t task, int thread) {
@@ -118,7 +120,7 @@ class Runner {
     if (pass.merge) schedule.for_each_hub(threads_, [&](const Hub& hub) { pass.merge(job, hub); });
   }
 
-  // The fast path's pass over sources, which tells where it rounded too much.
+  // Runs the fast path's pass over sources, and returns the rows where it rounded too much: see cpu/doubts.h.
   DoubtfulRows run_with_doubts(const Pass& pass, const Schedule& schedule) {
     Doubts doubts(job, threads_);
     job.doubts = doubts.view();
@@ -132,7 +134,7 @@ class Runner {
     return doubts.doubtful_rows();
   }
 
-  // Only on the rows that `flags` [batch, rows] marks.
+  // Runs a pass only on the rows that `flags` [batch, rows] marks.
   void run_on(const std::vector<uint8_t>& flags, const Pass& pass, const Schedule& schedule) const {
     const auto flag = [&, rows = flags.size() / job.problem.batch](int64_t sample, int64_t row) {
       return &flags[sample * rows + row];
@@ -235,9 +237,9 @@ bool suits_fast_path(bool is_double, int64_t heads, int64_t width, int64_t edges
 
 bool is_worth_saving_sums(int64_t features, int64_t head_bytes, int64_t edges, int64_t targets,
                           bool is_plain) {
-  // Kept dots also gather once, and with so few edges they are less to write and read than the sums.
+  // Keeping the dots also needs only one gather, and with so few edges they are smaller than the sums.
   if (is_plain && edges <= 8 * targets && is_worth_keeping_dots(head_bytes, edges, targets)) return false;
-  return 8 * features <= 32 << 20;  // a larger call keeps the memory instead
+  return 8 * features <= 32 << 20;  // a larger call saves the memory instead
 }
 
 bool allow_keeping_edges(bool allowed) { return may_keep_edges.exchange(allowed); }
@@ -264,8 +266,8 @@ void backward(const Problem& problem, const GivenKey& key, const Gradients& grad
   runner.job.targets = targets.data();
 
   const Schedule by_dst = runner.schedule(problem.by_dst);
-  // Both passes over sources use this one, as the first leaves its hubs' partial d_value for the second to
-  // merge.
+  // Both passes over sources share this schedule, since the first leaves its hubs' partial d_value in it for
+  // the second to merge.
   const Schedule by_src = runner.schedule(problem.by_src);
   const int64_t att_size = runner.share_size(), shares = by_dst.num_tasks();
   const Buffer d_att(shares * att_size * runner.sum_bytes);

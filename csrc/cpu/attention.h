@@ -8,8 +8,8 @@ namespace fastgat::cpu {
 // The general kernels load whole vectors from inside a head, so narrower heads must be padded.
 constexpr int64_t kMinWidth = 8;
 
-// Whether GAT's fast path is the faster for a sparse graph. It takes any head that is narrower than 8, unless
-// in float64.
+// Whether GAT's fast path beats the general kernels on a sparse graph. Except in float64, it takes all heads
+// narrower than kMinWidth, which spares their padding.
 bool suits_fast_path(bool is_double, int64_t heads, int64_t width, int64_t edges, int64_t targets,
                      bool is_plain);
 
@@ -18,7 +18,8 @@ bool suits_fast_path(bool is_double, int64_t heads, int64_t width, int64_t edges
 bool is_worth_saving_sums(int64_t features, int64_t head_bytes, int64_t edges, int64_t targets,
                           bool is_plain);
 
-// For tests, which cannot afford a call so large that backward keeps nothing. Returns the previous setting.
+// Lets tests reach the backward that keeps nothing for each edge, which otherwise takes a huge call. Returns
+// the previous setting.
 bool allow_keeping_edges(bool allowed);
 
 // `is_additive` asks for GAT's fast path. fastgat/backends/cpu/sparse.py and the router say which calls it

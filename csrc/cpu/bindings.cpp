@@ -27,7 +27,8 @@ namespace py = pybind11;
 namespace fastgat::cpu {
 namespace {
 
-// Streaming work is shared out in pieces of this many bytes or elements. It is a power of two.
+// Elementwise work is shared out in pieces of this many bytes or elements. It is a power of two, so that no
+// piece crosses a multiple of 2^32, as `drop_elements` requires.
 constexpr int64_t kGrain = 1 << 16;
 
 template <class T>
@@ -49,7 +50,8 @@ bool has_sign_bit(const char* elements, int64_t size, int64_t count) {
   return all & (size == 2 ? 0x8000800080008000 : size == 4 ? 0x8000000080000000 : 0x8000000000000000);
 }
 
-// From a problem's inputs, and perhaps their gradients. The dot product's edge_key comes as `Projected`.
+// GATv2's edge_key from a problem's inputs, and its gradient if `gradients` is given. It is empty for the dot
+// product, whose edge_key comes as `Projected`.
 GivenKey read_key(const Problem& p, Item problem, py::handle gradients = {}) {
   constexpr int kInputs = 5, kEdgeKey = 8;
   const Item key = problem[kInputs][kEdgeKey];

@@ -13,7 +13,7 @@ namespace {
 // More slabs balance more cores, but each copies the sources, and in backward has sums for them too.
 constexpr int64_t kForwardTasks = 256, kForwardRows = 128;
 constexpr int64_t kBackwardTasks = 64, kBackwardRows = 512, kSourceSumsBytes = 96 << 20;
-// A round (see `dense_backward`) of few samples and heads would leave cores idle with slabs that long.
+// A round (see `dense_backward`) has few samples and heads, so it takes shorter slabs to keep all cores busy.
 constexpr int64_t kRoundRows = 64;
 constexpr int64_t kMergeSources = 512;
 

@@ -12,7 +12,7 @@ struct Mask {
 };
 
 struct DenseJob {
-  Problem problem;  // its rows hold counts only
+  Problem problem;  // of `by_dst` and `by_src`, only the counts are set
   Mask mask;
   View result;      // the output or the attention weights
   Gradients grads;  // backward only

@@ -1,9 +1,10 @@
 // Finds the rows whose score gradients GAT's fast path must find again, edge by edge.
 //
-// It takes a source's gradient as a difference of two sums, which carries the rounding of those sums. That
-// is harmless unless they cancel: where one source has most of its targets' attention, or the values share a
-// large mean. So each source notes its doubt, the size of what was subtracted, and is doubtful if that is
-// large beside the largest gradient of its sample and head. Maxima do not depend on the threads' order.
+// The fast path takes a source's gradient as a difference of two sums, which carries the rounding of those
+// sums. That is harmless unless they cancel: where one source has most of its targets' attention, or the
+// values share a large mean. So each source notes its doubt, the size of what was subtracted, and is doubtful
+// if that is large beside the largest gradient of its sample and head. Maxima do not depend on the threads'
+// order.
 #pragma once
 
 #include <cmath>

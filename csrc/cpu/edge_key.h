@@ -31,7 +31,7 @@ class KeyLayouts {
 
   int64_t size() const { return heads_ * channels_ * given_.features; }
 
-  // From the layout of `EdgeKey::by_feature`.
+  // Writes the caller's gradient, from one in the layout of `EdgeKey::by_feature`.
   template <class S>
   void set_gradient(const S* by_feature) const {
     for_entries([&](int64_t at, int64_t column, int64_t f) {

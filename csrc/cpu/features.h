@@ -35,7 +35,7 @@ template <class S>
 void add_loops(const Rows& by_dst, const int32_t* origin, int64_t features, const S* given, S* out,
                int threads);
 
-// Its transpose. `d_given` comes as zeros, which the old loops keep.
+// The gradient of `add_loops`. `d_given` must come as zeros, which the rows of the dropped loops keep.
 template <class S>
 void pass_loops_back(const Rows& by_dst, const int32_t* origin, int64_t features, const S* d_out, S* d_given,
                      int threads);

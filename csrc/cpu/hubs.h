@@ -1,5 +1,5 @@
 // Long rows are cut into chunks, whose partial results are merged in order. The cuts depend on the graph
-// alone, so results do not depend on who computes which chunk.
+// alone, so results do not depend on which thread computes which chunk.
 #pragma once
 
 #include "common/problem.h"

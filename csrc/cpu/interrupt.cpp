@@ -13,7 +13,8 @@ namespace fastgat::cpu {
 namespace {
 
 using Clock = std::chrono::steady_clock;
-// To ask takes the GIL, for which the main thread may wait 5 ms while another Python thread runs.
+// The time between two looks for signals. A look takes the GIL, for which the main thread may wait 5 ms while
+// another Python thread runs.
 constexpr auto kPause = std::chrono::milliseconds(200);
 
 std::atomic<unsigned long> main_thread;

@@ -21,7 +21,8 @@ inline bool is_interrupted_at(int64_t step, int64_t period) {
 // Throws what the handler raised, if this is the main thread and one has. Not inside a parallel region.
 void throw_if_interrupted();
 
-// Whether this thread is the main one, and whether the calls of a worker thread are for that one.
+// Only calls from Python's main thread are interrupted. A worker notes whether its present call is such a
+// one.
 bool is_main_thread();
 void work_for_main_thread(bool is_for_main);
 

@@ -22,9 +22,9 @@ constexpr int64_t kTileEdges = 128, kAdditiveTileEdges = 512, kTileRows = 64;
 // Some kernels sum a row in runs of this many edges. Shorter runs round less, and longer ones cost less.
 constexpr int64_t kRunEdges = 64, kMaxRuns = kTileRows + kMaxTileEdges / kRunEdges;
 
-// A neighbour's row is requested about this many bytes before it is needed.
+// A neighbour's row is prefetched about this many bytes before it is needed, but at most this many edges.
 constexpr int64_t kPrefetchBytes = 4096, kMaxPrefetchEdges = 16;
-// Edge terms are too large for the caches, and are requested earlier.
+// Edge terms are too large for the caches, so they are prefetched this many edges ahead.
 constexpr int64_t kTermPrefetchEdges = 64;
 
 // A tile is either a few whole rows or one chunk of a hub. Kernels go over it once or a few times, and
@@ -63,7 +63,8 @@ struct Hub {
   int64_t stride;
 };
 
-// Where each part lies in a chunk's partial results, counted in sums. The passes reuse each other's places.
+// Where each part lies in a chunk's partial results, counted in numbers of the sum type (float, or double
+// for float64). Parts of different passes overlap.
 struct PartialLayout {
   // These have a number for each head, padded to `Job::pitch`.
   int64_t max, sum;     // forward: the chunk's softmax
@@ -201,7 +202,7 @@ struct Kernels {
   void (*elu)(const float* x, const float* d_out, float* result, int64_t count, float alpha);
 };
 
-// The widest vector of any build, in sums.
+// The lanes of the widest vector in any build.
 constexpr int64_t kMaxLanes = 16;
 
 }  // namespace fastgat::cpu

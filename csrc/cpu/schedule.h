@@ -81,7 +81,8 @@ class Schedule {
     std::vector<Chunk> found;
     for (int64_t first = 0, last; first < rows.count; first = last) {
       last = std::min(first + kTileRows, rows.count);
-      if (!Chunks<kChunkEdges>{rows.ptr[first], rows.ptr[last]}.is_hub()) continue;  // not even together
+      // These rows together are shorter than a hub.
+      if (!Chunks<kChunkEdges>{rows.ptr[first], rows.ptr[last]}.is_hub()) continue;
       for (int64_t row = first; row < last; ++row) {
         const Chunks<kChunkEdges> chunks{rows.ptr[row], rows.ptr[row + 1]};
         for (int64_t c = 0; chunks.is_hub() && c < chunks.count(); ++c)

@@ -23,9 +23,9 @@ struct Location {
 // The functions that compilers call for `#pragma omp parallel`.
 struct OpenMp {
   int (*thread_number)();
-  // GCC's, which every runtime has on Linux and macOS.
+  // GCC's entry point, which every runtime has on Linux and macOS.
   void (*parallel)(void (*body)(void*), void* data, unsigned threads, unsigned flags);
-  // Clang's, since Intel's runtime for Windows lacks GCC's.
+  // Clang's entry points, since Intel's runtime for Windows lacks GCC's.
   int32_t (*global_number)(Location*);
   void (*push_threads)(Location*, int32_t global_number, int32_t threads);
   void (*fork_call)(Location*, int32_t arguments, void (*body)(int32_t*, int32_t*, void*), ...);

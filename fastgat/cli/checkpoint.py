@@ -25,7 +25,7 @@ class Checkpoint:
 
     Args:
         path: None keeps nothing.
-        identity: all that decides the results. What was `found` at `path` for another is refused.
+        identity: all that decides the results. A state `found` at `path` with another is refused.
     """
 
     def __init__(
@@ -119,7 +119,7 @@ def read(path: str) -> State:
     if version not in (1, 2, 3) or not state.keys() >= keys | added[version]:
         raise ValueError(f"{path} is damaged, or not a checkpoint of fastgat train: name another file")
     if version == 1:
-        # It kept no state of a finished run, so one that gets more epochs starts again, to the same result.
+        # Format 1 kept no state of a finished run, so one that gets more epochs starts again from its seed.
         limit = state["identity"]["epochs"]
         at_limit = {run: None for run, result in enumerate(state["results"]) if result["epochs"] == limit}
         state |= {"encoding": None, "at_limit": at_limit, "began_in": 1}

@@ -17,7 +17,7 @@ from fastgat.graph import Graph
 
 @dataclass(frozen=True, kw_only=True)
 class Encoding:
-    """As a dict it has only plain values, which `torch.load` takes with `weights_only`.
+    """Its dict has only built-in types, which `torch.load` takes with `weights_only`.
 
     Attributes:
         class_names: Empty if the model predicts a `quantity`.
@@ -26,7 +26,7 @@ class Encoding:
         one_hot_ids: The node that each feature stands for, if the table had no features.
         reversed: The edges run from a matrix's column to its row, as they did under format 1.
         columns, node_id: The options of these names, where they named columns of the training data.
-        bipartite: That option. A file that lacks it is of one set of nodes, which no one need confirm.
+        bipartite: The option of that name. Older files lack it, and had one set of nodes.
         mean_weight: Of the edges, if their weights were used.
         attr_columns, attr_mean, attr_std: Of the edges' attributes, if they were used.
     """
@@ -63,7 +63,7 @@ class Encoding:
 
     @property
     def text_features(self) -> list[int]:
-        """Their places among `needed_features`."""
+        """The places of the text columns among `needed_features`."""
         if self.scaling is None:
             return []
         return [place for place, column in enumerate(self.scaling.used) if column in self.scaling.categories]
@@ -101,7 +101,7 @@ def ids_of(data: GraphData) -> list[str]:
 
 
 def ids_as_trained(data: GraphData, encoding: Encoding) -> list[str]:
-    """An edge list's 7 is the 007 of the table that a model without features was trained on."""
+    """The nodes' ids as a model without features knows them: an edge list's 7 is its table's 007."""
     spellings = {whole_number(name): name for name in encoding.one_hot_ids or ()}
     if not spellings or None in spellings:  # Among names, 7 and 007 are two nodes.
         return ids_of(data)
@@ -120,7 +120,7 @@ def with_columns_as_trained(data: GraphData, encoding: Encoding) -> GraphData:
 
 
 def features(data: GraphData, ids: list[str], encoding: Encoding) -> Tensor:
-    """Those of data to predict on, whose columns the reader has put in the order of `feature_names`."""
+    """The model's input for data to predict on, whose columns are in the order of `feature_names`."""
     if encoding.one_hot_ids is not None:  # A new node has no vector, and is judged by its neighbours.
         places = {name: index for index, name in enumerate(encoding.one_hot_ids)}
         columns = torch.tensor([places.get(name, -1) for name in ids])
@@ -163,7 +163,7 @@ def _weights(data: GraphData) -> Tensor:
 
 
 def _attributes(data: GraphData) -> Tensor:
-    """Of data that has only weights, those."""
+    """The edges' attributes `[E, F]`, or their weights if the data has no attributes."""
     attributes = data.edge_weight if data.edge_attr is None else data.edge_attr
     if attributes is None or not attributes.numel():
         raise ValueError("--edge-attr needs attributes; in an edge list, name their columns: --edge-attr A,B")

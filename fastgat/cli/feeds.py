@@ -18,17 +18,17 @@ class WholeGraph:
         self.task = task
 
     def train(self, model: nn.Module, epoch: int) -> Predictions:
-        """What each step of an epoch learns from. Every rank takes equally many."""
+        """The predictions of each step of an epoch. Every rank takes equally many steps."""
         return self.evaluate(model, self.task.train)
 
     def evaluate(self, model: nn.Module, nodes: Tensor) -> Predictions:
-        """Over all ranks, each of `nodes` once."""
+        """Predictions that, over all ranks, cover each of `nodes` once."""
         task = self.task
         yield model(task.x, task.graph, task.edge_values)[nodes], task.y[nodes]
 
 
 class MiniBatches(WholeGraph):
-    """Evaluation samples too, and draws the same neighbours every time."""
+    """Sampled mini-batches. Evaluation samples too, and draws the same neighbours every time."""
 
     def __init__(self, task: Task, fanouts: list[int], batch_size: int, seed: int) -> None:
         super().__init__(task)

@@ -1,6 +1,6 @@
 """Find out how the run in a checkpoint of format 1 read its data, of which the file has only a checksum.
 
-Then, a matrix's edges ran from column to row, and the classes of a table were sorted as text.
+Under format 1, a matrix's edges ran from column to row, and the classes of a table were sorted as text.
 """
 
 from collections.abc import Iterable

@@ -65,7 +65,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def given_options(args: argparse.Namespace, names: Sequence[str] = _OPTIONS) -> dict[str, Any]:
-    """As `load_graph` takes them."""
+    """The data options that were given, as `load_graph` takes them."""
     options = {name: value for name in names if (value := getattr(args, name)) is not None}
     if options and args.data is None:
         raise ValueError(f"--{next(iter(options)).replace('_', '-')} describes DATA, which is missing")
@@ -73,6 +73,6 @@ def given_options(args: argparse.Namespace, names: Sequence[str] = _OPTIONS) -> 
 
 
 def load(args: argparse.Namespace, **changes: Any) -> GraphData:
-    """`DATA`, read with the options given, for which `changes` stand in."""
+    """`DATA`, read with the options given. `changes` override those."""
     options = {"undirected": not args.directed} | given_options(args) | changes
     return synthetic_citations() if args.data is None else load_graph_or_dataset(args.data, **options)

@@ -68,7 +68,7 @@ def from_first(thing: Any) -> Any:
 def average_gradients(model: nn.Module, count: int) -> None:
     """Turn the gradients of a loss summed over this rank's `count` nodes into those of the mean over all.
 
-    DDP regroups its buckets after the first step, so a resumed run would add in another order.
+    DDP would not do: it regroups its buckets after one step, so a resumed run would add in another order.
     """
     grads: Any = [parameter.grad for parameter in model.parameters()]
     flat = torch.cat([*(grad.flatten() for grad in grads), grads[0].new_tensor([count])])

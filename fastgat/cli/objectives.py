@@ -10,13 +10,13 @@ from torch import Tensor
 Scores = dict[str, float | None]
 # A class is rare if the largest has over this many times its training nodes.
 _RARE = 4
-# A weight is at most this times the class's nodes. One or two teach little, and would distort the others.
+# A class's weight is at most this times its nodes: one or two nodes teach little, and would distort the rest.
 _MOST_WEIGHT = 10
 
 
 @dataclass(frozen=True)
 class Classes:
-    """`weights` has one for each class in the loss, or is None if all nodes count alike."""
+    """A class for each node. `weights` has each class's weight in the loss, or is None if all count alike."""
 
     names: tuple[str, ...]
     weights: tuple[float, ...] | None = None
@@ -30,7 +30,7 @@ class Classes:
         return {**self._of_guesses(logits.argmax(dim=1), y), "auc": auc}
 
     def baseline(self, known: Tensor, y: Tensor) -> Scores:
-        """Of always answering the largest class among the `known` labels."""
+        """The scores of always answering the largest class among the `known` labels."""
         return self._of_guesses(known.bincount().argmax().expand(len(y)), y)
 
     def _of_guesses(self, guesses: Tensor, y: Tensor) -> Scores:
@@ -42,7 +42,7 @@ class Classes:
 
 @dataclass(frozen=True)
 class Quantity:
-    """The model predicts it standardised, by these figures of the training nodes."""
+    """A number for each node, predicted standardised by the training nodes' `mean` and `std`."""
 
     mean: float
     std: float
@@ -51,18 +51,18 @@ class Quantity:
         return (outputs[:, 0] - y).square()
 
     def scores(self, outputs: Tensor, y: Tensor) -> Scores:
-        """The errors are in the user's units."""
+        """RMSE and MAE in the label's units, and R²."""
         errors = (outputs[:, 0] - y).double()
         squared, variance = float(errors.square().mean()), float(y.double().var(correction=0))
         r2 = 1 - squared / variance if variance else None
         return {"rmse": self.std * math.sqrt(squared), "mae": self.std * float(errors.abs().mean()), "r2": r2}
 
     def baseline(self, known: Tensor, y: Tensor) -> Scores:
-        """Of always answering the mean of the `known` labels."""
+        """The scores of always answering the mean of the `known` labels."""
         return self.scores(known.mean().expand(len(y), 1), y)
 
     def in_units(self, outputs: Tensor) -> Tensor:
-        """Without the digits that the model's float32 does not hold."""
+        """The predictions in the label's units, without the digits that the model's float32 does not hold."""
         values = outputs[:, 0].double() * self.std + self.mean
         return values.round(decimals=5 - math.floor(math.log10(self.std)))
 

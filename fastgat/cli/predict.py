@@ -119,7 +119,7 @@ def _weights(state: checkpoint.State, path: str) -> dict[str, Tensor]:
 
 
 def _encoding_of_format_1(args: argparse.Namespace, state: checkpoint.State) -> Encoding:
-    """The file does not say whether the run was directed or normalised, but its checksum does."""
+    """Format 1 does not say if a run was directed or normalised, so each is tried against its checksum."""
 
     def readings() -> Iterator[tuple[Task, Encoding]]:
         for directed in dict.fromkeys([args.directed, True]):
@@ -149,8 +149,8 @@ def _load(args: argparse.Namespace, encoding: Encoding, earlier: dict[str, Any])
         raise ValueError("the model takes its features by name from a table: give one with --nodes")
     if names is None and has_table and args.features is None:
         raise ValueError("the model's features have no names: list the columns in its order with --features")
-    plain = {name.lower() for name in args.features or () if not re.search(r"^\d+$|[*?[]", name)}
-    if names is not None and (others := plain - set(map(str.lower, names))):
+    named = {name.lower() for name in args.features or () if not re.search(r"^\d+$|[*?[]", name)}
+    if names is not None and (others := named - set(map(str.lower, names))):
         raise ValueError(f"--features names {min(others)!r}, which the model was not trained on")
     columns = args.columns or (None if suffixes & {".npz", ".mtx", ".graphml"} else encoding.columns)
     options: dict[str, Any] = {"undirected": not encoding.directed, "labelled": names is None, "task": task}

@@ -54,7 +54,10 @@ def _numbers(values: Tensor) -> Iterable[str]:
 
 
 def _as_text(cell: str) -> str:
-    """An apostrophe keeps a spreadsheet from running the cell as a formula. A negative number is none."""
+    """The cell, with an apostrophe if a spreadsheet would run it as a formula.
+
+    A negative number gets none.
+    """
     is_formula = cell.startswith(_FORMULA_STARTS) and not (cell[0] == "-" and is_number(cell))
     return "'" + cell if is_formula else cell
 

@@ -42,7 +42,7 @@ _SETTINGS: tuple[tuple[str, Any, Any, str, tuple[str, ...] | None], ...] = (
     ("patience", _count, 100, "stop after this many epochs without progress", None),
 )
 _MPNN_DEFAULTS = {"hidden": 64, "dropout": 0.5}
-# Dropping a word loses little, and dropping one of a table's few columns a lot.
+# Dropout loses little of a bag of words, but a lot of a table's few columns.
 _TABLE_DEFAULTS = {"dropout": 0.1}
 _BATCH_SIZE = 1024
 
@@ -105,7 +105,7 @@ def settings_of(args: argparse.Namespace, task: Task | None = None) -> dict[str,
 
 
 def _task_settings(task: Task) -> dict[str, Any]:
-    """Where the data made training depart from the paper's."""
+    """The settings in which the data made training depart from the paper's recipe."""
     found: dict[str, Any] = {"tabular": True} if task.is_tabular else {}
     if not isinstance(task.objective, Classes):
         return found | {"task": "regression"}
@@ -179,7 +179,7 @@ class Model(nn.Module):
 
 
 def _with_residual(layer: Any) -> nn.Module:
-    """Attention averages a node's own row with its neighbours', which in a table may say little about it."""
+    """The layer with a residual. Attention averages a node's row with its neighbours', which may drown it."""
     options = {name: getattr(layer, name) for name in ("concat", "dropout", "value_dropout", "edge_dim")}
     return type(layer)(layer.in_features, layer.out_features, layer.heads, residual=True, **options)
 

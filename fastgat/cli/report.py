@@ -62,7 +62,7 @@ def _treatments(data: GraphData, task: Task) -> list[tuple[str, str]]:
 
 
 def describe_results(results: list[dict[str, Any]]) -> Report:
-    """A run that finished under an earlier format lacks some scores."""
+    """Each field of `Result` as a list over the runs, with None where an older checkpoint lacks it."""
     report: Report = {field.name: [result.get(field.name) for result in results] for field in fields(Result)}
     for name in (f"test_{score}" for score in _SCORES):
         scores = [] if None in report[name] else report[name]

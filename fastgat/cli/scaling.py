@@ -27,7 +27,7 @@ _QUANTILES = np.linspace(0, 1, 33)
 
 @dataclass(frozen=True)
 class Scaling:
-    """What the training nodes showed of each column of `x`, by its position. Only plain values.
+    """What the training nodes showed of each column of `x`, by its position, in built-in types.
 
     Attributes:
         numbers: The mean, which fills gaps, and the standard deviation.
@@ -125,7 +125,7 @@ def find_words(data: GraphData) -> list[int]:
 
 
 def fit_scaling(data: GraphData, train: Tensor, words: list[int], standardised: bool) -> Scaling | None:
-    """None if the features need no work column by column."""
+    """How to treat each column, from the training nodes. None if no column needs a treatment of its own."""
     x, texts = checked(data.x), _texts(data)
     if len(words) == x.shape[1] or not (standardised or texts or x.isnan().any()):
         return None
@@ -185,7 +185,7 @@ def scaled_features(data: GraphData, scaling: Scaling | None, normalize: bool | 
 
 
 def _summing_to_one(x: Tensor) -> Tensor:
-    """In absolute value. A node with no features keeps its zeros."""
+    """Each row over the sum of its absolute values. A node with no features keeps its zeros."""
     return x / x.abs().sum(dim=1, keepdim=True).clamp(min=torch.finfo(x.dtype).tiny)
 
 

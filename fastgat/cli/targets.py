@@ -12,7 +12,7 @@ from fastgat.data.graph_data import GraphData
 from fastgat.data.text import FEW, is_number, looks_like_number, shown, whole_number
 
 _ADVICE = "pass --task regression for a quantity, or --task classification"
-# Past so many, whole numbers may be a quantity even if they count from 0 or 1, as classes do.
+# With more distinct labels than this, whole numbers may be a quantity even if they count from 0 or 1.
 _MOST_IN_TABLE, _MOST_IN_ARRAY = 50, 100
 
 
@@ -23,7 +23,7 @@ class Targets(NamedTuple):
 
     @property
     def groups(self) -> Tensor:
-        """What a split is drawn within. An unlabelled node has -1."""
+        """The groups within which a split is drawn: the classes, or one for a quantity. -1 is no label."""
         return self.y if self.class_names else -self.y.isnan().long()
 
 
@@ -57,7 +57,7 @@ def read_targets(data: GraphData, task: str | None, spellings: list[str] | None)
 
 
 def spelt(unlabelled: dict[str, int]) -> str:
-    """As in `12 empty, 3 as 'NA'`."""
+    """The counts of unlabelled nodes in words, such as `12 empty, 3 as 'NA'`."""
     commonest = Counter(unlabelled).most_common()
     return ", ".join(f"{count:,} {f'as {shown(word)}' if word else 'empty'}" for word, count in commonest)
 
@@ -89,7 +89,8 @@ def _are_amounts(names: tuple[str, ...], counts: np.ndarray, is_table: bool) -> 
     are_numbered = first in (0, 1) and 0 < last <= 1.25 * len(names)
     if not are_numbered or len(names) > (_MOST_IN_TABLE if is_table else _MOST_IN_ARRAY):
         return True
-    # Neighbouring counts are about equally common, and thin out. Published arrays may sort their classes so.
+    # An amount's neighbouring values are about equally common, and thin out. That is tested only in a table,
+    # since published arrays may number their classes by size.
     centred = counts - counts.mean()
     is_smooth = centred[1:] @ centred[:-1] > 0.6 * (centred @ centred)
     return bool(is_table and is_smooth and counts.max() > 10 * counts.min())

@@ -113,7 +113,7 @@ def _prepare(args: argparse.Namespace, found: State | None) -> tuple[GraphData, 
     """The data, as the run that was `found` in the checkpoint has read and encoded them."""
     reading = reading_options(found)
     options = {name: getattr(args, name) for name in ("normalize", "seed", "task", "unlabelled", "balance")}
-    if found and found["began_in"] < 3:  # Then, all data got the paper's recipe, and all labels were classes.
+    if found and found["began_in"] < 3:  # Formats 1 and 2 gave all data the paper's recipe and classes.
         options |= {"paper": True, "task": args.task or "classification"}
         if args.nodes and args.features is None and found["encoding"]:
             reading["features"] = found["encoding"]["feature_names"]

@@ -14,7 +14,7 @@ from fastgat.data.tables import GROUPED, TITLE, Table
 from fastgat.data.text import SPREADSHEET_ERROR, is_number, require, shown
 
 IsHeader = Callable[[list[str], list[str]], bool]
-# These start at the line break before their line, which is searched for far faster than `^`.
+# These patterns start at the line break before their line, which is found far faster than `^`.
 _COMMENT = re.compile(rf"\n[ \t]*(?!{SPREADSHEET_ERROR}(?![^\s,;|]))([#%].*)")
 _EMPTY_ROW = re.compile(r'\n(?:[ \t,;|]|"")+(?![^\n])')
 _SEPARATOR_LINE = re.compile(r'\A(\n+)"?sep=."?[\t;,|]*(?![^\n])')  # Excel's
@@ -62,7 +62,7 @@ class Delimited(Table):
 
     @property
     def is_under_marked_row(self) -> bool:
-        """A note has a space after its mark or between its words, and `#user,friend` has neither."""
+        """Whether a header such as `#user,friend` is above the rows. A note would have a space in it."""
         return any(re.match(r"[#%][^ \t,;|]*[\t,;|]\S", comment) for comment in self.top_comments[-1:])
 
     def read(self, start: int, **options: Any) -> Any:
@@ -111,7 +111,7 @@ class Delimited(Table):
         return "".join(mark for mark in ".," if re.search(_DECIMALS[mark], b"\n" + self._bytes)) or ".,"
 
     def refuse_rows_like_comments(self, what: str, has_integer_ids: bool) -> None:
-        """Where ids are names, `#cats` could be one. Among numbers, `#lost,3` could be a row's remains."""
+        """Raise if a comment could be a row: `#cats,dogs` where ids are names, or `#lost,3` among numbers."""
         top = len(self.top_comments)
         has_commented_header = self._start == 0 and any(self.names) and bool(self.commented_names())
         above = [] if has_integer_ids else self._comments[: top - has_commented_header]
@@ -127,7 +127,10 @@ class Delimited(Table):
 
 
 def _without_comments(text: str) -> tuple[str, list[str]]:
-    """The text with blank lines for its comments, and those. A line inside a quoted cell is none."""
+    """The text with blank lines for its comments, and the comments.
+
+    A line inside a quoted cell is not one.
+    """
     comments, quotes, end = [], 0, 0
 
     def blank(found: re.Match[str]) -> str:
@@ -160,14 +163,14 @@ def _without_title(content: bytes, is_header: IsHeader) -> bytes:
 
 
 def _may_be_data(cells: list[str], content: bytes) -> bool:
-    """Whether a row of the content starts with a number, or has a word that is in another cell too."""
+    """Whether these cells may be data: they start with a number, or a word of theirs comes again."""
     words = [re.escape(cell.encode()) for cell in cells if cell and not is_number(cell)]
     found = re.finditer(rb'(?<![^\s,;|"])(?:%b)(?![^\s,;|"])' % b"|".join(words), content)
     return bool(is_number(cells[0]) or next(itertools.islice(found, len(words), None), None))
 
 
 def _split(line: str, separator: str | None = None) -> list[str]:
-    """One line's cells. Those of the table itself are left to pandas."""
+    """One line's cells, for finding the header. pandas splits the table itself."""
     separator, line = separator or _separator(line), line[: csv.field_size_limit()]
     if separator == _SPACES:
         separator, line = " ", " ".join(line.split())

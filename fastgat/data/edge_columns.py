@@ -9,7 +9,8 @@ from fastgat.data.options import Options, option
 from fastgat.data.tables import bare, listed
 from fastgat.data.text import is_missing, is_number
 
-# Column names, as `_key` leaves them. The short ones could be nodes, and the times could be times.
+# Usual names of a source and a target, as `_key` leaves them. `_ALL_PAIRS` adds short ones, which could also
+# be ids of nodes. `_TIMES` could also head columns of times.
 PAIRS = (
     *(("source", "target"), ("src", "dst"), ("from", "to"), ("origin", "destination"), ("start", "end")),
     *(("sender", "receiver"), ("citing", "cited"), ("head", "tail"), ("src", "dest"), ("src", "tgt")),
@@ -22,7 +23,7 @@ _TIMES = {"start", "end"}
 _ROLES = {"parent", "child", "manager", "friend", "follow", "neighbo", "caller", "reference", "left"}
 # Words that say which end of an edge a column holds, and not what kind of node.
 _FROM, _TO = (re.compile(rf"^({words})|({words})$") for words in ("from|source|src", "to|target|dst"))
-# The rows that are looked at for a column of numbers.
+# This many rows are read to decide whether a column holds numbers.
 _SAMPLE = 1000
 
 

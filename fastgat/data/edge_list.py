@@ -48,7 +48,7 @@ def read_edge_list(text: str, options: Options) -> GraphData:
         columns, attributes = choose_columns(table.names, options, 3 if kind else None)
     data = read_edges(table, columns, attributes, options)
     table.refuse_rows_like_comments("an edge", data.node_ids is None or data.node_ids.dtype.kind == "i")
-    # A table of nodes has no row for a header, and so refuses it.
+    # With a table of nodes, a header taken for an edge is caught anyway: the table lacks its two ids.
     if options.header is None and not (names or kind or has_dicts or options.tables):
         _refuse_header_as_edge(table, columns, data)
     if kind and options.konect_header:
@@ -103,7 +103,7 @@ def edge_values(table: Table, weight: list[int], attributes: list[int]) -> dict[
 
 
 def _dicts_as_weights(text: str) -> str:
-    """As in NetworkX, an edge without a weight has 1."""
+    """The text with each dict replaced by its weight. As in NetworkX, an edge without one has 1."""
 
     def weight(found: re.Match[str]) -> str:
         return found[0][0] + (value[1] if (value := _DICT_WEIGHT.search(found[0])) else "1")

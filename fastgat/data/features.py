@@ -31,7 +31,7 @@ class Feature(NamedTuple):
 
 
 def read_feature(table: Table, column: int, is_text: bool | None) -> Feature:
-    """If `is_text` is None, the cells decide."""
+    """A column as categories if `is_text`, and else as numbers or dates. With None, its cells decide."""
     if is_text:
         return _categories(table.cells(column))
     values = table.values(column)
@@ -62,7 +62,10 @@ def _days(cells: np.ndarray, name: str) -> np.ndarray | None:
 
 
 def _is_text(cells: np.ndarray, words: np.ndarray) -> bool:
-    """Among numbers, one word is a slip, and so are a few unless they are a level, as in 1, 2, 3+."""
+    """Whether a column of numbers and `words` is text.
+
+    One word is a slip, and so are a few, unless the column has few values, as in 1, 2, 3+.
+    """
     count = sum(not looks_like_number(word) for word in words)
     return 2 * count > len(cells) or (count > 1 and (10 * count >= len(cells) or len(set(cells)) <= FEW))
 

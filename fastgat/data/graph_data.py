@@ -78,7 +78,7 @@ def with_reverse_edges(data: GraphData) -> GraphData:
 
 
 def as_float32(array: np.ndarray, what: str) -> Tensor:
-    """A number past float32's range is refused, since it would silently become infinite."""
+    """The array in float32. A number past that range is refused, since it would silently become infinite."""
     with np.errstate(over="ignore"):
         narrow = array.astype(np.float32, order="C", copy=False)
     if array.itemsize > 4 and (lost := np.isinf(narrow) & np.isfinite(array)).any():

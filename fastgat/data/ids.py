@@ -17,7 +17,7 @@ from fastgat.data.text import (
     whole_number,
 )
 
-# An error, or a long number of which a spreadsheet kept six digits. Either would join unrelated nodes.
+# A spreadsheet's error, or a long number of which it kept six digits. Either would join unrelated nodes.
 _is_spoilt = re.compile(rf"{SPREADSHEET_ERROR}|\d([.,]\d{{1,5}})?E\+[1-9]\d").fullmatch
 _is_padded = re.compile(r"\+|-?0\d").match
 _is_grouped = re.compile(r"[1-9]\d{0,2}([,\s]\d{3})+").fullmatch
@@ -27,7 +27,7 @@ _RARE = 0.1
 
 
 def number_nodes(table: Table, columns: list[int], options: Options) -> tuple[np.ndarray, np.ndarray]:
-    """The nodes in these columns `[columns, E]`, and their sorted ids: whole numbers, or else names."""
+    """The node in each cell of these columns, as `[columns, E]`, and the nodes' sorted ids."""
     factorize = require("pandas").factorize
     if all(table.frame[column].dtype in (np.int64, np.int32) for column in columns):
         ends = np.concatenate([table.frame[column] for column in columns], dtype=np.int64)

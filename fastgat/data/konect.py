@@ -20,7 +20,7 @@ def kind_of(table: Delimited) -> str | None:
 
 
 def as_described(data: GraphData, table: Delimited, options: Options) -> GraphData:
-    """`data` has an edge for each row, and the nodes that those name."""
+    """`data`, which has an edge for each row, with the events, node counts and symmetry of the header."""
     is_symmetric = kind_of(table) == "sym" and not data.bipartite
     if "dynamic" in table.top_comments[0].split():
         data = _remaining(data, table, is_symmetric)
@@ -31,7 +31,7 @@ def as_described(data: GraphData, table: Delimited, options: Options) -> GraphDa
 
 
 def _remaining(data: GraphData, table: Delimited, is_symmetric: bool) -> GraphData:
-    """A row adds an edge (+1) or removes it (-1), at the time in its fourth column. The last one counts."""
+    """The edges whose last event adds them. A row adds (+1) or removes (-1) one, at the time in column 4."""
     if len(table.names) < 3:
         return data
     signs, edges = table.values(2), data.graph.edge_index
@@ -46,7 +46,7 @@ def _remaining(data: GraphData, table: Delimited, is_symmetric: bool) -> GraphDa
 
 
 def _with_all_nodes(data: GraphData, sources: int, targets: int) -> GraphData:
-    """Each side counts from 1, also its nodes that have no edge."""
+    """`data` with the header's numbers of nodes. Ids count from 1, and include nodes without edges."""
     counts = (sources, targets) if data.bipartite else (max(sources, targets),) * 2
     if counts == (data.graph.num_src, data.graph.num_dst):
         return data

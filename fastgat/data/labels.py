@@ -45,7 +45,7 @@ def read_labels(labels: Sequence[str], options: Options) -> dict[str, Any]:
 
 
 def _key(label: str) -> tuple[int, Any]:
-    """Equal for `7` and `7.0`. It sorts numbers by value, and then words."""
+    """A sort key that is equal for `7` and `7.0`, and puts numbers by value before words."""
     if not is_number(label):
         return 1, label
     return 0, float(label) if (whole := whole_number(label)) is None else whole

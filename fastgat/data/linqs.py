@@ -97,7 +97,7 @@ def _read_lines(path: Path) -> Lines:
 
 
 def _node_fields(line: str) -> list[str]:
-    """Where tabs separate the fields, the label may contain spaces, or be empty."""
+    """A line's fields. Where tabs separate them, the label may contain spaces, or be empty."""
     if line.rstrip(" ").endswith("\t") and is_number(line.rsplit(None, 1)[-1]):
         return [*line.split(), ""]
     rest, _, label = line.strip().rpartition("\t")

@@ -83,32 +83,32 @@ def load_graph_or_dataset(name: str, **options: Any) -> GraphData:
 
 def _read(path: Path, options: Options) -> GraphData:
     suffix = path.suffix.lower()
-    plain = path.with_suffix("") if suffix in OPENERS else path
-    if plain.suffix.lower() == ".graphml":
+    unpacked = path.with_suffix("") if suffix in OPENERS else path
+    if unpacked.suffix.lower() == ".graphml":
         options.refuse(("columns", "header"), "is for the columns of an edge list, and this is GraphML")
-        return replace(read_graphml(path, options), name=plain.stem)
+        return replace(read_graphml(path, options), name=unpacked.stem)
     _refuse_node_columns(options)
     if is_parquet(path):
         with naming(path):
             options.refuse(("header",), "is for text, and Parquet always names its columns")
             table = read_parquet(path)
             return replace(read_edges(table, *choose_columns(table.names, options), options), name=path.stem)
-    if path.is_dir() or suffix in (".content", ".cites", ".zip"):  # These name the file that is at fault.
+    if path.is_dir() or suffix in (".content", ".cites", ".zip"):  # These readers name the file at fault.
         _refuse_columns(options)
         return (read_linqs_zip if suffix == ".zip" and path.is_file() else read_linqs)(path, options)
-    is_text = plain.suffix.lower() in _TEXTS
+    is_text = unpacked.suffix.lower() in _TEXTS
     with naming(path):
         if suffix == ".npz":
             _refuse_columns(options)
             return replace(read_npz(path), name=path.stem)
-        is_konect = not is_text and plain.name.startswith("out.")
+        is_konect = not is_text and unpacked.name.startswith("out.")
         if not (is_text or is_konect or options.columns):
             raise ValueError(
                 "unknown format; expected .txt, .csv, .tsv, .parquet, .graphml, .mtx, .npz, or a folder with "
                 f"NAME.content and NAME.cites; for a text with an edge on each line, pass {option('columns')}"
             )
-        text, name = read_text(path), plain.name[4:] if is_konect else plain.stem
-        if plain.suffix.lower() == ".mtx" or BANNER.match(text):
+        text, name = read_text(path), unpacked.name[4:] if is_konect else unpacked.stem
+        if unpacked.suffix.lower() == ".mtx" or BANNER.match(text):
             _refuse_columns(options)
             return replace(read_matrix_market(text), name=name)
         return replace(read_edge_list(text, options), name=name)

@@ -39,7 +39,7 @@ def read_matrix_market(original: str) -> GraphData:
 
 
 def _check_entries(text: str, fields: list[str], kind: str) -> None:
-    """SciPy reads as much of a line as makes sense, so "0,5" would be 0."""
+    """Refuse a malformed entry. SciPy reads as much of a line as makes sense, so "0,5" would be 0."""
     entry = r"[ \t]+".join(filter(None, fields))
     sizes = re.search(r"^[ \t]*\d.*", text, re.MULTILINE)
     other = re.compile(rf"^(?![ \t]*({entry})?[ \t]*$).*", re.MULTILINE).search(

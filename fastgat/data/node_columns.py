@@ -26,7 +26,7 @@ def is_known_header(row: list[str], given: Column | None) -> bool:
 
 
 def find_id(names: list[str], given: Column | None, is_only_table: bool) -> int:
-    """Of several tables, one that lacks the column `given` may have a usual name for it."""
+    """The column of ids. Of several tables, one that lacks the column `given` may use a usual name."""
     found = [index for index, name in enumerate(names) if key(name) in _IDS]
     found = found or [index for index, name in enumerate(names) if key(name) == "name"]
     is_here = not isinstance(given, str) or given.isdecimal() or key(given) in map(key, names)

@@ -26,7 +26,7 @@ class NodeTable:
     path: Path
     table: Table
     id_column: int
-    ids: np.ndarray  # of its rows, as the graph has them
+    ids: np.ndarray  # each row's node id, of the type that the graph's ids have
 
 
 class NodeFields:
@@ -44,7 +44,7 @@ class NodeFields:
         self._left_out: dict[str, str] = {}
 
     def read(self) -> dict[str, Any]:
-        """As `GraphData` takes them."""
+        """The fields of `GraphData` that the tables hold."""
         with naming(self._paths):
             label, split, features = self._roles()
         fields: dict[str, Any] = dict(zip(MASKS, self._masks(split), strict=False))
@@ -60,7 +60,7 @@ class NodeFields:
         features = columns.named_features(names, free, options)
         if not options.labelled:
             return None, [], features
-        # A column without a name is an index, also once pandas has made one up.
+        # A column without a name is a row index, also if pandas has called it "Unnamed: 0".
         free = [i for i in sorted({*free} - {*features}) if names[i] and not names[i].startswith("Unnamed: ")]
         titles = [index for index in free if self._holds_names(index)]
         label = columns.find_label(names, [index for index in free if index not in titles], options.label)
@@ -94,7 +94,10 @@ class NodeFields:
         return not (is_few(len(set(cells)), len(cells)) or 2 * numbers > len(cells))
 
     def _suspect(self, name: str, role: str) -> str:
-        """Why a column that may have this role is left out. Unless another has the role, it is refused."""
+        """The reason to leave out a column that looks like a label or a split.
+
+        Unless the caller named the real one, it raises.
+        """
         is_coordinate = key(name) == "y" and "x" in map(key, self._names)
         if is_coordinate or getattr(self._options, role) is None:
             advice = option("features") + ("" if is_coordinate else f" or {option(role)}")
@@ -103,7 +106,7 @@ class NodeFields:
 
     def _cells(self, index: int, as_numbers: bool = False) -> list[str]:
         source, column, rows = self._places[index]
-        cells = source.table.plain_cells(column) if as_numbers else source.table.cells(column)
+        cells = source.table.python_cells(column) if as_numbers else source.table.cells(column)
         return np.array([*cells, ""], object)[rows].tolist()
 
     def _find_split(self, free: list[int]) -> list[int]:

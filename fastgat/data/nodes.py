@@ -43,6 +43,7 @@ def with_node_tables(data: GraphData, paths: list[Path], options: Options) -> Gr
                 f"{'' if ids.dtype.kind == 'i' else ', or header=True (--header) if it names a column'}"
             )
     fields = NodeFields(sources, ids.to_numpy(), options).read()
+    # A spreadsheet's last row may be a sum or a footnote, which would silently become a node.
     for source in sources:
         last, row = source.ids[-1], source.table.frame.iloc[-1]
         is_note = fields["feature_names"] and len(row) > 2 and row.ne("").sum() == 1

@@ -28,7 +28,7 @@ class Table:
         self.frame = frame.set_axis(range(len(self.names)), axis=1)
 
     def place(self, row: int) -> str:
-        """Where a message says that a row is."""
+        """A row's place in the file, for an error message."""
         return f"row {row + 1}"
 
     def text(self, column: int) -> np.ndarray:
@@ -41,13 +41,13 @@ class Table:
 
     @cached_property
     def decimal_marks(self) -> str:
-        """Those that the file's numbers may have."""
+        """The decimal marks that the file's numbers may have: ".", "," or both."""
         return "."
 
     def is_unclear(self, cell: str) -> bool:
         return bool(re.fullmatch(GROUPED, cell)) and self.decimal_marks != "."
 
-    def plain_cells(self, column: int) -> list[str]:
+    def python_cells(self, column: int) -> list[str]:
         """The cells, with numbers as Python spells them. A column has one currency, or percent signs."""
         cells, marks = self.cells(column), self.decimal_marks
         amounts = [cell for cell in dict.fromkeys(cells) if looks_like_number(cell)]
@@ -60,15 +60,17 @@ class Table:
             advice = "save thousands without their separator, or decimals with another number of digits"
             cause = f"{{}} may have a decimal mark or a thousands separator; {advice}"
             self.refuse([cell in unclear for cell in cells], cells, cause)
-        plain = {c: _plain(number, marks) + "e-2" * (unit == "%" and unit in c) for c, number in bare.items()}
-        return [plain.get(cell, cell) for cell in cells]
+        spelt = {
+            c: _with_point(number, marks) + "e-2" * (unit == "%" and unit in c) for c, number in bare.items()
+        }
+        return [spelt.get(cell, cell) for cell in cells]
 
     def values(self, column: int) -> np.ndarray:
         """A column in float64, with NaN where a cell is no number. True and False are 1 and 0."""
         pandas, cells = require("pandas"), self.frame[column]
         if cells.dtype.kind not in "biuf" or (cells.dtype.kind == "f" and self.decimal_marks != "."):
-            plain = [_FLAGS.get(cell.lower(), cell) for cell in self.plain_cells(column)]
-            cells = pandas.to_numeric(pandas.Series(plain, dtype=object), errors="coerce")
+            spelt = [_FLAGS.get(cell.lower(), cell) for cell in self.python_cells(column)]
+            cells = pandas.to_numeric(pandas.Series(spelt, dtype=object), errors="coerce")
         return cells.to_numpy(np.float64, na_value=np.nan)
 
     def finite(
@@ -81,13 +83,15 @@ class Table:
         return values.astype(np.float32)
 
     def refuse(self, wrong: Any, cells: Any, message: str) -> None:
-        """Raise for the first of the `cells` that is marked `wrong`. It takes the place of `{}`."""
+        """Raise for the first of the `cells` that is marked `wrong`, with that cell for the `{}` in
+        `message`.
+        """
         if (places := np.argwhere(np.asarray(wrong))).size:
             cause = message.replace("{}", shown(np.asarray(cells, object)[tuple(places[0])]), 1)
             raise ValueError(f"{self.place(int(places[0][0]))}: {cause}")
 
 
-def _plain(number: str, marks: str) -> str:
+def _with_point(number: str, marks: str) -> str:
     for mark in reversed(marks):
         if _NUMBERS[mark].fullmatch(number):
             return re.sub(rf"[^-+\deE{mark}]", "", number).replace(mark, ".")

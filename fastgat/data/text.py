@@ -81,7 +81,7 @@ def whole_number(cell: str) -> int | None:
 
 
 def refuse_twins(names: Iterable[str], fold: Callable[[str], str], what: str) -> None:
-    """Two spellings of one name would silently be two classes or nodes."""
+    """Raise if two names are alike under `fold`, since they would silently be two classes or nodes."""
     seen: dict[str, str] = {}
     for name in names:
         if (other := seen.setdefault(fold(name), name)) != name:
@@ -95,7 +95,10 @@ def as_it_looks(name: str) -> str:
 
 
 def folded(word: str) -> str:
-    """Also without case and a full stop. Short codes, such as the genotypes Aa and AA, do differ by case."""
+    """`as_it_looks`, without case or a last full stop.
+
+    Short codes, like the genotypes Aa and AA, keep both.
+    """
     word = as_it_looks(word)
     return unicodedata.normalize("NFKC", word).lower().rstrip(".") if len(word) > 2 else word
 

@@ -24,9 +24,9 @@ from fastgat.program.ir import (
 from fastgat.program.masks import Check
 
 _AT_MOST_ONE = ("tanh", "sigmoid", "sin", "cos", "erf", "sign", "hardsigmoid")
-# Each is at most (|x| + 2) times the largest of 2 and its numbers.
+# Each of these functions is at most |x| + 2, times the largest of 2 and its other arguments.
 _LINEAR = ("elu", "celu", "gelu", "silu", "mish", "softplus", "hardswish", "hardtanh", "clamp", "clamp_min")
-# Each is at most the sum of its arguments' bounds.
+# Each of these is at most the sum of its arguments' bounds.
 _ADDITIVE = ("add", "sub", "neg", "detach", "cast", "relu", "abs", "maximum", "minimum", "clamp_max")
 
 
@@ -62,7 +62,7 @@ class Bounds:
         self.run(_require, self.run(sum, parts), check.limit, check.reason)
 
     def of(self, term: Term, is_far: bool) -> Any:
-        """A bound on the edges, or with `is_far` on all pairs."""
+        """An upper bound of |term| on the edges, or with `is_far` on all pairs."""
         is_far = is_far and self.executor.pairs.side(term) == "ij"
         if (term, is_far) not in self.known:
             self.known[term, is_far] = self._bound(term, is_far)
@@ -112,7 +112,7 @@ class Bounds:
             return run(sum, bounds(*term.operands[name == "where" :]))
         if name == "mul":
             return run(math.prod, bounds(*term.operands))
-        if name in _AT_MOST_ONE:  # times 0, so that NaN passes
+        if name in _AT_MOST_ONE:  # adding 0 * bound passes a NaN on
             return run(lambda bound: 1 + 0 * bound, *bounds(term.operands[0]))
         if name == "exp":
             return run(lambda bound: math.exp(min(bound, 700)), *bounds(*term.operands))

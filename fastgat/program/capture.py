@@ -43,7 +43,7 @@ class _Kind:
             torch._dynamo.mark_static(row)
 
 
-# It is no likely number of channels, so code that confuses the two axes fails.
+# The number of edges in a trace. It is an unlikely number of channels, so code that confuses the two fails.
 EDGES = 1009
 
 
@@ -78,7 +78,8 @@ def _marked_method(function: Callable[..., Any], *args: Any, owner: Any) -> Any:
 class _Trace:
     def __init__(self, capture: _dynamo.Capture, message: Message, call: dict[str, Any]) -> None:
         self.capture, self.message = capture, message
-        # If the message reads no tensor but its arguments, their names spare each call the captured code.
+        # If the message reads no tensor but its arguments, a call finds the graph's inputs by these names,
+        # and need not run the captured code.
         known = {id(value): name for name, value in call["args"][2].items() if isinstance(value, Tensor)}
         names = [known.get(id(value), "") for value in self.inputs(call)]
         self.names = names if all(names[k] for k in message.reads) else None
@@ -116,9 +117,8 @@ def _captured(call: dict[str, Any], names: Sequence[str], reduce: Any, free_floa
         capture = _dynamo.Capture(backend, call, free_floats, ())
     except Exception as error:
         what, line = _dynamo.failure_of(error)
-        if own := re.search(
-            r"(?s)with fake tensors: .*? got \w+\((.*?)\)\n", str(error)
-        ):  # as a wrong shape does
+        # An operation itself failed, as on a wrong shape, so the user needs its own message.
+        if own := re.search(r"(?s)with fake tensors: .*? got \w+\((.*?)\)\n", str(error)):
             raise RuntimeError(f"the message fails{_at(line)}: {own[1]}") from None
         raise NotImplementedError(f"propagate cannot trace the message{_at(line)}: {what}") from error
     # A checkpoint around the call would count the fake tensors that are saved for backward, and a dispatch

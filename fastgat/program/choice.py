@@ -11,7 +11,7 @@ from fastgat.program.simplify import factors
 from fastgat.program.sizes import estimate, size_of
 from fastgat.program.tuned import Tuned
 
-# So many numbers for each edge are heads. More are channels.
+# Up to this many numbers for each edge count as heads, which torch may hold. More go to the engine.
 _MAX_HEADS = 16
 
 
@@ -20,7 +20,7 @@ class Choosing(Tuned):
     is_all_pairs = False  # whether the edges are all pairs, which only the engine takes without a list
 
     def result(self, term: Term) -> Array:
-        """Of a whole program."""
+        """The value of a whole program, each of whose totals goes to the engine or to the tuned operators."""
         for part in outermost(term, self.pairs):
             if self.is_all_pairs:
                 self.known[part] = on_engine(self, part)
@@ -29,7 +29,9 @@ class Choosing(Tuned):
         return self.value(term)
 
     def _needs_engine(self, term: Term) -> bool:
-        """Whether it is more than weights for each head, times rows of one end."""
+        """Whether the term is more than the tuned operators take: a weight for each head, times one end's
+        rows.
+        """
         trailing = self.pairs.trailing(term) - set(self.batch)
         if not isinstance(term, Total):
             return estimate(size_of(trailing)) > _MAX_HEADS

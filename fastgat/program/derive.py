@@ -12,7 +12,7 @@ where, exp = functools.partial(pointwise, "where"), functools.partial(pointwise,
 
 
 def _larger(g: Step, a: Step, b: Step) -> tuple[Step, Step]:
-    """Of a maximum. Equal operands share the gradient, as in torch."""
+    """The gradients of `maximum(a, b)`. Equal operands share g, as in torch."""
     share = where(pointwise("eq", a, b), g * 0.5, g)
     return where(a < b, 0, share), where(b < a, 0, share)
 
@@ -52,7 +52,7 @@ SLOPES: dict[str, Callable[..., Sequence[Step | None]]] = {
     "gate": lambda g, y, a, b: (None, pointwise("gate", a, g)),
     # b where a > 0 and else b * c
     "leaky": lambda g, y, a, b, c: (None, pointwise("leaky", a, g, c), where(a > 0, 0, g * b)),
-    # "stop" gives its operand
+    # These have no gradient. "stop" returns its operand, like `detach`.
     **dict.fromkeys(("stop", "floor", "round", "gt", "ge", "eq"), lambda g, y, *args: [None] * len(args)),
 }
 
@@ -131,9 +131,10 @@ def gradients(pairs: Sequence[tuple[Step, Step]], wanted: Sequence[Step]) -> lis
 
 
 def derivative(program: Program, needed: tuple[bool, ...], has_upstream: tuple[bool, ...]) -> Program:
-    """It takes the inputs, the saved totals, and the upstream gradients of those outputs that have one.
+    """The program of the gradients of the `needed` inputs.
 
-    It gives the gradients that are needed and not 0, and each result's `like` tells whose it is.
+    It takes the inputs, the saved totals, and the upstream gradients of the outputs that have one. Gradients
+    that are 0 are left out, so each result's `like` tells whose it is.
     """
     if (known := program.derived.get((needed, has_upstream))) is not None:
         return known

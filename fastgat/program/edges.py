@@ -21,9 +21,9 @@ from fastgat.program.script import Array, Var, atoms
 
 # Computing terms on a mask's edges pays while it has at most one edge in this many pairs.
 _SPARSE = 6
-# With more, as in a lookup of a few rows, moving work to the nodes would add to it.
+# With more nodes than this for each edge, as in a lookup of a few rows, moving work to the nodes adds work.
 _NODES_FOR_AN_EDGE = 2
-_LARGE_MASK = 4 << 20  # bytes, from which a mask's graph is found again by its edges
+_LARGE_MASK = 4 << 20  # a mask with more bytes of bits than this has its graph cached by its edges
 _TESTS = ("ne", "gt", "not le")
 # A mask is tested on about a 64th of its rows at a time, within these numbers of elements.
 _LEAST_AT_ONCE, _MOST_AT_ONCE = 1 << 18, 1 << 21
@@ -32,14 +32,13 @@ _indices: "weakref.WeakKeyDictionary[Structure, dict[Any, Tensor]]" = weakref.We
 
 
 def listed_graph(src: Tensor, dst: Tensor, num_src: int, num_dst: int, origin: Tensor) -> Graph:
-    """It stays in the graph cache for as long as the memory of `origin` exists."""
+    """The graph of these edges, which stays in the graph cache while the memory of `origin` exists."""
     count = len(src)
     if max(num_src, num_dst) > _NODES_FOR_AN_EDGE * count:
         raise Unfusable(TOO_SMALL)
     are_rows = dst.data_ptr() - src.data_ptr() == src.nbytes and src.is_contiguous() and dst.is_contiguous()
-    if (
-        are_rows and src.dtype == dst.dtype and src.untyped_storage() is dst.untyped_storage()
-    ):  # of one tensor, which needs no copy
+    # Two rows of one tensor need no copy.
+    if are_rows and src.dtype == dst.dtype and src.untyped_storage() is dst.untyped_storage():
         edge_index = src.as_strided((2, count), (count, 1))
     else:
         edge_index = torch.stack([src, dst])
@@ -50,7 +49,10 @@ def listed_graph(src: Tensor, dst: Tensor, num_src: int, num_dst: int, origin: T
 
 
 def edges_of(mask: Mask) -> Graph:
-    """Listed, row by row, with each sample's nodes numbered after those of the one before."""
+    """The mask's edges as a list, row by row.
+
+    Each sample's nodes are numbered after the previous sample's.
+    """
     if mask.bits.nbytes > max(_LARGE_MASK, 8 * mask.num_edges):  # the cache would keep a copy of the bits
         sizes = [mask.batch_shape.numel() * size for size in (mask.num_src, mask.num_dst)]
         return edge_graph(mask.edge_index(), sizes, self_loops=False, cached=True, source=mask.bits)
@@ -73,7 +75,10 @@ def index_of(graph: Graph, sizes: tuple[int, ...], axes: tuple[int, ...]) -> Ten
 
 
 class RowBlock(Reference):
-    """All pairs of some nodes of the end `rows`. The script has the parameters `start` and `count`."""
+    """Computes terms on a block of a mask's rows: `count` nodes of the end `rows`, from `start` on.
+
+    Both are parameters of the script.
+    """
 
     rows: Label
 
@@ -89,8 +94,9 @@ class RowBlock(Reference):
 
 
 def packed_directly(condition: Term, order: Sequence[Label]) -> tuple[Input, str, bool] | None:
-    """For an input that is compared with 0, which needs no tensor of flags: that input, the comparison, and
-    whether its last two axes are the other way round than in `order`.
+    """If the condition compares an input with 0, its bits can be packed with no tensor of flags.
+
+    Returns that input, the comparison, and whether its last two axes are swapped against `order`. Else None.
     """
     test = condition.operands[0] if name_of(condition) == "not" else condition
     name = "not " * (test is not condition) + str(name_of(test))
@@ -149,16 +155,16 @@ def pack_rows(
 
 
 def near_peak(mask: Tensor) -> Tensor | None:
-    """The edges under an additive mask, or None for all pairs. A row that gives NaN has none."""
+    """The pairs that an additive mask leaves, or None for all. A row whose softmax is NaN gets none."""
     least, most = torch.aminmax(mask)
     if most.item() - least.item() < ADDITIVE_GAP:
         return None
-    # Far from 0, a row's largest entry less the gap rounds to that entry.
+    # Subtract first: far from 0, `amax - ADDITIVE_GAP` would round to `amax`.
     return mask - mask.amax(-1, keepdim=True) > -ADDITIVE_GAP
 
 
-def is_zero_near_peak(mask: Tensor) -> Tensor | None:
-    """None if an additive mask adds nothing to the scores of its edges."""
+def bias_near_peak(mask: Tensor) -> Tensor | None:
+    """A test for `pack_rows`: None if an additive mask is 0 on all its edges, and else a row of ones."""
     edges = near_peak(mask)
     return (
         None

@@ -32,7 +32,7 @@ class General(Tuned):
 
 
 class Matching(General):
-    """It raises `Unfusable` if the tuned kernels would need more for each edge than the caller's inputs."""
+    """Uses only the tuned kernels. Raises `Unfusable` if they would need a new tensor on the edges."""
 
     is_dense = False
 

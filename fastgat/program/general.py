@@ -54,7 +54,7 @@ def all_on_engine(
     dtypes: Sequence[torch.dtype | None] = (),
     sides: Sequence[str] = (),
 ) -> list[Array]:
-    """Several terms in one call.
+    """As `on_engine`, for several terms in one call of the engine.
 
     `layouts` asks for the results' trailing axes, `dtypes` for the types of those on the edges, and
     `sides` for their rows, as `Pairs.side` names them.
@@ -62,7 +62,8 @@ def all_on_engine(
     assert executor.edges is not None
     run, pairs, leaves = executor.run, executor.pairs, _Leaves(executor)
     ends = [{"ij": None, "j": pairs.j}.get(side, pairs.i) for side in sides or map(pairs.side, terms)]
-    # This finds the leaves and what the engine lacks. Sizes that differ from call to call count as 2.
+    # A trial lowering finds the leaves, and raises if the engine lacks an operation. Sizes that differ from
+    # call to call count as 2 in it.
     trial = Lowering(
         leaves.find,
         leaves.draw,
@@ -118,7 +119,8 @@ class _Leaves:
         return self.found[term]
 
     def _is_outside(self, term: Term) -> bool:
-        # Of what the executor has computed, a node's total is at hand, and a draw must not be repeated.
+        # A total that the executor has already computed is reused, and dropout that it drew must not be drawn
+        # again.
         if isinstance(term, Input) or (term in self.executor.known and holds(term, Total, Softmax, Noise)):
             return True
         if holds(term, Total, Softmax):
@@ -127,7 +129,8 @@ class _Leaves:
             return True
         if isinstance(term, Lookup):
             return estimate(term.row.size) > MAX_TABLE_ROWS and not holds(term, Noise)
-        # Float32 would round large integers.
+        # Torch does the arithmetic on integers, unless the engine has float64: float32 would round large
+        # ones.
         is_counted = isinstance(term, Map) and any(own.dtype != torch.bool for own in term.operands)
         is_exact = self.executor.dtype == torch.float64
         return is_counted and not is_exact and not term.dtype.is_floating_point and _is_integral(term)
@@ -139,7 +142,8 @@ class _Leaves:
         if isinstance(term, Input) and term.axes[:1] == (edge,) and is_stored:
             items = tuple(item for group in term.axes[1:] for item in group)
             if self.edges.indexed.isdisjoint(getattr(item, "label", item) for item in items):
-                # The engine slices and widens it, so neither it nor its gradient is copied.
+                # The engine slices and converts an input on the edges, so neither that nor its gradient is
+                # copied.
                 return self.add(None, executor.inputs[term.source], EDGE, items)
         array = executor.value(term)
         if side == "ij":
@@ -167,7 +171,7 @@ class _Leaves:
 
 
 def _is_integral(term: Term) -> bool:
-    """Whether it is computed from integers and truth values alone."""
+    """Whether the term is computed from integers and truth values alone."""
     return not any(part.dtype.is_floating_point for part in walk(term))
 
 
@@ -190,7 +194,7 @@ class EngineCall:
         self._programs: dict[Any, Program] = {}
 
     def program(self, sizes: tuple[int, ...], shifts: bool) -> Program:
-        """Without `shifts`, it may have one more result: `Lowering.doubt`."""
+        """The program for these sizes. Without `shifts`, it may have one more result: `Lowering.doubt`."""
         if (known := self._programs.get((sizes, shifts))) is not None:
             return known
         if 0 in sizes:
@@ -215,7 +219,7 @@ class EngineCall:
     def __call__(self, graph: Graph, seed: Tensor | None, sizes: tuple[int, ...], *inputs: Tensor) -> Any:
         edges, first = graph._structure, inputs[0]
         backend = selection.select("cpu" if first.is_cpu else first.device.type)
-        # Only the CPU can look at a result without waiting for it.
+        # A softmax without a shift needs its doubt read back, which would make a GPU wait, and break a trace.
         shifts = backend != "cpu" or not is_eager(*inputs)
         program = self.program(sizes, shifts)
         outputs = run_program(program, inputs, edges, seed, backend)

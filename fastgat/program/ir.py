@@ -1,4 +1,4 @@
-"""The nodes of an edge program.
+"""The terms of an edge program: an expression tree whose axes are named.
 
 Every axis has a `Label`, and terms broadcast by label, so the order in which an author laid the axes out
 does not matter. With i for the targets, j for the sources, h for the heads and d for the channels, GAT is
@@ -42,7 +42,10 @@ class Label:
 
 @dataclass(frozen=True)
 class Pick:
-    """An axis of `size` entries, of which those from `start` on have `label`. Without one, only that."""
+    """A slice of an input's axis of `size` entries: those from `start` on, as the axis `label`.
+
+    With no label it is the single entry `start`, and the axis is dropped.
+    """
 
     size: Size
     start: int
@@ -54,7 +57,8 @@ Axes = tuple[tuple[Label, ...], ...]
 
 
 class Term:
-    dtype: torch.dtype  # the author's. Floats are computed in the program's own, which is at least as wide
+    # As the user's code had it. Floats are computed in the program's dtype, which is at least as wide.
+    dtype: torch.dtype
 
     @property
     def operands(self) -> tuple["Term", ...]:
@@ -118,7 +122,7 @@ class Constant(Term):
 
 @dataclass(frozen=True, eq=False)
 class Map(Term):
-    """A pointwise function. Without an aten `op`, it is one of `FUNCTIONS`, and all `args` are terms."""
+    """A pointwise function: aten's operator `op`, or without one `FUNCTIONS[name]` of terms alone."""
 
     name: str
     args: tuple[Any, ...]
@@ -194,7 +198,7 @@ class Noise(Term):
     rate: float
     order: tuple[Label, ...]
     dtype: torch.dtype
-    picks: tuple[int, ...] = ()  # where it is one slice of a larger draw
+    picks: tuple[int, ...] = ()  # its indices in a larger draw, if it is one slice of that
 
     def _added(self) -> frozenset[Label]:
         return frozenset(self.order)
@@ -256,7 +260,10 @@ class Take(_Unary):
 
 @dataclass(frozen=True, eq=False)
 class Total(_Unary):
-    """The "sum", "max" or "logsumexp" over the edges of each node of the end `keep`. None keeps no axis."""
+    """The "sum", "max" or "logsumexp" over the edges of each node of the end `keep`.
+
+    With `keep` None, it is one maximum of all entries on all edges.
+    """
 
     kind: str
     keep: Label | None
@@ -269,14 +276,13 @@ class Total(_Unary):
 
 @dataclass(frozen=True, eq=False)
 class Softmax(_Unary):
-    """Over the edges of each node of the end `keep`."""
+    """The softmax over the edges of each node of the end `keep`."""
 
     keep: Label
     pairs: "Pairs"
-    is_shifted: bool = True  # if not, the author took `exp` of the scores themselves, which may overflow
-    is_exact: bool = (
-        True  # if not, the author subtracted a logsumexp, in which a large fill rounds the sum away
-    )
+    is_shifted: bool = True  # if not, the user's code took `exp` of the raw scores, which may overflow
+    # If not, the user's code subtracted a logsumexp, which loses the sum to rounding in a fully masked row.
+    is_exact: bool = True
 
     def _added(self) -> frozenset[Label]:
         return self.pairs.own
@@ -296,7 +302,7 @@ class Pairs:
 
     @property
     def own(self) -> frozenset[Label]:
-        """The labels that make a term one of each edge."""
+        """The labels that together give a term a row for each edge."""
         return frozenset([self.i, self.j] if self.edge is None else [self.edge])
 
     def side(self, term: Term) -> str:
@@ -333,8 +339,8 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "lt": lambda a, b: a < b,
     "le": lambda a, b: a <= b,
 }
-# Two more have no entry. "cast" converts to the term's dtype. "fill_data" is a `where` that autograd does not
-# see, since it was written through `.data`: it can be read as a mask, but not run.
+# Two more names of a `Map` have no entry. "cast" converts to the term's dtype. "fill_data" is a `where` that
+# autograd does not see, since it was written through `.data`: it can be read as a mask, but not run.
 
 
 def walk(*terms: Term) -> Iterator[Term]:
@@ -353,12 +359,12 @@ def walk(*terms: Term) -> Iterator[Term]:
 
 
 def holds(term: Term, *kinds: type | str) -> bool:
-    """Whether it has a part of one of these classes, or a `Map` of one of these names."""
+    """Whether the term has a part of one of these classes, or a `Map` of one of these names."""
     return any(type(part) in kinds or name_of(part) in kinds for part in walk(term))
 
 
 def rewritten(term: Term, rule: Callable[[Term], Term]) -> Term:
-    """With `rule` applied to every part, operands first."""
+    """The term with `rule` applied to every part, operands first."""
     new: dict[Term, Term] = {}
     for part in walk(term):
         new[part] = rule(part.with_operands(new[operand] for operand in part.operands))

@@ -8,7 +8,7 @@ from fastgat.program.trace import RESHAPES, Value
 
 
 class Opaque(Exception):
-    """An operation has no term."""
+    """A traced operation cannot be read as a term."""
 
 
 class Split(Exception):

@@ -1,7 +1,7 @@
 """From traced values to a program: a result is read backwards, until what is left belongs to single nodes.
 
 Reading a value under given labels always gives a term that equals it. What cannot be read becomes an `Input`,
-which the author's own code computes.
+which the user's own code computes.
 """
 
 import dataclasses
@@ -40,7 +40,8 @@ _RENAMED = {
     **{f"{kind}_{name}": name for kind in ("logical", "bitwise") for name in ("not", "and", "or")},
     "true_divide": "div",
 }
-# Their derivatives are finite everywhere, so they may run on nodes that no edge reads.
+# These functions' derivatives are finite everywhere, so they may move to the nodes. Any other could give a
+# NaN gradient on a node that no edge reads.
 _HARMLESS = frozenset(("add", "sub", "mul", "neg", "relu", "leaky_relu", "tanh", "sigmoid", "elu", "gelu"))
 _LOG = torch.ops.aten.log.default
 _SLICES = ("select", "slice", "unbind", "split", "split_with_sizes")
@@ -76,8 +77,9 @@ def scatter_of(value: Value) -> Scatter | None:
 class Reading:
     """One attempt to read values as terms over `pairs`. It raises `labels.Split` where it must start again.
 
-    `spine` holds the values from the result down to the sum over the edges, which is the last of them.
-    `kept` holds those that must stay inputs. `made` keeps labels from one attempt to the next.
+    To read through a value is to make a term of its operation, and not an `Input`. `spine` holds the values
+    from the result down to the sum over the edges, which is the last of them. `kept` holds those that must
+    stay inputs. `made` keeps labels from one attempt to the next.
     """
 
     def __init__(self, pairs: Pairs, spine: Sequence[Value], kept: set[Value], made: dict[Any, Any]) -> None:
@@ -123,7 +125,7 @@ class Reading:
         return term
 
     def _is_at_hand(self, value: Value) -> bool:
-        """Whether a node gives it, and nothing has edited it by the time of the result."""
+        """Whether an FX node gives the value, and nothing has edited it by the time of the result."""
         return value.holder is not None and value.lasts_until >= self.spine[0].position
 
     def _is_read_through(self, value: Value, axes: Axes) -> bool:
@@ -132,7 +134,8 @@ class Reading:
         if value.holder is None or value in self.spine or not value.reduced.isdisjoint(self.on_edges):
             return True
         labels = set(flat(axes))
-        if value.name in VIEWS and not value.dtype.is_floating_point:  # two spellings of one index must meet
+        # So that two views of one index become the same term.
+        if value.name in VIEWS and not value.dtype.is_floating_point:
             return True
         if self.pairs.edge is not None:
             return self.pairs.edge in labels and (value.is_gathered or value.is_learned)
@@ -293,7 +296,8 @@ class Reading:
         left, right = value.args[has_bias : has_bias + 2]
         if not value.dtype.is_floating_point or (has_bias and value.args[3:] != (1, 1)):
             raise Opaque(value)
-        # Features of the edges are widened in the program. Torch narrows them faster, and saves memory so.
+        # A product that widens the edges' own features goes into the program. One that narrows them stays
+        # with torch, which is faster at it, and whose result is the smaller tensor.
         is_narrowed = estimate(left.shape[-1]) >= estimate(value.shape[-1] if len(right.shape) > 1 else 1)
         if self.pairs.edge in flat(axes) and not value.is_gathered and is_narrowed:
             raise Opaque(value)
@@ -346,14 +350,18 @@ class Reading:
             end = self._end(ids, source.shape[axis], not source.reduced.isdisjoint(self.on_edges))
             return self.read(source, (*axes[:axis], (end,), *axes[stop:]))
         row = self.axis((value, axes), source.shape[0])
-        is_counted = name == "embedding" and args[2]  # its gradient counts the ids of all pairs
+        # `scale_grad_by_freq`, which counts the ids of all pairs.
+        is_counted = name == "embedding" and args[2]
         if name == "gather" or axis or len(row) != 1 or not self._is_at_hand(source) or is_counted:
             raise Opaque(value)
         table = Input(source, (row, *axes[stop:]), source.dtype)
         return Lookup(ids, table, row[0], tuple(args[1:]) if name == "embedding" else None, value.dtype)
 
     def _end(self, ids: Term, size: Size, is_total: bool) -> Label:
-        """The label of the nodes that `ids` index. A total has the same rows whatever their number."""
+        """The label of the nodes that `ids` index.
+
+        A total over these edges is on that end whatever its `size`.
+        """
         for label, known in self.pairs.indices.items():
             if known == ids and (is_total or same(label.size, size)):
                 return label

@@ -37,7 +37,7 @@ class Leaf(NamedTuple):
 
 
 class Lowering:
-    """`leaf` tells which terms are computed outside, and `draw` numbers dropout's masks.
+    """Turns terms into steps. `leaf` tells which terms are inputs, and `draw` numbers dropout's masks.
 
     Unless `shifts`, a softmax takes `exp` of its scores as they are, which spares the sweep for their maxima.
     The results then hold only if `doubt` comes out as 0.
@@ -57,6 +57,7 @@ class Lowering:
         self.dtype = dtype
         self.places = {pairs.other(rows): SRC, rows: DST}
         self.known: dict[Term, Rows] = {}
+        # Steps on nodes that are finite exactly if the unshifted softmaxes were safe.
         self._finite: dict[Step, None] = {}
 
     def value(self, term: Term) -> Rows:
@@ -70,7 +71,10 @@ class Lowering:
         return self.known[term]
 
     def doubt(self) -> Step | None:
-        """It is 0 unless one of `_finite` is not finite."""
+        """A shared step that is 0 unless an unshifted softmax left its safe range.
+
+        None without such a softmax.
+        """
         sums = [steps.fold(own, 1, own.width, 1) for own in self._finite]
         by_place = [[own for own in sums if own.place == place] for place in (DST, SRC)]
         parts = [total("sum", functools.reduce(operator.add, own) * 0, SHARED) for own in by_place if own]
@@ -112,14 +116,17 @@ class Lowering:
         return step
 
     def _apply(self, function: Callable[..., Step], *operands: Rows) -> Rows:
-        """Rows are gathered before they are spread, and the widest operand keeps its order."""
+        """A pointwise function, broadcast by label.
+
+        Operands are gathered before they are spread, and the one with the most labels keeps its order.
+        """
         place = steps.common_place(rows.step for rows in operands)
         ranked = sorted(operands, key=lambda rows: (-len(rows.order), -rows.step.place))
         order = tuple(dict.fromkeys(label for rows in ranked for label in rows.order))
         return Rows(function(*[self.arranged(_at(rows, place), order) for rows in operands]), order)
 
     def _regrouped(self, term: ir.Map) -> Rows | None:
-        """A sum of several parts of one end, which are added on its nodes. Shared parts go with them."""
+        """The sum, with each end's summands first added on its nodes, or None if that saves nothing."""
         parts = [(factor, self.value(part)) for factor, part in summands(term)]
         places = [rows.step.place for _, rows in parts]
         home = DST if DST in places else SRC
@@ -234,7 +241,7 @@ class Lowering:
         return Rows(steps.noise(draw, term.rate, self.width(order)), order)
 
     def _exponentials(self, term: ir.Softmax) -> tuple[Rows, Rows]:
-        """Its numerators and denominators."""
+        """The softmax's numerators, on the edges, and its denominators, on the nodes."""
         (scores, order), place = _at(self.value(term.arg), EDGE), self.places[term.keep]
         if self.shifts:
             mass, sums, _ = steps.exponentials(scores, place)
@@ -260,7 +267,7 @@ class Lowering:
         return Rows(total(term.kind, step, place), order)
 
     def _normalised_sum(self, term: ir.Total, place: int) -> Rows:
-        """Divides after the sum, which then shares its sweep with the divisors' own."""
+        """A sum over edges that is divided by a node's totals afterwards, so that all take one sweep."""
         top, bottom = factors(term.arg)
         above, below, may_overflow = list[Rows](), [self.value(part) for part in bottom], False
         for part in top:

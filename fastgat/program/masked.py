@@ -62,11 +62,9 @@ class OnPairs(StagedProgram):
         self._find_mask = self._mask_script(edges.near_peak, self.masking.conditions)
         self._routes: dict[tuple[Any, ...], Callable[..., Tensor] | Unfusable] = {}
         self._additive = [own for own in self.masking.conditions if name_of(own) == "additive"]
-        self._has_bias = (
-            self._mask_script(edges.is_zero_near_peak, self._additive) if self._additive else None
-        )
+        self._has_bias = self._mask_script(edges.bias_near_peak, self._additive) if self._additive else None
         has_mask = len(self.masking.conditions) > len(self._additive)
-        # A network makes the author's pairs so costly that the engine gains however many are edges.
+        # If a network scores each pair, the user's code is so costly that the engine gains at any density.
         self._has_network = any(
             isinstance(part, Sum) and any(pairs.side(own) == "ij" for own in factors(part.arg)[0])
             for part in walk(self.masking.term)
@@ -83,8 +81,8 @@ class OnPairs(StagedProgram):
         if mask is not None and mask.has_empty_rows:
             extra = self._on_empty_rows(mask, inputs)
         is_listed = mask is not None and edges.is_sparse(mask)
-        is_pure = not is_listed and self._has_bias is not None and self._has_bias(*inputs) is None
-        route = self._route(is_listed, mask is not None, is_pure, extra is not None)
+        drops_bias = not is_listed and self._has_bias is not None and self._has_bias(*inputs) is None
+        route = self._route(is_listed, mask is not None, drops_bias, extra is not None)
         if isinstance(route, Unfusable) and self._has_network:
             route = self._route(True, mask is not None, False, extra is not None)
         if isinstance(route, Unfusable):
@@ -141,10 +139,16 @@ class OnPairs(StagedProgram):
                 self._routes[key] = refusal.with_traceback(None)
         return self._routes[key]
 
-    def _route(self, is_listed: bool, has_mask: bool, is_pure: bool, has_extra: bool) -> Any:
+    def _route(self, is_listed: bool, has_mask: bool, drops_bias: bool, has_extra: bool) -> Any:
+        """The script for one kind of mask, or the `Unfusable` that rules it out.
+
+        `is_listed` runs on the mask's edges, `drops_bias` leaves out an additive mask that is 0 on them, and
+        `has_extra` adds the result of `_on_empty_rows`.
+        """
+
         def build() -> Callable[..., Tensor]:
             executor, core = self._on(is_listed, has_mask), self.masking.term
-            if is_pure:
+            if drops_bias:
                 core = rewritten(core, self._without_additive)
             bounds = Bounds(executor)
             for check in dict.fromkeys(self.masking.checks):
@@ -157,7 +161,7 @@ class OnPairs(StagedProgram):
             executor.known, executor.edges = {self.core: array}, None
             return self._finished(executor, Reference.value(executor, self.term))
 
-        key = is_listed, has_mask, is_pure, has_extra
+        key = is_listed, has_mask, drops_bias, has_extra
         return self._routes.get(key) or self._cached(key, build)
 
     def _without_additive(self, term: Term) -> Term:
@@ -206,7 +210,7 @@ class OnPairs(StagedProgram):
         return route(mask, None, *inputs)
 
     def _same_for_all(self, term: Term) -> Callable[..., Tensor]:
-        """For a result that is the same in every empty row: NaN, equal weights, or the mean of the values."""
+        """The script for empty rows that all get the same: NaN, equal weights, or the mean of the values."""
         executor: Reference = self._executor(Reference, "mask", "extra")
         run, share = executor.run, multiplied([], [Constant(self.columns.size, self.dtype)])
         term = rewritten(term, lambda own: share if isinstance(own, Softmax) and not own.arg.labels else own)

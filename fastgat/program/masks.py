@@ -35,8 +35,10 @@ _KEEP_ZERO = ("nan_to_num", "abs", "relu", "neg", "detach", "cast", "sqrt", "tan
 
 @dataclass(frozen=True)
 class Check:
-    """A call is fused only if the largest |near| on the edges, plus twice that of each of `far` on all
-    pairs, is below `limit`. NaN never is.
+    """A condition on a call's values, without which skipping the masked pairs would change the result.
+
+    The largest |near| on the edges, plus twice the largest of each of `far` on all pairs, must be below
+    `limit`. NaN never is.
     """
 
     near: Term | None
@@ -49,16 +51,20 @@ class Check:
 class Masking:
     rows: Label  # the end whose nodes each normalise their edges
     term: Term  # the program as it is on the edges
-    # A pair is an edge if all these hold. One named "additive" holds the mask that is added to the scores.
+    # A pair is an edge if all these hold. A `Map` named "additive" wraps a mask that is added to the scores.
     conditions: list[Term] = field(default_factory=list)
     checks: list[Check] = field(default_factory=list)
-    # The program on all pairs of the rows that have no edge, or None if such a row rules it out.
+    # What the program gives on all pairs of a row without edges, or None if such a row cannot be fused.
     on_empty_rows: Term | None = None
 
 
 @dataclass
 class _Scores:
-    """Scores that are `kept` where `condition` holds, and elsewhere one of `fills`, plus `beneath`."""
+    """Masked scores.
+
+    They are `kept` where `condition` holds, and elsewhere one of the numbers `fills`, plus perhaps the terms
+    `beneath`, which were added after the fill.
+    """
 
     condition: Term | None  # None holds everywhere
     kept: Term | None  # None if no pair is kept
@@ -123,7 +129,7 @@ def conjuncts(condition: Term | None, value: bool = True) -> list[Term]:
 
 
 def is_fixed(term: Term) -> bool:
-    """Whether it is computed from inputs such as an adjacency alone, and takes no gradient."""
+    """Whether the term is computed from inputs such as an adjacency alone, and takes no gradient."""
     inputs = [part.source for part in walk(term) if isinstance(part, Input)]
     is_simple = _can_be_tested(term) and not holds(term, Sum, "exp")
     return bool(inputs) and is_simple and not any(value.is_learned or value.needs_grad for value in inputs)
@@ -173,12 +179,12 @@ def _assuming(term: Term, conditions: list[Term], truth: bool) -> Term:
 
 
 def _limit(dtype: torch.dtype) -> float:
-    """Below it, `exp` neither overflows nor vanishes, and nor does a ratio of two."""
+    """The size of a score below which `exp` neither overflows nor vanishes, and nor does a ratio of two."""
     return math.log(torch.finfo(dtype).max) / 2 - 2
 
 
 def masking_of(term: Term, pairs: Pairs) -> Masking:
-    """For a sum over the sources, or for weights that are wanted on all pairs."""
+    """Finds the mask of a sum over the sources, or of weights that are wanted on all pairs."""
     reductions = [part for part in walk(term) if isinstance(part, (Softmax, Total))]
     inner = [part for part in reductions if part is not term or isinstance(part, Softmax)]
     first = next((part for part in inner if isinstance(part, Softmax) or part.kind == "sum"), None)
@@ -205,7 +211,8 @@ def masking_of(term: Term, pairs: Pairs) -> Masking:
     masking.term = _assuming(rewritten(term, without_fills), conditions, True)
     if conditions:
         masking.on_empty_rows = _on_empty_rows(term, first, conditions)
-        # In the author's product, the zeros off the edges do not hide a NaN in another factor.
+        # Off the edges the user's code multiplies by 0, which passes a NaN on. Skipping those pairs would
+        # not.
         top, bottom = factors(term.arg if isinstance(term, Total) else term)
         if any(pairs.side(part) == "ij" for part in bottom):
             raise Unfusable("the weights are divided by a term of each pair")
@@ -216,7 +223,7 @@ def masking_of(term: Term, pairs: Pairs) -> Masking:
 
 
 def _checked(term: Term, masking: Masking, pairs: Pairs) -> Term:
-    """The scores of a softmax, an `exp` or a maximum on the edges. It adds the checks that this needs."""
+    """The scores of a softmax, `exp` or maximum without their fills. Appends the checks that allow this."""
     scores = term.operands[0]
     found = _split(scores)
     if found.kept is None or not set(conjuncts(found.condition)) <= set(masking.conditions):
@@ -252,7 +259,8 @@ def _on_empty_rows(term: Term, first: Softmax | Total, conditions: list[Term]) -
     is_additive = name_of(conditions[-1]) == "additive"
     fills = {-math.inf} if is_additive and len(conditions) == 1 else set(found.fills)
     is_uniform = len(fills) == 1 and (fills == {-math.inf} or not (found.beneath or is_additive))
-    # Through `.data`, a gradient reaches the scores under the fill.
+    # A finite fill written through `.data` lets a gradient reach the scores under it, and one under a
+    # logsumexp rounds the row's sum away. Neither can be reproduced.
     if fills != {-math.inf} and (holds(first, "fill_data") or not getattr(first, "is_exact", True)):
         return None
     if isinstance(first, Softmax) and is_uniform and (len(conditions) == 1 or not is_additive):

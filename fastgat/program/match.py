@@ -31,6 +31,8 @@ class Operands:
 
 @dataclass
 class Matcher:
+    """Sorts a score's parts into the arguments of `gat_attention`, `gatv2_attention` or `dot_attention`."""
+
     pairs: Pairs
     rows: Label  # the end that takes the softmax, and so stands where the operators have their targets
     batch: Collection[Label]  # the labels that cannot be heads
@@ -59,7 +61,7 @@ class Matcher:
         return Operands(src=joined("src"), dst=joined("dst", ""), edge=joined("edge"))
 
     def _rectified(self, term: Term) -> Operands | None:
-        """For LeakyReLU of a sum of terms of the source, of the target and of the edge."""
+        """The operands of LeakyReLU(source's + target's + edge's term), or None for any other term."""
         if not isinstance(term, Map) or term.name not in ("leaky_relu", "relu"):
             return None
         operands = self._by_side(summands(term.args[0]))

@@ -49,7 +49,10 @@ MATCHES = True
 def marked(
     message: Callable[..., Any], index: Tensor, rows: dict[str, Tensor], shared: dict[str, Any]
 ) -> Any:
-    """What is traced. `rows` holds one row of each argument, and `index` a zero for each edge."""
+    """Calls the message between marker operators. This is the function that is traced.
+
+    `rows` holds one row of each argument, and `index` a zero for each edge.
+    """
     out = message(**{name: _ROWS(row, 0, index) for name, row in rows.items()}, **shared)
     if isinstance(out, Tensor):
         return _RESULT(out)
@@ -58,10 +61,10 @@ def marked(
 
 
 class Message:
-    """`ends` tells for each argument with rows whose they are: "i", "j" or "ij"."""
+    """A traced message, ready to run. `ends` has each argument's suffix: "i", "j" or "ij"."""
 
     def __init__(self, graph: fx.Graph, ends: Sequence[str], reduce: Any) -> None:
-        torch.clear_autocast_cache()  # or the casts of parameters would not be seen again
+        torch.clear_autocast_cache()  # a cached cast of a parameter would be missing from the trace
         nodes, trace = list(graph.nodes), Trace(graph)
         arguments = [node for node in nodes if node.target is _ROWS][: len(ends)]
         outputs = [node for node in nodes if node in nodes[-1].all_input_nodes]
@@ -110,7 +113,7 @@ class Message:
         ]
         self.dtype = functools.reduce(torch.promote_types, floats, torch.float32)
         self._scripts: dict[tuple[bool, bool], Callable[..., Any]] = {}
-        self._script(False, False)  # what the engine lacks is refused on any graph
+        self._script(False, False)  # raises now if the engine lacks an operation, whatever the graph
 
     def _read(self, labels: dict[Value, Label], shared: set[fx.Node]) -> tuple[list[Term], list[Axes]]:
         pairs, made = self.pairs, dict[Any, Any]()
@@ -126,7 +129,7 @@ class Message:
                 ]
             except Split:
                 continue
-            # Where a refusal comes later, from the engine, the name of the operation tells its line.
+            # The value behind each function's name, so that a refusal by the engine can give the user's line.
             self._makers = {
                 term.name: value
                 for term, value in reading.sources.items()
@@ -137,7 +140,7 @@ class Message:
             ], layouts
 
     def __call__(self, graph: Graph, rows: Iterable[Tensor], given: Sequence[Any]) -> Any:
-        """`given` are the inputs of the traced graph."""
+        """The reduced messages. `given` are the inputs of the traced graph."""
         key = MATCHES, graph.is_dense
         script, shared = self._scripts.get(key) or self._script(*key), self.prelude(*given)
         if not torch.is_autocast_enabled(self.device_type):
@@ -185,7 +188,8 @@ class Message:
         return run.compiled(run(_finished, out, self.results[0].dtype))
 
     def _general(self, is_dense: bool) -> Callable[..., Any]:
-        # On a list, torch compares integers. On all pairs that would take a list, and float64 holds them.
+        # On listed edges, torch compares integers for the engine. That would need a list of all pairs, so on
+        # a dense graph the engine compares them itself, in float64, which holds them.
         whole = [
             p
             for p in walk(*self.terms)
@@ -216,12 +220,13 @@ def _reduced(term: Term, reduce: str | None, pairs: Pairs) -> Term:
         )
     if reduce == "mean":
         both = _reduced(term, "sum", pairs), _reduced(Constant(1.0, term.dtype), "sum", pairs)
-        return Map("div", both, term.dtype, torch.ops.aten.div.Tensor)  # as aten's, it is not rearranged
+        # `simplify` leaves a `Map` with an `op` alone.
+        return Map("div", both, term.dtype, torch.ops.aten.div.Tensor)
     return Total(term, reduce, pairs.i, pairs)
 
 
 def _shared_nodes(nodes: Sequence[fx.Node], count: Any) -> set[fx.Node]:
-    """Those that depend neither on the edges nor on their number."""
+    """The FX nodes that depend neither on the edges nor on their number."""
     shared = set[fx.Node]()
     for node in nodes[:-1]:
         example = _dynamo.example_of(node)

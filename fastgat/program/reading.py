@@ -32,16 +32,14 @@ from fastgat.program.ir import (
 )
 from fastgat.program.labels import Opaque
 from fastgat.program.lift import Reading
-from fastgat.program.simplify import added, cast, summands
+from fastgat.program.simplify import MAX_COORDINATES, added, cast, summands
 from fastgat.program.sizes import is_symbolic, size_of
 from fastgat.program.trace import VIEWS, Value
 
 aten = torch.ops.aten
 _MOVES = VIEWS | {"cat", "stack", "flip", "roll", "constant_pad_nd", "diagonal", "unfold"}
-# A rearrangement is tried on so many edges, to see where the entries go.
+# A rearrangement is run on numbered entries of this many edges, to see where the entries go.
 _PROBED_EDGES = 101
-# (p_i - p_j) @ w rounds far less than p_i @ w - p_j @ w, and with so few coordinates it costs no more.
-_MAX_COORDINATES = 4
 
 
 class Mixing(Exception):
@@ -49,7 +47,7 @@ class Mixing(Exception):
 
 
 def _map(name: str, *args: Term | float, op: Any = None) -> Term:
-    """Beside one of aten's operators, numbers stay numbers."""
+    """A `Map` of the first float operand's dtype. Numbers become `Constant`s, unless `op` is aten's."""
     dtype = next(arg.dtype for arg in args if isinstance(arg, Term) and arg.dtype.is_floating_point)
     own = args if op else tuple(arg if isinstance(arg, Term) else Constant(arg, dtype) for arg in args)
     return Map(name, own, torch.bool if name == "eq" else dtype, op)
@@ -60,7 +58,7 @@ def _power(x: Term, exponent: float) -> Term:
 
 
 def _root(x: Term, degree: float) -> Term:
-    """Its gradient at 0 is 0, as that of torch's norms is."""
+    """x ** (1 / degree), with a gradient of 0 at 0, as torch's norms have."""
     is_zero = _map("eq", x, 0.0)
     return _map("where", is_zero, 0.0, _power(_map("where", is_zero, 1.0, x), 1 / degree))
 
@@ -86,7 +84,10 @@ def _log_sum(x: Term, over: Sequence[Label]) -> Term:
 
 
 class MessageReading(Reading):
-    """`rows` has the label of each argument's first axis. The nodes in `shared` read no edge."""
+    """Reads all of a message.
+
+    `rows` has the label of each argument's first axis, and `shared` the graph's nodes that depend on no edge.
+    """
 
     def __init__(
         self,
@@ -187,7 +188,10 @@ class MessageReading(Reading):
         return Lookup(self.read(ids, axes[: len(ids.shape)]), rows, row[0], options, value.dtype)
 
     def _listed(self, value: Value, axes: Axes) -> Term:
-        """`x[:, [0, 2]]`. The list is known only to the node, which is taken whole."""
+        """Indexing by a list, `x[:, [0, 2]]`.
+
+        Only the FX node knows the list, so that node is read as one move.
+        """
         source, key = value.args[0], value.node.args[1]
         while source.node is value.node:
             source = source.args[0]
@@ -216,8 +220,8 @@ class MessageReading(Reading):
         return self.axis((value, axes, axis), size)
 
     def _reduced(self, kind: str, term: Term, over: tuple[Label, ...]) -> Term:
-        """Of a product. The cast keeps `simplify` from multiplying a difference of positions out."""
-        if size_of(over) <= _MAX_COORDINATES:
+        """The sum of a product. A cast keeps `simplify` from multiplying a difference of positions out."""
+        if size_of(over) <= MAX_COORDINATES:
             kept = [
                 Map("cast", (own,), own.dtype) if len(summands(own)) > 1 else own for own in term.operands
             ]
@@ -315,7 +319,8 @@ class MessageReading(Reading):
         return _map("sub", _map("mul", rolled(0, 2), rolled(1, 1)), _map("mul", rolled(0, 1), rolled(1, 2)))
 
     def _slice(self, value: Value, axes: Axes) -> Term:
-        # A slice is pushed down to the inputs, which it cannot be through these.
+        # A slice is pushed down to the inputs, which fails through a `Take` or a `Noise`. `_moved` then reads
+        # it.
         if holds(term := super()._slice(value, axes), Take, Noise):
             raise Opaque(value)
         return term

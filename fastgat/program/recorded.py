@@ -22,7 +22,7 @@ from fastgat.program.capture import EDGES, fix_sizes, message_of
 from fastgat.program.message import Message, marked
 
 with _disable_current_modes(), torch.inference_mode(False):
-    # Its size stands for the number of edges, which must be symbolic whatever the caller's is.
+    # This tensor's size stands for the number of edges, which must be symbolic even if the caller's is not.
     _EDGES = torch.zeros(EDGES, dtype=torch.int64, device="cpu")
     torch._dynamo.maybe_mark_dynamic(_EDGES, 0)
 
@@ -92,7 +92,10 @@ class _Recorder(TorchFunctionMode):
 def inlined(
     message: Callable[..., Any], graph: Graph, rows: dict[str, Tensor], shared: dict[str, Any], reduce: Any
 ) -> Any:
-    """For Dynamo to trace. It sees the message run on stand-ins, and `_fuse` then replaces those nodes."""
+    """`propagate` under `torch.compile`.
+
+    Dynamo traces the message on stand-ins, and `_fuse` then replaces those nodes.
+    """
     given = [graph._given, *graph._structure.tensors(), *rows.values()]  # noqa: F841  (`_fuse` reads these)
     names, is_dense = tuple(rows), graph.is_dense  # noqa: F841
     own = {name: t.sum(0, keepdim=True).to(t.dtype) for name, t in rows.items()}
@@ -146,8 +149,7 @@ def _fuse(context: Any) -> None:
         node.op, node.target, node.args = "call_function", operator.getitem, (call, k)
     for node in reversed([node for node in whole.nodes if node > index and node not in results]):
         is_stand_in = node > outs[-1] or node in body
-        is_switch = not node.all_input_nodes and not isinstance(
-            _dynamo.example_of(node), Tensor
-        )  # as of grad mode
+        # A node without inputs or a tensor as its result switches a state, such as the grad mode.
+        is_switch = not node.all_input_nodes and not isinstance(_dynamo.example_of(node), Tensor)
         if is_stand_in and not node.users and not is_switch:
             whole.erase_node(node)

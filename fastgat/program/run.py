@@ -1,4 +1,7 @@
-"""A program, ready to be called. `masked.py` has the kind that is written on all pairs."""
+"""A sum that `accelerate` found, ready to be called.
+
+`masked.py` has the kind that is written on all pairs.
+"""
 
 import functools
 import math
@@ -35,8 +38,8 @@ _ENGINE_REFUSED = "the engine lacks one of its operations, so it makes a tensor 
 class StagedProgram:
     """Computes `term` with an axis for each group of `axes`, from `sources` and then `symbols`.
 
-    A call raises `Unfusable` if its values rule the program out. It has then had no effect. One that runs
-    but makes a tensor for each edge and channel notes that in the tally, with the program as the part.
+    A call raises `Unfusable` if its values rule the program out, and has then had no effect. If a call makes
+    a tensor for each edge and channel, it says so in the tally behind `fusion_report`.
     """
 
     def __init__(self, term: Term, axes: Axes, pairs: Pairs, device: torch.device) -> None:
@@ -58,7 +61,7 @@ class StagedProgram:
         raise NotImplementedError
 
     def _executor(self, kind: type[Reference], *parameters: str) -> Any:
-        """With a new script, which takes these parameters and then the program's inputs."""
+        """An executor with a new script, which takes these parameters and then the program's inputs."""
         variables = self._variables
         script = Script(*parameters, *[variable.name for variable in variables])
         script.sizes.update(zip(self.symbols, variables[len(self.sources) :], strict=True))
@@ -100,7 +103,10 @@ class OnList(StagedProgram):
 
 
 def _origin(pairs: Pairs) -> Any:
-    """The input that the sources' indices were made from, as by adding loops. It outlives the call."""
+    """The graph's input from which the sources' indices were made, as by adding loops.
+
+    It outlives the call, so the graph cache can hold on to the edges by it.
+    """
     pending = [part.source for part in walk(pairs.indices[pairs.j]) if isinstance(part, Input)]
     for value in pending:
         if value.node.op == "placeholder":

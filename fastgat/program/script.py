@@ -34,7 +34,7 @@ def atoms(labels: Sequence[Label]) -> Axes:
 
 
 class Script:
-    """Calling it writes a call down, and gives the name of the result."""
+    """A function in the making. `script(f, *args)` appends the line `v = f(*args)`, and returns `v`."""
 
     def __init__(self, *parameters: str) -> None:
         self._parameters, self._lines = parameters, list[tuple[str, str]]()
@@ -55,7 +55,10 @@ class Script:
         return name
 
     def compiled(self, result: Any) -> Callable[..., Any]:
-        """Each temporary is freed after its last use, as it would be in an expression."""
+        """The function that runs the lines and returns `result`.
+
+        It frees each temporary after its last use.
+        """
         body, later = [f"return {self._spell(result)}"], self._spell(result)
         for k in reversed(range(len(self._lines))):
             name, call = self._lines[k]
@@ -67,7 +70,7 @@ class Script:
         return self._globals.pop("run")
 
     def size(self, labels: Sequence[Label]) -> Any:
-        """Their product, as an int or a variable."""
+        """The product of the labels' sizes, as an int or a variable."""
         key = tuple(labels)
         if key not in self.sizes:
             own = [

@@ -30,19 +30,21 @@ from fastgat.program.ir import (
 from fastgat.program.labels import Opaque
 from fastgat.program.sizes import estimate, size_of
 
-# A score as low as minus this masks its pair. A factor as large makes an adjacency an additive mask, which
-# is not multiplied out, since that would round the scores away.
+# A score of -MASKING or less masks its pair. A factor of this size, as in `(1 - adj) * -1e9`, makes an
+# additive mask, which is not multiplied out, since that would round the scores away.
 MASKING = 200.0
 # Beside a row's sum of at least 1, a smaller epsilon is lost even in float64.
 _NEGLIGIBLE = 1e-15
-_MAX_DIMENSIONS = 4  # of a row that is taken for a position
+# A row of up to this many numbers may be a position in space. For those, (p_i - p_j) @ w rounds far less than
+# p_i @ w - p_j @ w, and costs no more.
+MAX_COORDINATES = 4
 
 Summands = list[tuple[float, Term]]
 Factors = tuple[list[Term], list[Term]]
 
 
 def cast(term: Term, dtype: torch.dtype) -> Term:
-    """Between floats it does nothing, since a program computes all of them in one type."""
+    """The term in `dtype`. Floats are left alone, since a program computes all of them in one type."""
     if term.dtype == dtype or (term.dtype.is_floating_point and dtype.is_floating_point):
         return term
     if isinstance(term, Constant) and dtype.is_floating_point:
@@ -77,14 +79,14 @@ def factors(term: Term) -> Factors:
         return ([], []) if number(term) == 1 else ([term], [])
     (top, bottom), second = factors(term.args[0]), factors(term.args[1])
     above, below = second if term.name == "mul" else second[::-1]
-    if term.also and below:  # its divisors stay on the edges
+    if term.also and below:  # `also` pins the quotient to the edges, so it must pin the divisors too
         below = [dataclasses.replace(t, also=term.also) if isinstance(t, Map) else t for t in below]
     return top + above, bottom + below
 
 
 def multiplied(top: Sequence[Term], bottom: Sequence[Term] = ()) -> Term:
     def product(terms: Sequence[Term]) -> Term:
-        # Small factors meet first.
+        # Factors with few labels are multiplied first, which keeps the intermediate results small.
         ranked = sorted(terms, key=lambda term: len(term.labels)) or [Constant(1.0, torch.float32)]
         return functools.reduce(lambda a, b: Map("mul", (a, b), b.dtype), ranked)
 
@@ -92,7 +94,10 @@ def multiplied(top: Sequence[Term], bottom: Sequence[Term] = ()) -> Term:
 
 
 def sliced(term: Term, label: Label, start: int, part: Label | None) -> Term:
-    """The entries of `label` from `start` on, under the label `part`. Without one, just that entry."""
+    """The term's entries of `label` from `start` on, as the axis `part`.
+
+    With no `part`, the entry `start`.
+    """
 
     def picked(item: Label | Pick) -> Label | Pick:
         if item is label:
@@ -166,14 +171,14 @@ def _contracted(term: Term, over: tuple[Label, ...], pairs: Pairs) -> Term:
                     multiplied([*varying, _summed(multiplied(shared + others), over)]), factor.over, pairs
                 )
         # Positions may be large and close together, and their difference would round away after the product.
-        is_offset = any(c < 0 for c, _ in summands(factor)) and estimate(size_of(over)) <= _MAX_DIMENSIONS
+        is_offset = any(c < 0 for c, _ in summands(factor)) and estimate(size_of(over)) <= MAX_COORDINATES
         if len(parts := summands(factor)) > 1 and not is_offset:
             return added([(c, _contracted(multiplied([part, *others]), over, pairs)) for c, part in parts])
     return _summed(term, over)
 
 
 def _summed(term: Term, over: tuple[Label, ...]) -> Term:
-    """Along an axis that the term lacks, the sum is of equal entries."""
+    """`Sum(term, over)`. Along an axis that the term lacks, that is a product with the axis's size."""
     own, missing = ([label for label in over if (label in term.labels) == has] for has in (True, False))
     term = Sum(term, tuple(own)) if own else term
     return multiplied([term, Constant(size_of(missing), term.dtype)]) if missing else term
@@ -205,7 +210,7 @@ def _from_logarithm(term: Term, pairs: Pairs) -> Term:
 
 
 def _divisor(term: Term) -> tuple[Total, float] | None:
-    """A sum over edges, and the small number that keeps it from 0."""
+    """For a divisor such as `sum + 1e-16` or `sum.clamp_min(1e-9)`: that sum over edges, and its epsilon."""
     least = None
     if isinstance(term, Map) and term.name in ("clamp_min", "clamp") and term.args[2:] in ((), (None,)):
         term, least = term.args[0], number(term.args[1])
@@ -214,7 +219,7 @@ def _divisor(term: Term) -> tuple[Total, float] | None:
     constants = [c * value for c, part in parts if (value := number(part)) is not None]
     if len(sums) != 1 or len(constants) != len(parts) - 1 or (least is not None and not 0 <= least <= 1):
         return None
-    # A floor under a sum of at least 1 does nothing, as the least epsilon does.
+    # A shifted softmax's sum is at least 1, so a floor of up to 1 counts as a negligible epsilon.
     return sums[0], abs(sum(constants)) + (0 if least is None else _NEGLIGIBLE)
 
 
@@ -244,12 +249,12 @@ def _with_softmax(top: list[Term], total: Total, epsilon: float, pairs: Pairs) -
     others.remove(mass)
     scores, shift = _shifted(mass.operands[0], "max")
     if len(parts) == 1 and not isinstance(mass, Softmax):
-        # Torch's softmax gives a row without edges NaN, and so does this one on all pairs.
+        # On all pairs a `Softmax` gives NaN for a row without edges, as the quotient without an epsilon does.
         if shift is not None and shift.keep is total.keep and epsilon <= _NEGLIGIBLE:
             return [*others, Softmax(scores, total.keep, pairs)], []
         if pairs.edge is None and not epsilon and (shift is None or shift.keep is None):
             return [*others, Softmax(scores, total.keep, pairs, is_shifted=False)], []
-    # Under a factor that masks, a shift would need all pairs. Without an epsilon it cancels.
+    # In `exp(e - max) * adj`, the maximum is over all pairs. Without an epsilon it cancels, and is dropped.
     keep = mass.keep if isinstance(mass, Softmax) else shift and (shift.keep or total.keep)
     if pairs.edge is None and not epsilon and keep is total.keep and not holds(scores, "where"):
         unshifted = Map("exp", (scores,), mass.dtype)

@@ -34,7 +34,7 @@ def quotient(whole: Size, part: Size) -> Size | None:
 
 
 def canonical(size: Size) -> Size:
-    """As a Python number if it is constant, and without the divisions that leave no remainder."""
+    """The size as a Python number if it is constant, and else without floor divisions that are exact."""
     if is_symbolic(size) and size.free_symbols:
         size = size.replace(
             lambda part: type(part).__name__ in ("FloorDiv", "CleanDiv"),

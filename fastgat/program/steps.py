@@ -20,9 +20,10 @@ from typing import Any, NamedTuple
 import torch
 
 SHARED, DST, SRC, EDGE = range(4)
-# They join many rows into one. "peak" is a maximum that starts at the lowest finite number.
+# The operations that join many rows into one. "peak" is a maximum that starts at the lowest finite number,
+# and "outer" a sum of outer products.
 TOTALS = ("sum", "max", "peak", "outer")
-# Their second operand is a shared matrix, which is read where it lies.
+# The operations whose second operand is a shared matrix, which is read in place and not gathered.
 WITH_MATRIX = ("product", "lookup")
 
 
@@ -79,7 +80,8 @@ _made: "weakref.WeakValueDictionary[Any, Step]" = weakref.WeakValueDictionary()
 
 def make(op: str, args: Iterable[Step], place: int, width: int, *params: Any) -> Step:
     args = tuple(args)
-    # By its text, a constant of -0.0 differs from 0.0, and NaN equals NaN. A step keeps its operands alive.
+    # Constants are compared by their text, so that -0.0 differs from 0.0 and NaN equals NaN. The operands'
+    # ids are safe as a key, since a step keeps its operands alive.
     key = op, tuple(map(id, args)), place, width, repr(params) if op == "constant" else params
     return _made.setdefault(key, Step(op, args, place, width, params))
 
@@ -117,7 +119,7 @@ def common_place(steps: Iterable[Step]) -> int:
 
 
 def pointwise(op: str, *operands: Step | float) -> Step:
-    """One of `derive.SLOPES`, entry by entry."""
+    """An operation named in `derive.SLOPES`, entry by entry. Trivial ones, such as `x * 1`, are left out."""
     steps = [operand for operand in operands if isinstance(operand, Step)]
     place, width = common_place(steps), steps[0].width
     args = [gather(x, place) if isinstance(x, Step) else constant(x, place, width) for x in operands]
@@ -212,7 +214,8 @@ def replaced(roots: Sequence[Step], rule: Callable[[Step, list[Step]], Step | No
 class Result(NamedTuple):
     """A tensor that a program gives: [rows, *shape], or just `shape` if it is shared.
 
-    A gradient has instead the shape and dtype of the input `like`. Only one on the edges may name a dtype.
+    A gradient has instead the shape and dtype of the input at position `like`. Only a result on the edges may
+    name its own `dtype`.
     """
 
     step: Step
@@ -223,7 +226,10 @@ class Result(NamedTuple):
 
 @dataclass(eq=False)
 class Program:
-    """Its inputs have contiguous rows. Those on the edges may be bool, or narrower than `dtype`."""
+    """Steps from `inputs` to `results`, computed in `dtype`.
+
+    The input tensors have contiguous rows. Those on the edges may be bool, or narrower than `dtype`.
+    """
 
     inputs: tuple[Step, ...]
     results: tuple[Result, ...]
@@ -232,7 +238,8 @@ class Program:
     def __post_init__(self) -> None:
         steps = walk(result.step for result in self.results)
         read = {arg for step in steps for arg in step.args}
-        # The totals that a derivative would have to compute again are given too, after the results.
+        # Totals that a derivative would have to compute again are saved, as further outputs after the
+        # results.
         self.saved = [step for step in steps if step.op in TOTALS and (step in read or step.op == "max")]
         self.outputs = (*self.results, *[Result(step, (step.width,)) for step in self.saved])
         self.draws = any(step.op == "noise" for step in steps)
@@ -240,7 +247,7 @@ class Program:
 
     @functools.cached_property
     def text(self) -> str:
-        """What a compiled or exported graph holds of it."""
+        """The program as JSON, which is what a compiled or exported graph holds."""
         steps = walk([*self.inputs, *[result.step for result in self.results]])
         at = {step: k for k, step in enumerate(steps)}
         return json.dumps(

@@ -48,7 +48,7 @@ def source_of(step: Step) -> Step | None:
 
 
 def operands_of(step: Step) -> tuple[Step, ...]:
-    """Those that are computed in its own sweep."""
+    """The step's operands that are computed in the same sweep, and not read from memory."""
     return step.args if source_of(step) is None else step.args[: step.op in WITH_MATRIX]
 
 
@@ -62,13 +62,14 @@ def schedule(program: Program) -> Schedule:
     )
     homes, scratch = {step: k for k, step in enumerate(program.inputs)}, list[Step]()
     writes, first = list[Write](), len(homes)
-    # A saved total comes first, so that a result which equals it is a copy, and may be edited.
+    # In reverse, a saved total gets its tensor before a result that equals it. The result is then a copy,
+    # which the user may edit without harming backward.
     for k, step in reversed(list(enumerate(roots, first))):
         writes.append(Write(step, k, step.op in TOTALS and step not in homes))
         if step.place != EDGE:
             homes.setdefault(step, k)
     needs: dict[int, set[int]] = {}
-    for write in writes:  # it grows
+    for write in writes:  # the loop appends the writes that these depend on
         sources = [source for step in steps_of([write]) if (source := source_of(step))]
         for source in sources:
             if source not in homes:
@@ -80,7 +81,7 @@ def schedule(program: Program) -> Schedule:
 
 
 def _in_order(writes: list[Write], needs: dict[int, set[int]]) -> list[Sweep]:
-    """Sweeps over nodes run as soon as they can. Those over edges run as late, so that they merge."""
+    """Sweeps over nodes run as early as they can, and those over edges as late, so that they merge."""
     later: dict[int, int] = {}  # for each tensor, the longest chain of sweeps over edges that waits for it
 
     def chain(write: Write) -> int:

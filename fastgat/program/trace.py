@@ -58,7 +58,7 @@ class Value:
     shape: tuple[Size, ...]
     dtype: torch.dtype
     fake: Tensor = field(repr=False)
-    node: fx.Node  # during which it was computed
+    node: fx.Node  # the node whose run computed it
     mode: tuple[bool, bool]  # whether gradients and autocast were on
     name: str = ""
     op: Any = None
@@ -75,7 +75,9 @@ class Value:
     gathered: tuple[Size, ...] = ()  # the shape of the index by which its rows were gathered from floats
     is_selected: bool = False  # its rows were gathered by a mask
     is_normalised: bool = False  # it is a softmax or an exponential, or pointwise in one
-    reduced: frozenset["Value"] = field(default=frozenset(), repr=False)  # it is pointwise in their totals
+    # The values that were summed or maximised on the way to this one, with only pointwise steps and gathers
+    # since.
+    reduced: frozenset["Value"] = field(default=frozenset(), repr=False)
 
     @property
     def operands(self) -> list["Value"]:
@@ -89,7 +91,8 @@ class Value:
     def is_pointwise(self) -> bool:
         tags = getattr(self.op, "tags", ())
         is_tagged = torch.Tag.pointwise in tags and torch.Tag.nondeterministic_seeded not in tags
-        # `atan2` tells -0 from 0, and a sum in another order may give the other.
+        # `atan2` is left to the user's code: it tells -0 from 0, and a reordered sum before it may flip that
+        # sign.
         return (is_tagged and self.name != "atan2") or self.name in _UNTAGGED_POINTWISE
 
     @property
@@ -110,10 +113,10 @@ class Trace(TorchDispatchMode):
         super().__init__()
         self.position = {node: k for k, node in enumerate(graph.nodes)}
         self.values: list[Value] = []
-        self.results: dict[fx.Node, Any] = {}  # with values for tensors
+        self.results: dict[fx.Node, Any] = {}  # each node's result, with values for its tensors
         self.reads: dict[fx.Node, list[Value]] = defaultdict(list)
         self.made: dict[fx.Node, list[Value]] = defaultdict(list)
-        self.writers: dict[int, list[fx.Node]] = defaultdict(list)  # by memory
+        self.writers: dict[int, list[fx.Node]] = defaultdict(list)  # by a memory's id, the nodes that edit it
         self.unknown: set[fx.Node] = set()  # the nodes that could not be run
         self._latest: dict[int, tuple[Value, int]] = {}  # by a fake's id, with its memory's number of edits
         self._fakes: dict[fx.Node, Any] = {}
@@ -161,14 +164,14 @@ class Trace(TorchDispatchMode):
             self._value_of(t) for t in pytree.tree_leaves((args, kwargs)) if torch.is_tensor(t)
         ]
         if node.target is operator.getitem and isinstance(args[0], (tuple, list)):
-            self.reads[node] = []  # it only hands an item on
+            self.reads[node] = []  # indexing a tuple reads no tensor
         result = example = _dynamo.example_of(node)
         if node.op in ("call_function", "call_method") and not _dynamo.is_check(node):
             try:
                 result = self._call(node, args, kwargs)
-            except Exception:  # it ran for Dynamo, and will for the user
+            except Exception:  # the node ran for Dynamo, so it is valid, and stays as it was written
                 self.unknown.add(node)
-                for value in self.reads[node]:  # for all that is known, it edits them
+                for value in self.reads[node]:  # an unknown node must be assumed to edit its inputs
                     self.writers[value.memory].append(node)
             if _dynamo.has_new_sizes(result, example):
                 result = self._adopted(example, result)
@@ -212,7 +215,10 @@ class Trace(TorchDispatchMode):
         return out
 
     def _adopted(self, example: Any, own: Any) -> Any:
-        """Dynamo's result, whose sizes the rest of the graph speaks of, with what is known of ours."""
+        """Dynamo's `example` in place of our `own` result, since later nodes use its symbols for sizes.
+
+        The operator and operands of ours carry over.
+        """
         if torch.is_tensor(own) and torch.is_tensor(example) and id(own) in self._latest:
             found = self._latest[id(own)][0]
             self.values.remove(found)
@@ -269,7 +275,7 @@ class Trace(TorchDispatchMode):
 
 
 def _aligned_operands(value: Value) -> list[tuple[Value, int]]:
-    """Those that broadcast to the result, each with the result's axis at which it begins."""
+    """The operands that broadcast to the value, each with the value's axis at which it begins."""
     if value.name == "index_put" and getattr(mask := value.args[1][-1], "dtype", None) == torch.bool:
         return [(mask, len(value.args[1]) - 1)] if not any(value.args[1][:-1]) else []
     operands = value.operands if value.is_pointwise else []
@@ -279,6 +285,7 @@ def _aligned_operands(value: Value) -> list[tuple[Value, int]]:
 
 
 def _describe(value: Value) -> None:
+    """Sets the fields from `constant` on, which follow from the value's operands."""
     name, operands = value.name, value.operands
     value.constant = _constant(value)
     if value.constant is not None:

@@ -30,8 +30,10 @@ NEEDS_SPARSE = (
 
 
 class Tuned(Reference):
-    """Without `edges`, the graph is a mask or all pairs, and no term is computed on all pairs unless it is
-    given on them.
+    """Calls the attention operators and `aggregate` where they fit, and else torch's operations.
+
+    Without `edges`, the graph is a mask or all pairs. A term on all pairs is then refused, unless the user
+    gave it on them.
     """
 
     graph: Any = None  # the variable of a `Graph` whose targets are the end `rows`
@@ -44,7 +46,7 @@ class Tuned(Reference):
 
     @staticmethod
     def ordered(labels: frozenset[Label], terms: Sequence[Term]) -> tuple[Label, ...]:
-        """As the first of these terms' inputs have them, which spares copies."""
+        """The labels in the order in which these terms' inputs have them, which spares copies."""
         inputs = [part for term in terms for part in walk(term) if isinstance(part, Input)]
         known = [
             k
@@ -63,7 +65,7 @@ class Tuned(Reference):
         return super().value(term)
 
     def _is_given(self, term: Term) -> bool:
-        """Whether it is computed from tensors over all pairs, or is a mask."""
+        """Whether the term is a mask, or is computed from tensors that the user holds for all pairs."""
         floats = [part for part in walk(term) if isinstance(part, Input) and part.dtype.is_floating_point]
         is_on_pairs = all(self.pairs.side(part) in ("", "ij") for part in floats)
         return is_fixed(term) or (is_on_pairs and not holds(term, Noise))
@@ -139,7 +141,11 @@ class Tuned(Reference):
     def _attend(
         self, softmax: Softmax, summed: tuple[Term, Label] | None, top: list[Term], bottom: list[Term]
     ) -> Array:
-        """The sum for each node of one end, given its values and that end. Without them, the weights."""
+        """One call of an attention operator, with the softmax's weights times `top` over `bottom`.
+
+        `summed` holds the values and the end whose nodes get their sums. If it is None, the weights are the
+        result.
+        """
         operands, run, rows = self._matcher.operands(softmax.arg), self.run, self.rows
         columns = self.pairs.other(rows)
         trailing = frozenset().union(*[self.pairs.trailing(part) for part in (softmax, *top, *bottom)]) - set(
@@ -181,7 +187,8 @@ class Tuned(Reference):
         zero = ir.Constant(0.0, self.dtype)
         inputs = [
             on_nodes(operands.src, columns),
-            on_nodes(operands.dst or (zero if self.graph is None else None), rows),  # it counts the targets
+            # Without a graph, `dst` gives the number of targets.
+            on_nodes(operands.dst or (zero if self.graph is None else None), rows),
             None if operands.att is None else run.arranged(self.value(operands.att), *tail),
             on_pairs(operands.edge, *tail),
             on_pairs(bias, heads),
@@ -189,7 +196,7 @@ class Tuned(Reference):
         ]
         graph = run(_with_axis, self.graph) if len(lead) == 2 else self.graph
         scale, slope = self._numeric(operands.scale), self._numeric(operands.slope)
-        if operands.score is ADDITIVE:  # it has no scale, but a slope on each side
+        if operands.score is ADDITIVE:  # GAT's operator has no scale, so that goes into its two slopes
             options = ADDITIVE, (scale, run(operator.mul, scale, slope)), 1.0, rate, graph
         else:
             options = operands.score, (1.0, slope), scale if operands.score is DOT else 1.0, rate, graph  # type: ignore[assignment]
@@ -216,7 +223,8 @@ class Tuned(Reference):
         return function(*args) if all(isinstance(arg, float) for arg in args) else self.run(function, *args)
 
     def _check_dense(self, operands: Operands, terms: list[Term | None], has_more: bool) -> None:
-        # These would go through a list of nearly all pairs, which is slower than matrix products.
+        # With dropout, edge terms or returned weights, a dot product would list nearly all pairs, which is
+        # slower than the user's matrix products.
         if operands.score is DOT and (has_more or any(terms)):
             raise Unfusable(NEEDS_SPARSE)
         if any(holds(term, Softmax) for term in terms if term is not None):
@@ -237,7 +245,7 @@ class Tuned(Reference):
 
 
 def _has_infinity(term: Term) -> bool:
-    """The kernels give zeros for a node whose scores are all -inf, and torch's softmax gives NaN."""
+    """Whether the term has an infinite constant. For a row of -inf the kernels give zeros, and torch NaN."""
     return any(abs(number(part) or 0) == torch.inf for part in walk(term))
 
 

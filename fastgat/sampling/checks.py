@@ -55,7 +55,10 @@ def check_integer(number: Any, name: str, least: int, most: int | None = None) -
 
 
 def check_fanout(fanout: Any, name: str) -> int:
-    """Any fanout past the limit on edges acts as the first one past it does."""
+    """The fanout as an int, with `ALL` for None.
+
+    One past the limit on edges is capped, to fit a C++ integer.
+    """
     return ALL if fanout is None else min(check_integer(fanout, name, ALL), MAX_COUNT + 1)
 
 

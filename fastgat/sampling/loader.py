@@ -119,7 +119,9 @@ class NeighborLoader:
         return zip(self._own_batches(nodes), seeds, strict=True)
 
     def _own_batches(self, nodes: np.ndarray) -> Iterator[np.ndarray]:
-        """No batch is empty: a rank that is one node short takes it from the batch before, or repeats one."""
+        """This rank's batches, none empty: a rank that is a node short takes one from the batch before, or
+        repeats one.
+        """
         own, count = np.ascontiguousarray(nodes[self.rank :: self.world_size]), len(self)
         if len(own) < count:
             own = np.append(own, nodes[self.rank % len(nodes)])

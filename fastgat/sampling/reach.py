@@ -118,7 +118,7 @@ def _collect(
 
 def _surely_exceeds(limit: int, kernel: _Kernel, num_nodes: int, per_target: int) -> bool:
     """Whether a lower bound on the result's edges is above `limit`. A mean would be misled by a few hubs."""
-    if num_nodes < _PILOT_TARGETS * _PILOT_MARGIN:  # the search itself is as quick
+    if num_nodes < _PILOT_TARGETS * _PILOT_MARGIN:  # the whole search is as quick as a trial
         return False
     allowed = limit * _PILOT_TARGETS * _PILOT_MARGIN // num_nodes
     per_target = min(per_target, allowed // _PILOT_WITNESSES + 1)  # looking further would prove no more

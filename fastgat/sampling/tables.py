@@ -14,7 +14,7 @@ from fastgat.sampling.checks import check_weight_values
 
 # Up to 2**31 weights below this have a finite sum.
 _LARGEST_WEIGHT = 2.0**990
-# Where one is larger, all are multiplied by this, and those that would vanish become the smallest float64.
+# If a weight is larger, all are multiplied by `_SHRINK`, and any that would vanish become `_SMALLEST_WEIGHT`.
 _SHRINK, _SMALLEST_WEIGHT = 2.0**-34, 5e-324
 
 
@@ -37,7 +37,7 @@ _prepared = weakref.WeakKeyDictionary()
 def table_of(graph: Graph, weight: Tensor | None = None, *, incoming: bool, merged: bool = False) -> Table:
     """Each node's incoming or outgoing edges. If `merged`, its neighbours are distinct and ascending.
 
-    The last weights are recognised by their content, as nothing cheaper notices every edit.
+    The table is kept with the graph. Its weights are compared by content, as nothing cheaper sees every edit.
     """
     tables = _prepared.setdefault(graph, {})
     kind = (incoming, merged, weight is None)

@@ -63,7 +63,7 @@ def _pack(batch: Any) -> _Packed:
 
 @torch.inference_mode(False)
 def _unpack(packed: _Packed, num_edges: int) -> Batch:
-    """The parts are copied, since a batch that is kept would otherwise hold a file descriptor open."""
+    """The inverse of `_pack`. It copies, since a kept view of shared memory holds a file descriptor open."""
     flat, sizes, has_empty_rows = packed
     nodes, *parts = (part.clone() for part in flat.split(sizes))
     each, blocks = len(parts) // len(has_empty_rows), []

@@ -49,20 +49,20 @@ class Yardstick:
     `measure` must find torch's generators in the state in which the constructor found them.
 
     Attributes:
-        own_deviations: The reference backend's errors in the dtype of the call. A multiple of themselves
-            would be no limit, so theirs is to keep half of the dtype's digits.
+        own_deviations: The reference backend's errors in the dtype of the call. They cannot be
+            measured against themselves, so their limit is to keep half of the dtype's digits.
     """
 
     def __init__(self, function: Callable[..., Any], inputs: Inputs) -> None:
         self._function, self._inputs = function, inputs
         with use_backend("reference"):
-            plain = trace(function, inputs)
-            exact = trace(function, inputs, float64=True, upstream=plain.upstream)
-        self._upstream = plain.upstream
+            own = trace(function, inputs)
+            exact = trace(function, inputs, float64=True, upstream=own.upstream)
+        self._upstream = own.upstream
         self._exact = exact.outputs | exact.gradients
         self._scales = {name: _largest(tensor) for name, tensor in self._exact.items()}
 
-        results = plain.outputs | plain.gradients
+        results = own.outputs | own.gradients
         eps = max(torch.finfo(tensor.dtype).eps for tensor in results.values())
         rounding = max(ULPS * eps, FLOAT64_TOLERANCE)
         # A gradient can cancel to zero, and then keeps the rounding of the sums that it came from. Those are

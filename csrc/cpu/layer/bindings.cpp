@@ -15,7 +15,7 @@ LayerAddresses read_addresses(Item tensors) {
   return addresses;
 }
 
-// All but the tensors and the graph.
+// Reads a layer's options: all but its tensors and its graph.
 Layer read_kind(Item kind, int64_t num_src, int64_t num_dst) {
   Layer layer{};
   Problem& p = layer.attention;
@@ -29,7 +29,7 @@ Layer read_kind(Item kind, int64_t num_src, int64_t num_dst) {
   return layer;
 }
 
-// `num_edges` is -1 if the graph is a list with a bad id.
+// The result's `attention.num_edges` is -1 if the graph is an unsorted list with a bad id.
 Layer read_layer(Item item) {
   const Item graph = item[2], edges = graph[4], rules = item[3];
   const int64_t num_src = graph[0].integer(), num_dst = graph[1].integer();

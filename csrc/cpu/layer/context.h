@@ -52,7 +52,7 @@ struct Sizes {
 // Where each part of the workspace starts, or -1 for a part that the layer lacks. The rows that attention
 // gathers come first, and so start on cache lines whenever they fill whole ones.
 struct Workspace {
-  int64_t value, key, query;        // the projections that did not come applied
+  int64_t value, key, query;        // the projections that this call computes from a weight
   int64_t node_scores, dst_scores;  // GAT: [2, N_src, H] from the values, and [N_dst, H] from x_dst
   int64_t stats, sums;              // as in `Problem`
   int64_t attr_query, attr_sums;    // as in `Projected`

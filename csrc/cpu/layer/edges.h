@@ -21,7 +21,7 @@ class FoldedScores {
     c.build.multiply({vectors, by_head, rows_of_heads, c.heads, c.width, features_, sizeof(S) == 8}, 0, 0, 1);
   }
 
-  // These two only add a product to the context.
+  // `find` and `start_backward` only queue a product, which the caller runs with `Context::multiply`.
   void find(S* scores) const {
     c_.product({scores, c_.heads}, c_.heads).plus(x_, folded.transposed(), rows_, features_);
   }
@@ -97,8 +97,7 @@ class Edges {
   const int32_t* origin_;
 };
 
-// The dot product's edge_matrix, applied on the targets as `Projected` in fastgat/backends/interface.py has
-// it.
+// The dot product's edge_matrix, applied on the targets: see `Projected` in fastgat/backends/interface.py.
 template <class S>
 class EdgesOnTargets {
  public:
@@ -162,7 +161,7 @@ class EdgesAsSources {
   EdgesAsSources(Context<S>& c, const Edges<S>& edges)
       : keys(c.kept(c.at.edge_sources)), values(keys + c.num_edges * c.row), c_(c), edges_(edges) {}
 
-  // `attr` is in the order of the graph.
+  // Fills `keys` and `values`. `attr` is in the order of the graph's edges.
   void find(S* attr, S* key, S* value) const {
     c_.product({values, c_.row}, c_.row)
         .plus({attr, c_.features}, {c_.in.edge_matrix, 1, c_.features}, c_.num_edges, c_.features);
@@ -203,7 +202,7 @@ class EdgesAsSources {
       }
     });
   }
-  // It overwrites `d_keys`.
+  // Finds the gradients of edge_attr and edge_matrix, where wanted. It overwrites `d_keys`.
   void pass_back(S* attr, S* d_keys, S* d_values, S* d_attr, S* d_matrix) const {
     const int64_t features = c_.features;
     const Matrix<S> d_rows{d_keys, c_.row};

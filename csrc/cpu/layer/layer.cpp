@@ -70,7 +70,7 @@ class Passes {
     Product<S>& of_targets = in_.x_dst ? d_x_dst : d_x_src;
     pass_back(in_.value, grads.value, c_.x_src(), {d_value, c_.row}, c_.num_src, d_x_src);
     pass_back(in_.key, grads.key, c_.x_src(), {d_key, c_.row}, c_.num_src, d_x_src);
-    // Its first term must have all rows.
+    // A `Product`'s first term must cover all its rows, so an empty term stands in where there is none yet.
     if (!d_x_src.count) d_x_src.plus({}, {}, c_.num_src, 0);
     if (of_targets_) {
       of_targets.plus({d_query, c_.heads}, of_targets_->folded, c_.num_dst, c_.heads);
@@ -96,8 +96,8 @@ class Passes {
   View features(S* data) const { return {data, 0, c_.row, c_.width}; }
   View numbers(S* data) const { return {data, 0, c_.heads, 1}; }
 
-  // If heads are padded, calls f(tensor, its twin, heads, inner) on each tensor [heads, D, inner] of the
-  // first.
+  // If heads are padded, calls f(tensor, the same member of `twins`, heads, inner) on each of `tensors` that
+  // has the shape [heads, D, inner].
   template <class F>
   void for_padded(LayerTensors<S>& tensors, const LayerTensors<S>& twins, F f) const {
     if (c_.width == c_.given_width) return;
@@ -144,7 +144,8 @@ class Passes {
     return rows;
   }
 
-  // Targets without scores from the values get the sources' a second time, which nothing reads.
+  // The kernel always finds two scores for each value. If the targets' scores come from elsewhere, the second
+  // repeats the first, and nothing reads it.
   NodeScores node_scores(S* scores, S* d_value) const {
     S* att_dst = c_.at.dst_scores < 0 ? in_.att_dst : in_.att;
     return {value_, in_.att, att_dst, scores, d_value, c_.num_src, c_.heads, c_.width, sizeof(S) == 8};
@@ -201,7 +202,8 @@ class Passes {
     drop_values(d_value, d_value);
   }
 
-  // Attention's backward for GAT. Returns no keys' gradient, and that of the scores from x_dst.
+  // Attention's backward for GAT. Returns null, since GAT has no keys, and the gradient of the targets'
+  // scores.
   std::pair<S*, S*> pass_to_scores(Gradients d, const LayerTensors<S>& grads) {
     const int64_t size = c_.num_src * c_.heads;
     S *d_scores = c_.temporary(2 * size),

@@ -30,7 +30,7 @@ enum class Saving { kNothing, kNeeded, kAll };
 
 struct Layer {
   Problem attention;      // its dtype, score, sizes, constants and dropout, and the graph if that is sorted
-  EdgeList edges;         // with ids, the graph that the call is to sort. `count` is always that of the input
+  EdgeList edges;         // with ids, a graph for the call to sort. `count` is always set
   const int32_t* origin;  // of a sorted graph whose loops were replaced for this call
   int64_t in_src, in_dst, features;  // the widths of x_src, x_dst and edge_attr
   bool averages;
@@ -40,8 +40,8 @@ struct Layer {
   LayerAddresses in;
 };
 
-// The numbers that forward leaves for backward. With `kNeeded` that is a multiple of each of the two counts
-// of nodes.
+// How many numbers forward leaves for backward. With `kNeeded` that is a * num_src + b * num_dst, so compiled
+// code can find it for symbolic counts.
 int64_t workspace_size(const Layer& layer);
 
 // `workspace` is null with `kNothing`.

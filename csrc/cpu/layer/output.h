@@ -98,7 +98,7 @@ class Output {
     S* total = c_.or_temporary(d_gate, 3 * columns_);
     c_.sum_blocks(c_.num_dst, columns_, 3 * columns_, total, [&](int64_t first, int64_t rows, S* sums) {
       S *gates = gates_ + first, others[Context<S>::kTaskRows], d_logits[Context<S>::kTaskRows];
-      const Matrix<S> difference = d_joined.from(first);  // until its own values come
+      const Matrix<S> difference = d_joined.from(first);  // borrows d_joined until that is written below
       S minus = -1;
       c_.copy_rows(difference, joined_.from(first), rows, columns_);
       c_.scale_rows(difference, {&minus}, skip_.from(first), rows, columns_, true);

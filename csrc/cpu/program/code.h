@@ -33,7 +33,7 @@ enum class Storage { kFloat32, kFloat64, kFloat16, kBFloat16, kBool };
 
 struct Instruction {
   Op op;
-  int args[3];  // earlier instructions, or -1. For further ones than a step has, see `_merged` in Python
+  int args[3];  // earlier instructions, or -1. `_merged` in program.py adds some to a step's own
   int tensor;   // that it reads or writes, or -1
   Place place;  // of that tensor
   int64_t width;
@@ -50,7 +50,7 @@ struct Sweep {
   Place domain;
   int64_t tile;     // the rows that each instruction takes at a time
   int64_t scratch;  // the numbers that it needs for each row of a tile
-  int64_t cost;     // of a row, in pointwise operations on one number
+  int64_t cost;     // of a row, counted in pointwise operations on one number
   std::vector<Instruction> code;
 };
 

@@ -11,9 +11,10 @@ namespace {
 
 // A task has at least this much of `Sweep::cost`, which hides its hand-over.
 constexpr int64_t kTaskCost = 1 << 18;
-// Each task holds its own copy of the shared totals, so those allow fewer.
+// Each task holds its own copy of the shared totals, so large totals limit the number of tasks.
 constexpr int64_t kMaxTasks = 512, kMaxShareBytes = 4 << 20, kFewestShares = 8;
-// More ranges can keep more threads busy, but take more rounds and visit each node more often.
+// With totals at both ends, nodes are cut into ranges (see `Blocks`). More ranges can keep more threads busy,
+// but take more rounds and visit each node more often.
 constexpr int64_t kMaxRanges = 32, kBlockEdges = 2048;
 
 template <class S>

@@ -77,7 +77,8 @@ class Node2Vec {
     return table_.weight ? table_.weight[slot] / table_.total[at.node] : 1.0 / at.row.degree;
   }
 
-  // In trials. Scanning once the rejections have cost as much is never far from the cheaper of the two.
+  // The cost of `scan`, counted in trials. Scanning once the rejections have cost as much is never far from
+  // the cheaper of the two methods.
   int64_t scan_cost(const Position& at) const {
     const int64_t here = at.row.degree, there = table_.row(at.previous).degree;
     const int64_t matching = std::min(std::min(here, there), (here + there) / kStepsPerSearch);

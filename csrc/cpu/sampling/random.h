@@ -1,4 +1,4 @@
-// Random numbers. Each row or walk has its own stream, so results do not depend on who computes it.
+// Random numbers. Each row or walk has its own stream, so results do not depend on the threads.
 #pragma once
 
 #include <cstdint>

@@ -5,7 +5,7 @@
 namespace fastgat::cpu::sampling {
 namespace {
 
-// Few, since one target may reach the whole graph.
+// A task has few targets, since one of them may reach the whole graph.
 constexpr int64_t kTargetsPerTask = 32;
 
 // `find(target, scratch, piece)` appends one target's sources and their values.

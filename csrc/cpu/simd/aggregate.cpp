@@ -10,7 +10,7 @@ namespace {
 constexpr int64_t kAhead = 12;
 constexpr int64_t kLineBytes = 64;
 
-enum class Mode { kPlain, kScaled, kChosen, kMax };
+enum class Mode { kSum, kScaled, kChosen, kMax };
 
 // Edge ids, in lanes as wide as those of V, so that one comparison selects among both.
 template <class V>
@@ -72,7 +72,7 @@ void gather_columns(const GatherJob& job, const Tile& given, int64_t begin, int6
       const int64_t j = tile.neighbor[slot], ahead = upcoming[slot];
       const T* row = features + j * stride;
       prefetch<kCount * kLanes<V> * sizeof(T)>(features + ahead * stride + begin);
-      if constexpr (kMode == Mode::kPlain) {
+      if constexpr (kMode == Mode::kSum) {
         each([&](auto k, int64_t f) FASTGAT_LAMBDA { total[k] += load<V>(row + f); });
       } else {
         const int32_t edge = tile.edge[slot];
@@ -209,7 +209,7 @@ GatherKernels gather_kernels(const Gather& g) {
     const auto tile = g.reduce == Reduce::kMax ? gather_tile<T, Mode::kMax>
                       : g.chosen               ? gather_tile<T, Mode::kChosen>
                       : g.weight || g.scale    ? gather_tile<T, Mode::kScaled>
-                                               : gather_tile<T, Mode::kPlain>;
+                                               : gather_tile<T, Mode::kSum>;
     return GatherKernels{tile, gather_merge<T>, dots_tile<T>};
   });
 }

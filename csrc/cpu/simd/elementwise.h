@@ -1,4 +1,4 @@
-// Streaming kernels: dropout and ELU of features, and an adjacency's rows as bits.
+// Elementwise kernels: dropout and ELU of features, and an adjacency's rows as bits.
 #pragma once
 
 #include "common/dropout.h"
@@ -38,7 +38,7 @@ inline void elu(const float* x, const float* d_out, float* result, int64_t count
   });
 }
 
-// An element's position stands for the edge id. The range must not cross a multiple of 2^32.
+// Dropout by the hash of each element's position. The range must not cross a multiple of 2^32.
 inline void drop_elements(DType dtype, const void* x, void* out, int64_t begin, int64_t end,
                           const DropoutRule& rule) {
   with_dtype(dtype, [&](auto stored) {

@@ -79,7 +79,7 @@ void pass_node_scores_back(const NodeScores p, int64_t begin, int64_t end, S* d_
   }
 }
 
-// Forward without `d_att`.
+// Runs forward if `d_att` is null, and else backward.
 inline void node_scores(const NodeScores& p, int64_t begin, int64_t end, void* d_att) {
   const auto run = [&](auto* sums) {
     using S = std::decay_t<decltype(*sums)>;

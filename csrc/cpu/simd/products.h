@@ -7,7 +7,7 @@
 
 namespace fastgat::cpu::FASTGAT_ISA {
 
-// They are compiled once, in products.cpp.
+// The rows [begin, end) of a block. products.cpp compiles it once, for all its callers.
 template <class S>
 void multiply_rows(const Products& p, int64_t block, int64_t begin, int64_t end);
 

@@ -48,6 +48,6 @@ def _select(name: str, argument: str) -> None:
 
 @functools.cache
 def _obey_environment() -> None:
-    """On first use and not on import, so that the command can report a bad value in one line."""
+    """Applies FASTGAT_ISA on first use, not on import, so the command can report a bad value in one line."""
     if cpu_module and os.environ.get("FASTGAT_ISA"):
         _select(os.environ["FASTGAT_ISA"], "FASTGAT_ISA")

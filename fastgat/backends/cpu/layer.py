@@ -46,7 +46,7 @@ def backward(call: LayerCall, saved: Sequence[Any], upstream: Sequence[Any], nee
 
 
 def shapes(call: LayerCall) -> list[tuple[tuple[int, ...], torch.dtype]]:
-    """Of what `forward` returns with `Saving.NEEDED`. The counts of nodes may be symbolic."""
+    """The shapes and dtypes of `forward`'s results with `Saving.NEEDED`. Counts of nodes may be symbolic."""
     options, structure, presence = call.options, call.structure, [t is not None for t in call.inputs]
     source, target = (cpu_module.layer_workspace(options, presence, *one) for one in ((1, 0), (0, 1)))
     return [
@@ -70,7 +70,7 @@ def _laid_out(tensors: Sequence[Any], dtype: torch.dtype) -> list[Any]:
 
 
 def _layer(call: LayerCall, saving: Saving) -> tuple[Any, ...]:
-    """The module's struct `Layer`."""
+    """The struct `Layer` of csrc/cpu/layer/layer.h, as the tuple that its bindings read."""
     inputs, structure, options, seed = call
     edges: tuple[Any, ...]
     if type(structure) is UnsortedEdges:

@@ -16,8 +16,10 @@ from fastgat.program.steps import SHARED, WITH_MATRIX, Program, Step
 from fastgat.program.sweeps import Schedule, Sweep, operands_of, source_of, steps_of
 
 _STORAGES = (*DTYPES, torch.bool)
-# A tile's results should fit the first cache beside the rows that it gathers. The widest vector has 16 lanes.
+# A tile's results should fit the first-level cache beside the rows that it gathers. `_TILES` has the choices
+# for its number of rows. The widest vector has `_LANES` lanes.
 _TILE_BYTES, _TILES, _LANES = 24 << 10, (64, 32, 16, 8, 4), 16
+# These operations count 1 for each number in a sweep's cost, and the others 4.
 _CHEAP = (
     "load",
     "store",
@@ -35,6 +37,7 @@ _CHEAP = (
 )
 
 
+# The interpreter can apply these functions to the sum of two operands in one instruction.
 _ADDING = ("exp", "expm1", "sigmoid", "tanh", "relu")
 
 
@@ -79,6 +82,7 @@ def _instruction(step: Step, homes: dict[Step, int]) -> Instruction:
 
 
 def _runs(entries: Sequence[int]) -> list[int]:
+    """`entries` as flat pairs (first, count) of consecutive ones. A run of -1 stands for zeros."""
     runs: list[int] = []
     for entry in entries:
         if runs and entry == (-1 if runs[-2] < 0 else runs[-2] + runs[-1]):
@@ -89,7 +93,10 @@ def _runs(entries: Sequence[int]) -> list[int]:
 
 
 def _instructions(sweep: Sweep, homes: dict[Step, int], dtype: torch.dtype) -> dict[Any, Instruction]:
-    """By their step or write. A write follows its operands at once, which frees their room."""
+    """A sweep's instructions in order, by their step or write.
+
+    A write follows its operands at once, which frees their scratch.
+    """
     starts = {"max": -math.inf, "peak": torch.finfo(dtype).min}
     code: dict[Any, Instruction] = {}
     for write in reversed(sweep.writes):
@@ -101,7 +108,7 @@ def _instructions(sweep: Sweep, homes: dict[Step, int], dtype: torch.dtype) -> d
 
 
 def _merged(code: dict[Any, Instruction]) -> dict[Any, Instruction]:
-    """Each merger saves a pass through the cache.
+    """Merges pairs of instructions, each of which saves a pass through the cache.
 
     `spread`, `fold` and `sum` multiply by a second operand, a `sum` with sizes spreads its first, and the
     functions in `_ADDING` add a second one.
@@ -129,11 +136,14 @@ def _merged(code: dict[Any, Instruction]) -> dict[Any, Instruction]:
 
 
 def _assembled(sweep: Sweep, homes: dict[Step, int], dtype: torch.dtype) -> tuple[Any, ...]:
-    """The struct `Sweep`. A result takes the room of one that is no longer read."""
+    """The struct `Sweep` of csrc/cpu/program/code.h.
+
+    A result reuses the scratch of one that is no longer read.
+    """
     code = _merged(_instructions(sweep, homes, dtype))
     position = {key: k for k, key in enumerate(code)}
     last_reader = {arg: key for key, own in code.items() for arg in own.args}
-    # These are set once for all tiles, so they keep their room.
+    # These results are set once for all tiles, so their scratch is never reused.
     fixed = {
         k
         for k, own in code.items()
@@ -152,7 +162,7 @@ def _assembled(sweep: Sweep, homes: dict[Step, int], dtype: torch.dtype) -> tupl
                 free.setdefault(-(-arg.width // _LANES) * _LANES, []).append(offsets[arg])
         is_matrix = own.op in ("product", "outer")
         cost += math.prod(own.sizes) // 2 if is_matrix else (own.width + 8) * (1 if own.op in _CHEAP else 4)
-    # A matrix is read once for each tile, so it asks for more rows.
+    # A shared matrix is read once for each tile, so a sweep with one takes more rows at a time.
     least = 16 if any(own.op in ("product", "outer") for own in code.values()) else _TILES[-1]
     tile = next((rows for rows in _TILES if rows * busy * dtype.itemsize <= _TILE_BYTES), 0)
     numbered = [

@@ -34,7 +34,7 @@ def _launching(is_additive: bool) -> Kernels:
 
 def _suits_fast_path(call: Call) -> bool:
     value, structure, is_plain = call.inputs.value, call.structure, call.inputs.is_plain()
-    if call.options.is_dense and not is_plain:  # it finds an edge's terms by its position
+    if call.options.is_dense and not is_plain:  # the fast path finds terms by edge id, not by pair
         return False
     sizes = *value.shape[-2:], 0 if is_plain else structure.num_edges, structure.num_dst
     return cpu_module.suits_fast_path(value.dtype is torch.float64, *sizes, is_plain)

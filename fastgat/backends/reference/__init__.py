@@ -68,7 +68,7 @@ def _over_pairs(call: Call) -> tuple[Tensor, Tensor]:
     is_edge, score = mask.to_dense().unsqueeze(-1), SCORES[options.score]
 
     def on_edges(tensor: Tensor, axis: int = -2) -> Tensor:
-        """Off the edges, a term may hold anything."""
+        """The term by pair, with 0 off the edges, where the caller's may hold anything."""
         return tensor.unflatten(axis, pairs).where(is_edge if axis == -2 else is_edge.unsqueeze(-1), 0)
 
     axis = -2 - score.has_channels

@@ -1,4 +1,4 @@
-"""Edge programs in torch's own operations: the definition of each node, on all pairs or listed edges."""
+"""Edge programs in torch's own operations: the definition of each term, on all pairs or listed edges."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -17,7 +17,7 @@ from fastgat.program.simplify import factors, multiplied
 
 @dataclass
 class Edges:
-    """Listed edges, along `label`. `index` gives each one's place among the combinations of some `indexed`.
+    """Listed edges, along `label`. `index(labels)` gives each edge's flat index over some of `indexed`.
 
     Where samples have edges of their own, their labels are in `batch`, and they form one graph.
     """
@@ -50,7 +50,7 @@ class Reference:
         return self.known[term]
 
     def on_edges(self, array: Array) -> Array:
-        """Gathered, so that it has the edges' label in place of those that they index."""
+        """The array gathered to the edges: it has their label in place of those that they index."""
         edges, order = self.edges, array.order
         if edges is None or not (indexed := tuple(label for label in order if label in edges.indexed)):
             return array
@@ -80,7 +80,7 @@ class Reference:
         return self.run.scalar(self._number(term), self._own_dtype(term), self.device)
 
     def whole(self, term: ir.Input) -> Array:
-        """An input as it is given, but for its picks."""
+        """An input with its `Pick`s applied, but neither gathered nor converted."""
         var, items = self.inputs[term.source], [item for group in term.axes for item in group]
         if not any(isinstance(item, Pick) for item in items):
             return Array(var, term.axes)  # type: ignore[arg-type]
@@ -110,7 +110,8 @@ class Reference:
     def _map(self, term: ir.Map) -> Array:
         if term.op is None and term.name not in (*FUNCTIONS, "cast"):
             raise Unfusable("a tensor is edited through `.data`", term)
-        # Python's operators take numbers. One of aten's takes a symbolic number, and for any other a tensor.
+        # Which constants are passed as Python numbers: all to `FUNCTIONS`, but only symbolic ones to aten's
+        # operators.
         is_number = [
             isinstance(arg, ir.Constant) and (term.op is None or number(arg) is None) for arg in term.operands
         ]
@@ -118,7 +119,8 @@ class Reference:
             is_number = [term.name == "where" and k == 2 and own for k, own in enumerate(is_number)]
         tensors = [arg for arg, own in zip(term.operands, is_number, strict=True) if not own]
         aligned, axes = self.run.aligned(self._values(term, tensors))
-        for k, arg in enumerate(tensors):  # a comparison rounds its number as the author's did
+        # Compare in the user's dtype, so that a number is rounded as it was there.
+        for k, arg in enumerate(tensors):
             if term.dtype == torch.bool and arg.dtype != self._own_dtype(arg):
                 aligned[k] = self.run(Tensor.to, aligned[k], arg.dtype)
         given = iter(

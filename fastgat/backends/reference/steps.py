@@ -36,7 +36,7 @@ def seed_for(seed: Tensor, sample: int) -> Tensor:
 
 
 def maxima(rows: Tensor, index: Tensor, count: int, start: float = -torch.inf) -> Tensor:
-    """Of the rows of each index. Equal ones share the gradient."""
+    """The maximum over the rows of each index. Equal rows share the gradient."""
     spread = index.view(-1, *[1] * (rows.dim() - 1)).expand_as(rows)
     return rows.new_full((count, *rows.shape[1:]), start).scatter_reduce(0, spread, rows, "amax")
 

@@ -47,7 +47,7 @@ from fastgat.backends.sorting.scan import Scratch, SplitSums
 class Crossover(NamedTuple):
     """Sorting's cost, in the pairs that the other kernels do meanwhile. benchmarks/sorting.py finds it."""
 
-    nodes: int  # for each node and head; so the N from which sorting wins on a large batch
+    nodes: int  # for each node and head, and so the N from which sorting wins on a large batch
     pairs: int  # for each call
 
 
@@ -73,7 +73,7 @@ def forced(choice: bool) -> Iterator[None]:
 
 
 def _applies(call: Call) -> bool:
-    """Of plain GAT: whether every pair's weight is a product of factors that are at most 1."""
+    """Whether GAT's weights are all products of factors of at most 1. The router has ruled out edge terms."""
     value, mask, options = call.inputs.value, call.structure, call.options
     if options.dropout or options.return_attention:
         return False
@@ -162,8 +162,8 @@ class _Sides:
     def top_dominates(self) -> Tensor:
         """[G]: whether the highest source outweighs all others together.
 
-        Its u is 1, so that is where all u add up to less than 2. They are added as integers in units of
-        2^-24, whose sum is the same in any order.
+        That source's u is 1, so it does if all u add up to less than 2. They are added as integers in units
+        of 2^-24, whose sum is the same in any order.
         """
         return (self.u[:, 1] * 2**24).long().sum(-1) < 2**25
 

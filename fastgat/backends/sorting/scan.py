@@ -10,14 +10,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-# Rows that are added one after another, in their own precision. More mean more calls and more rounding;
-# fewer mean more float64 carries.
+# A block of 2^this rows is added one after another, in the rows' own precision. Larger blocks mean more calls
+# and more rounding, and smaller ones more float64 carries.
 _BLOCK_BITS = 4
 BLOCK = 1 << _BLOCK_BITS
 
 
 class Scratch:
-    """Large tensors by name, each used again by the next who asks: fresh pages cost more than the sums."""
+    """Large temporaries by name.
+
+    Each `take` reuses the name's memory: fresh pages cost more than the sums.
+    """
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self._empty = torch.empty(0, device=device, dtype=dtype)

@@ -6,7 +6,7 @@
 
 namespace fastgat::cpu::FASTGAT_ISA::additive {
 
-// `b` gives the second row's vector at a place.
+// The heads' dot products for a shape known at compile time. `b(place)` gives the second row's vector.
 template <class Shape, class T, class B>
 FASTGAT_INLINE N fixed_dots(const T* a, B b) {
   typename Shape::Dots dots;
@@ -19,7 +19,8 @@ FASTGAT_INLINE N fixed_dots(const T* a, B b) {
   return part<0>(Shape::Dots::sum(&dots, 1));
 }
 
-// Of row `a` with each of the rows `b`, kPitch lanes apart. With fewer rows than fill a vector, they repeat.
+// The heads' dot products of row `a` with each of the rows `b`, whose results lie kPitch lanes apart. With
+// fewer rows than fill a vector, the results repeat.
 template <int kPitch, int kRows, class T, class U>
 FASTGAT_INLINE N dots_with_each(const T* a, const U* const (&b)[kRows], int64_t heads, int64_t width) {
   if constexpr (kIsDirect<kPitch>) {

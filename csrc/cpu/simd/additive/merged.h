@@ -16,7 +16,7 @@ FASTGAT_INLINE bool are_eights(const Job& job, const Heads<float>& heads) {
   return heads.count == Eights<float>::heads && job.problem.width == Eights<float>::width;
 }
 
-// What the two sinks of `Weigher` below share. It adds in the order of `sum_block`.
+// What the two sinks below, which `Weigher` feeds, share. It adds in the same order as `sum_block`.
 template <bool kSloped>
 struct MergedSums {
   using Shape = Eights<float>;
@@ -131,12 +131,13 @@ struct MergedSources : MergedSums<true> {
     if (runs.ptr[run + 1] < heads.tile.end(r)) return;
     write(d_value, r, [&](Place at) FASTGAT_LAMBDA { return sums[at.index]; });
     store(d_src[r],
-          heads.tile.begin(r) < heads.tile.end(r) ? score.gradient : N{});  // such a node may hold NaN
+          // A node without edges may hold NaN.
+          heads.tile.begin(r) < heads.tile.end(r) ? score.gradient : N{});
     store(doubts[r], score.doubt);
   }
 };
 
-// For whole rows. `found` has sums exactly if kSloped.
+// Forward on a tile of whole rows, not on a hub's chunk. `found` has sums exactly if kSloped.
 template <bool kSloped, bool kHasTerms>
 __attribute__((noinline)) void attend_merged(const Job& job, const Heads<float>& heads,
                                              const Scratch& scratch, Strided<float> result,

@@ -16,7 +16,8 @@ struct Strided {
 
   FASTGAT_INLINE explicit operator bool() const { return data != nullptr; }
   FASTGAT_INLINE T* operator[](int64_t r) const { return data + r * stride; }
-  // For `head_dots`, whose way through a row hides from the processor that the rows come in order.
+  // Prefetches a row a little after r. `head_dots` jumps between heads, which hides from the processor that
+  // the rows come in order.
   FASTGAT_INLINE void prefetch_after(int64_t r, int64_t columns) const {
     if (columns < 16) return;
     for (int64_t column = 0; column < columns; column += 64 / sizeof(T))
@@ -47,7 +48,7 @@ struct Found {
   Strided<float> shift, inverse_sum;
   Strided<float> raw, centred;  // the sums in delta and in d_score_dst
 
-  // In the tensors of the call, each of which may be absent.
+  // The places in the call's saved tensors, each of which may be absent.
   static FASTGAT_INLINE Found saved(const Job& job, int64_t sample, int64_t row, int64_t head) {
     const View &stats = job.problem.stats, &sums = job.problem.sums;
     const int64_t column = head * job.problem.width;

@@ -29,7 +29,7 @@ struct Step {
   FASTGAT_INLINE Step moved(int steps) const {
     return {e + steps * kStepEdges<kPitch>, left - steps * kStepEdges<kPitch>};
   }
-  // Past the row's end, its last edge.
+  // The step's edge i, or past the row's end its last edge.
   FASTGAT_INLINE int64_t edge(int i) const { return e + (kIsFull ? i : std::min<int64_t>(i, left - 1)); }
 };
 

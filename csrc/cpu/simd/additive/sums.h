@@ -19,7 +19,7 @@ struct Summing {
   Strided<T> result;
   Strided<float> raw, sloped;
   const N *scale, *centre;  // of each row; null stands for 1 and 0
-  Strided<const T> wanted;  // what the caller reads next, of which row r requests `row_of[r]`
+  Strided<const T> wanted;  // rows that the caller reads next: row r prefetches `row_of[r]`
   const int32_t* row_of;
 };
 
@@ -73,7 +73,7 @@ class Block {
   int64_t first_head_[kCount];
 };
 
-// Names a kind of block.
+// Passes a type of `Block` as a value.
 template <class W, int kCount, int kSpan = 0, bool kIsShort = false>
 struct Blocks {
   using Type = Block<W, kCount, kSpan, kIsShort>;

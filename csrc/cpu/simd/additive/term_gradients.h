@@ -8,7 +8,8 @@
 
 namespace fastgat::cpu::FASTGAT_ISA::additive {
 
-// As many edges share one reduction as their heads fill a vector. It may write past a row.
+// Fills `dots` with <d_out, value> for each edge and head. Edges share one reduction as far as their heads
+// fill a vector, so it may write past a row's last edge.
 template <class T, int kPitch>
 __attribute__((noinline)) void find_edge_dots(const Tile tile, const Strided<const T> value,
                                               const Strided<const T> d_out, int64_t heads, int64_t width,

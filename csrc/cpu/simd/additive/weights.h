@@ -6,7 +6,8 @@
 
 namespace fastgat::cpu::FASTGAT_ISA::additive {
 
-// A number times its rounded inverse is 1 or this.
+// A softmax weight of at least this is the target's whole attention: x times its rounded inverse is 1 or
+// this.
 constexpr float kWhole = 1 - 0x1p-24f;
 
 // For each of a tile's edges, with dropout's factor and edge_weight: its weight, and that times the
@@ -95,7 +96,8 @@ class Weigher {
   }
 
  private:
-  // Wider limits spare more rows a second pass, but let less extreme values overflow or flush to zero.
+  // The range in which `weigh_rows` trusts an unshifted sum. Wider limits spare more rows a second pass, but
+  // let less extreme values overflow or flush to zero.
   static constexpr float kLeastSum = 0x1p-16f, kLargestSum = 0x1p22f, kLargestScore = 64;
 
   // An edge's z, from the sum of its nodes' scores, and its score.
@@ -148,7 +150,7 @@ class Weigher {
     }
   }
 
-  // Those of the tile's row r, for each edge of a step.
+  // The scores of the tile's row r, repeated for each edge of a step.
   FASTGAT_INLINE V own_scores(typename Heads<float, kPitch>::Column scores, int64_t r) const {
     const int64_t row = heads_.tile.first_row + r;
     __builtin_prefetch(scores.data + (row + 4) * scores.stride);
@@ -170,7 +172,7 @@ struct Stored {
   Finish finish;
 
   FASTGAT_INLINE void start(int64_t) const {}
-  // It may write past a row, so rows come in order.
+  // The stores may run past a row's last edge, so the rows must come in order.
   template <class Step>
   FASTGAT_INLINE void add(Step step, V weight, V sloped) const {
     store(weights.unsloped + step.e * kPitch, weight), store(weights.sloped + step.e * kPitch, sloped);

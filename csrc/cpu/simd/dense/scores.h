@@ -1,5 +1,4 @@
-// A tile's scores and their gradients, from the score's policy. A score without channels counts as having
-// one.
+// A tile's scores and their gradients, from the score's policy. GAT's score counts as having one channel.
 #pragma once
 
 #include "common/scores/scores.h"

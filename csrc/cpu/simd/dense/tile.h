@@ -34,7 +34,7 @@ struct Block {
   int64_t first, count;  // among the tile's columns
 };
 
-// Hands out aligned pieces of scratch. Given none, it only counts.
+// Hands out aligned pieces of scratch. With a null `base`, it only counts their bytes.
 struct Arena {
   char* base;
   int64_t used = 0;

@@ -51,7 +51,7 @@ FASTGAT_INLINE V sqrt(V x) {
   return each(x, [](auto v) { return std::sqrt(v); });
 }
 
-// To the nearest whole number, and to the even one of two.
+// Rounds to the nearest whole number, and a tie to the even one.
 template <class V>
 FASTGAT_INLINE V round(V x) {
   const V whole = splat<V>(1 / std::numeric_limits<Element<V>>::epsilon()), size = abs(x);
@@ -84,7 +84,7 @@ FASTGAT_INLINE void exp_all(V (&x)[kCount]) {
 
 inline constexpr float kTaylor[] = {1. / 720, 1. / 120, 1. / 24, 1. / 6, 0.5, 1};
 
-// For x up to 88. With x = n log(2) + r, it is 2^n expm1(r) + (2^n - 1).
+// exp(x) - 1 for x up to 88. With x = n log(2) + r, it is 2^n expm1(r) + (2^n - 1).
 template <class V, int kCount>
 FASTGAT_INLINE void bounded_expm1_all(V (&x)[kCount]) {
   const V whole = splat<V>(12583039.0f);  // as in `exp_each`

@@ -1,5 +1,5 @@
 // Runs a sweep's instructions one after the other on tiles of rows, whose results stay in the first cache.
-// An instruction that merges two rounds as they would, so a value has the same bits in every sweep.
+// A merged instruction rounds as its two parts would, so a value has the same bits in every sweep.
 #include "common/dropout.h"
 #include "cpu/simd/program/functions.h"
 #include "cpu/simd/program/matrices.h"

@@ -8,14 +8,15 @@ namespace fastgat::cpu::FASTGAT_ISA {
 
 namespace {
 
-// What they share. kTerm says that there is an edge_term, and kTargets that the tile's rows are targets.
+// The base of `FindScores` and `FindGradients`. kTerm says that there is an edge_term, and kTargets that the
+// tile's rows are targets.
 template <class T, class Score, bool kTerm, bool kTargets, bool kSums>
 struct ChannelOperation : Operation<kSums, !kSums> {
   using S = Sum<T>;
   static constexpr bool kReadsOwn = true, kIsRare = kTerm && !std::is_same_v<T, float>;
   struct Edges {
     Wide<S> weight;
-    int64_t terms[kPackEdges];  // where each edge's lie in scratch
+    int64_t terms[kPackEdges];  // where each edge's terms lie in scratch
   };
 
   const Heads<S> heads;

@@ -103,7 +103,7 @@ class Heads {
     return (tile.first_row + r) * row_step_ + tile.neighbor[e] * neighbor_step_;
   }
 
-  // The id of an edge some way ahead, whose data can be requested. One of the passes meets the ids in no
+  // The id of an edge some way ahead, to prefetch its data, since one of the passes meets the ids in no
   // order.
   FASTGAT_INLINE int64_t upcoming_id(int64_t r, int64_t e) const { return edge_id(r, e + ahead_); }
 

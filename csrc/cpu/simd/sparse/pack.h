@@ -8,7 +8,7 @@
 
 namespace fastgat::cpu::FASTGAT_ISA {
 
-// Two under AVX-512, and else one.
+// A pack has two edges under AVX-512, and else one.
 constexpr int kPackEdges = FASTGAT_VECTOR_BYTES / kNarrowBytes;
 
 template <class N>
@@ -65,7 +65,7 @@ struct Pack {
   FASTGAT_INLINE void set(N* array, V v) const {
     kIsFull ? store_bits(array + first, v) : store_bits(array + first, part<0>(v));
   }
-  // Moves a running sum on to `next`, in which an odd edge would count twice.
+  // sum = next, but for a lone edge only in its own half: the pack repeats it, and it must not count twice.
   FASTGAT_INLINE void advance(V& sum, V next) const {
     sum = kIsFull ? next : lane_numbers<V>() < S(kLanes<N>) ? next : sum;
   }

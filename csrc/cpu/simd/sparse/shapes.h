@@ -12,7 +12,7 @@ struct Place {
   int64_t offset;  // the column, less a multiple of a cache line. It is a constant wherever that is known
 };
 
-// Where each vector of features belongs to one head.
+// The base of the shapes in which each vector of features belongs to one head.
 template <class Vector>
 struct WholeHeads {
   using V = Vector;
@@ -35,7 +35,7 @@ struct WholeHeads {
     Narrow<S> heads[kLanes<Narrow<S>>];
 
     FASTGAT_INLINE void set(int64_t head, V dot) { heads[head] = narrowed(dot); }
-    // Those of a pack's edges, summed into one vector.
+    // The dot products of a pack's edges, summed into one vector.
     static FASTGAT_INLINE Wide<S> sum(const Dots* edges, int count) {
       const Narrow<S>*first = edges[0].heads, *last = edges[count - 1].heads;
       if constexpr (kLanes<Wide<S>> == 16) {

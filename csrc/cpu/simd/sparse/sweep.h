@@ -15,7 +15,7 @@ struct Operands {
   View own, other;         // features of the tile's rows, and of their neighbours
   int64_t width;           // of a head
   View out;                // takes each row's sums
-  int64_t partial_offset;  // where a chunk's go instead
+  int64_t partial_offset;  // where a chunk's sums go instead
   bool streams;            // `Job::streams`
 };
 

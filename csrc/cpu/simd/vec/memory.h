@@ -97,7 +97,7 @@ FASTGAT_INLINE void store(Float16* to, V v) {
   store_narrowed(to, bits | ((U(v) >> 16) & 0x8000));
 }
 
-// With `streams`, past the caches if the type and the address allow.
+// With `streams`, this store goes past the caches if the type and the address allow.
 template <class V, class T>
 FASTGAT_INLINE void store(T* to, V v, [[maybe_unused]] bool streams) {
 #ifdef __AVX2__

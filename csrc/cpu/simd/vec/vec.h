@@ -43,7 +43,7 @@ using Narrow = Vec<S, kNarrowBytes / sizeof(S)>;
 template <class S>
 using Wide = Vec<S, FASTGAT_VECTOR_BYTES / sizeof(S)>;
 
-// For an option that most calls lack. A loop over edges then runs through without a jump.
+// Marks a condition that most calls lack, so that a loop over edges runs through without a jump.
 template <class T>
 FASTGAT_INLINE bool seldom(const T& condition) {
   return __builtin_expect(bool(condition), false);
@@ -97,7 +97,7 @@ FASTGAT_INLINE V fma(V a, V b, V c) {
   return a * b + c;
 }
 
-// b if either is NaN, as the instruction has it.
+// The larger of the two, or b if either is NaN, as x86's instruction has it.
 template <class V>
 FASTGAT_INLINE V larger(V a, V b) {
 #ifdef __AVX512F__
