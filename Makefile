@@ -4,10 +4,12 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 OLDEST ?= $(VENV)/oldest
+NEWEST ?= $(VENV)/newest
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 TESTING := env PATH="$(abspath $(BIN)):$$PATH" OMP_NUM_THREADS=1
-OLDEST_PIP := $(BIN)/uv pip install --quiet --no-cache --python $(OLDEST)/bin/python
-OLDEST_PYTEST := env PATH="$(abspath $(OLDEST)/bin):$$PATH" OMP_NUM_THREADS=1 pytest --quiet
+# For the environment that is their argument.
+pip_in = $(BIN)/uv pip install --quiet --no-cache --python $(1)/bin/python
+pytest_in = env PATH="$(abspath $(1)/bin):$$PATH" OMP_NUM_THREADS=1 pytest --quiet
 ON_OLDEST := tests/integration tests/compat tests/swap
 # Ninja would try to join the job server of `make --jobs`, which it cannot reach.
 unexport MAKEFLAGS
@@ -20,8 +22,8 @@ NATIVE := setup.py pyproject.toml CMakeLists.txt $(shell find csrc -type f)
 GPUS = $(sort $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | grep '^[0-9.]*$$'))
 CXX_FILES := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cuh' -o -name '*.cu')
 
-.PHONY: help build demo test test-oldest test-oldest-quick lint format sanitize emulate-cuda emulate-triton
-.PHONY: emulate-arm emulate-arm-quick cross cross-macos cross-windows wheel bench benchmark gpu-check clean
+.PHONY: help build demo test test-oldest test-oldest-quick test-newest lint format sanitize emulate-cuda
+.PHONY: emulate-triton emulate-arm emulate-arm-quick cross cross-macos cross-windows wheel bench gpu-check clean
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 20
@@ -43,13 +45,15 @@ ifeq ($(shell uname -sm),Linux x86_64)
 endif
 	@touch $@
 
-# The same Python as in .venv, so it loads the same compiled modules. On x86 this torch is a CUDA build
-# of 5 GB, which uv unpacks several times faster than pip.
-$(OLDEST)/.installed: requirements/oldest.txt requirements/test.txt | $(VENV)/.dev
-	$(BIN)/python -m venv --clear --without-pip $(OLDEST)
-	$(OLDEST_PIP) -r $<
+# These have the same Python as .venv, so they load the same compiled modules. On x86 their torch is a CUDA
+# build of 5 GB, which uv unpacks several times faster than pip.
+$(OLDEST)/.installed: requirements/oldest.txt
+$(NEWEST)/.installed: requirements/newest.txt
+$(OLDEST)/.installed $(NEWEST)/.installed: requirements/test.txt | $(VENV)/.dev
+	$(BIN)/python -m venv --clear --without-pip $(@D)
+	$(call pip_in,$(@D)) -r $(filter-out requirements/test.txt,$^)
 ifeq ($(shell uname -sm),Linux x86_64)
-	$(OLDEST_PIP) --no-deps dgl==2.1.0
+	$(call pip_in,$(@D)) --no-deps dgl==2.1.0
 endif
 	@touch $@
 
@@ -76,10 +80,16 @@ test: $(VENV)/.dev build ## Run the tests; ARGS goes to pytest
 	$(TESTING) pytest --quiet --numprocesses auto --dist worksteal $(ARGS)
 
 test-oldest: $(OLDEST)/.installed build ## Test PyTorch's features and the drop-ins on the oldest torch and PyG
-	$(OLDEST_PYTEST) --numprocesses auto --dist worksteal $(ON_OLDEST) $(ARGS)
+	$(call pytest_in,$(OLDEST)) --numprocesses auto --dist worksteal $(ON_OLDEST) $(ARGS)
 
 test-oldest-quick: $(OLDEST)/.installed build ## The part of test-oldest that CI runs
-	$(OLDEST_PYTEST) $(ON_OLDEST) -m quick_on_oldest $(ARGS)
+	$(call pytest_in,$(OLDEST)) $(ON_OLDEST) -m quick_on_oldest $(ARGS)
+
+# It upgrades on every run, or the environment would keep what was newest when it was made.
+test-newest: $(NEWEST)/.installed build ## Run all tests on the newest torch and PyG
+	$(call pip_in,$(NEWEST)) --upgrade -r requirements/newest.txt
+	$(BIN)/uv pip list --quiet --python $(NEWEST)/bin/python | grep -E '^(torch|torch-geometric|triton) '
+	$(call pytest_in,$(NEWEST)) --numprocesses auto --dist worksteal $(ARGS)
 
 lint: $(VENV)/.dev ## Check formatting, lint and types
 	$(BIN)/ruff check .
@@ -120,8 +130,6 @@ wheel: $(VENV)/.wheel ## Build a manylinux wheel in dist/
 
 bench: $(VENV)/.dev build ## Measure every speed in docs/performance.md; ARGS instead goes to benchmarks/suite.py
 	$(BIN)/python $(if $(ARGS),benchmarks/suite.py $(ARGS),benchmarks/manual.py)
-
-benchmark: bench
 
 gpu-check: ## On a GPU, with the torch already installed: prove, tune and report; ARGS names one
 	exec $(PYTHON) -m tests.gpu_check $(ARGS)

@@ -10,8 +10,8 @@ from fastgat._torch import never_compiled
 from fastgat.graph import Graph
 from fastgat.graph.mask import Mask
 from fastgat.graph.shard import Shard
-from fastgat.nn.projection import project
 from fastgat.ops.checks import check_graph
+from fastgat.ops.projection import project
 
 
 class NeighborLSTM(nn.Module):

@@ -12,8 +12,6 @@ from torch import Tensor
 from fastgat.nn.submodules import bare_weight, member
 from fastgat.ops.projection import project
 
-__all__ = ["both_rows", "project", "projected", "projection", "weight_alone"]
-
 
 def projection(linear: Any, kind: type, x: Tensor) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
     """The three places of `linear` in `LayerInputs`. `kind` is the class that it came with."""
