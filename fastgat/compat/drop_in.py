@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 
 import torch
 
-from fastgat._torch import constant_when_compiled
+from fastgat.nn.patches import is_original, keeps_code
 from fastgat.ops.routing import without_routing
 from fastgat.ops.tally import TALLY, TOO_SMALL, Run, note
 
@@ -35,7 +35,6 @@ class DropIn:
     _stock_module: ClassVar[Any]  # where `_functions` are: the stock layer's, unless a drop-in names another
     # The class whose `forward` the drop-in hides: the stock one, unless a subclass has put another between.
     _hidden: ClassVar[Any]
-    _last_stock_code: ClassVar[tuple[Any, ...] | None] = None
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -69,12 +68,12 @@ class DropIn:
 
 def _yielding_to_patches(fused: Any) -> Any:
     # `disguised` takes this module's globals away.
-    is_stock, run = is_stock_method, _counted
+    is_stock, run = is_original, _counted
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         kind = type(self)
         hidden = kind._hidden.forward
-        is_fused = is_stock(hidden, kind, "forward")
+        is_fused = is_stock(hidden, "forward", kind._stock, kind)
         return run(fused if is_fused else hidden, is_fused, self, args, kwargs)
 
     return disguised(forward, fused)
@@ -122,46 +121,5 @@ def are_matrices(*things: Any) -> bool:
 
 def runs_stock_code(layer: Any) -> bool:
     """Whether no subclass, patch or assignment to `layer` has replaced what the kernels stand in for."""
-    kind, state = type(layer), layer.__dict__
-    for name in kind._steps:
-        # PyG itself binds its methods to a layer, for explainers and `decomposed_layers`.
-        if name in state and not is_stock_method(getattr(state[name], "__func__", None), kind, name):
-            return False
-    methods = [getattr(kind, name) for name in kind._steps]
-    return _is_stock_code(kind, *methods, *[getattr(kind._stock_module, name) for name in kind._functions])
-
-
-@constant_when_compiled
-def is_stock_method(function: Any, kind: Any, name: str) -> bool:
-    """Whether `function` is the method `name` of `kind`'s stock layer, or PyG's generated form of it."""
-    home = _home(function, name)
-    for base in kind._stock.__mro__:
-        if home == base.__module__:
-            return True
-    return any(home == f"{base.__module__}_{base.__name__}_{name}" for base in kind.__mro__)
-
-
-@constant_when_compiled
-def _is_stock_code(kind: Any, *code: Any) -> bool:
-    """`code` holds the current `_steps`, then `_functions`. As arguments, they get Dynamo's guards."""
-    if code == kind._last_stock_code:
-        return True
-    library, count = kind._stock.__module__.partition(".")[0], len(kind._steps)
-    for name, method in zip(kind._steps, code[:count], strict=True):
-        if not is_stock_method(method, kind, name):
-            return False
-    for name, function in zip(kind._functions, code[count:], strict=True):
-        if _home(function, name).partition(".")[0] != library:
-            return False
-    kind._last_stock_code = code
-    return True
-
-
-def _home(function: Any, name: str) -> str:
-    """The module in which `function` was written, if that was under `name`.
-
-    A patch may be older than our import, so there is nothing to compare it with. `functools.wraps` copies
-    a function's names, but neither its code nor its globals.
-    """
-    is_named = type(function) is FunctionType and function.__code__.co_name == name
-    return function.__globals__.get("__name__", "") if is_named else ""
+    kind = type(layer)
+    return keeps_code(layer, kind._stock, kind._steps, kind._functions, kind._stock_module)

@@ -26,8 +26,8 @@ from fastgat.graph import Graph, adjacency_graph
 from fastgat.graph.convert import empty_rows_graph
 from fastgat.graph.onnx import is_exporting_onnx
 from fastgat.nn.checks import check_input, check_size
+from fastgat.nn.patches import is_untouched, keeps_code
 from fastgat.nn.projection import both_rows
-from fastgat.nn.submodules import is_untouched, keeps_method
 from fastgat.ops import feature_dropout, gat_attention
 from fastgat.ops.checks import check_number, check_rate
 from fastgat.ops.dropout import draw_seed
@@ -168,7 +168,7 @@ class GraphAttentionLayer(_Head):
         return self.leakyrelu(Wh @ self.a[:width] + (Wh @ self.a[width:]).transpose(-1, -2))
 
     def _has_stock_parts(self) -> bool:
-        return keeps_method(self, GraphAttentionLayer, "_prepare_attentional_mechanism_input")
+        return keeps_code(self, GraphAttentionLayer, ("_prepare_attentional_mechanism_input",))
 
     def _rate(self) -> float:
         return self.dropout if self.training else 0.0

@@ -14,9 +14,9 @@ from fastgat.graph.mask import Mask
 from fastgat.nn.attention import GraphAttention, GraphAttentionV2, GraphTransformer
 from fastgat.nn.checks import check_input, check_size
 from fastgat.nn.lstm import NeighborLSTM
-from fastgat.nn.projection import project
 from fastgat.nn.submodules import bare_weight
 from fastgat.ops import aggregate, gat_attention
+from fastgat.ops.projection import project
 
 ATTENTIONS = {"attention": GraphAttention, "attention_v2": GraphAttentionV2, "transformer": GraphTransformer}
 AGGREGATORS = ("mean", "max", "lstm", *ATTENTIONS)

@@ -13,8 +13,8 @@ from fastgat.nn.attention import GraphAttention, GraphAttentionV2
 from fastgat.nn.base import AttentionLayer
 from fastgat.nn.checks import check_input, check_size
 from fastgat.nn.message_passing import ATTENTIONS, MPNNLayer
+from fastgat.nn.patches import is_untouched
 from fastgat.nn.sides import targets_are_sources
-from fastgat.nn.submodules import is_untouched
 from fastgat.ops import feature_dropout
 from fastgat.ops.checks import check_rate
 

@@ -11,7 +11,7 @@ from torch.testing import assert_close
 
 from fastgat import Graph
 from fastgat.nn import GAT, MPNN, MPNNLayer
-from fastgat.nn.submodules import is_untouched
+from fastgat.nn.patches import is_untouched
 
 EDGES = torch.tensor([[2, 1, 1, 0, 4], [0, 1, 2, 2, 2]])
 FORWARD = nn.Linear.forward
@@ -32,7 +32,14 @@ def pruned(layer, _):
     layer.message.weight_orig.data *= 2
 
 
+def borrowed(layer, _):
+    other = copy.deepcopy(layer.message)
+    other.weight.data *= 2
+    layer.message.forward = other.forward
+
+
 CHANGES = {
+    "borrowed": borrowed,
     "hook": lambda layer, _: layer.message.register_forward_pre_hook(lambda _, args: 2 * args[0]),
     "wrapper": lambda layer, _: setattr(layer, "message", nn.Sequential(Twice(), layer.message)),
     "instance": lambda layer, _: setattr(layer.message, "forward", functools.partial(doubled, layer.message)),

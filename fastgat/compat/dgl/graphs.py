@@ -13,7 +13,8 @@ from fastgat.backends.plan import MAX_UNSORTED_EDGES
 from fastgat.compat.drop_in import are_numbers, runs_stock_code
 from fastgat.graph import Graph, as_graph
 from fastgat.graph.graph import edge_graph
-from fastgat.nn.submodules import is_untouched, member
+from fastgat.nn.patches import is_untouched
+from fastgat.nn.submodules import member
 from fastgat.ops import feature_dropout
 
 

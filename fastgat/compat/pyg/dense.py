@@ -10,10 +10,11 @@ from torch import Tensor
 from fastgat._runtime import describe
 from fastgat.backends.layer import LayerInputs, LayerSpec
 from fastgat.backends.scores import ADDITIVE
-from fastgat.compat.drop_in import DropIn, are_numbers, is_stock_method
+from fastgat.compat.drop_in import DropIn, are_numbers
 from fastgat.compat.weights import for_each_head
 from fastgat.graph import Graph, adjacency_graph
 from fastgat.graph.onnx import is_exporting_onnx
+from fastgat.nn.patches import is_original
 from fastgat.nn.projection import projection
 from fastgat.ops.layer import layer
 
@@ -26,7 +27,7 @@ class DenseGATConv(DropIn, pyg.DenseGATConv):
 
     def __prepare_scriptable__(self) -> "DenseGATConv":
         method = self._hidden.forward
-        if not is_stock_method(method, type(self), "forward"):
+        if not is_original(method, "forward", self._stock, type(self)):
             raise RuntimeError(
                 "torch.jit.script cannot compile fastgat's DenseGATConv while PyG's is patched"
             )

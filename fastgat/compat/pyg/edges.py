@@ -11,7 +11,8 @@ from torch_geometric.utils import scatter
 from fastgat._torch import is_eager, is_traced, stored_coo
 from fastgat.compat.pyg.version import VERSION
 from fastgat.graph import Graph, as_graph, cache
-from fastgat.nn.submodules import is_untouched, member
+from fastgat.nn.patches import is_untouched
+from fastgat.nn.submodules import member
 from fastgat.ops.edge_rows import check_edge_kind, check_edge_rows
 
 _SPARSE = (torch.sparse_coo, torch.sparse_csr)

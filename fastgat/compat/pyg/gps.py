@@ -4,15 +4,15 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-import torch_geometric
 import torch_geometric.nn as pyg
 from torch import Tensor, nn
 
 from fastgat._torch import is_eager, never_compiled, should_break_graph
-from fastgat.compat.drop_in import DropIn, are_matrices, are_numbers
+from fastgat.compat.drop_in import DropIn, are_matrices, are_numbers, runs_stock_code
 from fastgat.compat.pyg.batched import attend
 from fastgat.compat.pyg.edges import is_index
-from fastgat.nn.submodules import is_untouched, member
+from fastgat.nn.patches import is_untouched
+from fastgat.nn.submodules import member
 from fastgat.ops.routing import routed
 
 
@@ -22,6 +22,7 @@ class GPSConv(DropIn, pyg.GPSConv):
     `conv` is called as it is: pass a drop-in, or let `accelerate` fuse it.
     """
 
+    _functions = ("to_dense_batch",)
     # It reads the graphs' sizes from `batch`, so a captured parent would hold the stock code.
     _is_fused_only_eagerly = True
 
@@ -74,8 +75,7 @@ def _sizes_of(layer: Any, x: Any, batch: Any) -> list[int] | str:
     if not is_eager():
         return "the graphs' sizes cannot be read under a tracer or torch.func"
     attn = member(layer, "attn")
-    is_patched = layer._stock_module.to_dense_batch is not torch_geometric.utils.to_dense_batch
-    if is_patched or not is_untouched(attn, nn.MultiheadAttention):
+    if not runs_stock_code(layer) or not is_untouched(attn, nn.MultiheadAttention):
         return "a hook or a patch on its attention needs the padded batch"
     if {type(attn.in_proj_weight), type(attn.out_proj.weight)} - {nn.Parameter, Tensor}:
         return "its attention's weights are no plain tensors"

@@ -15,8 +15,8 @@ from fastgat.compat.drop_in import are_matrices, are_numbers, is_small
 from fastgat.compat.pyg.edges import bare_graph, edge_count, edge_list, listed
 from fastgat.compat.pyg.stock import MessagePassingDropIn, attention_dropout, needs_stock
 from fastgat.graph.joined import Place, join
+from fastgat.nn.patches import is_untouched
 from fastgat.nn.projection import projected, weight_alone
-from fastgat.nn.submodules import is_untouched
 from fastgat.ops import dot_attention
 from fastgat.ops.layer import layer as fused_layer
 

@@ -14,7 +14,8 @@ from torch_geometric.nn.aggr import SumAggregation
 
 from fastgat.compat.drop_in import DropIn, are_numbers, runs_stock_code
 from fastgat.graph.onnx import is_exporting_onnx
-from fastgat.nn.submodules import is_untouched, keeps_method, member
+from fastgat.nn.patches import is_untouched, keeps_code
+from fastgat.nn.submodules import member
 
 
 class ScriptableDropIn(DropIn):
@@ -124,7 +125,7 @@ def needs_stock(layer: Any, takes_edge_mask: bool = False) -> bool:
         or layer._edge_update_forward_pre_hooks
         or layer._edge_update_forward_hooks
         or not is_untouched(aggregation, layer._aggregation)
-        or not keeps_method(aggregation, layer._aggregation, "reduce")
+        or not keeps_code(aggregation, layer._aggregation, ("reduce",))
         or not runs_stock_code(layer)
         or is_exporting_onnx()
     )
@@ -133,8 +134,9 @@ def needs_stock(layer: Any, takes_edge_mask: bool = False) -> bool:
 def _only_masks(layer: Any) -> bool:
     """Whether an explainer does no more than multiply the messages by a mask of the edges."""
     mask = layer._edge_mask
-    is_stock = getattr(layer.explain_message, "__func__", None) is MessagePassing.explain_message
-    return is_stock and isinstance(mask, Tensor) and mask.dim() == 1 and not torch.compiler.is_compiling()
+    if torch.compiler.is_compiling() or not isinstance(mask, Tensor) or mask.dim() != 1:
+        return False
+    return keeps_code(layer, MessagePassing, ("explain_message",))
 
 
 def edge_mask_of(layer: Any, edge_index: Tensor, loops: int) -> Tensor:

@@ -1,6 +1,7 @@
 """`GPSConv` against PyG's."""
 
 import copy
+import importlib
 import pickle
 
 import pytest
@@ -89,6 +90,18 @@ def test_hooks_are_heeded(name, reason):
     for layer in (layers := pair(pyg.GATConv(8, 8))):
         getattr(layer, name).register_forward_hook(doubled)
     assert_same(*layers, leaf(9, 8), batch_of(5, 4), reason)
+
+
+def test_a_patch_of_the_padding_is_heeded_wherever_it_was_put(monkeypatch):
+    original = importlib.import_module("torch_geometric.utils").to_dense_batch
+
+    def reversed_channels(*given):
+        rows, mask = original(*given)
+        return rows.flip(-1), mask
+
+    for home in ("torch_geometric.utils", pyg.GPSConv.__module__):
+        monkeypatch.setattr(f"{home}.to_dense_batch", reversed_channels)
+    assert_same(*pair(pyg.GATConv(8, 8)), leaf(9, 8), batch_of(5, 4), "a hook or a patch")
 
 
 @pytest.mark.parametrize(("sizes", "channels"), [((3, 6), 8), ((9, 11), 128)], ids=["listed", "padded"])

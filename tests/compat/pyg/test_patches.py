@@ -46,6 +46,39 @@ def test_a_patch_runs_until_it_is_undone(name, target, monkeypatch):
     assert_same_call(theirs, mine, *inputs())
 
 
+def test_a_proxy_that_equals_the_original_is_a_patch(monkeypatch):
+    original = stock.GATConv.message
+
+    class Proxy:
+        def __eq__(self, other):
+            return other is original
+
+        def __get__(self, layer, kind):
+            return self if layer is None else lambda **given: 2 * original(layer, **given)
+
+    layers = make("GATConv", 5, 4, 3)
+    assert_same_call(*layers, *inputs())
+    monkeypatch.setattr(stock.GATConv, "message", Proxy())
+    assert_same_call(*layers, *inputs(), fused=False)
+
+
+def test_a_step_that_is_borrowed_from_another_layer_runs():
+    layers, other = make("GATConv", 5, 4, 3), stock.GATConv(5, 4, 3, negative_slope=0.9)
+    for layer in layers:
+        layer.edge_update = other.edge_update
+    assert_same_call(*layers, *inputs(), fused=False)
+
+
+def test_a_patch_of_how_all_layers_are_explained_runs(monkeypatch):
+    explain = pytest.importorskip("torch_geometric.explain.algorithm.utils")
+    layers, (x, edges), mask = make("GATConv", 5, 4, 3), inputs(), torch.randn(30).double()
+    for layer in layers:
+        explain.set_masks(layer, mask, edges)
+    assert_same_call(*layers, x, edges)
+    patch(monkeypatch, stock.MessagePassing, "explain_message")
+    assert_same_call(*layers, x, edges, fused=False)
+
+
 @pytest.mark.parametrize("name", GATS)
 def test_a_patched_forward_may_have_its_own_arguments(name, monkeypatch):
     theirs, mine = make(name, 5, 4, 3)
