@@ -5,7 +5,7 @@ import inspect
 import pytest
 import torch
 from torch import nn
-from torch.utils.flop_counter import FlopCounterMode
+from torch.utils._python_dispatch import BaseTorchDispatchMode
 
 from fastgat import Graph, edge_softmax, edge_sum, propagate
 from fastgat.backends import cpu
@@ -55,7 +55,7 @@ def test_a_message_is_traced_once_and_changes_are_noticed(monkeypatch):
     assert count_after(layer) == 2
     layer.net[0].weight = nn.Parameter(torch.randn(6, 8))
     assert count_after(layer) == 2
-    with FlopCounterMode(display=False):  # a dispatch mode, as selective checkpointing is too
+    with BaseTorchDispatchMode():  # as a flop counter or selective checkpointing is
         assert count_after(layer) == 2
     for step in range(8):  # an annealed number soon becomes an input
         layer.scale = 1.5 + step
