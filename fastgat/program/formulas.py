@@ -1,6 +1,7 @@
 """Torch's pointwise functions, written in the engine's few. Each has torch's gradient, also at its kinks.
 
 The keys are the names of aten's operators and of `ir.FUNCTIONS`, and the arguments follow aten's schemas.
+So an argument that aten allows to be a scalar may be a Python number and not a `Step`.
 """
 
 import functools
@@ -10,7 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 from fastgat.program.derive import exp, where
-from fastgat.program.steps import Step, pointwise
+from fastgat.program.steps import Step, constant, pointwise
 
 log, log1p, expm1, sqrt, sigmoid, tanh, erf, floor, magnitude, stop, equal = (
     functools.partial(pointwise, op)
@@ -70,6 +71,22 @@ def _logaddexp(a: Any, b: Any) -> Step:
     return log(exp(a - shift) + exp(b - shift)) + shift
 
 
+def _asinh(x: Step) -> Step:
+    """log(|x| + sqrt(x² + 1)) with the sign of x, in forms that neither cancel near 0 nor overflow."""
+    sign = where(x < 0, -1, 1)
+    is_large = x * sign > 1e8
+    small, large = where(is_large, 0, x * sign), where(is_large, x * sign, 1)
+    near = log1p(small + small * small / (1 + sqrt(1 + small * small)))
+    return where(is_large, log(large) + math.log(2), near) * sign
+
+
+def _xlogy(x: Any, y: Any) -> Step:
+    """x log(y), which is 0 where x is, unless y is NaN."""
+    like = x if isinstance(x, Step) else y
+    x, y = (own if isinstance(own, Step) else constant(own, like.place, like.width) for own in (x, y))
+    return x * log(where(equal(x, 0) * ((y <= 0) + equal(y, math.inf)), 1, y))
+
+
 def _divide(a: Any, b: Any, rounding_mode: str | None = None) -> Step:
     if rounding_mode == "floor":
         return pointwise("round", (a - _remainder(a, b)) / b)
@@ -113,6 +130,7 @@ FORMULAS: dict[str, Callable[..., Step]] = {
     "log10": lambda x: log(x) / math.log(10),
     "logit": lambda x, eps=None: (lambda p: log(p / (1 - p)))(x if eps is None else _clamp(x, eps, 1 - eps)),
     "logaddexp": _logaddexp,
+    "xlogy": _xlogy,
     "erfc": lambda x: 1 - erf(x),
     "tan": lambda x: pointwise("sin", x) / pointwise("cos", x),
     "atan": lambda x: pointwise("atan2", x, 1),
@@ -121,6 +139,7 @@ FORMULAS: dict[str, Callable[..., Step]] = {
     "sinh": lambda x: (expm1(x) - expm1(-x)) * 0.5,
     "cosh": lambda x: (exp(x) + exp(-x)) * 0.5,
     "atanh": lambda x: (log1p(x) - log1p(-x)) * 0.5,
+    "asinh": _asinh,
     "acosh": lambda x: log(x + sqrt((x - 1) * (x + 1))),
     "sinc": lambda x: where(
         equal(x, 0),

@@ -60,6 +60,7 @@ def pointwise(e_ij, f_ij):
             1 - x,
         ),
         *(x.sin(), x.cos(), unit.tan(), x.atan(), unit.asin(), unit.acos(), x.sinh(), x.cosh(), unit.atanh()),
+        *(x.asinh(), torch.xlogy(x, size), torch.xlogy(2, size), torch.xlogy(x, 3)),
         *(
             torch.atan2(x, y),
             torch.hypot(x, y),
@@ -114,6 +115,20 @@ def pointwise(e_ij, f_ij):
 
 def test_pointwise_functions():
     check(pointwise, random_graph(), reduce=None, e=randn(47, 3), f=randn(47, 3))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_asinh_and_xlogy_hold_at_the_ends_of_their_ranges(dtype):
+    def message(x_ij, y_ij):
+        return x_ij.asinh(), torch.xlogy(x_ij, y_ij)
+
+    points = torch.tensor([0, 1e-30, 1e-4, 2, 1e9, 1e30, torch.inf, torch.nan], dtype=dtype)
+    x, y = torch.cartesian_prod(*[torch.cat([points, -points])] * 2).T.contiguous()
+    graph = Graph.from_edge_index(torch.zeros(2, len(x), dtype=torch.long), 1)
+    found = fastgat.propagate(message, graph, reduce=None, x=x.requires_grad_(), y=y)
+    torch.testing.assert_close(found, message(x, y), rtol=1e-6, atol=0, equal_nan=True)
+    (slope,), is_finite = torch.autograd.grad(found[0].sum(), x), x.isfinite()
+    torch.testing.assert_close(slope[is_finite], 1 / x[is_finite].hypot(x.new_ones(())), rtol=1e-6, atol=0)
 
 
 def elementary(e_ij):
