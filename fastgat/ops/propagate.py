@@ -289,9 +289,11 @@ def _fit(rows: dict[str, Tensor], graph: Graph) -> None:
         if end == "j" and isinstance(graph, Shard):
             tensor = rows[name] = graph.fetch(tensor, -tensor.dim(), name=stem)
         count = graph.num_dst if end == "i" else graph.num_src if end == "j" else edge_count(graph._structure)
-        if tensor.shape[0] == count:
+        # Pairs come first, so that a tensor keeps its meaning when a mask happens to have N_dst edges.
+        is_by_pair = end == "ij" and graph.is_dense and tensor.shape[:2] == (graph.num_dst, graph.num_src)
+        if tensor.shape[0] == count and not (is_by_pair and graph.num_src > 1):
             continue
-        if end == "ij" and graph.is_dense and tensor.shape[:2] == (graph.num_dst, graph.num_src):
+        if is_by_pair:
             pairs = tensor.flatten(0, 1)
             if count != pairs.shape[0]:
                 src, dst = graph.edge_index

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastgat._torch import is_eager, is_traced
+from fastgat._torch import assert_on_device, is_eager, is_traced
 from fastgat.backends import selection
 from fastgat.graph import Graph
 from fastgat.ops.dropout import draw_seed
@@ -176,7 +176,11 @@ def _is_integral(term: Term) -> bool:
 
 
 def _check_ids(ids: Tensor, count: int, wraps: bool) -> None:
-    if ids.is_cpu and not is_traced(ids) and ids.numel():
+    """The engine gives NaN for an id outside its table, where torch raises."""
+    if is_traced(ids) or not ids.is_cpu:  # reading the ids would break the graph, or wait for the GPU
+        is_inside = (ids >= -count * wraps) & (ids < count)
+        assert_on_device(is_inside.all(), f"an index is outside a table of {count} rows")
+    elif ids.numel():
         least, most = torch.aminmax(ids)
         if most >= count or least < -count * wraps:
             raise IndexError(

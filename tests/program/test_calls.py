@@ -224,6 +224,27 @@ def test_inference_mode_and_torch_func():
     assert_same([found], torch.autograd.grad(expected.sum(), x))
 
 
+def test_a_tensor_for_each_pair_is_read_so_when_the_mask_has_one_edge_for_each_target():
+    mask, x, w = torch.eye(5, dtype=torch.bool).roll(1, 1), torch.randn(5, 5), torch.randn(5, 5)
+    out = propagate(lambda x_j, w_ij: x_j * w_ij.unsqueeze(1), mask, x=x, w=w)
+    torch.testing.assert_close(out, (w * mask) @ x)
+
+
+def test_compiled_code_refuses_an_id_outside_its_table():
+    def message(x_j, kind_ij, table):
+        return (x_j + table[kind_ij]).tanh()
+
+    def layer(x, kind, table, graph):
+        return propagate(message, graph, x=x, kind=kind, table=table)
+
+    torch.compiler.reset()
+    x, kind, rest = torch.randn(11, 4), torch.randint(3, (47,)), (torch.randn(3, 4), random_graph())
+    compiled = torch.compile(layer, backend="aot_eager", fullgraph=True)
+    torch.testing.assert_close(compiled(x, kind, *rest), layer(x, kind, *rest))
+    with pytest.raises(RuntimeError, match="outside a table of 3 rows"):
+        compiled(x, kind + 1, *rest)
+
+
 @pytest.mark.parametrize("how", ["compile", "fullgraph", "export"])
 def test_compiled_and_exported_layers_stay_fused(how):
     torch.compiler.reset()
