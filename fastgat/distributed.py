@@ -16,6 +16,7 @@ NCCL_SOCKET_IFNAME picks the network interface.
 """
 
 import contextlib
+import importlib
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -32,6 +33,12 @@ from fastgat.sampling.checks import check_integer
 __all__ = ["Shard", "balanced_ranges", "make_shard", "shard_graph"]
 
 _IDS = (torch.int32, torch.int64)
+
+# The first optimiser imports torch.distributed.nn, whose default arguments keep any world group that exists
+# by then alive. That group's threads would outlive Python, and one that is still freeing a tensor aborts the
+# process. So it is imported early.
+if dist.is_available() and not dist.is_initialized():
+    importlib.import_module("torch.distributed.nn")
 
 
 def balanced_ranges(in_degree: Tensor, parts: int, *, node_cost: int = 4) -> list[range]:

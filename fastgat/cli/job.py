@@ -2,7 +2,6 @@
 
 import contextlib
 import datetime
-import importlib
 import os
 from collections.abc import Iterator
 from typing import Any
@@ -10,6 +9,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
+
+import fastgat.distributed  # noqa: F401  (imported before a group exists, it lets that group be freed)
 
 # How long ranks wait for a machine that has gone silent. A process that dies is noticed at once.
 _TIMEOUT = datetime.timedelta(minutes=10)
@@ -29,9 +30,6 @@ def joined(device: torch.device) -> Iterator[torch.device]:
     if size() > 1:  # The caller has a group already, and keeps it.
         yield device
         return
-    # The first optimiser imports this module, whose default arguments then hold the world group for good.
-    # The group's threads would outlive Python, and one that is still freeing a tensor aborts the process.
-    importlib.import_module("torch.distributed.nn")
     dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=_TIMEOUT)
     try:
         yield device

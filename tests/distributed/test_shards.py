@@ -4,6 +4,8 @@ import copy
 import os
 import pickle
 import signal
+import subprocess
+import sys
 from unittest import mock
 
 import pytest
@@ -175,3 +177,16 @@ def lose_a_rank():
 
 def test_the_others_raise_when_a_rank_is_killed(ranks):
     assert [kind for kind, _ in ranks.attempt(3, lose_a_rank)] == ["raised", "died", "raised"]
+
+
+def test_an_optimiser_does_not_keep_a_destroyed_group_alive():
+    script = """
+import gc, weakref, torch, torch.distributed as dist, fastgat.distributed
+dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+group = weakref.ref(dist.group.WORLD)
+torch.optim.SGD(torch.nn.Linear(1, 1).parameters())
+dist.destroy_process_group()
+gc.collect()
+assert group() is None
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=120)
