@@ -22,6 +22,7 @@ class Checkpoint:
 
     `at_limit` has the last state of each run that only `--epochs` ended, by its number, to go on from.
     `began_in` is the format of the first save, whose way of reading and training a run keeps.
+    `class_weights` are those of the loss, or None. An older file lacks them until it is resumed.
 
     Args:
         path: None keeps nothing.
@@ -29,7 +30,12 @@ class Checkpoint:
     """
 
     def __init__(
-        self, path: str | None, identity: State, encoding: Encoding | None = None, found: State | None = None
+        self,
+        path: str | None,
+        identity: State,
+        encoding: Encoding | None = None,
+        found: State | None = None,
+        class_weights: tuple[float, ...] | None = None,
     ) -> None:
         self._path, self._run = path if job.rank() == 0 else None, 0
         for name in (identity | found["identity"]) if found else ():
@@ -45,7 +51,11 @@ class Checkpoint:
             "began_in": FORMAT_VERSION,
         }
         self.state: State = found or {"format_version": FORMAT_VERSION, **blank}
-        current = {"identity": identity, "encoding": encoding and asdict(encoding)}
+        current = {
+            "identity": identity,
+            "encoding": encoding and asdict(encoding),
+            "class_weights": class_weights,
+        }
         # A path that cannot be written fails now, and not after the first epochs.
         if any(self.state.get(name) != value for name, value in current.items()):
             self._update(**current)

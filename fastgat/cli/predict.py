@@ -87,7 +87,9 @@ def run(args: argparse.Namespace) -> int:
         )
 
     writers: dict[str, Writer] = {
-        args.out: lambda file: predictions.write_answers(file, ids, encoding, outputs.logits)
+        args.out: lambda file: predictions.write_answers(
+            file, ids, encoding, outputs.logits, state.get("class_weights")
+        )
     }
     if args.embeddings:
         writers[args.embeddings] = lambda file: predictions.write_embeddings(file, outputs.embeddings)

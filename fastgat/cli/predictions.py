@@ -18,15 +18,21 @@ _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "＝", "＋", "－", "＠")
 _CHUNK = 2**14
 
 
-def write_answers(file: BinaryIO, ids: list[str], encoding: Encoding, logits: Tensor) -> None:
+def write_answers(
+    file: BinaryIO, ids: list[str], encoding: Encoding, logits: Tensor, class_weights: Sequence[float] | None
+) -> None:
     """Each node's class and its probability, or its quantity."""
     columns: dict[str, Iterable[str]] = {"id": map(_as_text, ids)}
     if encoding.quantity:
         columns["value"] = map(str, encoding.quantity.in_units(logits).tolist())
     else:
         names = list(map(_as_text, encoding.class_names))
-        columns["label"] = (names[best] for best in logits.argmax(dim=1).tolist())
-        columns["probability"] = _numbers(logits.softmax(dim=1).amax(dim=1))
+        labels = logits.argmax(dim=1)
+        columns["label"] = (names[label] for label in labels.tolist())
+        # A weighted loss teaches weight × probability. That picks the label, so that a rare class is found,
+        # but would overstate its probability.
+        logits = logits if class_weights is None else logits - logits.new_tensor(class_weights).log()
+        columns["probability"] = _numbers(logits.softmax(dim=1).gather(1, labels.unsqueeze(1)).squeeze(1))
     _write_csv(file, list(columns), zip(*columns.values(), strict=True))
 
 

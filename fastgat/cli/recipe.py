@@ -53,7 +53,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--no-balance",
         dest="balance",
         action="store_false",
-        help="give rare classes no extra weight, so that probabilities reflect their share",
+        help="give rare classes no extra weight: fewer of them are found, with fewer false alarms",
     )
     for name, kind, default, text, _ in _SETTINGS:
         metavar = "N" if isinstance(default, int) else "X"

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 
 from fastgat.cli.fit import Result
-from fastgat.cli.objectives import Classes
 from fastgat.cli.output import print_table
 from fastgat.cli.targets import spelt
 from fastgat.cli.task import Task
@@ -30,7 +29,7 @@ _NAMES_SHOWN = 40
 
 def describe_task(data: GraphData, task: Task) -> Report:
     sizes = {"train": len(task.train), "val": len(task.val), "test": len(task.test)}
-    weights = (task.objective.weights if isinstance(task.objective, Classes) else None) or ()
+    weights = task.class_weights or ()
     rare = [name for name, weight in zip(task.class_names, weights, strict=False) if weight > min(weights)]
     return {
         "data": data.name,

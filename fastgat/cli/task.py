@@ -39,6 +39,10 @@ class Task:
         return self.objective.names if isinstance(self.objective, Classes) else ()
 
     @property
+    def class_weights(self) -> tuple[float, ...] | None:
+        return self.objective.weights if isinstance(self.objective, Classes) else None
+
+    @property
     def num_classes(self) -> int:
         return len(self.class_names)
 

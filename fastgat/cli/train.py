@@ -85,7 +85,7 @@ def train(args: argparse.Namespace, device: torch.device) -> dict[str, Any]:
     settings = recipe.settings_of(args, task)
     identity = {"data": args.checkpoint and fingerprint(task), "seed": args.seed, "ranks": job.size()}
     identity |= {"partition": args.partition, "fanout": None} | settings
-    checkpoint = Checkpoint(args.checkpoint, identity, encoding, found)
+    checkpoint = Checkpoint(args.checkpoint, identity, encoding, found, task.class_weights)
     outcome = report.describe_task(data, task) | {"synthetic": args.data is None, "settings": settings}
     outcome |= {"device": str(device), "backend": backend, "ranks": job.size()}
     del data  # Its unscaled features would stay in memory beside the task's.

@@ -92,6 +92,14 @@ def test_a_rare_class_is_found(run, random):
     assert run(f"train {DATA} --epochs 1 --no-balance --json")["rare_classes"] == []
 
 
+def test_the_probability_of_a_rare_class_is_not_overstated(run, random):
+    is_fraud = NODES % 12 == 0
+    save(amount=random.normal(500 + 150 * is_fraud, 100), label=np.where(is_fraud, "fraud", "ok"))
+    run(f"train {DATA} {QUICK} --checkpoint m.pt")
+    alarms = predicted(run).query("label == 'fraud'")
+    assert len(alarms) > 50 and abs(alarms.probability.mean() - is_fraud[alarms.id].mean()) < 0.1
+
+
 def test_categories_and_gaps_are_learnt_and_predict_encodes_alike(run, random):
     """The class is the team, unless the age is missing."""
     teams, has_gap = np.array(["1", "2", "3+"])[NODES % 3], NODES % 4 == 0
