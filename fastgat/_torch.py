@@ -170,6 +170,11 @@ def current_cuda_stream(device: int) -> int:
     return torch._C._cuda_getCurrentRawStream(device)
 
 
+def with_autograd() -> Any:
+    """A context in which autograd records again, inside an operator's kernel."""
+    return torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.AutogradFunctionality, False)
+
+
 def is_zero_tensor(tensor: Tensor) -> bool:
     """Whether it is one of the zeros without memory that autograd makes."""
     return tensor._is_zerotensor()

@@ -25,6 +25,9 @@ SELECTION_RULE = (
     "For a dense graph on a GPU, triton comes before cuda."
 )
 
+# Why a backend failed its self-check on a device.
+failures: dict[tuple[str, torch.device], str] = {}
+
 
 @functools.cache
 def backend(name: str) -> Backend:
@@ -37,7 +40,10 @@ def _missing(name: str, device_type: str) -> str | None:
 
 def backend_status() -> dict[str, str | None]:
     """For each backend, why it cannot run on this machine, or None if it can."""
-    return {name: _missing(name, "cpu" if name == "cpu" else "cuda") for name in NAMES}
+    failed = {
+        name: f"it failed its self-check on {device} ({why})" for (name, device), why in failures.items()
+    }
+    return {name: failed.get(name) or _missing(name, "cpu" if name == "cpu" else "cuda") for name in NAMES}
 
 
 def available_backends(device: torch.device | str = "cpu") -> list[str]:
@@ -47,7 +53,19 @@ def available_backends(device: torch.device | str = "cpu") -> list[str]:
 
 def default_backend(device: torch.device | str) -> str:
     """The backend that a call on `device` gets now."""
-    return select(torch.device(device).type)
+    device = torch.device(device)
+    name = select(device.type)
+    failed = [
+        own for own, where in failures if where.type == device.type and device.index in (None, where.index)
+    ]
+    if name in failed and not named():
+        return next(other for other in available_backends(device) if other not in failed)
+    return name
+
+
+def named() -> str | None:
+    """The backend that the user has asked for."""
+    return request.current() or os.environ.get("FASTGAT_BACKEND")
 
 
 @contextlib.contextmanager
@@ -70,7 +88,7 @@ def select(device_type: str, is_dense: bool = False) -> str:
 def resolve(requested: str | None, device_type: str, is_dense: bool) -> str:
     name = requested or os.environ.get("FASTGAT_BACKEND")
     if not name:
-        return _preferred(device_type, is_dense and device_type == "cuda")
+        return preferred(device_type, is_dense and device_type == "cuda")
     _check_name(name, "FASTGAT_BACKEND")
     if reason := _missing(name, device_type):
         raise RuntimeError(f"the {name} backend cannot run on {device_type} tensors: {reason}")
@@ -78,9 +96,9 @@ def resolve(requested: str | None, device_type: str, is_dense: bool) -> str:
 
 
 @functools.cache
-def _preferred(device_type: str, wants_triton: bool) -> str:
+def preferred(device_type: str, wants_triton: bool) -> str:
     if wants_triton:
-        return _preferred(device_type, False) if _missing("triton", device_type) else "triton"
+        return preferred(device_type, False) if _missing("triton", device_type) else "triton"
     reasons = []
     for name in FUSED:
         reason = _missing(name, device_type)

@@ -1,6 +1,7 @@
 """Show versions, backends and the CPU instruction set.
 
-For each backend that cannot run here, it says why.
+For each backend that cannot run here, it says why. Each that runs on a GPU checks GAT's kernels there against
+the reference, for which Triton takes some seconds to compile.
 
 examples:
   fastgat info
@@ -14,9 +15,9 @@ from typing import Any
 
 import torch
 
-from fastgat import __version__, backends
+from fastgat import Graph, __version__, backends, gat_attention
 from fastgat._runtime import shares_openmp
-from fastgat.backends import cpu
+from fastgat.backends import cpu, selection, self_check
 from fastgat.cli.arguments import available_devices, backend_for
 from fastgat.cli.output import print_json, print_table
 
@@ -37,6 +38,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _gather() -> dict[str, Any]:
+    devices = [_describe(device) for device in available_devices()]  # first, as a check may fail
     status = backends.backend_status()
     has_cpu = status["cpu"] is None
     return {
@@ -52,18 +54,37 @@ def _gather() -> dict[str, Any]:
         "instruction_set": cpu.instruction_set() if has_cpu else None,
         "instruction_sets": cpu.instruction_sets() if has_cpu else [],
         "backends": {name: {"available": why is None, "reason": why} for name, why in status.items()},
-        "devices": [_describe(device) for device in available_devices()],
+        "devices": devices,
         "selection_rule": backends.SELECTION_RULE,
     }
 
 
-def _describe(device: torch.device) -> dict[str, str]:
+def _describe(device: torch.device) -> dict[str, str | None]:
+    names = backends.available_backends(device) if device.type in self_check.DEVICES else []
+    outcomes = [f"{name} {_outcome(name, device)}" for name in names if name not in self_check.UNCHECKED]
     try:
         backend = backend_for(device)
     except ValueError as error:  # A bad setting is what this command is run to find.
         backend = f"none: {error}"
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else platform.machine()
-    return {"device": str(device), "name": name, "backend": backend}
+    return {
+        "device": str(device),
+        "name": name,
+        "backend": backend,
+        "self_check": ", ".join(outcomes) or None,
+    }
+
+
+def _outcome(backend: str, device: torch.device) -> str:
+    """Of the self-check that a first call of GAT sets off."""
+    value = torch.zeros((1, 8, 8), device=device, requires_grad=True)
+    try:
+        with backends.use_backend(backend):
+            graph = Graph.from_edge_index(torch.zeros((2, 1), dtype=torch.long, device=device), 1)
+            gat_attention(value, value[..., 0], value[..., 0], graph)
+    except RuntimeError as error:
+        return "failed" if (backend, device) in selection.failures else f"could not be checked ({error})"
+    return "passed"
 
 
 def _installed_version(name: str) -> str | None:
@@ -88,8 +109,8 @@ def _print_text(report: dict[str, Any]) -> None:
         ],
     )
     print()
-    columns = ["device", "name", "backend"]
-    print_table(columns, [[device[column] for column in columns] for device in report["devices"]])
+    columns = ["device", "name", "backend", *["self_check"] * any(d["self_check"] for d in report["devices"])]
+    print_table(columns, [[device[column] or "" for column in columns] for device in report["devices"]])
     print(f"\n{report['selection_rule']}\n")
     print(f"Platform: {report['platform']}")
     print(f"Threads: {report['threads']}")

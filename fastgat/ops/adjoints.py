@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from fastgat.backends import selection
-from fastgat.backends.interface import AggregateCall, AggregateInputs, AggregateOptions
+from fastgat.backends.interface import AggregateCall, AggregateInputs, AggregateOptions, Saving
 from fastgat.graph import Graph
 from fastgat.graph.structure import Structure
 from fastgat.ops.aggregate import AGGREGATE, aggregate
+from fastgat.ops.differentiable import proven
 
 
 def reversed_graph(graph: Graph) -> Graph:
@@ -23,19 +24,22 @@ def reversed_graph(graph: Graph) -> Graph:
 def edge_dots(dst: Tensor, src: Tensor, graph: Graph) -> Tensor:
     """From [H, N_dst, C] and [H, N_src, C], each listed edge's dot product [H, E], with no E×H×C tensor."""
     backend = selection.select("cpu" if src.is_cpu else src.device.type)
+    if backend != "reference":
+        weight = src.new_empty(()).expand(len(src), graph.num_edges)  # only its shape is read
+        call = AggregateCall(AggregateInputs(src, weight), graph._structure, AggregateOptions("sum", backend))
+        call = proven(AGGREGATE, call, Saving.ALL)
+        backend = call.options.backend
     if backend == "reference":
         j, i = graph.edge_index
         return (dst[:, i] * src[:, j]).sum(-1)
-    return _EdgeDots.apply(dst, src, graph, backend)
+    return _EdgeDots.apply(dst, src, graph, call)
 
 
 class _EdgeDots(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, dst: Tensor, src: Tensor, graph: Graph, backend: str) -> Tensor:
+    def forward(ctx: Any, dst: Tensor, src: Tensor, graph: Graph, call: AggregateCall) -> Tensor:
         ctx.save_for_backward(dst, src)
         ctx.graph = graph
-        weight = src.new_empty(()).expand(len(src), graph.num_edges)  # only its shape is read
-        call = AggregateCall(AggregateInputs(src, weight), graph._structure, AggregateOptions("sum", backend))
         return AGGREGATE.backward(call, (None,), (dst,), (False, True))[1]  # type: ignore[misc, return-value]
 
     @staticmethod

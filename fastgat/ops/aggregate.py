@@ -9,6 +9,7 @@ from torch import Tensor
 from fastgat.backends import fused_aggregate, selection
 from fastgat.backends.interface import AggregateCall, AggregateInputs, AggregateOptions, sum_dtype
 from fastgat.backends.reference import aggregation
+from fastgat.backends.self_check import trials
 from fastgat.graph import Graph
 from fastgat.graph.graph import mask_graph
 from fastgat.graph.mask import Mask
@@ -34,6 +35,7 @@ AGGREGATE = register(
         backward=fused_aggregate.backward,
         shapes=fused_aggregate.shapes,
         fits=fits_aggregate,
+        miniature=trials.AGGREGATE,
     )
 )
 REDUCTIONS = ("sum", "mean", "max")

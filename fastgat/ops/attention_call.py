@@ -9,6 +9,7 @@ from torch import Tensor
 from fastgat.backends import fused, reference, selection
 from fastgat.backends.interface import Call, Inputs, Options
 from fastgat.backends.scores import Score
+from fastgat.backends.self_check import trials
 from fastgat.graph import Graph
 from fastgat.graph.mask import Mask
 from fastgat.graph.shard import Shard
@@ -33,6 +34,7 @@ ATTENTION = register(
         backward=fused.backward,
         shapes=fused.shapes,
         fits=fits_attention,
+        miniature=trials.ATTENTION,
         exact=tuple(
             map(
                 Inputs._fields.index, ("src", "dst", "att", "edge_term", "edge_bias", "edge_attr", "edge_key")

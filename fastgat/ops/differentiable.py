@@ -21,7 +21,9 @@ from fastgat._torch import (
     may_have_saved_tensor_hooks,
     profiled_as,
 )
+from fastgat.backends import self_check
 from fastgat.backends.interface import Saving
+from fastgat.backends.self_check import trials
 from fastgat.graph.onnx import is_exporting_onnx
 from fastgat.ops import hooks, tally
 
@@ -48,6 +50,8 @@ class Operation:
     exact: tuple[int, ...] = ()
     # The results by the general engine, which has derivatives of any order.
     as_program: Callable[[Any], Tensors] | None = None
+    # How its GPU kernels are checked on the user's device.
+    miniature: trials.Miniature | None = None
 
     # The rest is for an operation that is registered.
     option_type: Any = None
@@ -75,9 +79,26 @@ def bind(operation: Operation, call: Any) -> Callable[[], Tensors]:
         if is_exporting_onnx():
             return functools.partial(operation.reference, call)
         return functools.partial(_by_registered_operator, operation, call)
-    if needs_gradients(inputs):
+    trains = needs_gradients(inputs)
+    if call.options.backend != "cpu":
+        call = proven(operation, call, Saving.ALL if trains else Saving.NOTHING)
+        if call.options.backend == "reference":
+            return bind(operation, call)
+    if trains:
         return functools.partial(operation.apply, operation, call, *inputs)
     return functools.partial(without_gradients, operation, call)
+
+
+def proven(operation: Operation, call: Any, saving: Saving) -> Any:
+    """The call on a backend that has passed the self-check for calls like it, or on the reference."""
+    backend = call.options.backend
+    if backend == "cpu" or operation.miniature is None:
+        return call
+    device = next(tensor for tensor in call.inputs if tensor is not None).device
+    variant = operation.name, saving, operation.miniature.variant(call)
+    trial = functools.partial(trials.run, operation, call, saving, device)
+    name = self_check.trusted(backend, device, variant, trial)
+    return call if name == backend else call._replace(options=call.options._replace(backend=name))
 
 
 def needs_gradients(inputs: Tensors) -> bool:
@@ -145,7 +166,7 @@ class _Fused(torch.autograd.Function):
             if not is_plain and ctx.run is not None and call.structure is not None:
                 ctx.run.note("its backward ran the reference, for a batch of gradients or under a transform")
             forward = operation.as_program if operation.as_program and is_plain else operation.reference
-            grads = _recomputed_gradients(operation, forward, call, upstream, needed)
+            grads = recomputed_gradients(operation, forward, call, upstream, needed)
         else:
             if receipt:
                 call = call._replace(inputs=inputs._make(hooks.exact_inputs(tensors, inputs, receipt)))
@@ -153,7 +174,7 @@ class _Fused(torch.autograd.Function):
         return None, None, *grads
 
 
-def _recomputed_gradients(
+def recomputed_gradients(
     operation: Operation,
     forward: Callable[[Any], Tensors],
     call: Any,

@@ -24,8 +24,9 @@ from fastgat._torch import (
     never_compiled,
     profiled_as,
 )
-from fastgat.backends import memory, selection
+from fastgat.backends import memory, selection, self_check
 from fastgat.backends.reference import steps as reference
+from fastgat.backends.self_check import program as trial
 from fastgat.graph.graph import structure_of
 from fastgat.graph.mask import Mask
 from fastgat.graph.structure import Structure
@@ -114,10 +115,21 @@ def _laid_out(tensor: Tensor, place: int) -> Tensor:
     return tensor.contiguous() if tensor.stride(0) else tensor[:1].contiguous().expand_as(tensor)
 
 
+def _is_proven(program: Program, edges: Edges) -> bool:
+    """Whether the GPU's engine, which is Triton's under either backend, has passed its self-check."""
+    is_listed = isinstance(edges, Structure)
+    device = (edges.by_dst.ptr if isinstance(edges, Structure) else edges.bits).device
+    run = functools.partial(trial.run, _launch, program.dtype, edges, device)
+    return (
+        self_check.trusted("triton", device, ("program", program.dtype, is_listed), run, alone=True)
+        == "triton"
+    )
+
+
 def _launch(
     program: Program, inputs: Sequence[Tensor], edges: Edges, seed: Tensor | None, backend: str
 ) -> list[Tensor]:
-    if (engine := _engine(backend)) is None:
+    if (engine := _engine(backend)) is None or not (backend == "cpu" or _is_proven(program, edges)):
         return reference.run(program, inputs, edges, seed)
     if (known := program.derived.get(engine)) is None:
         order = schedule(program)

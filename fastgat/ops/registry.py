@@ -15,11 +15,18 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from fastgat._runtime import describe
-from fastgat._torch import below_autograd, never_compiled
+from fastgat._torch import below_autograd, never_compiled, with_autograd
 from fastgat.backends import selection
 from fastgat.backends.interface import Saving
 from fastgat.graph.graph import structure_of
-from fastgat.ops.differentiable import Operation, Tensors, arguments_of, needs_gradients
+from fastgat.ops.differentiable import (
+    Operation,
+    Tensors,
+    arguments_of,
+    needs_gradients,
+    proven,
+    recomputed_gradients,
+)
 from fastgat.ops.hooks import BITS, as_bits, raise_changed
 
 _LIBRARY = torch.library.Library("fastgat", "FRAGMENT")
@@ -81,6 +88,13 @@ class _Operators:
 
     def forward(self, *arguments: Any) -> Any:
         call = self._runnable(arguments)
+        if call.options.backend == "reference":
+            outputs = self.reference_forward(*arguments)
+            return (
+                outputs.contiguous()
+                if isinstance(outputs, Tensor)
+                else tuple(t.contiguous() for t in outputs)
+            )
         results, saved = self.operation.forward(call, Saving.NEEDED)
         return self._outputs(call, [*results, *(t if t is None else as_bits(t) for t in saved)])
 
@@ -102,6 +116,8 @@ class _Operators:
     def backward(self, *arguments: Any) -> list[Tensor]:
         saved, upstream, needed, rest = self._split(arguments)
         call, count = self._runnable(rest), self.operation.num_results
+        if call.options.backend == "reference":
+            return self._unfused_backward(call, upstream, needed)
         shapes, device = self.operation.shapes(call), _first(call.inputs).device
         saved = _present(saved, shapes[count:])
         for index, (tensor, described) in enumerate(zip((*upstream, *saved), shapes, strict=True)):
@@ -128,6 +144,20 @@ class _Operators:
 
         pull_back = torch.func.vjp(results, {i: rest[i] for i, need in enumerate(needed) if need})[1]
         return list(pull_back([d for d in upstream if d is not None])[0].values())
+
+    def _unfused_backward(self, call: Any, upstream: Tensors, needed: list[bool]) -> list[Tensor]:
+        """The kernel of backward where no backend has passed its self-check."""
+        with with_autograd(), torch.no_grad():
+            pairs = zip(call.inputs, needed, strict=True)
+            leaves = call.inputs._make(
+                t if t is None else t.detach().requires_grad_(need) for t, need in pairs
+            )
+            reference = self.operation.reference
+            grads = recomputed_gradients(
+                self.operation, reference, call._replace(inputs=leaves), upstream, needed
+            )
+        wanted = [(t, grad) for t, grad, need in zip(leaves, grads, needed, strict=True) if need]
+        return [t.new_zeros(t.shape) if grad is None else grad.contiguous() for t, grad in wanted]
 
     def _recorded_forward(self, call: Any, saving: Saving) -> tuple[Tensors, Tensors]:
         with below_autograd():
@@ -169,15 +199,18 @@ class _Operators:
         return call._replace(structure=structure_of([t.contiguous() for t in graph])) if graph else call
 
     def _runnable(self, arguments: Sequence[Any]) -> Any:
-        """With the backend that was recorded or, for a program that has since moved, the best one here."""
+        """With the backend that was recorded or, for a program that has since moved, the best one here.
+
+        It is the reference only if every backend has failed its self-check.
+        """
         call = self._checked(arguments)
         device = _first(call.inputs).device
         usable = selection.available_backends(device)[:-1]
         if not usable:
             raise RuntimeError(f"this program calls fastgat's fused kernels, and none runs on {device} here")
-        if call.options.backend in usable:
-            return call
-        return call._replace(options=call.options._replace(backend=usable[0]))
+        if call.options.backend not in usable:
+            call = call._replace(options=call.options._replace(backend=usable[0]))
+        return proven(self.operation, call, Saving.NEEDED)
 
     def _blanks(self, call: Any, make: Callable[..., Tensor], first: int = 0) -> list[Tensor | None]:
         blanks: list[Tensor | None] = []

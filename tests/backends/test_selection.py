@@ -50,7 +50,7 @@ def test_a_backend_asked_for_is_never_replaced():
 
 
 def test_falling_back_to_the_reference_warns_once():
-    selection._preferred.cache_clear()
+    selection.preferred.cache_clear()
     with pytest.warns(RuntimeWarning, match="no fused kernels for mps") as caught:
         assert default_backend("mps") == default_backend("mps") == "reference"
     assert len(caught) == 1

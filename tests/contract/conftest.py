@@ -16,7 +16,7 @@ import pytest
 import torch
 
 import fastgat
-from fastgat.backends import cpu, memory
+from fastgat.backends import cpu, memory, self_check
 from fastgat.graph import cache, plan
 from tests import untested
 from tests.cuda import emulate
@@ -71,6 +71,8 @@ def target(request, monkeypatch):
                 pytest.skip(f"other cases run the same {backend} code: {marker.args[1]}")
         plan_as_on_a_gpu(target, request, monkeypatch)
 
+    # On a GPU, the self-check's launches would reach the spies of these tests, and its verdict their errors.
+    monkeypatch.setattr(self_check, "DEVICES", set())
     untested.record(request.node, request.param, target.is_emulated)
     allocate = memory.allocate
 
