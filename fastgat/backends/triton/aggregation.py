@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 
 from fastgat.backends.triton.arguments import Numbers, Problem, Shape
+from fastgat.backends.triton.axes import EDGE, full, over_columns, over_edges
 from fastgat.backends.triton.edges import value_piece
 from fastgat.backends.triton.formulas import divided
 from fastgat.backends.triton.rows import (
@@ -16,7 +17,6 @@ from fastgat.backends.triton.rows import (
     chunks_at,
     columns,
     gather_heads,
-    over_edges,
     read,
     slots,
     write,
@@ -92,7 +92,7 @@ class Sums(NamedTuple):
 def sums(
     problem: Problem, numbers: Numbers, tile: Tile, tensors: Sums, shape: Shape, merge: tl.constexpr
 ) -> None:
-    total = tl.full((1, shape.rows, 1, shape.width_block), 0, tensors.partial.dtype.element_ty)
+    total = full(0, 1, shape.width_block, tensors.partial.dtype.element_ty, shape)
     done, longest = 0, tl.max(tile.length)
     while done < longest:
         if merge:
@@ -125,7 +125,7 @@ def maxima(
     problem: Problem, numbers: Numbers, tile: Tile, tensors: Maxima, shape: Shape, merge: tl.constexpr
 ) -> None:
     """A row's edges ascend, so the first of the largest is the one with the lowest id."""
-    best = tl.full((1, shape.rows, 1, shape.width_block), float("-inf"), tensors.partial.dtype.element_ty)
+    best = full(float("-inf"), 1, shape.width_block, tensors.partial.dtype.element_ty, shape)
     winner = tl.full(best.shape, NO_EDGE, tl.int32)
     done, longest = 0, tl.max(tile.length)
     while done < longest:
@@ -137,12 +137,12 @@ def maxima(
             mask, edge, message = step.mask, step.edge, messages(problem, None, step, tile, tile.piece, shape)
         # tl.max skips NaN, which has to win.
         is_nan = message != message
-        top = tl.max(tl.where(mask & ~is_nan, message, float("-inf")), 2, keep_dims=True)
+        top = tl.max(tl.where(mask & ~is_nan, message, float("-inf")), EDGE, keep_dims=True)
         top = tl.where(over_edges(is_nan.to(tl.int32)) > 0, float("nan"), top)
         is_better = (done == 0) | (top > best) | ((top != top) & (best == best))
         best = tl.where(is_better, top, best)
         if tensors.winner is not None:
-            first = tl.min(tl.where(mask & (is_nan | (message == top)), edge, NO_EDGE), 2, keep_dims=True)
+            first = tl.min(tl.where(mask & (is_nan | (message == top)), edge, NO_EDGE), EDGE, keep_dims=True)
             winner = tl.where(is_better, first, winner)
         done += shape.edges
 
@@ -172,11 +172,11 @@ def edge_dots(problem: Problem, numbers: Numbers, tile: Tile, tensors: Dots, sha
     done, longest = 0, tl.max(tile.length)
     while done < longest:
         step = step_at(problem, tile, done, shape)
-        dot = tl.full((1, shape.rows, shape.edges, 1), 0, tensors.dots.dtype.element_ty)
+        dot = full(0, shape.edges, 1, tensors.dots.dtype.element_ty, shape)
         for piece in range(shape.pieces):
             own = value_piece(tensors.own, tile.row, tile.is_live, tile, piece, shape)
             product = own * messages(problem, tensors.scale, step, tile, piece, shape)
             product = if_chosen(product, tensors.chosen, numbers, step, tile, piece, shape)
-            dot += tl.sum(product, 3, keep_dims=True)
+            dot += over_columns(product)
         write(tensors.dots, tile.sample * numbers.num_edges + step.edge, dot, step.mask, tile, 1, shape)
         done += shape.edges

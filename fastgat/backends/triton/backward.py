@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 
 from fastgat.backends.triton.arguments import Numbers, Problem, Shape
+from fastgat.backends.triton.axes import EDGE, ROW, full, over_edges
 from fastgat.backends.triton.edges import (
     dots,
     dropped,
@@ -31,7 +32,6 @@ from fastgat.backends.triton.rows import (
     chunks_at,
     columns,
     gather_heads,
-    over_edges,
     read,
     read_heads,
     write,
@@ -64,10 +64,10 @@ def targets(
     """
     dtype: tl.constexpr = tensors.delta.dtype.element_ty
     rule = rule_of(problem, numbers, tile, shape, dtype)
-    zeros = tl.full((shape.head_block, shape.rows, 1, 1), 0, dtype)
+    zeros = full(0, 1, 1, dtype, shape)
     pivot, mass, shares = zeros, zeros, zeros
-    sloped_shares = tl.full((shape.head_block, shape.rows, 1, shape.channel_block), 0, dtype)
-    sloped_mass = tl.full((shape.head_block, shape.rows, 1, shape.channel_block), 0, dtype)
+    sloped_shares = full(0, 1, shape.channel_block, dtype, shape)
+    sloped_mass = full(0, 1, shape.channel_block, dtype, shape)
     if not merge:
         dst = score_piece(problem.dst, tile.row, tile.length > 0, tile, tile.piece, shape)
         d_out = value_piece(tensors.d_out, tile.row, tile.length > 0, tile, tile.piece, shape)
@@ -82,7 +82,7 @@ def targets(
             d_softmax = read_heads(tensors.partial_delta, 3 * chunk, mask, tile, shape)
             softmax = read_heads(tensors.partial_delta, 3 * chunk + 1, mask, tile, shape)
             share = read_heads(tensors.partial_delta, 3 * chunk + 2, mask, tile, shape)
-            total, pivot, moved = move_pivot(pivot, mass, softmax, d_softmax, 2)
+            total, pivot, moved = move_pivot(pivot, mass, softmax, d_softmax, EDGE)
             share += softmax * (d_softmax - pivot)
             sloped_share = read(tensors.partial_sums, 2 * chunk, mask, tile, column, shape.channels, shape)
             sloped = read(tensors.partial_sums, 2 * chunk + 1, mask, tile, column, shape.channels, shape)
@@ -98,7 +98,7 @@ def targets(
             if tensors.d_attention is not None:
                 dot += d_attention
             d_softmax = weighted(dropped(dot, problem, rule, edges), problem, edges)
-            total, pivot, moved = move_pivot(pivot, mass, softmax, d_softmax, 2)
+            total, pivot, moved = move_pivot(pivot, mass, softmax, d_softmax, EDGE)
             share, slope = softmax * (d_softmax - pivot), shape.score.dst_slope(operands, rule.constants)
             sloped, sloped_share = softmax * slope, share * slope
         shares += mass * moved + over_edges(share)
@@ -144,9 +144,9 @@ def sources(
 ) -> None:
     dtype: tl.constexpr = tensors.partial_value.dtype.element_ty
     rule = rule_of(problem, numbers, tile, shape, dtype)
-    d_value = tl.full((shape.head_block, shape.rows, 1, shape.width_block), 0, dtype)
-    d_src = tl.full((shape.head_block, shape.rows, 1, shape.channel_block), 0, dtype)
-    d_att = tl.full((shape.head_block, shape.rows, 1, shape.channel_block), 0, dtype)
+    d_value = full(0, 1, shape.width_block, dtype, shape)
+    d_src = full(0, 1, shape.channel_block, dtype, shape)
+    d_att = full(0, 1, shape.channel_block, dtype, shape)
     if not merge:
         src, value = src_and_value(problem, tile.row, tile.length > 0, tile, tile.piece, shape)
     done, longest = 0, tl.max(tile.length)
@@ -199,5 +199,5 @@ def sources(
         write_rows(tensors.d_src, d_src, tile, shape.channels, shape)
     if tensors.d_att is not None:
         program = tl.full((1, 1, 1, 1), 0, tl.int64) + tile.sample * tl.num_programs(0) + tl.program_id(0)
-        share = tl.sum(d_att, 1, keep_dims=True)
+        share = tl.sum(d_att, ROW, keep_dims=True)
         write(tensors.d_att, program, share, program >= 0, tile, shape.channels, shape)

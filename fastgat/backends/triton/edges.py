@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 
 from fastgat.backends.triton.arguments import Numbers, Problem, Shape, View
+from fastgat.backends.triton.axes import full, over_columns
 from fastgat.backends.triton.formulas import dropout_salt, from_bits, keep_factor, pair_sum
 from fastgat.backends.triton.rows import Tile, columns, gather, gather_heads, read, slots
 from fastgat.backends.triton.scores import Constants, Operands
@@ -150,7 +151,7 @@ def times_factors(gradient: tl.tensor, rule: Rule, shape: Shape) -> tl.tensor:
 def scores(problem: Problem, rule: Rule, edges: Edges, own: Operands, tile: Tile, shape: Shape) -> tl.tensor:
     """The edges' scores, and -inf where there is no edge. `own` holds the channels of this piece."""
     if shape.score.has_channels * shape.pieces > 1:
-        score = tl.full((shape.head_block, shape.rows, shape.edges, 1), 0, own.src.dtype)
+        score = full(0, shape.edges, 1, own.src.dtype, shape)
         piece = tile.piece * 0
         while piece < shape.pieces:
             src = src_and_value(problem, edges.src, edges.src_mask, tile, piece, shape)[0]
@@ -177,15 +178,15 @@ def dots(
 ) -> tl.tensor:
     """<d_out_i, value_j>, given this piece of both."""
     if shape.pieces > 1:
-        dot = tl.full((shape.head_block, shape.rows, shape.edges, 1), 0, value.dtype)
+        dot = full(0, shape.edges, 1, value.dtype, shape)
         piece = tile.piece * 0
         while piece < shape.pieces:
             source = value_piece(problem.value, edges.src, edges.src_mask, tile, piece, shape)
             target = value_piece(d_out, edges.dst, edges.dst_mask, tile, piece, shape)
-            dot += tl.sum(source * target, 3, keep_dims=True)
+            dot += over_columns(source * target)
             piece += 1
     else:
-        dot = tl.sum(value * d_own, 3, keep_dims=True)
+        dot = over_columns(value * d_own)
     return tl.where(edges.mask, dot, 0.0)
 
 

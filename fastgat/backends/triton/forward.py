@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 
 from fastgat.backends.triton.arguments import Numbers, Problem, Shape
+from fastgat.backends.triton.axes import EDGE, full, over_edges
 from fastgat.backends.triton.edges import (
     dropped,
     edges_at,
@@ -27,7 +28,6 @@ from fastgat.backends.triton.rows import (
     Tile,
     chunks_at,
     columns,
-    over_edges,
     read,
     read_heads,
     write,
@@ -53,9 +53,9 @@ def forward(
     problem: Problem, numbers: Numbers, tile: Tile, tensors: Forward, shape: Shape, merge: tl.constexpr
 ) -> None:
     dtype: tl.constexpr = tensors.partial_out.dtype.element_ty
-    largest = tl.full((shape.head_block, shape.rows, 1, 1), float("-inf"), dtype)
-    total = tl.full((shape.head_block, shape.rows, 1, 1), 0, dtype)
-    out = tl.full((shape.head_block, shape.rows, 1, shape.width_block), 0, dtype)
+    largest = full(float("-inf"), 1, 1, dtype, shape)
+    total = full(0, 1, 1, dtype, shape)
+    out = full(0, 1, shape.width_block, dtype, shape)
     total_above, out_above = total, out
     if not merge:
         rule = rule_of(problem, numbers, tile, shape, dtype)
@@ -67,7 +67,7 @@ def forward(
             score = tl.where(
                 mask, read_heads(tensors.partial_stats, 2 * chunk, mask, tile, shape), float("-inf")
             )
-            largest, rescale, weight = raise_max(largest, score, 2)
+            largest, rescale, weight = raise_max(largest, score, EDGE)
             mass = weight * read_heads(tensors.partial_stats, 2 * chunk + 1, mask, tile, shape)
             column = columns(tile.piece, shape.width_block, shape)
             if tensors.sums is not None:
@@ -81,7 +81,7 @@ def forward(
             src, value = src_and_value(problem, edges.src, edges.mask, tile, tile.piece, shape)
             operands = operands_of(problem, src, dst, edges.term)
             largest, rescale, mass = raise_max(
-                largest, scores(problem, rule, edges, operands, tile, shape), 2
+                largest, scores(problem, rule, edges, operands, tile, shape), EDGE
             )
             weight = weighted(dropped(mass, problem, rule, edges), problem, edges)
             if tensors.sums is not None:

@@ -1,9 +1,8 @@
 """What a program of the sparse kernels works on, and how it reads and writes.
 
-Every block has the axes [head, row, edge, column]. Triton deals a warp's lanes to the contiguous axis and
-then to the others from the left, so the edges stay in one thread's registers and their sums need no shuffle.
-
-The grid is [chunks of hubs, then rows; blocks of heads times pieces; samples].
+A *row* is a node with its edges. A *hub* is a row so long that the graph's plan cuts it into *chunks*. A
+*piece* is one block of the columns of a head that is too wide for one program. A *part* is one piece of one
+block of heads. The grid's axes are the tiles of rows (those of chunks first), the parts, and the samples.
 """
 
 from typing import Any, NamedTuple
@@ -13,6 +12,7 @@ import triton.language as tl
 
 from fastgat.backends.triton import arguments
 from fastgat.backends.triton.arguments import Problem, Shape, View
+from fastgat.backends.triton.axes import COLUMN, EDGE, HEAD, ROW, along
 
 STRIDE_TAG = tl.constexpr(arguments.STRIDE_TAG)
 
@@ -48,12 +48,12 @@ def locate(
     program = tl.program_id(0).to(tl.int64)
     sample = tl.program_id(2).to(tl.int64) + first_sample
     part = tl.program_id(1).to(tl.int64) + first_part
-    head = part // shape.pieces * shape.head_block + tl.arange(0, shape.head_block)[:, None, None, None]
+    head = part // shape.pieces * shape.head_block + along(shape.head_block, HEAD)
     # The chunks go first, since they run longest. A merge has no programs for them.
     chunk_programs = chunks * 0 if merge else (chunks + (shape.rows - 1)) // shape.rows
     is_chunk = program < chunk_programs
     item = tl.where(is_chunk, program, program - chunk_programs) * shape.rows
-    item += tl.arange(0, shape.rows)[None, :, None, None]
+    item += along(shape.rows, ROW)
     is_live = item < tl.where(is_chunk, chunks, count)
     if has_plan != 0:
         entry = problem.plan + 4 * (item + tl.where(is_chunk, 0, chunks))
@@ -75,7 +75,7 @@ def locate(
 @triton.jit
 def slots(tile: Tile, done: tl.tensor, shape: Shape) -> tuple:
     """The next step's slots of each row, and which of them exist."""
-    step = done + tl.arange(0, shape.edges)[None, None, :, None]
+    step = done + along(shape.edges, EDGE)
     return tile.begin + step, step < tile.length
 
 
@@ -88,7 +88,7 @@ def chunks_at(tile: Tile, done: tl.tensor, shape: Shape) -> tuple:
 
 @triton.jit
 def columns(piece: tl.tensor, size: tl.constexpr, shape: Shape) -> tl.tensor:
-    column = tl.arange(0, size)[None, None, None, :]
+    column = along(size, COLUMN)
     if shape.pieces > 1:
         column = piece * size + column
     return column
@@ -99,7 +99,7 @@ def within(mask: tl.tensor, tile: Tile, column: tl.tensor, width: tl.constexpr, 
     """Adds the bounds of heads and columns to a mask, where a block can cross them."""
     if shape.heads % shape.head_block != 0:
         mask = mask & (tile.head < shape.heads)
-    if width != column.shape[3] * shape.pieces:
+    if width != column.shape[COLUMN] * shape.pieces:
         mask = mask & (column < width)
     return mask
 
@@ -145,7 +145,7 @@ def gather_heads(view: View, index: tl.tensor, mask: tl.tensor, tile: Tile, shap
 @triton.jit
 def write_rows(view: View, block: tl.tensor, tile: Tile, width: tl.constexpr, shape: Shape) -> None:
     """Writes this piece's columns of view[sample, row] for the tile's rows. Their elements are adjacent."""
-    column = columns(tile.piece, block.shape[3], shape)
+    column = columns(tile.piece, block.shape[COLUMN], shape)
     data = row_at(view, tile.row, tile) + (tile.head * width + column)
     tl.store(data, block.to(data.dtype.element_ty), within(tile.is_live, tile, column, width, shape))
 
@@ -184,11 +184,6 @@ def write(
     shape: Shape,
 ) -> None:
     """Writes this piece's columns of a contiguous [records, H, width]. Only piece 0 writes a width of 1."""
-    column = columns(tile.piece, block.shape[3], shape)
+    column = columns(tile.piece, block.shape[COLUMN], shape)
     data += (record * shape.heads + tile.head) * width + column
     tl.store(data, block.to(data.dtype.element_ty), within(mask, tile, column, width, shape))
-
-
-@triton.jit
-def over_edges(block: tl.tensor) -> tl.tensor:
-    return tl.sum(block, 2, keep_dims=True)

@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 
 from fastgat.backends.triton.arguments import Numbers, Problem, Shape
+from fastgat.backends.triton.axes import full, over_columns
 from fastgat.backends.triton.edges import constants_of, value_piece
 from fastgat.backends.triton.formulas import divided, inverse_of
 from fastgat.backends.triton.rows import Tile, columns, read, read_heads, write, write_rows
@@ -50,16 +51,16 @@ def targets_from_sums(
     constants = constants_of(numbers, tl.float32)
     # An empty row has zero gradients whatever its d_out.
     has_weights = read_heads(tensors.stats, 2 * tile.record + 1, tile.is_live, tile, shape) != 0
-    delta = tl.full((shape.head_block, shape.rows, 1, 1), 0, tl.float32)
-    d_dst = tl.full((shape.head_block, shape.rows, 1, 1), 0, tl.float32)
+    delta = full(0, 1, 1, tl.float32, shape)
+    d_dst = full(0, 1, 1, tl.float32, shape)
     piece = tile.piece * 0
     while piece < shape.pieces:
         column = columns(piece, shape.width_block, shape)
         d_out = value_piece(tensors.d_out, tile.row, tile.is_live, tile, piece, shape)
         out = read(tensors.sums, 2 * tile.record, tile.is_live, tile, column, shape.width, shape)
         centred = read(tensors.sums, 2 * tile.record + 1, tile.is_live, tile, column, shape.width, shape)
-        delta += tl.sum(out * d_out, 3, keep_dims=True)
-        d_dst += tl.sum(centred * d_out, 3, keep_dims=True)
+        delta += over_columns(out * d_out)
+        d_dst += over_columns(centred * d_out)
         piece += 1
     d_dst *= constants.slope_above - constants.slope_below
     write(tensors.delta, tile.record, tl.where(has_weights, delta, 0.0), tile.is_live, tile, 1, shape)

@@ -75,13 +75,18 @@ def _bad_toolchain() -> str | None:
     return None
 
 
+def triton_version() -> tuple[int, ...]:
+    """Its first two numbers. This imports Triton."""
+    return tuple(map(int, re.findall(r"\d+", importlib.import_module("triton").__version__)[:2]))
+
+
 def _bad_triton() -> str | None:
     try:
-        version = importlib.import_module("triton").__version__
+        version = triton_version()
     except Exception as error:
         return f"Triton does not load: {error}"
-    if tuple(map(int, re.findall(r"\d+", version)[:2])) < OLDEST_TRITON:
-        return f"Triton {version} is too old: {OLDEST_TRITON[0]}.{OLDEST_TRITON[1]} or later is needed"
+    if version < OLDEST_TRITON:
+        return "Triton {}.{} is too old: {}.{} or later is needed".format(*version, *OLDEST_TRITON)
     return None
 
 
