@@ -24,6 +24,7 @@ CXX_FILES := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu
 
 .PHONY: help build demo test test-oldest test-oldest-quick test-newest lint format sanitize emulate-cuda
 .PHONY: emulate-triton emulate-arm emulate-arm-quick cross cross-macos cross-windows wheel bench gpu-check clean
+.PHONY: compile-triton
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 20
@@ -55,6 +56,12 @@ $(OLDEST)/.installed $(NEWEST)/.installed: requirements/test.txt | $(VENV)/.dev
 ifeq ($(shell uname -sm),Linux x86_64)
 	$(call pip_in,$(@D)) --no-deps dgl==2.1.0
 endif
+	@touch $@
+
+# Triton alone, in a folder that PYTHONPATH puts before .venv's own.
+$(VENV)/triton/.installed: requirements/triton.txt | $(VENV)/.dev
+	rm -rf $(@D)
+	$(BIN)/uv pip install --quiet --no-cache --no-deps --python $(BIN)/python --target $(@D) -r $<
 	@touch $@
 
 # The build needs no torch, so it can run while that is being installed.
@@ -110,6 +117,9 @@ emulate-cuda: $(VENV)/.dev build ## Test the CUDA kernels on the host: under ASa
 
 emulate-triton: $(VENV)/.dev build ## Test the Triton kernels under the interpreter
 	$(TESTING) TRITON_INTERPRET=1 FASTGAT_TEST_TARGETS=triton pytest --quiet tests/contract tests/triton $(ARGS)
+
+compile-triton: $(VENV)/triton/.installed build ## Check what the newest Triton makes of the kernels
+	$(TESTING) PYTHONPATH=$(VENV)/triton pytest --quiet tests/triton -k "not sm_80" $(ARGS)
 
 emulate-arm: $(VENV)/.dev ## Cross-compile for aarch64, and run the contract suite under qemu
 	$(TESTING) python -m tests.platforms.arm $(ARGS)

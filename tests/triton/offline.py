@@ -1,6 +1,7 @@
 """Triton's own launch path, up to the machine code, with a stand-in for the GPU driver."""
 
 import contextlib
+import inspect
 import re
 import subprocess
 import tempfile
@@ -9,12 +10,13 @@ from types import SimpleNamespace
 from typing import NamedTuple
 from unittest import mock
 
+import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
 import fastgat
 from fastgat.backends import triton as backend
-from fastgat.backends.triton import launch
+from fastgat.backends.triton import launch, vendors
 from fastgat.backends.triton.dense import passes
 
 
@@ -50,22 +52,53 @@ def launches_of(problem):
     return launches
 
 
+def target_of(arch):
+    """`arch` is a compute capability such as 90, or the name of an AMD GPU such as "gfx942"."""
+    if isinstance(arch, int):
+        return GPUTarget("cuda", arch, 32)
+    return GPUTarget("hip", arch, 64 if arch.startswith("gfx9") else 32)
+
+
 @contextlib.contextmanager
 def pretended_gpu(arch):
+    target = target_of(arch)
     # Triton keeps compiled kernels by device, so each architecture is a device of its own.
     active = SimpleNamespace(
-        get_current_device=lambda: f"sm_{arch}",
+        get_current_device=lambda: arch,
         get_current_stream=lambda device: 0,
-        get_current_target=lambda: GPUTarget("cuda", arch, 32),
+        get_current_target=lambda: target,
     )
-    with mock.patch.object(type(triton.runtime.driver), "active", active, create=True):
+    with (
+        mock.patch.object(type(triton.runtime.driver), "active", active, create=True),
+        mock.patch.object(torch.version, "hip", "7.0" if target.backend == "hip" else None),
+        mock.patch.object(vendors, "warp_size", inspect.unwrap(vendors.warp_size)),  # without its cache
+    ):
         yield
 
 
 def compile_launch(launch, arch):
-    """The kernel that this launch would run: specialised, looked up and compiled by Triton itself."""
+    """The kernel that this launch would run: specialised and compiled by Triton. It may hold no atomic."""
     with pretended_gpu(arch):
-        return launch.kernel.run(*launch.args, grid=launch.grid, warmup=True, **launch.options)
+        kernel = launch.kernel.run(*launch.args, grid=launch.grid, warmup=True, **launch.options)
+    if "ptx" in kernel.asm:
+        assert f".target sm_{arch}" in kernel.asm["ptx"], kernel.name
+        assert not re.search(r"\b(atom|red)\.", kernel.asm["ptx"]), kernel.name
+    else:
+        code = kernel.asm["amdgcn"]
+        assert f"amdhsa--{arch}" in code and amd_count(kernel, "wavefront_size") == target_of(arch).warp_size
+        assert not re.search(r"^\s+\w+_atomic_", code, re.MULTILINE), kernel.name
+        assert kernel.metadata.shared <= 64 << 10, kernel.name  # the most that a program gets on AMD
+    return kernel
+
+
+def compiled(problem, arch):
+    """The kernel of each pass of forward and backward, by name."""
+    kernels = {}
+    with pretended_gpu(arch):
+        for each in launches_of(problem):
+            name = each.name + " again" * (each.name in kernels)  # aggregation sums in both directions
+            kernels[name] = compile_launch(each, arch)
+    return kernels
 
 
 def cuobjdump(kernel, option):
@@ -79,3 +112,23 @@ def resources(kernel):
     """REG, STACK, SHARED and so on. Spills show under STACK."""
     usage = cuobjdump(kernel, "--dump-resource-usage")
     return {name: int(count) for name, count in re.findall(r"\b([A-Z]+):(\d+)", usage)}
+
+
+def amd_count(kernel, name):
+    return int(re.search(rf"\.{name}:\s+(\d+)", kernel.asm["amdgcn"])[1])
+
+
+class Costs(NamedTuple):
+    registers: int  # of a thread; on AMD, its vector registers
+    exchanges: int  # instructions that pass registers between threads: shuffles, or AMD's DPP and permutes
+    spilled: int  # bytes
+
+
+def costs(kernel):
+    if "ptx" in kernel.asm:
+        used = resources(kernel)
+        return Costs(used["REG"], kernel.asm["ptx"].count("shfl."), used["STACK"])
+    exchanges = re.findall(r"\b(v_\w+_dpp|v_permlane|ds_b?permute|ds_swizzle)", kernel.asm["amdgcn"])
+    return Costs(
+        amd_count(kernel, "vgpr_count"), len(exchanges), amd_count(kernel, "private_segment_fixed_size")
+    )

@@ -1,5 +1,6 @@
 """What Triton's compiler makes of the kernels. No GPU is needed."""
 
+import functools
 import re
 
 import pytest
@@ -12,10 +13,11 @@ from fastgat.backends.triton.support import is_interpreted
 from fastgat.graph import plan
 from tests.contract.test_aggregate import make
 from tests.problems import SCORES, TERMS, Problem, every_score, hub_graph, make_problem, random_graph
-from tests.triton.offline import compile_launch, launches_of, resources
+from tests.triton.offline import compiled, costs, launches_of, resources
 
 pytestmark = pytest.mark.skipif(is_interpreted(), reason="the interpreter compiles nothing")
 both_gpus = pytest.mark.parametrize("arch", [80, 90], ids="sm_{}".format)
+amd_gpus = pytest.mark.parametrize("arch", ["gfx942", "gfx1100"])
 
 EVERYTHING = {"terms": TERMS, "dropout": 0.3, "return_attention": True, "batch": (2,)}
 SPARSE = ["Forward", "Forward merge", "Targets", "Targets merge", "Sources", "Sources merge"]
@@ -41,20 +43,8 @@ def mask(*shape):
     return Graph.from_adjacency(torch.rand(shape) < 0.5)
 
 
-def compiled(problem, arch):
-    """Each pass's kernel, none of which may hold an atomic."""
-    kernels = {}
-    for launch in launches_of(problem):
-        kernel = compile_launch(launch, arch)
-        name = launch.name + " again" * (launch.name in kernels)  # aggregation sums in both directions
-        kernels[name] = kernel
-        assert f".target sm_{arch}" in kernel.asm["ptx"], name
-        assert not re.search(r"\b(atom|red)\.", kernel.asm["ptx"]), name
-    return kernels
-
-
 def spills(kernels):
-    return {name: size for name, kernel in kernels.items() if (size := resources(kernel)["STACK"])}
+    return {name: size for name, kernel in kernels.items() if (size := costs(kernel).spilled)}
 
 
 @both_gpus
@@ -66,6 +56,19 @@ def test_the_suites_shapes_spill_nothing_and_load_16_bytes(arch, score, width):
     assert spills(kernels) == {}
     for name in DENSE:
         assert "ld.global.v4.b32" in kernels[name].asm["ptx"], name
+        # With a row's edges spread over a warp, every pass takes 133 or more at 8×8, and 68 at 8×32.
+        assert costs(kernels[name]).exchanges <= (40 if width == 8 else 56 if score == "gat" else 104), name
+
+
+@amd_gpus
+@every_score
+def test_on_amd_the_sparse_kernels_spill_nothing_and_load_16_bytes(arch, score):
+    kernels = compiled(make_problem(with_hubs(), 8, 8, score=score), arch)
+    assert list(kernels) == SPARSE
+    assert spills(kernels) == {}
+    for name in DENSE:
+        assert re.search("_load_(dwordx4|b128)", kernels[name].asm["amdgcn"]), name
+        assert costs(kernels[name]).exchanges <= 40, name
 
 
 @both_gpus
@@ -191,6 +194,36 @@ def test_aggregation_compiles_and_spills_nothing(arch, reduce, width, weighted, 
     kernels = compiled(make(with_hubs(), width, reduce, weighted, dtype=dtype), arch)
     assert set(kernels) >= {"Sums", "Sums merge", *["Maxima", "Maxima merge", "Dots"] * weighted}
     assert spills(kernels) == {}
+
+
+# With the test of the sparse kernels above, these have every pass.
+ON_AMD = {
+    "saving-sums": (lambda: make_problem(saving_sums(), 8, 32, dtype=torch.bfloat16), SAVING),
+    "every-option": (
+        lambda: make_problem(random_graph(), 3, 20, dtype=torch.float16, **EVERYTHING),
+        ["Weights"],
+    ),
+    "maximum": (lambda: make(with_hubs(), 19, "max", True), ["Maxima merge", "Sums merge", "Dots"]),
+    "tiles-gat-float16": (lambda: make_problem(mask(40, 50), 4, 64, dtype=torch.float16), DENSE),
+    "tiles-gatv2": (
+        lambda: make_problem(mask(40, 50), 4, 16, score="gatv2", **EVERYTHING),
+        ["Weights", "Terms"],
+    ),
+}
+
+
+@amd_gpus
+@pytest.mark.parametrize("variant", ON_AMD)
+def test_on_amd_every_pass_compiles_without_tf32_and_spills_nothing(arch, variant, request):
+    request.addfinalizer(
+        functools.partial(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+    )
+    torch.set_float32_matmul_precision("high")
+    problem, passes = ON_AMD[variant]
+    kernels = compiled(problem(), arch)
+    assert set(kernels) >= set(passes)
+    assert spills(kernels) == {}
+    assert not any("inputPrecision = tf32" in kernel.asm["ttir"] for kernel in kernels.values())
 
 
 # Triton specialises an integer that is 1 or a multiple of 16.

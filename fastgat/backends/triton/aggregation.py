@@ -138,7 +138,7 @@ def maxima(
         # tl.max skips NaN, which has to win.
         is_nan = message != message
         top = tl.max(tl.where(mask & ~is_nan, message, float("-inf")), EDGE, keep_dims=True)
-        top = tl.where(over_edges(is_nan.to(tl.int32)) > 0, float("nan"), top)
+        top = tl.where(tl.max(is_nan.to(tl.int32), EDGE, keep_dims=True) > 0, float("nan"), top)
         is_better = (done == 0) | (top > best) | ((top != top) & (best == best))
         best = tl.where(is_better, top, best)
         if tensors.winner is not None:
