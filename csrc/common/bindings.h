@@ -117,6 +117,18 @@ inline Problem read_problem(Item item) {
   return p;
 }
 
+// GATv2's edge_key from a problem's inputs, and its gradient if `d_inputs` is given. It is empty for the dot
+// product, whose edge_key comes as `Projected`.
+inline GivenKey read_key(const Problem& p, Item problem, pybind11::handle d_inputs = {}) {
+  constexpr int kInputs = 5, kEdgeKey = 8;
+  const Item key = problem[kInputs][kEdgeKey];
+  if (key.is_none() || p.projected.features) return {};
+  const pybind11::object shape = key.object.attr("shape");
+  const Item gradient = d_inputs ? Item{d_inputs}[kEdgeKey] : Item{pybind11::none()};
+  return {key.data<void>(), gradient.is_none() ? nullptr : gradient.data<void>(), Item{shape}[1].integer(),
+          Item{shape}[2].integer()};
+}
+
 inline Gradients read_gradients(Item item, bool has_channels) {
   return {read_view(item[0], 3), read_view(item[1], 2), read_inputs(item[2], has_channels)};
 }
@@ -136,7 +148,8 @@ inline Gather read_gather(Item item) {
   g.dtype = DType(sizes[0].integer());
   g.reduce = Reduce(sizes[1].integer());
   g.batch = sizes[2].integer();
-  g.rows = read_rows(rows, sizes[3].integer());
+  g.rows.count = sizes[3].integer();
+  if (!rows.is_none()) g.rows = read_rows(rows, g.rows.count);
   g.num_edges = sizes[4].integer();
   g.width = sizes[5].integer();
   g.features = read_view(views[0], 2);

@@ -83,6 +83,13 @@ struct Projected {
   int64_t features = 0;  // F, and 0 without edge_attr
 };
 
+// GATv2's edge_key, and its gradient if that is wanted. Both are contiguous [H, C, F] in the sum type, with C
+// as the caller gave it, though the features' channels may be padded.
+struct GivenKey {
+  void *data = nullptr, *gradient = nullptr;
+  int64_t channels = 0, features = 0;
+};
+
 struct DropoutRule {
   const int64_t* seed = nullptr;  // in the tensors' memory; null without dropout
   uint32_t threshold = 0;         // a weight is kept if its hash is at least this

@@ -50,18 +50,6 @@ bool has_sign_bit(const char* elements, int64_t size, int64_t count) {
   return all & (size == 2 ? 0x8000800080008000 : size == 4 ? 0x8000000080000000 : 0x8000000000000000);
 }
 
-// GATv2's edge_key from a problem's inputs, and its gradient if `gradients` is given. It is empty for the dot
-// product, whose edge_key comes as `Projected`.
-GivenKey read_key(const Problem& p, Item problem, py::handle gradients = {}) {
-  constexpr int kInputs = 5, kEdgeKey = 8;
-  const Item key = problem[kInputs][kEdgeKey];
-  if (key.is_none() || p.projected.features) return {};
-  const py::object shape = key.object.attr("shape");
-  const Item gradient = gradients ? Item{gradients}[2][kEdgeKey] : Item{py::none()};
-  return {key.data<void>(), gradient.is_none() ? nullptr : gradient.data<void>(), Item{shape}[1].integer(),
-          Item{shape}[2].integer()};
-}
-
 void bind_attention(py::module_& m) {
   m.def("suits_fast_path", suits_fast_path);
   m.def("is_worth_saving_sums", is_worth_saving_sums);
@@ -83,7 +71,7 @@ void bind_attention(py::module_& m) {
   m.def("backward", [](py::handle problem, py::handle gradients, bool is_additive, int threads) {
     const Problem p = read_problem({problem});
     const Gradients grads = read_gradients({gradients}, p.has_channels());
-    const GivenKey key = read_key(p, {problem}, gradients);
+    const GivenKey key = read_key(p, {problem}, Item{gradients}[2].object);
     py::gil_scoped_release release;
     backward(p, key, grads, is_additive, threads);
   });

@@ -7,12 +7,6 @@
 
 namespace fastgat::cpu {
 
-// Contiguous [H, C, F] in the sum type, with C as the caller gave it: the features' channels may be padded.
-struct GivenKey {
-  void *data = nullptr, *gradient = nullptr;
-  int64_t channels = 0, features = 0;
-};
-
 // Holds the two layouts that the kernels multiply by.
 class KeyLayouts {
  public:

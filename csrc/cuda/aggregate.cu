@@ -40,7 +40,8 @@ struct EdgeIds {
 template <class T>
 struct Message {
   bool is_real;
-  int neighbor, id;
+  int neighbor;
+  int id;  // what names the edge as a winner: its position in the list or, on a mask, its source
   Pack<T> features;
   EdgeIds<T> chosen;
   Sum<T> weight, scale;
@@ -48,44 +49,55 @@ struct Message {
 
 // The walker of the passes below. Only a sum has `scale` and `chosen`. Without kLoads, the pass itself reads
 // the features.
-template <class T, bool kSums, bool kLoads = true>
-struct Messages : Slots {
+template <class T, Form kForm, bool kSums, bool kLoads = true>
+struct Messages : Slots<kForm> {
+  using Slots<kForm>::span;
   static constexpr int kCount = kLoads ? kInFlight : kInFlight / 2;
   using Batch = Message<T>[kCount];
 
   const Job& job;
   const Gather& g;
-  const Lane<T>& lane;
+  const Place<T>& place;
   const Column<T> features;
 
-  FASTGAT_DEVICE Messages(const Job& job, const Lane<T>& lane, const Span& span)
-      : Slots(job.gather.rows, span),
+  FASTGAT_DEVICE Messages(const Job& job, const Place<T>& place, const Span& span)
+      : Slots<kForm>(job, job.problem.by_dst, place.sample, span),
         job(job),
         g(job.gather),
-        lane(lane),
-        features(lane.packs(g.features, job.problem.width)) {}
+        place(place),
+        features(place.packs(g.features, job.problem.width)) {}
 
   FASTGAT_DEVICE EdgeIds<T> chosen(int neighbor, int at) const {
-    const int32_t* row = g.chosen.row<int32_t>(lane.sample, neighbor);
-    return EdgeIds<T>::load(row + (lane.head * job.problem.width + at));
+    const int32_t* row = g.chosen.row<int32_t>(place.sample, neighbor);
+    return EdgeIds<T>::load(row + (place.head * job.problem.width + at));
   }
 
   FASTGAT_DEVICE Message<T> gather(int position, int neighbor) const {
     Message<T> message{position < span.count, neighbor, 0, {}, {}, 1, 1};
     if constexpr (kLoads) message.features = Pack<T>::load(features[neighbor]);
     if (kSums && kLoads && g.chosen) message.chosen = chosen(neighbor, 0);
-    if (kSums && g.scale) message.scale = __ldg(lane.scalar(g.scale, neighbor));
+    if (kSums && g.scale) message.scale = __ldg(place.scalar(g.scale, neighbor));
     return message;
+  }
+
+  // The edge's place among the weights. A mask has one for each pair.
+  FASTGAT_DEVICE int64_t edge_id(const Message<T>& message) const {
+    if constexpr (kForm == Form::kLists) return message.id;
+    const Mask& mask = job.mask;
+    if (!message.is_real) return 0;
+    return mask.is_transposed ? message.neighbor * mask.rows + span.row
+                              : span.row * mask.columns + message.neighbor;
   }
 
   FASTGAT_DEVICE void complete(int first, Batch& batch) const {
     if (!g.weight && !g.chosen && !job.winner && kLoads) return;
-    int listed[kCount];
-    read(ids, first, listed);
+    int listed[kCount] = {};
+    this->listed_ids(first, listed);
     FASTGAT_UNROLL
     for (int k = 0; k < kCount; ++k) {
-      batch[k].id = listed[k];
-      if (g.weight) batch[k].weight = __ldg(lane.scalar(g.weight, listed[k]));
+      Message<T>& message = batch[k];
+      message.id = kForm == Form::kLists ? listed[k] : job.mask.is_transposed ? span.row : message.neighbor;
+      if (g.weight) message.weight = __ldg(place.scalar(g.weight, edge_id(message)));
     }
   }
 };
@@ -108,12 +120,15 @@ struct SumState {
 
   FASTGAT_DEVICE void merge(const SumState& other) { sum.add(other.sum); }
 
-  FASTGAT_DEVICE void finish(const Job& job, const Lane<T>& lane, int row) {
-    if (const int count = job.gather.reduce == Reduce::kMean ? whole_row(job.gather.rows, row).count : 0) {
+  FASTGAT_DEVICE void finish(const Job& job, const Place<T>& place, int row) {
+    if (job.gather.reduce == Reduce::kMean) {
+      const Span all = job.problem.is_dense ? stretch_of(job.mask, place.sample, row, 0, 1)
+                                            : whole_row(job.gather.rows, row);
+      const int count = all.count ? all.count : 1;
       FASTGAT_UNROLL
       for (int i = 0; i < kPackSize<T>; ++i) sum[i] /= Sum<T>(count);
     }
-    lane.store(job.result, job.problem.width, row, sum);
+    place.store(job.result, job.problem.width, row, sum);
   }
 };
 
@@ -142,22 +157,22 @@ struct MaxState {
     for (int i = 0; i < kPackSize<T>; ++i) offer(i, message.weight * message.features[i], message.id);
   }
 
-  // A chunk is never empty.
   FASTGAT_DEVICE void merge(const MaxState& other) {
+    if (other.winner.items[0] < 0) return;  // a chunk of a mask may have no edge
     FASTGAT_UNROLL
     for (int i = 0; i < kPackSize<T>; ++i) offer(i, other.largest[i], other.winner.items[i]);
   }
 
-  FASTGAT_DEVICE void finish(const Job& job, const Lane<T>& lane, int row) const {
-    lane.store(job.result, job.problem.width, row, largest);
-    if (job.winner) winner.store(job.winner.row<int32_t>(lane.sample, row) + lane.head * kPackSize<T>);
+  FASTGAT_DEVICE void finish(const Job& job, const Place<T>& place, int row) const {
+    place.store(job.result, job.problem.width, row, largest);
+    if (job.winner) winner.store(job.winner.row<int32_t>(place.sample, row) + place.head * kPackSize<T>);
   }
 };
 
-template <class Stored, template <class> class StateOf>
+template <class Stored, template <class> class StateOf, Form kForm>
 struct Reduction : PassBase<Stored, Walk::kForward> {
   using State = StateOf<Stored>;
-  using Walker = Messages<Stored, State::kSums>;
+  using Walker = Messages<Stored, kForm, State::kSums>;
   static constexpr int kMaxRegisters = State::kSums ? 0 : 96;  // ptxas would spill a maximum to fit 72
   State state;
 
@@ -170,22 +185,22 @@ struct Reduction : PassBase<Stored, Walk::kForward> {
 };
 
 // A row's group of threads goes over all tiles of the features, and adds up what its threads found.
-template <class T>
+template <class T, Form kForm>
 struct EdgeDots : PassBase<T, Walk::kWeights> {
-  using Walker = Messages<T, true, false>;
+  using Walker = Messages<T, kForm, true, false>;
   static constexpr int kMaxRegisters = 80;  // ptxas would spill to fit 56
 
   FASTGAT_DEVICE void visit(const Walker& messages, const typename Walker::Batch& batch) {
     const Job& job = messages.job;
-    const Lane<T>& lane = messages.lane;
+    const Place<T>& place = messages.place;
     const int width = job.problem.width;
     Sum<T> dots[Walker::kCount] = {};
 #pragma unroll 1
-    for (int at = lane.column; batch[0].is_real && at < width; at += kWarp * kPackSize<T>) {
-      const auto own = Pack<T>::load(lane.features(job.problem.in.dst, width, messages.span.row, at));
+    for (int at = place.column; batch[0].is_real && at < width; at += kWarp * kPackSize<T>) {
+      const auto own = Pack<T>::load(place.features(job.problem.in.dst, width, messages.span.row, at));
       FASTGAT_UNROLL
       for (int k = 0; k < Walker::kCount; ++k) {
-        const auto other = Pack<T>::load(lane.features(messages.g.features, width, batch[k].neighbor, at));
+        const auto other = Pack<T>::load(place.features(messages.g.features, width, batch[k].neighbor, at));
         const auto chosen = messages.g.chosen ? messages.chosen(batch[k].neighbor, at) : EdgeIds<T>{};
         FASTGAT_UNROLL
         for (int i = 0; i < kPackSize<T>; ++i) {
@@ -199,40 +214,53 @@ struct EdgeDots : PassBase<T, Walk::kWeights> {
     });
     FASTGAT_UNROLL
     for (int k = 0; k < Walker::kCount; ++k) {
-      if (batch[k].is_real && lane.is_leader())
-        *lane.scalar(job.result, batch[k].id) = dots[k] * batch[k].scale;
+      if (batch[k].is_real && place.is_leader())
+        *place.scalar(job.result, messages.edge_id(batch[k])) = dots[k] * batch[k].scale;
     }
   }
 };
 
 // The traversal sees the features as heads of `head_width`.
-static Job make_job(const Gather& g, int64_t head_width, const View& result) {
+static Job make_job(Context& context, const Aggregation& call, int64_t head_width, const View& result) {
+  const Gather& g = call.gather;
   Problem p{};
   p.dtype = g.dtype, p.batch = g.batch, p.num_edges = g.num_edges, p.by_dst = g.rows;
-  p.heads = g.width / head_width, p.width = head_width;
-  Job job = make_job(p, 0);
+  p.heads = g.width / head_width, p.width = head_width, p.is_dense = call.is_dense;
+  Job job = make_job({p, call.is_by_source ? transposed(context, call.mask, g.batch) : call.mask}, 0);
   job.gather = g, job.result = result;
   return job;
 }
 
-void gather(Context& context, const Gather& g, const View& out, const View& winner) {
-  // Columns do not meet, so each pack is a head of its own, and no thread is idle at any width.
-  Job job = make_job(g, pack_size(g.dtype), out);
-  job.winner = winner;
-  const dim3 grid = share_out(context, job.layout, items_of(g.rows), g.batch);
-  with_dtype(g.dtype, [&](auto stored) {
-    using T = decltype(stored);
-    const auto run =
-        g.reduce == Reduce::kMax ? run_pass<Reduction<T, MaxState>> : run_pass<Reduction<T, SumState>>;
-    run(context, job, grid);
+// Calls f with a value of the storage type, and the graph's Form as an integral constant.
+template <class F>
+static void with_types(const Aggregation& call, F f) {
+  with_dtype(call.gather.dtype, [&](auto stored) {
+    if (call.is_dense) return f(stored, std::integral_constant<Form, Form::kMask>{});
+    f(stored, std::integral_constant<Form, Form::kLists>{});
   });
 }
 
-void edge_dots(Context& context, const Gather& g, const View& own, const View& dots) {
-  Job job = make_job(g, g.width, dots);
+void gather(Context& context, const Aggregation& call, const View& out, const View& winner) {
+  // No column depends on another, so each pack is a head of its own, and no thread is idle at any width.
+  Job job = make_job(context, call, pack_size(call.gather.dtype), out);
+  job.winner = winner;
+  const dim3 grid = share_out_rows(context, job, job.problem.by_dst);
+  with_types(call, [&](auto stored, auto form) {
+    using T = decltype(stored);
+    constexpr Form kForm = decltype(form)::value;
+    if (call.gather.reduce == Reduce::kMax)
+      return run_pass<Reduction<T, MaxState, kForm>>(context, job, grid);
+    run_pass<Reduction<T, SumState, kForm>>(context, job, grid);
+  });
+}
+
+void edge_dots(Context& context, const Aggregation& call, const View& own, const View& dots) {
+  Job job = make_job(context, call, call.gather.width, dots);
   job.problem.in.dst = own;
-  const dim3 grid = share_out(context, job.layout, items_of(g.rows), g.batch);
-  with_dtype(g.dtype, [&](auto stored) { launch(context, grid, traverse<EdgeDots<decltype(stored)>>, job); });
+  const dim3 grid = share_out_rows(context, job, job.problem.by_dst);
+  with_types(call, [&](auto stored, auto form) {
+    launch(context, grid, traverse<EdgeDots<decltype(stored), decltype(form)::value>>, job);
+  });
 }
 
 }  // namespace fastgat::cuda

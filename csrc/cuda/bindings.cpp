@@ -37,37 +37,80 @@ int64_t run(py::handle place, F call) {
   return 0;
 }
 
+// From `_mask` in fastgat/backends/cuda/launch.py.
+Mask read_mask(Item item) {
+  if (item.is_none()) return {};
+  const Item words = item[0], is_level = item[1];
+  return {words.is_none() ? nullptr : words.data<uint32_t>(),
+          is_level.is_none() ? nullptr : is_level.data<uint8_t>(), item[2].integer(), item[3].integer(),
+          item[4].integer() != 0};
+}
+
+// `call` is (problem, mask or None).
+Attention read_attention(Item call, py::handle d_inputs = {}) {
+  const Problem p = read_problem(call[0]);
+  if (p.is_dense == call[1].is_none()) throw py::value_error("a dense graph must come as its mask");
+  return {p, read_mask(call[1]), read_key(p, call[0], d_inputs)};
+}
+
+// `call` is (gather, mask or None, whether the mask's rows are to be the sources).
+Aggregation read_aggregation(Item call) {
+  return {read_gather(call[0]), !call[1].is_none(), read_mask(call[1]), call[2].integer() != 0};
+}
+
 void bind_attention(py::module_& m) {
   const auto bind_result = [&](const char* name, auto pass, int64_t axes) {
-    m.def(name, [=](py::handle place, py::handle problem, py::handle result) {
-      const Problem p = read_problem({problem});
+    m.def(name, [=](py::handle place, py::handle call, py::handle result) {
+      const Attention given = read_attention({call});
       const View view = read_view({result}, axes);
-      return run(place, [&](Context& context) { pass(context, p, view); });
+      return run(place, [&](Context& context) { pass(context, with_key_by_feature(context, given), view); });
     });
   };
   bind_result("forward", forward, 3);
   bind_result("weights", weights, 2);
-  m.def("backward", [](py::handle place, py::handle problem, py::handle d_out, py::handle d_attention,
-                       py::handle d_inputs) {
-    const Problem p = read_problem({problem});
-    const Gradients grads = read_gradients({py::make_tuple(d_out, d_attention, d_inputs)}, p.has_channels());
-    return run(place, [&](Context& context) {
-      backward_sources(context, p, grads, backward_targets(context, p, grads));
-    });
-  });
+  m.def("backward",
+        [](py::handle place, py::handle call, py::handle d_out, py::handle d_attention, py::handle d_inputs) {
+          const Attention given = read_attention({call}, d_inputs);
+          const Gradients grads =
+              read_gradients({py::make_tuple(d_out, d_attention, d_inputs)}, given.problem.has_channels());
+          return run(place, [&](Context& context) {
+            const Attention ready = with_key_by_feature(context, given);
+            backward_sources(context, ready, grads, backward_targets(context, ready, grads));
+          });
+        });
 }
 
 void bind_aggregate(py::module_& m) {
   m.def("gather", [](py::handle place, py::handle call, py::handle out, py::handle winner) {
-    const Gather g = read_gather({call});
+    const Aggregation given = read_aggregation({call});
     const View out_view = read_view({out}, 2), winner_view = read_view({winner}, 2);
-    return run(place, [&](Context& context) { gather(context, g, out_view, winner_view); });
+    return run(place, [&](Context& context) { gather(context, given, out_view, winner_view); });
   });
   m.def("edge_dots", [](py::handle place, py::handle call, py::handle own, py::handle dots) {
-    const Gather g = read_gather({call});
+    const Aggregation given = read_aggregation({call});
     const View own_view = read_view({own}, 2), dots_view = read_column({dots});
-    return run(place, [&](Context& context) { edge_dots(context, g, own_view, dots_view); });
+    return run(place, [&](Context& context) { edge_dots(context, given, own_view, dots_view); });
   });
+}
+
+void bind_pack(py::module_& m) {
+  // `numbers` are the fields of `Adjacency` after its address.
+  m.def("pack",
+        [](py::handle place, py::handle numbers, py::handle entries, py::handle words, py::handle is_level) {
+          const auto field = [&](int i) { return Item{numbers}[i].integer(); };
+          const Adjacency adj{Item{entries}.data<void>(),
+                              field(0),
+                              field(1),
+                              field(2),
+                              field(3),
+                              field(4),
+                              field(5),
+                              field(6),
+                              field(7)};
+          const auto into = Item{words}.data<uint32_t>();
+          const auto marks = is_level.is_none() ? nullptr : Item{is_level}.data<bool>();
+          return run(place, [&](Context& context) { pack(context, adj, into, marks); });
+        });
 }
 
 }  // namespace
@@ -88,4 +131,5 @@ PYBIND11_MODULE(_cuda, m) {
   });
   bind_attention(m);
   bind_aggregate(m);
+  bind_pack(m);
 }

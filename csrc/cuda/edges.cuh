@@ -2,19 +2,23 @@
 #pragma once
 
 #include "common/dropout.h"
-#include "cuda/layout.cuh"
+#include "cuda/rows.cuh"
 
 namespace fastgat::cuda {
 
-// What a kernel is compiled for. A lean one saves registers by leaving out what most calls do not need: edge
-// terms, a gradient of the attention, sums over a head wider than a warp and, if the score has kSrcIsValue, a
-// value that differs from src. `with_variant` picks it.
-template <class Stored, class Policy, bool kIsLean>
+// What a kernel is compiled for. A lean one saves registers by leaving out what most calls do not need:
+// masks, edge terms and features, a gradient of the attention, sums over a head wider than a warp and, if the
+// score has kSrcIsValue, a value that differs from src. `with_variant` picks it.
+template <class Stored, class Policy, bool kIsLean, bool kIsProjected = false>
 struct Variant {
   using T = Stored;
   using Score = Policy;
   static constexpr bool kLean = kIsLean;
   static constexpr bool kSrcIsValue = kLean && Score::kSrcIsValue;
+  // A linear score takes edge_attr as `Projected`. That needs about 40 more registers, and so has a variant
+  // of its own. GATv2 takes it times edge_key, inside the activation.
+  static constexpr bool kTakesProjected = kIsProjected;
+  static constexpr bool kTakesKey = !kLean && Score::kHasChannels && Score::kIsActivated;
   // Whether forward can save the sums that spare backward a walk: see targets.cu.
   static constexpr bool kCanSaveSums = kLean && Score::kIsActivated && !Score::kHasChannels;
 };
@@ -25,18 +29,18 @@ struct PerChannel : Vector<Sum<T>, Score::kHasChannels ? kPackSize<T> : 1> {
   static constexpr int kSize = Score::kHasChannels ? kPackSize<T> : 1;
 
   // Writes them, times the score's `factor`, as one row of the gradient of src, dst or edge_term.
-  FASTGAT_DEVICE void store_gradient(const Job& job, const Lane<T>& lane, const View& view,
+  FASTGAT_DEVICE void store_gradient(const Job& job, const Place<T>& place, const View& view,
                                      int64_t row) const {
     Wide<T> att{};
-    if constexpr (Score::kHasAtt) att = lane.att(job.problem, lane.column);
+    if constexpr (Score::kHasAtt) att = place.att(job.problem, place.column);
     Vector<Sum<T>, kSize> gradient;
     FASTGAT_UNROLL
     for (int i = 0; i < kSize; ++i)
       gradient[i] = (*this)[i] * Score::factor(job.constants(Sum<T>{}).score, att[i]);
     if constexpr (Score::kHasChannels) {
-      lane.store(view, job.problem.channels, row, gradient);
-    } else if (lane.is_leader()) {
-      *lane.scalar(view, row) = gradient[0];
+      place.store(view, job.problem.channels, row, gradient);
+    } else if (place.is_leader()) {
+      *place.scalar(view, row) = gradient[0];
     }
   }
 };
@@ -51,8 +55,10 @@ struct Edge {
   int neighbor;
   int64_t id;
   Pack<T> message;  // the neighbour's value or, on a walk over sources, its d_out
-  Pack<T> x, feat;  // for a score with channels: the neighbour's src or dst, and edge_term
-  S other, term;    // the same two for a score without channels
+  Pack<T> x;        // for a score with channels: the neighbour's src or dst
+  Wide<T> feat;     // this thread's columns of GATv2's edge term, or of the dot product's edge_attr
+  S other, term;    // for a score without channels: the neighbour's src or dst, and edge_term
+  bool is_level;    // whether the mask makes this edge's score 0
   S bias, weight, d_attention;
   Target<S> target;  // on a walk over sources
 
@@ -66,15 +72,17 @@ template <class T>
 struct SavedSoftmax {
   Sum<T> shift, inverse_sum;
 
-  FASTGAT_DEVICE void load(const Problem& p, const Lane<T>& lane, const Span& span) {
-    shift = span.is_real() ? __ldg(lane.stat(p.stats, span.row, 0)) : 0;
-    inverse_sum = span.is_real() ? __ldg(lane.stat(p.stats, span.row, 1)) : 0;
+  FASTGAT_DEVICE void load(const Problem& p, const Place<T>& place, const Span& span) {
+    shift = span.is_real() ? __ldg(place.stat(p.stats, span.row, 0)) : 0;
+    inverse_sum = span.is_real() ? __ldg(place.stat(p.stats, span.row, 1)) : 0;
   }
   FASTGAT_DEVICE Sum<T> operator()(Sum<T> score) const { return exp(score - shift) * inverse_sum; }
 };
 
 template <class V, Walk kWalk>
-struct Edges : Slots {
+struct Edges : Slots<V::kLean ? Form::kLists : Form::kBoth> {
+  using Base = Slots<V::kLean ? Form::kLists : Form::kBoth>;
+  using Base::span;
   using T = typename V::T;
   using S = Sum<T>;
   using Score = typename V::Score;
@@ -84,11 +92,12 @@ struct Edges : Slots {
   static constexpr bool kXIsMessage = V::kSrcIsValue && !kSources;
   // An edge with terms or with two packs takes twice the registers, so a batch holds half as many.
   static constexpr int kCount = kLean && (!kHasChannels || kXIsMessage) ? kInFlight : kInFlight / 2;
+  static constexpr int kTile = kWarp * kPackSize<T>;  // columns
   using Batch = Edge<T>[kCount];
 
   const Job& job;
   const Problem& p;
-  const Lane<T>& lane;
+  const Place<T>& place;
   const ScoreConstants<S> constants;
   const Column<T> messages, xs;  // of the neighbours
   const Column<S> scores;  // the neighbours' src without channels or, on a walk over sources, their Target
@@ -97,35 +106,36 @@ struct Edges : Slots {
   Wide<T> att{};
   uint32_t salt = 0;
 
-  FASTGAT_DEVICE Edges(const Job& job, const Lane<T>& lane, const Span& span)
-      : Slots(kSources ? job.problem.by_src : job.problem.by_dst, span),
+  FASTGAT_DEVICE Edges(const Job& job, const Place<T>& place, const Span& span)
+      : Base(job, kSources ? job.problem.by_src : job.problem.by_dst, place.sample, span),
         job(job),
         p(job.problem),
-        lane(lane),
+        place(place),
         constants(job.constants(S{}).score),
-        messages(lane.packs(kSources ? job.grads.out : p.in.value, p.width)),
-        xs(kHasChannels ? lane.packs(kSources ? p.in.dst : p.in.src, p.channels) : messages),
-        scores(kSources       ? lane.target(job, 0)
+        messages(place.packs(kSources ? job.grads.out : p.in.value, p.width)),
+        xs(kHasChannels ? place.packs(kSources ? p.in.dst : p.in.src, p.channels) : messages),
+        scores(kSources       ? place.target(job, 0)
                : kHasChannels ? nullptr
-                              : lane.scalar(p.in.src, 0),
+                              : place.scalar(p.in.src, 0),
                kSources ? 4 * p.heads : p.in.src.row_stride) {
     const View& own = kSources ? p.in.src : p.in.dst;
     if constexpr (kHasChannels) {
-      own_x = lane.load(own, p.channels, span.row, span.is_real());
-      if constexpr (Score::kHasAtt) att = lane.att(p, lane.column);
+      own_x = place.load(own, p.channels, span.row, span.is_real());
+      if constexpr (Score::kHasAtt) att = place.att(p, place.column);
     } else if (span.is_real()) {
-      own_score = __ldg(lane.scalar(own, span.row));
+      own_score = __ldg(place.scalar(own, span.row));
     }
     if constexpr (kSources && V::kSrcIsValue) {
       own_message = own_x;
     } else if constexpr (kDots) {
-      own_message = lane.load(kSources ? p.in.value : job.grads.out, p.width, span.row, span.is_real());
+      own_message = place.load(kSources ? p.in.value : job.grads.out, p.width, span.row, span.is_real());
     }
-    if (p.dropout.seed) salt = dropout_salt<uint32_t>(__ldg(p.dropout.seed), lane.sample, lane.head);
+    if (p.dropout.seed) salt = dropout_salt<uint32_t>(__ldg(p.dropout.seed), place.sample, place.head);
   }
 
   // The i-th of this thread's channels. A score without channels counts as having one.
   FASTGAT_DEVICE Channel<S> channel(const Edge<T>& edge, int i) const {
+    if (edge.is_level) return {0, 0};
     const S own = kHasChannels ? own_x[i] : own_score, other = kHasChannels ? edge.x[i] : edge.other;
     return channel_of(kSources ? other : own, kSources ? own : other,
                       kHasChannels ? edge.feat[i] : edge.term);
@@ -158,21 +168,24 @@ struct Edges : Slots {
  private:
   FASTGAT_DEVICE int dst_of(const Edge<T>& edge) const { return kSources ? edge.neighbor : span.row; }
   FASTGAT_DEVICE int src_of(const Edge<T>& edge) const { return kSources ? span.row : edge.neighbor; }
+  FASTGAT_DEVICE const S* attr_of(const Edge<T>& edge) const {
+    return p.in.edge_attr.template row<S>(place.sample, edge.id);
+  }
 
   FASTGAT_DEVICE static Channel<S> channel_of(S dst, S src, S term) {
     return kLean ? Channel<S>(dst, src) : Channel<S>(dst, src, term);
   }
 
   FASTGAT_DEVICE S edge_scalar(const View& view, const Edge<T>& edge, S absent) const {
-    return view && edge.is_real ? __ldg(lane.scalar(view, edge.id)) : absent;
+    return view && edge.is_real ? __ldg(place.scalar(view, edge.id)) : absent;
   }
 
   // Finds the edges' ids, and from them their terms and dropout. The branch on the seed also stops nvcc from
   // delaying one edge's loads until after it has used another's.
   FASTGAT_DEVICE void identify(int first, Batch& batch) const {
     if (kLean && !p.dropout.seed) return;
-    int listed[kCount];
-    read(ids, first, listed);
+    int listed[kCount] = {};
+    this->listed_ids(first, listed);
     FASTGAT_UNROLL
     for (int k = 0; k < kCount; ++k) {
       Edge<T>& edge = batch[k];
@@ -182,31 +195,77 @@ struct Edges : Slots {
       const bool is_kept = dropout_hash(salt, dropout_word(edge.id)) >= p.dropout.threshold;
       edge.keep = is_kept ? job.constants(S{}).dropout_scale : 0;
     }
+    if constexpr (V::kTakesKey) add_keyed_features<kCount>(batch, place.column);
   }
 
   FASTGAT_DEVICE void gather_terms(Edge<T>& edge) const {
     if constexpr (Score::kIsActivated && kHasChannels) {
-      edge.feat = lane.load(p.in.edge_term, p.channels, edge.id, p.in.edge_term && edge.is_real);
+      edge.feat = widened(place.load(p.in.edge_term, p.channels, edge.id, p.in.edge_term && edge.is_real));
     } else if constexpr (Score::kIsActivated) {
       edge.term = edge_scalar(p.in.edge_term, edge, 0);
+      const int64_t target = (job.mask.is_shared ? 0 : place.sample * p.by_dst.count) + dst_of(edge);
+      edge.is_level = job.mask.is_level && edge.is_real && __ldg(job.mask.is_level + target);
     }
     edge.bias = edge_scalar(p.in.edge_bias, edge, 0);
     edge.weight = edge_scalar(p.in.edge_weight, edge, 1);
     if constexpr (kDots) edge.d_attention = edge_scalar(job.grads.attention, edge, 0);
   }
 
+  // Adds edge_key times edge_attr to the edges' `feat`, which holds the pack of channels that begins at `at`.
+  template <int kEdges>
+  FASTGAT_DEVICE void add_keyed_features(Edge<T>* edges, int at) const {
+    if (!job.key.features || at >= int(p.channels)) return;
+    const S* key = static_cast<const S*>(job.key_by_feature) + (place.head * p.channels + at);
+#pragma unroll 2
+    for (int f = 0; f < int(job.key.features); ++f, key += p.heads * p.channels) {
+      const auto weights = Wide<T>::load(key);
+      FASTGAT_UNROLL
+      for (int k = 0; k < kEdges; ++k) {
+        edges[k].feat.add(weights, edges[k].is_real ? __ldg(attr_of(edges[k]) + f) : 0);
+      }
+    }
+  }
+
+  // Adds <query, edge_attr> to the edges' bias, and this thread's part of <d_sums, edge_attr> to their dot.
+  FASTGAT_DEVICE void add_projected_features(Batch& batch) const {
+    const int features = p.projected.features;
+    S shares[kCount] = {};
+#pragma unroll 1
+    for (int at = place.column % kTile; at < features; at += kTile) {
+      FASTGAT_UNROLL
+      for (int k = 0; k < kCount; ++k) {
+        Edge<T>& edge = batch[k];
+        if (!edge.is_real) continue;
+        const auto of_target = [&](const View& view) {
+          return Wide<T>::load_part(place.scalar(view, dst_of(edge)), at, features);
+        };
+        const auto attr = Wide<T>::load_part(attr_of(edge), at, features);
+        shares[k] = add_dot<T>(shares[k], of_target(p.projected.query), attr);
+        if constexpr (kDots) edge.dot = add_dot<T>(edge.dot, of_target(p.projected.d_sums), attr);
+        if (at == place.column) edge.feat = attr;
+      }
+    }
+    sum_over_group(job.layout, [&](auto add_partner) {
+      FASTGAT_UNROLL
+      for (S& share : shares) add_partner(share);
+    });
+    FASTGAT_UNROLL
+    for (int k = 0; k < kCount; ++k) batch[k].bias += shares[k];
+  }
+
   FASTGAT_DEVICE void evaluate(Batch& batch) const {
     FASTGAT_UNROLL
     for (Edge<T>& edge : batch) {
-      if (!kLean && job.is_wide) {
+      if (!kLean && job.head_exceeds_warp) {
         if (edge.is_real) add_all_tiles(edge);
       } else {
-        if (kHasChannels && lane.column < int(p.channels)) {
+        if (kHasChannels && place.column < int(p.channels)) {
           edge.score = add_score(0, att, kSources ? edge.x : own_x, kSources ? own_x : edge.x, edge.feat);
         }
-        if (kDots && lane.column < int(p.width)) edge.dot = add_dot<T>(0, own_message, edge.message);
+        if (kDots && place.column < int(p.width)) edge.dot = add_dot<T>(0, own_message, edge.message);
       }
     }
+    if constexpr (V::kTakesProjected) add_projected_features(batch);
     if constexpr (kHasChannels || kDots) {
       sum_over_group(job.layout, [&](auto add_partner) {
         FASTGAT_UNROLL
@@ -228,7 +287,7 @@ struct Edges : Slots {
   }
 
   FASTGAT_DEVICE S add_score(S sum, const Wide<T>& weights, const Pack<T>& dst, const Pack<T>& src,
-                             const Pack<T>& feat) const {
+                             const Wide<T>& feat) const {
     FASTGAT_UNROLL
     for (int i = 0; i < kPackSize<T>; ++i) {
       const Summand<S> next = Score::summand(constants, channel_of(dst[i], src[i], feat[i]), weights[i]);
@@ -239,21 +298,24 @@ struct Edges : Slots {
 
   // Each tile of a wide head takes the products over the whole head, in one order, so that all agree.
   FASTGAT_DEVICE void add_all_tiles(Edge<T>& edge) const {
-    constexpr int kTile = kWarp * kPackSize<T>;
     const int dst = dst_of(edge), src = src_of(edge);
     if constexpr (kHasChannels) {
 #pragma unroll 1
-      for (int at = lane.column % kTile; at < int(p.channels); at += kTile) {
-        const Pack<T> feat = p.in.edge_term ? pack(p.in.edge_term, p.channels, edge.id, at) : Pack<T>{};
+      for (int at = place.column % kTile; at < int(p.channels); at += kTile) {
+        Edge<T> tile = edge;
+        if constexpr (V::kTakesKey) {
+          tile.feat = p.in.edge_term ? widened(pack(p.in.edge_term, p.channels, edge.id, at)) : Wide<T>{};
+          add_keyed_features<1>(&tile, at);
+        }
         edge.score =
-            add_score(edge.score, Score::kHasAtt ? lane.att(p, at) : Wide<T>{},
-                      pack(p.in.dst, p.channels, dst, at), pack(p.in.src, p.channels, src, at), feat);
+            add_score(edge.score, Score::kHasAtt ? place.att(p, at) : Wide<T>{},
+                      pack(p.in.dst, p.channels, dst, at), pack(p.in.src, p.channels, src, at), tile.feat);
       }
     }
     // Without channels, only the first tile writes a gradient that depends on the dot.
-    if (kDots && (kHasChannels || lane.column < kTile)) {
+    if (kDots && (kHasChannels || place.column < kTile)) {
 #pragma unroll 1
-      for (int at = lane.column % kTile; at < int(p.width); at += kTile) {
+      for (int at = place.column % kTile; at < int(p.width); at += kTile) {
         edge.dot =
             add_dot<T>(edge.dot, pack(job.grads.out, p.width, dst, at), pack(p.in.value, p.width, src, at));
       }
@@ -261,7 +323,7 @@ struct Edges : Slots {
   }
 
   FASTGAT_DEVICE Pack<T> pack(const View& view, int64_t width, int64_t row, int at) const {
-    return Pack<T>::load(lane.features(view, width, row, at));
+    return Pack<T>::load(place.features(view, width, row, at));
   }
 };
 

@@ -24,9 +24,9 @@ struct ForwardState {
   }
 
   // `weight` is the softmax's numerator, and `factor` that after dropout and edge_weight.
-  FASTGAT_DEVICE void add(S weight, S factor, const Pack<T>& message, S) {
+  FASTGAT_DEVICE void add(S weight, S factor, const Edge<T>& edge, S) {
     softmax.sum += weight;
-    out.add(message, factor);
+    out.add(edge.message, factor);
   }
 
   FASTGAT_DEVICE void merge(const ForwardState& other) {
@@ -36,14 +36,14 @@ struct ForwardState {
     out.add(other.out, factor);
   }
 
-  FASTGAT_DEVICE void finish(const Job& job, const Lane<T>& lane, int row) {
+  FASTGAT_DEVICE void finish(const Job& job, const Place<T>& place, int row) {
     const Problem& p = job.problem;
     const S inverse_sum = softmax.inverse_sum();
     out.scale(inverse_sum);
-    lane.store(job.result, p.width, row, out);
-    if (p.stats && lane.is_leader()) {
-      *lane.stat(p.stats, row, 0) = softmax.shift();
-      *lane.stat(p.stats, row, 1) = inverse_sum;
+    place.store(job.result, p.width, row, out);
+    if (p.stats && place.is_leader()) {
+      *place.stat(p.stats, row, 0) = softmax.shift();
+      *place.stat(p.stats, row, 1) = inverse_sum;
     }
   }
 };
@@ -65,9 +65,9 @@ struct SavingState {
     out_above.scale(factor);
   }
 
-  FASTGAT_DEVICE void add(S weight, S factor, const Pack<T>& message, S z) {
-    all.add(weight, factor, message, z);
-    if (z > 0) mass_above += weight, out_above.add(message, factor);
+  FASTGAT_DEVICE void add(S weight, S factor, const Edge<T>& edge, S z) {
+    all.add(weight, factor, edge, z);
+    if (z > 0) mass_above += weight, out_above.add(edge.message, factor);
   }
 
   FASTGAT_DEVICE void merge(const SavingState& other) {
@@ -78,16 +78,45 @@ struct SavingState {
     out_above.add(other.out_above, factor);
   }
 
-  FASTGAT_DEVICE void finish(const Job& job, const Lane<T>& lane, int row) {
+  FASTGAT_DEVICE void finish(const Job& job, const Place<T>& place, int row) {
     // In this form the difference is exactly 0 where all z have one sign, as the gradient is.
     const S inverse_sum = all.softmax.inverse_sum(), sum = all.softmax.sum;
     Wide<T> centred = out_above;
     centred.add(all.out, mass_above == sum ? -1 : -mass_above * inverse_sum);
     centred.scale(inverse_sum);
-    all.finish(job, lane, row);
-    if (lane.column >= int(job.problem.width)) return;
-    all.out.store(lane.sums(job.problem, row, 0));
-    centred.store(lane.sums(job.problem, row, 1));
+    all.finish(job, place, row);
+    if (place.column >= int(job.problem.width)) return;
+    all.out.store(place.sums(job.problem, row, 0));
+    centred.store(place.sums(job.problem, row, 1));
+  }
+};
+
+// Also sums the dot product's edge_attr under the same weights, into `Projected::sums`.
+template <class T>
+struct ProjectedState {
+  using S = Sum<T>;
+  ForwardState<T> all;
+  Wide<T> attr_sums;
+
+  FASTGAT_DEVICE static ProjectedState empty() { return {ForwardState<T>::empty(), {}}; }
+  FASTGAT_DEVICE S shift() const { return all.shift(); }
+  FASTGAT_DEVICE void raise_max(S largest) { attr_sums.scale(all.raise_max(largest)); }
+
+  FASTGAT_DEVICE void add(S weight, S factor, const Edge<T>& edge, S z) {
+    all.add(weight, factor, edge, z);
+    attr_sums.add(edge.feat, factor);
+  }
+
+  FASTGAT_DEVICE void merge(const ProjectedState& other) {
+    raise_max(other.all.softmax.max);
+    all.merge(other.all);
+    attr_sums.add(other.attr_sums, exp(other.all.softmax.max - shift()));
+  }
+
+  FASTGAT_DEVICE void finish(const Job& job, const Place<T>& place, int row) {
+    attr_sums.scale(all.softmax.inverse_sum());
+    place.store_projected(job.problem, job.problem.projected.sums, row, attr_sums);
+    all.finish(job, place, row);
   }
 };
 
@@ -110,22 +139,27 @@ struct Forward : PassBase<typename V::T, Walk::kForward> {
     for (const auto& edge : batch) {
       if (!edge.is_real) continue;
       const S weight = exp(edge.score - state.shift());
-      state.add(weight, edges.weighted(edge, weight * edge.keep), edge.message, edges.channel(edge, 0).z);
+      state.add(weight, edges.weighted(edge, weight * edge.keep), edge, edges.channel(edge, 0).z);
     }
   }
 };
 
-void forward(Context& context, const Problem& p, const View& out) {
-  Job job = make_job(p, p.width);
+void forward(Context& context, const Attention& call, const View& out) {
+  const Problem& p = call.problem;
+  Job job = make_job(call, std::max(p.width, p.projected.features));
   job.result = out;
-  const dim3 grid = share_out(context, job.layout, items_of(p.by_dst), p.batch);
+  const dim3 grid = share_out_rows(context, job, job.problem.by_dst);
   with_variant<Walk::kForward>(job, [&](auto v) {
     using V = decltype(v);
     if constexpr (V::kCanSaveSums) {
       if (p.sums) return run_pass<Forward<V, SavingState>>(context, job, grid);
     }
     if (p.sums) throw std::invalid_argument("this variant of the CUDA kernels saves no sums");
-    run_pass<Forward<V, ForwardState>>(context, job, grid);
+    if constexpr (V::kTakesProjected) {
+      run_pass<Forward<V, ProjectedState>>(context, job, grid);
+    } else {
+      run_pass<Forward<V, ForwardState>>(context, job, grid);
+    }
   });
 }
 

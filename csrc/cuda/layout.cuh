@@ -1,11 +1,12 @@
-// Which thread does what. An item is a row or a chunk of a hub. Each head of an item has a group of 1 to 32
-// neighbouring threads, and each thread one pack of that head's columns. A warp therefore reads contiguous
-// memory, and holds several heads or rows when they are narrow. A head of more than 32 packs is cut into
-// tiles, with a group for each.
+// Which thread does what. A hub is a row so long that it is cut into chunks, and an item is an ordinary row
+// or one such chunk. Each head of an item has a group of 1 to 32 neighbouring threads, and each thread one
+// pack (16 bytes) of that head's columns. A warp therefore reads contiguous memory, and holds several heads
+// or rows when they are narrow. A head of more than 32 packs is cut into tiles, with a group for each.
 #pragma once
 
 #include "common/gather.h"
 #include "common/scores/scores.h"
+#include "cuda/kernels.h"
 #include "cuda/memory.cuh"
 
 namespace fastgat::cuda {
@@ -31,6 +32,7 @@ struct Layout {
   uint32_t tiles;    // per head
   uint32_t groups;   // per item
   int log_group;     // of the threads in a group
+  int row_parts;     // of a mask: every row is cut into this many chunks, or with 1 is left whole
 
   FASTGAT_INLINE int64_t threads_per_item() const { return int64_t(groups) << log_group; }
 };
@@ -42,38 +44,63 @@ struct Constants {
   S dropout_scale;
 };
 
-// The one argument of a kernel.
-struct Job {
-  Problem problem;
+// What the walk over sources writes down for the kernels of edge_features.cu, by [batch, edge ids, ...].
+struct EdgeNotes {
+  void* d_scores;    // [heads] in the sum type. It is null if no gradient needs notes.
+  void* weights;     // for the dot product: [heads], after dropout and edge_weight
+  int32_t* targets;  // for the dot product: the edge's target
+  uint8_t* signs;    // for GATv2: [heads, packs], with a bit for each channel of a pack in which z > 0
+  int log_pack;      // of the channels in a pack
+};
+
+// The one argument of a kernel. For `aggregate`, `problem` has only sizes and rows.
+struct Job : Attention {
   Gradients grads;
-  Gather gather;  // for `aggregate`, whose `problem` has only sizes and rows
+  Gather gather;
   View result, winner;
   Layout layout;
   Constants<float> floats;
   Constants<double> doubles;
-  bool is_wide;      // whether value or src has more packs in a head than a warp has threads
-  void* partials;    // [batch, chunks, words of a state, threads of an item]
-  void* targets;     // [batch, num_dst, heads] of Target
-  void* att_shares;  // [grid rows, workers, heads, channels]
+  bool head_exceeds_warp;  // whether value, src or a projected edge_attr has more than 32 packs in a head
+  void* partials;          // [batch, chunks, words of a state, threads of an item]
+  void* targets;           // [batch, num_dst, heads] of Target
+  void* att_shares;        // [grid rows, workers, heads, channels]
+  EdgeNotes notes;
 
+  // F, the columns of edge_attr.
+  FASTGAT_INLINE int64_t features() const { return problem.projected.features + key.features; }
+  FASTGAT_INLINE int64_t edge_ids() const {
+    return problem.is_dense ? mask.rows * mask.columns : problem.num_edges;
+  }
   FASTGAT_DEVICE const Constants<float>& constants(float) const { return floats; }
   FASTGAT_DEVICE const Constants<double>& constants(double) const { return doubles; }
 };
+
+// Host functions that the passes share.
+
+// masks.cu: the mask with a row for each source, in scratch.
+Mask transposed(Context& context, const Mask& mask, int64_t batch);
+// edge_features.cu: scratch for the notes that the wanted gradients need, and then those gradients.
+EdgeNotes take_notes(Context& context, const Job& job);
+void feature_gradients(Context& context, const Job& job);
+// sources.cu: total [size] = the sum of shares [count, size], in a fixed order. It overwrites the shares.
+template <class S>
+void add_shares(const Context& context, S* shares, int64_t count, int64_t size, S* total);
 
 // All that a source needs to know of a target and head, in one load. Only a score without channels uses kDst.
 template <class S>
 using Target = Vector<S, 4>;
 enum TargetField { kDst, kShift, kInverseSum, kDelta };
 
-// A thread's place in the tensors.
+// A thread's place in the tensors: its sample, its head, and the first column of its pack.
 template <class T>
-struct Lane {
+struct Place {
   using S = Sum<T>;
   uint32_t worker, index;  // index: among the threads of an item
   int head, column;
   int64_t sample = 0;
 
-  FASTGAT_DEVICE explicit Lane(const Layout& layout) {
+  FASTGAT_DEVICE explicit Place(const Layout& layout) {
     const uint32_t thread = blockIdx.x * kBlock + threadIdx.x, group = thread >> layout.log_group;
     const uint32_t member = thread - (group << layout.log_group);
     worker = group / layout.groups;
@@ -83,7 +110,7 @@ struct Lane {
     column = ((own - head * layout.tiles) * kWarp + member) * kPackSize<T>;
   }
 
-  // The thread that writes what a head has only one of.
+  // One thread of each head writes the results that are a single number for the head.
   FASTGAT_DEVICE bool is_leader() const { return column == 0; }
 
   FASTGAT_DEVICE S* scalar(const View& view, int64_t row) const {
@@ -116,6 +143,10 @@ struct Lane {
   FASTGAT_DEVICE void store(const View& view, int64_t width, int64_t row, const Wide<T>& values) const {
     if (column < int(width)) values.store(features(view, width, row, column));
   }
+  FASTGAT_DEVICE void store_projected(const Problem& p, const View& view, int64_t row,
+                                      const Wide<T>& values) const {
+    values.store_part(scalar(view, row), column, p.projected.features);
+  }
   FASTGAT_DEVICE Wide<T> att(const Problem& p, int at) const {
     if (at >= int(p.channels)) return {};
     return Wide<T>::load(static_cast<const S*>(p.in.att.data) + head * p.channels + at);
@@ -131,45 +162,5 @@ FASTGAT_DEVICE void sum_over_group(const Layout& layout, F each) {
     each([&](auto& number) { number += __shfl_xor_sync(kWholeWarp, number, distance); });
   }
 }
-
-// The edges of one item or, if it has `parts`, the partial results of a hub.
-struct Span {
-  int row = -1, begin = 0, count = 0, parts = 0;
-
-  FASTGAT_DEVICE bool is_real() const { return row >= 0; }
-};
-
-FASTGAT_DEVICE Span whole_row(const Rows& rows, int64_t row) {
-  const int begin = __ldg(rows.ptr + row);
-  return {int(row), begin, __ldg(rows.ptr + row + 1) - begin};
-}
-
-FASTGAT_DEVICE Span planned(const Rows& rows, int64_t item) {
-  const auto entry = Pack<int32_t>::load(rows.plan + 4 * item);
-  return {int(entry.words[0]), int(entry.words[1]), int(entry.words[2]), int(entry.words[3])};
-}
-
-// What a walk does for an item. It leaves a hub to the walks of its chunks, and to their merge.
-FASTGAT_DEVICE Span span_of(const Rows& rows, int64_t item) {
-  const Span span = rows.plan ? planned(rows, item) : whole_row(rows, item);
-  return span.parts ? Span{} : span;
-}
-
-// Reads the neighbours and the edge ids of one item.
-struct Slots {
-  const Span span;
-  const Column<int32_t> neighbors, ids;
-
-  FASTGAT_DEVICE Slots(const Rows& rows, const Span& span)
-      : span(span), neighbors(rows.neighbor + span.begin, 1), ids(rows.edge + span.begin, 1) {}
-
-  // Past the item's last edge it gives 0. To load that row is cheaper than a branch.
-  template <int kCount>
-  FASTGAT_DEVICE void read(const Column<int32_t>& slots, int first, int (&into)[kCount]) const {
-    const int32_t* from = slots[first];
-    FASTGAT_UNROLL
-    for (int k = 0; k < kCount; ++k) into[k] = k < span.count - first ? __ldg(from + k) : 0;
-  }
-};
 
 }  // namespace fastgat::cuda

@@ -15,16 +15,22 @@
 
 namespace fastgat::cuda {
 
-// The build turns contraction off, so that a score has the same bits in every kernel. These fuse on purpose.
+// The build stops the compiler from fusing a product with a sum, so that a score has the same bits in every
+// kernel. Where the code wants them fused, it calls these.
 FASTGAT_DEVICE float fma(float a, float b, float c) { return ::fmaf(a, b, c); }
 FASTGAT_DEVICE double fma(double a, double b, double c) { return ::fma(a, b, c); }
 
-// Rounding the product costs no more accuracy than rounding x = score - shift did, and saves half of expf.
+// exp2f(x log2(e)) takes half the instructions of expf. Rounding that product costs no more accuracy than
+// rounding x = score - shift already did.
 FASTGAT_DEVICE float exp(float x) { return ::exp2f(x * 1.44269504f); }
 FASTGAT_DEVICE double exp(double x) { return ::exp(x); }
 
 template <class T>
 constexpr int kPackSize = 16 / sizeof(T);
+
+inline int64_t pack_size(DType dtype) {
+  return with_dtype(dtype, [](auto stored) { return kPackSize<decltype(stored)>; });
+}
 
 template <class T>
 struct Pack {
@@ -83,6 +89,30 @@ struct Vector {
     return result;
   }
 
+  // From entry `at` on, of a row of `count` numbers that need be neither padded nor aligned. Past its end
+  // they are 0. `at` is a multiple of N.
+  FASTGAT_DEVICE static Vector load_part(const S* row, int at, int count) {
+    Vector result{};
+    if (count % kPackSize<S> == 0 && reinterpret_cast<uintptr_t>(row) % 16 == 0) {
+      FASTGAT_UNROLL
+      for (int first = 0; first < N; first += kPackSize<S>) {
+        const auto pack = at + first < count ? Pack<S>::load(row + at + first) : Pack<S>{};
+        FASTGAT_UNROLL
+        for (int i = 0; i < kPackSize<S>; ++i) result[first + i] = pack[i];
+      }
+    } else {
+      FASTGAT_UNROLL
+      for (int i = 0; i < N; ++i) result[i] = at + i < count ? __ldg(row + at + i) : 0;
+    }
+    return result;
+  }
+  FASTGAT_DEVICE void store_part(S* row, int at, int count) const {
+    FASTGAT_UNROLL
+    for (int i = 0; i < N; ++i) {
+      if (at + i < count) row[at + i] = items[i];
+    }
+  }
+
   template <class T>
   FASTGAT_DEVICE void store(T* address) const {
     FASTGAT_UNROLL
@@ -93,6 +123,14 @@ struct Vector {
              make_uint4(narrow_word<T>(from, 0), narrow_word<T>(from, 1), narrow_word<T>(from, 2),
                         narrow_word<T>(from, 3)));
     }
+  }
+
+  template <int kFirst, int kCount>
+  FASTGAT_DEVICE Vector<S, kCount> slice() const {
+    Vector<S, kCount> result;
+    FASTGAT_UNROLL
+    for (int i = 0; i < kCount; ++i) result[i] = items[kFirst + i];
+    return result;
   }
 
   FASTGAT_DEVICE void scale(S factor) {
@@ -130,6 +168,14 @@ class Column {
 // A pack of T, widened.
 template <class T>
 using Wide = Vector<Sum<T>, kPackSize<T>>;
+
+template <class T>
+FASTGAT_DEVICE Wide<T> widened(const Pack<T>& pack) {
+  Wide<T> result;
+  FASTGAT_UNROLL
+  for (int i = 0; i < kPackSize<T>; ++i) result[i] = pack[i];
+  return result;
+}
 
 // sum + <a, b>, where each is a Pack<T> or a Wide<T>.
 template <class T, class A, class B>

@@ -1,5 +1,8 @@
-// The second pass of backward, over sources. Every delta is known by now (see targets.cu), so this pass has
-// d_e_ij, and writes the gradients of the edge terms and of att too. d_value_j = sum_i P_ij k_ij d_out_i.
+// The second pass of backward, over sources. With the notation of targets.cu, whose pass found each delta:
+//
+//   d_value_j = sum_i P_ij k_ij d_out_i        d_src_j = factor sum_i d_e_ij by_src_ij
+//
+// It is the one pass that has each d_e_ij, so it also writes the gradients of the edge terms and of att.
 #include "cuda/traverse.cuh"
 
 namespace fastgat::cuda {
@@ -21,9 +24,9 @@ struct SourceState {
     d_src.add(other.d_src);
   }
 
-  FASTGAT_DEVICE void finish(const Job& job, const Lane<T>& lane, int row) {
-    lane.store(job.grads.in.value, job.problem.width, row, d_value);
-    d_src.store_gradient(job, lane, job.grads.in.src, row);
+  FASTGAT_DEVICE void finish(const Job& job, const Place<T>& place, int row) {
+    place.store(job.grads.in.value, job.problem.width, row, d_value);
+    d_src.store_gradient(job, place, job.grads.in.src, row);
   }
 };
 
@@ -49,8 +52,10 @@ struct Sources : PassBase<typename V::T, Walk::kSources> {
     const S weight = SavedSoftmax<T>{edge.target[kShift], edge.target[kInverseSum]}(edge.score);
     const S dot = edge.dot * edge.keep;
     // If an edge has all of its row's weight, g and delta differ only by rounding, so d_e is set to 0.
-    const S d_score = weight * (edges.weighted(edge, dot) - edge.target[kDelta]) * S(weight != 1);
-    state.d_value.add(edge.message, edges.weighted(edge, weight * edge.keep));
+    const S d_score =
+        weight * (edges.weighted(edge, dot) - edge.target[kDelta]) * S(weight != 1 && !edge.is_level);
+    const S final_weight = edges.weighted(edge, weight * edge.keep);
+    state.d_value.add(edge.message, final_weight);
     PerChannel<T, Score> d_src;
     FASTGAT_UNROLL
     for (int i = 0; i < PerChannel<T, Score>::kSize; ++i) {
@@ -60,27 +65,49 @@ struct Sources : PassBase<typename V::T, Walk::kSources> {
       if constexpr (Score::kHasAtt) d_att[i] = fma(d_src[i], channel.z, d_att[i]);
     }
     if constexpr (!V::kLean) {
-      const Lane<T>& lane = edges.lane;
+      const Place<T>& place = edges.place;
       const Inputs& d = edges.job.grads.in;
-      if (Score::kIsActivated && d.edge_term) d_src.store_gradient(edges.job, lane, d.edge_term, edge.id);
-      if (!lane.is_leader()) return;
-      if (d.edge_bias) *lane.scalar(d.edge_bias, edge.id) = d_score;
-      if (d.edge_weight) *lane.scalar(d.edge_weight, edge.id) = weight * dot;
+      if (Score::kIsActivated && d.edge_term) d_src.store_gradient(edges.job, place, d.edge_term, edge.id);
+      if constexpr (V::kTakesKey || V::kTakesProjected) {
+        if (edges.job.notes.d_scores) note(edges, edge, d_score, final_weight);
+      }
+      if (!place.is_leader()) return;
+      if (d.edge_bias) *place.scalar(d.edge_bias, edge.id) = d_score;
+      if (d.edge_weight) *place.scalar(d.edge_weight, edge.id) = weight * dot;
     }
   }
 
-  FASTGAT_DEVICE void end_thread(const Job& job, const Lane<T>& lane) const {
+  FASTGAT_DEVICE static void note(const Walker& edges, const Edge<T>& edge, S d_score, S final_weight) {
+    const Place<T>& place = edges.place;
+    const Problem& p = edges.p;
+    const EdgeNotes& notes = edges.job.notes;
+    const int64_t index = place.sample * edges.job.edge_ids() + edge.id, at = index * p.heads + place.head;
+    if (V::kTakesKey && place.column < int(p.channels)) {
+      int signs = 0;
+      FASTGAT_UNROLL
+      for (int i = 0; i < kPackSize<T>; ++i) signs |= int(edges.channel(edge, i).z > 0) << i;
+      notes.signs[uint64_t(at * p.channels + place.column) / kPackSize<T>] = signs;
+    }
+    if (!place.is_leader()) return;
+    static_cast<S*>(notes.d_scores)[at] = d_score;
+    if constexpr (V::kTakesProjected) {
+      static_cast<S*>(notes.weights)[at] = final_weight;
+      if (place.head == 0) notes.targets[index] = edge.neighbor;
+    }
+  }
+
+  FASTGAT_DEVICE void end_thread(const Job& job, const Place<T>& place) const {
     const Problem& p = job.problem;
-    if (!Score::kHasAtt || lane.column >= p.channels) return;
-    const int64_t share = int64_t(blockIdx.y) * job.layout.workers + lane.worker;
-    d_att.store(static_cast<S*>(job.att_shares) + (share * p.heads + lane.head) * p.channels + lane.column);
+    if (!Score::kHasAtt || place.column >= p.channels) return;
+    const int64_t share = int64_t(blockIdx.y) * job.layout.workers + place.worker;
+    d_att.store(static_cast<S*>(job.att_shares) + (share * p.heads + place.head) * p.channels + place.column);
   }
 };
 
 // sums[i] = shares[i] + shares[i + kept] + ..., below `count`. The two may be one array.
 template <class S>
-__global__ void __launch_bounds__(kBlock) add_shares(S* shares, int64_t count, S* sums, int64_t kept) {
-  for (int64_t i = int64_t(blockIdx.x) * kBlock + threadIdx.x; i < kept; i += int64_t(gridDim.x) * kBlock) {
+__global__ void __launch_bounds__(kBlock) fold_shares(S* shares, int64_t count, S* sums, int64_t kept) {
+  for (int64_t i = first_index(); i < kept; i += index_step()) {
     double sum = 0;
 #pragma unroll 16
     for (int64_t from = i; from < count; from += kept) sum += shares[from];
@@ -89,31 +116,38 @@ __global__ void __launch_bounds__(kBlock) add_shares(S* shares, int64_t count, S
 }
 
 template <class S>
-void add_all_shares(const Context& context, S* shares, int64_t rows, int64_t size, S* total) {
+void add_shares(const Context& context, S* shares, int64_t count, int64_t size, S* total) {
   do {
-    const int64_t kept = divide_up(rows, kFanIn);
-    const dim3 grid(std::min(divide_up(kept * size, kBlock), context.max_blocks_x));
-    launch(context, grid, add_shares<S>, shares, rows * size, kept == 1 ? total : shares, kept * size);
-    rows = kept;
-  } while (rows > 1);
+    const int64_t kept = divide_up(count, kFanIn);
+    launch(context, flat_grid(context, kept * size), fold_shares<S>, shares, count * size,
+           kept == 1 ? total : shares, kept * size);
+    count = kept;
+  } while (count > 1);
 }
+template void add_shares(const Context&, float*, int64_t, int64_t, float*);
+template void add_shares(const Context&, double*, int64_t, int64_t, double*);
 
-void backward_sources(Context& context, const Problem& p, const Gradients& grads, void* targets) {
-  Job job = make_job(p, std::max(p.width, p.channels));
+void backward_sources(Context& context, const Attention& call, const Gradients& grads, void* targets) {
+  const Problem& p = call.problem;
+  Job job = make_job(call, std::max(p.width, p.channels));
   job.grads = grads;
   job.targets = targets;
+  job.notes = take_notes(context, job);
+  if (p.is_dense) job.mask = transposed(context, call.mask, p.batch);
   with_variant<Walk::kSources>(job, [&](auto v) {
     using Pass = Sources<decltype(v)>;
     using S = typename Pass::S;
     constexpr bool kHasAtt = Pass::Score::kHasAtt;
     const int64_t max_threads = kHasAtt ? kMaxAttThreads : kMaxThreads;
-    const dim3 grid = share_out(context, job.layout, items_of(p.by_src), p.batch, max_threads);
+    const dim3 grid = share_out_rows(context, job, job.problem.by_src, max_threads);
     const int64_t shares = int64_t(grid.y) * job.layout.workers, size = p.heads * p.channels;
     if (kHasAtt) job.att_shares = context.take(shares * size * sizeof(S));
     run_pass<Pass>(context, job, grid);
     if (kHasAtt)
-      add_all_shares(context, static_cast<S*>(job.att_shares), shares, size, grads.in.att.row<S>(0, 0));
+      add_shares(context, static_cast<S*>(job.att_shares), shares, size, grads.in.att.row<S>(0, 0));
   });
+  job.mask = call.mask;
+  feature_gradients(context, job);
 }
 
 }  // namespace fastgat::cuda

@@ -7,16 +7,16 @@
 #pragma once
 
 #include <algorithm>
+#include <cmath>
 #include <cstring>
 
-#include "cuda/check.h"
 #include "cuda/edges.cuh"
-#include "cuda/kernels.h"
+#include "cuda/launch.cuh"
 
 namespace fastgat::cuda {
 
-// A pass's register limit. Without one, ptxas spills a few bytes of some variants to reach a round number of
-// registers. Such a variant names a limit that is `enough` for it with up to four edges in flight.
+// A pass's register limit, or 0 for none. Without a limit, ptxas spills a few bytes of some variants to reach
+// a round number of registers. Those get the limit `enough`, which holds up to four edges in flight.
 constexpr int registers_or(bool would_spill, int enough) {
   return kRegisters == 0 && kInFlight <= 4 && would_spill ? enough : kRegisters;
 }
@@ -28,8 +28,9 @@ struct PassBase {
   static constexpr Walk kWalk = kWhich;
   static constexpr int kMaxRegisters = kRegisters;
 
-  FASTGAT_DEVICE void begin_item(const Slots&) {}
-  FASTGAT_DEVICE void end_thread(const Job&, const Lane<T>&) {}
+  template <class Walker>
+  FASTGAT_DEVICE void begin_item(const Walker&) {}
+  FASTGAT_DEVICE void end_thread(const Job&, const Place<T>&) {}
 };
 
 // One thread's states in scratch. The same word of neighbouring threads is adjacent, so accesses coalesce.
@@ -41,9 +42,9 @@ struct Partials {
   const int64_t pitch;
   S* const first;
 
-  FASTGAT_DEVICE Partials(const Job& job, const Lane<T>& lane, const Rows& rows)
+  FASTGAT_DEVICE Partials(const Job& job, const Place<T>& place, const Rows& rows)
       : pitch(job.layout.threads_per_item()),
-        first(static_cast<S*>(job.partials) + lane.sample * rows.chunks * kWords * pitch + lane.index) {}
+        first(static_cast<S*>(job.partials) + place.sample * rows.chunks * kWords * pitch + place.index) {}
 
   FASTGAT_DEVICE void store(int64_t chunk, const State& state) const {
     S words[kWords];
@@ -64,16 +65,16 @@ struct Partials {
 // Visits batches until the warp's longest item is done. Threads with fewer edges idle along, which lets every
 // shuffle name the whole warp.
 template <class Walker, class Pass>
-FASTGAT_DEVICE void walk(const Walker& edges, Pass& pass) {
+FASTGAT_DEVICE void walk(Walker& edges, Pass& pass) {
   constexpr int kCount = Walker::kCount;
   int next[kCount];
-  edges.read(edges.neighbors, 0, next);
+  edges.next_neighbors(0, next);
   for (int first = 0; __any_sync(kWholeWarp, first < edges.span.count); first += kCount) {
     typename Walker::Batch batch;
     FASTGAT_UNROLL
     for (int k = 0; k < kCount; ++k) batch[k] = edges.gather(first + k, next[k]);
     // One step ahead, so that a gather never waits for its address.
-    edges.read(edges.neighbors, first + kCount, next);
+    edges.next_neighbors(first + kCount, next);
     edges.complete(first, batch);
     pass.visit(edges, batch);
   }
@@ -91,17 +92,18 @@ FASTGAT_INLINE const Rows& rows_of(const Problem& p) {
 template <class Pass>
 __global__ void __launch_bounds__(kBlock, kMinBlocks<Pass::kMaxRegisters>) traverse(const Job job) {
   using T = typename Pass::T;
+  using Walker = typename Pass::Walker;
   const Layout& layout = job.layout;
   const Rows& rows = rows_of<Pass>(job.problem);
-  Lane<T> lane(layout);
+  Place<T> place(layout);
   Pass pass{};
   // These bounds are the same in all threads: one without an item still takes part in the shuffles.
-  for (lane.sample = blockIdx.y; lane.sample < job.problem.batch; lane.sample += gridDim.y) {
+  for (place.sample = blockIdx.y; place.sample < job.problem.batch; place.sample += gridDim.y) {
     for (int64_t first = 0; first < layout.items; first += layout.workers) {
-      const int64_t item = first + lane.worker;
-      const bool has_item = lane.worker < layout.workers && item < layout.items;
-      const Span span = has_item ? span_of(rows, item) : Span{};
-      const typename Pass::Walker edges(job, lane, span);
+      const int64_t item = first + place.worker;
+      const bool has_item = place.worker < layout.workers && item < layout.items;
+      const Span span = has_item ? span_of<Walker::kForm>(job, rows, place.sample, item) : Span{};
+      Walker edges(job, place, span);
       pass.begin_item(edges);
       if constexpr (Pass::kWalk == Walk::kWeights) {
         walk(edges, pass);
@@ -110,44 +112,34 @@ __global__ void __launch_bounds__(kBlock, kMinBlocks<Pass::kMaxRegisters>) trave
         pass.state = State::empty();
         walk(edges, pass);
         if (has_item && item < rows.chunks) {
-          Partials<T, State>(job, lane, rows).store(item, pass.state);
+          Partials<T, State>(job, place, rows).store(item, pass.state);
         } else if (span.is_real()) {
-          pass.state.finish(job, lane, span.row);
+          pass.state.finish(job, place, span.row);
         }
       }
     }
   }
-  if (lane.worker < layout.workers) pass.end_thread(job, lane);
+  if (place.worker < layout.workers) pass.end_thread(job, place);
 }
 
-// Item i is the row of the i-th largest degree, so the hubs come first. Few threads run here, so they may
-// take all the registers that they want: left to choose, ptxas would spill some.
+// Merges the partial results of each hub. Few threads run here, so they may take all the registers that they
+// want: left to choose, ptxas would spill some.
 template <class T, class State>
 __global__ void __launch_bounds__(kBlock, 1) merge_hubs(const Job job, const Rows rows) {
   const Layout& layout = job.layout;
-  Lane<T> lane(layout);
-  if (lane.worker >= layout.workers) return;
-  for (int64_t item = lane.worker; item < layout.items; item += layout.workers) {
-    const Span hub = planned(rows, rows.chunks + item);
+  Place<T> place(layout);
+  if (place.worker >= layout.workers) return;
+  for (int64_t item = place.worker; item < layout.items; item += layout.workers) {
+    const Span hub = hub_of(job, rows, item);
     if (!hub.parts) return;
-    for (lane.sample = blockIdx.y; lane.sample < job.problem.batch; lane.sample += gridDim.y) {
-      const Partials<T, State> partials(job, lane, rows);
+    for (place.sample = blockIdx.y; place.sample < job.problem.batch; place.sample += gridDim.y) {
+      const Partials<T, State> partials(job, place, rows);
       State state = State::empty();
 #pragma unroll 4
       for (int part = 0; part < hub.parts; ++part) state.merge(partials.load(hub.begin + part));
-      state.finish(job, lane, hub.row);
+      state.finish(job, place, hub.row);
     }
   }
-}
-
-inline int64_t divide_up(int64_t n, int64_t divisor) { return (n + divisor - 1) / divisor; }
-
-template <class... Arguments>
-void launch(const Context& context, dim3 grid, void (*kernel)(Arguments...), Arguments... arguments) {
-  if (context.is_measuring) return;
-  void* addresses[] = {&arguments...};
-  const auto stream = static_cast<cudaStream_t>(context.stream);
-  check(cudaLaunchKernel(kernel, grid, dim3(kBlock), addresses, 0, stream), "launch a CUDA kernel");
 }
 
 // Threads are numbered in 32 bits, whose division is cheap. Offsets into tensors have 64.
@@ -166,19 +158,33 @@ inline dim3 share_out(const Context& context, Layout& layout, int64_t items, int
   return dim3(divide_up(threads, kBlock), samples);
 }
 
-inline int64_t pack_size(DType dtype) {
-  return with_dtype(dtype, [](auto stored) { return kPackSize<decltype(stored)>; });
+// A mask's rows are cut into chunks of at least this many words, until a pass has this many threads. Shorter
+// chunks and more threads fill a GPU better, and need more scratch and a longer merge.
+constexpr int64_t kMinChunkWords = 8, kEnoughThreads = 1 << 17;
+
+// `share_out` for a walk over `rows`, which are the job's own. A mask has no plan, so this cuts its rows.
+inline dim3 share_out_rows(const Context& context, Job& job, Rows& rows, int64_t max_threads = kMaxThreads) {
+  const int64_t batch = job.problem.batch;
+  if (!job.problem.is_dense) {
+    return share_out(context, job.layout, rows.chunks + rows.count, batch, max_threads);
+  }
+  const int64_t threads = std::max<int64_t>(1, batch * rows.count * job.layout.threads_per_item());
+  const int64_t parts = std::min({job.mask.row_words() / kMinChunkWords, kEnoughThreads / threads,
+                                  int64_t(std::sqrt(double(job.mask.columns)))});
+  job.layout.row_parts = std::max<int64_t>(1, parts);
+  rows.chunks = parts > 1 ? rows.count * parts : 0;
+  return share_out(context, job.layout, rows.count * job.layout.row_parts, batch, max_threads);
 }
 
 // A job whose pass writes `columns` of each head. A group has the same size in every pass, so that all passes
 // add up a score in the same order.
-inline Job make_job(const Problem& p, int64_t columns) {
-  const int64_t pack = pack_size(p.dtype), widest = std::max(p.width, p.channels);
-  Job job{};
-  job.problem = p;
+inline Job make_job(const Attention& call, int64_t columns) {
+  const Problem& p = call.problem;
+  const int64_t pack = pack_size(p.dtype), widest = std::max({p.width, p.channels, p.projected.features});
+  Job job{call};
   job.doubles = {ScoreConstants<double>::of<double>(p), p.dropout.scale};
   job.floats = {ScoreConstants<float>::of<float>(p), float(p.dropout.scale)};
-  job.is_wide = widest > kWarp * pack;
+  job.head_exceeds_warp = widest > kWarp * pack;
   Layout& layout = job.layout;
   while ((pack << layout.log_group) < std::min(widest, kWarp * pack)) ++layout.log_group;
   if (p.heads * widest > kMaxThreads / 2) {
@@ -196,10 +202,10 @@ bool fits_lean(const Job& job) {
   const View &value = p.in.value, &src = p.in.src;
   const bool value_is_src = value.data == src.data && value.row_stride == src.row_stride &&
                             value.batch_stride == src.batch_stride && p.width == p.channels;
-  const bool has_terms = p.in.edge_term || p.in.edge_bias || p.in.edge_weight || job.grads.attention;
-  const bool needs_dense_ids = p.is_dense && p.dropout.seed;
-  const bool sums_wide_head = job.is_wide && (Score::kHasChannels || kWalk != Walk::kForward);
-  return !has_terms && !needs_dense_ids && !sums_wide_head && (value_is_src || !Score::kSrcIsValue);
+  const bool has_terms = p.in.edge_term || p.in.edge_bias || p.in.edge_weight || job.features();
+  const bool sums_wide_head = job.head_exceeds_warp && (Score::kHasChannels || kWalk != Walk::kForward);
+  return !p.is_dense && !has_terms && !job.grads.attention && !sums_wide_head &&
+         (value_is_src || !Score::kSrcIsValue);
 }
 
 // To keep the build short, float64 and the pass that returns the weights have no lean Variant.
@@ -209,6 +215,9 @@ void with_variant_of(Score, const Job& job, F f) {
     using T = decltype(stored);
     if constexpr (!std::is_same_v<T, double> && kWalk != Walk::kWeights) {
       if (fits_lean<kWalk, Score>(job)) return f(Variant<T, Score, true>{});
+    }
+    if constexpr (Score::kHasChannels && !Score::kIsActivated) {
+      if (job.problem.projected.features) return f(Variant<T, Score, false, true>{});
     }
     return f(Variant<T, Score, false>{});
   });
@@ -220,9 +229,7 @@ void with_variant(const Job& job, F f) {
   with_score(job.problem, [&](auto score) { with_variant_of<kWalk>(score, job, f); });
 }
 
-inline int64_t items_of(const Rows& rows) { return rows.chunks + rows.count; }
-
-// Queues a pass on a grid from `share_out` and, if the graph has hubs, their merge.
+// Queues a pass on a grid from `share_out_rows` and, if the graph has hubs, their merge.
 template <class Pass>
 void run_pass(Context& context, Job job, dim3 grid) {
   using State = typename Pass::State;

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from fastgat.graph.mask import Mask
 from fastgat.graph.structure import Rows
 
 
@@ -86,9 +87,7 @@ class Call(NamedTuple):
     """
 
     inputs: Inputs
-    structure: (
-        Any  # a Structure or a Mask. Of the kernels only tiles get a Mask, perhaps without a batch axis
-    )
+    structure: Any  # a Structure or a Mask. Only tiles and kernels that `reads_masks` get a Mask
     options: Options
     seed: Tensor | None  # one int64 on the device; None without dropout
     stats: Tensor | None = None  # [N_dst, 2, H]: a row's shift, and 1 / its sum of exp(score - shift), or 0
@@ -124,6 +123,9 @@ class Kernels:
     is_tiled: bool = False
     # Whether they take `edge_attr`: with `call.projected` for a linear score, and otherwise with `edge_key`.
     reads_edge_attr: bool = False
+    # Whether they walk the bits of a Mask, and so need no list of its edges. For `Backend.GENERAL` that also
+    # holds for `gather` and `edge_dots`.
+    reads_masks: bool = False
 
 
 class AggregateInputs(NamedTuple):
@@ -145,16 +147,24 @@ class AggregateCall(NamedTuple):
     seed: None = None
 
 
+class MaskRows(NamedTuple):
+    """A `Gather`'s rows on a dense graph. Its E counts all pairs, and `chosen` and winners name sources."""
+
+    mask: Mask
+    are_sources: bool
+
+
 class Gather(NamedTuple):
     """The messages of `aggregate`, forward or backward. The slot of edge e and neighbour j carries
 
         message[f] = weight[e] * scale[j] * features[j, f], or exactly 0 unless chosen[j, f] == e
 
-    in the sum dtype, where what is None is left out. Tensors but `scale` have a batch axis exactly if
-    `features` has. F is a `padded_width` with stride 1; other strides are arbitrary, 0 included.
+    in the sum dtype, where what is None is left out. `scale` may lack a batch axis; the others have
+    one exactly if `features` has. F is a `padded_width` with stride 1; other strides are arbitrary,
+    0 included.
     """
 
-    rows: Rows  # by target in forward, by source in backward; never empty of rows
+    rows: Rows | MaskRows  # by target in forward, by source in backward; never empty of rows
     reduce: str  # "sum", "mean" or "max". Only "sum" comes with `scale` or `chosen`, and never with both
     features: Tensor  # [neighbours, F], of any of the four dtypes
     weight: Tensor | None  # [E], in the sum dtype

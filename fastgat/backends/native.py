@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from fastgat.backends.interface import Call, Gather, dropout_rule
+from fastgat.backends.interface import Call, Gather, MaskRows, dropout_rule
 from fastgat.backends.scores import SCORES
 from fastgat.graph.mask import Mask
 
@@ -37,9 +37,10 @@ def gather(call: Gather) -> tuple[Any, ...]:
     """A `Gather` as the modules' struct of that name."""
     rows, reduce, features, *factors = call
     *batch, _, width = features.shape
-    sizes = (batch[0] if batch else 1, rows.ptr.shape[0] - 1, rows.edge.shape[0], width)
-    return (
-        (DTYPES[features.dtype], REDUCTIONS[reduce], *sizes),
-        rows,
-        (features, *factors),
-    )
+    if isinstance(rows, MaskRows):
+        num_src, num_dst = rows.mask.num_src, rows.mask.num_dst
+        lists, counts = None, (num_src if rows.are_sources else num_dst, num_src * num_dst)
+    else:
+        lists, counts = rows, (rows.ptr.shape[0] - 1, rows.edge.shape[0])
+    sizes = DTYPES[features.dtype], REDUCTIONS[reduce], batch[0] if batch else 1, *counts, width
+    return sizes, lists, (features, *factors)

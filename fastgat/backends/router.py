@@ -34,6 +34,7 @@ def route(call: Call, has_d_attention: bool = False) -> tuple[Kernels, Any]:
         tiles = backend.DOT_TILES if options.score == DOT.name else backend.TILES
         if tiles and not has_attr and tiles.applies(call):
             return tiles, structure
+    if isinstance(structure, Mask) and not kernels.reads_masks:
         if structure.batch_shape:
             kernels = each_sample(kernels)
         else:

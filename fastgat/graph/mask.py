@@ -32,6 +32,8 @@ class Mask(Record):
     sources: Tensor  # [N_src, 0], a shape that holds the count, so that compiled code can vary it
     has_empty_rows: bool  # False only if every target is known to have a source
     found: _Found | None
+    # bool [..., N_dst], contiguous: targets all of whose scores count as 0. Only the GPUs' GAT reads it.
+    is_level: Tensor | None = None
 
     @staticmethod
     def of(tensors: list[Tensor], has_empty_rows: bool = True) -> "Mask":

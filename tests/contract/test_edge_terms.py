@@ -89,10 +89,8 @@ def test_gatv2_features_on_hubs_and_at_any_thread_count(target):
 
 
 @pytest.mark.native
-def test_gatv2_features_make_no_tensor_of_messages_on_the_cpu(target, monkeypatch):
+def test_gatv2_features_make_no_tensor_of_messages(target, monkeypatch):
     graph, sizes, allocate = random_graph(50, 50, 4000, target.device), [], memory.allocate
     monkeypatch.setattr(memory, "allocate", lambda *a, **k: sizes.append(a[1]) or allocate(*a, **k))
     with_features(graph, 4, 32, 8).differentiate()
-    assert max(torch.Size(size).numel() for size in sizes) == 4000 * (
-        8 if target.backend == "cpu" else 4 * 32
-    )
+    assert 4000 * 8 <= max(torch.Size(size).numel() for size in sizes) < 4000 * 4 * 32 / 3

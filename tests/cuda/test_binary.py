@@ -22,7 +22,8 @@ PASSES = ("Forward", "Targets", "Sources")
 STORED = {"f": "float32", "d": "float64", "Float16": "float16", "BFloat16": "bfloat16"}
 SCORES = ("Additive", "Gatv2", "Dot")
 KERNEL = re.compile(
-    r"traverseI.*?\d([A-Z][a-z]+)I.*?VariantI(?:NS_\d)?(f|d|B?Float16)E?NS_\d+(\w+?)ScoreELb([01])E"
+    r"traverseI.*?\d([A-Z][a-z]+)I.*?VariantI(?:NS_\d)?(f|d|B?Float16)E?NS_\d+(\w+?)Score"
+    r"ELb([01])ELb([01])E"
 )
 
 
@@ -54,9 +55,11 @@ def resources(architecture):
 
 
 def variants(architecture):
-    """(pass, dtype, score, is lean) -> symbol."""
+    """(pass, dtype, score, is lean) -> symbol. The dot product with edge features counts as a score."""
     matches = filter(None, map(KERNEL.search, resources(architecture)))
-    return {(m[1], STORED[m[2]], m[3], m[4] == "1"): m.string for m in matches}
+    return {
+        (m[1], STORED[m[2]], "Projected" if m[5] == "1" else m[3], m[4] == "1"): m.string for m in matches
+    }
 
 
 def lean(dtypes=("float32", "float16", "bfloat16")):
@@ -72,17 +75,18 @@ def test_the_module_needs_no_library_of_cuda_or_torch():
 
 @architectures
 def test_every_variant_is_compiled(architecture):
-    general = itertools.product((*PASSES, "Weights"), STORED.values(), SCORES, [False])
+    general = itertools.product((*PASSES, "Weights"), STORED.values(), (*SCORES, "Projected"), [False])
     assert variants(architecture).keys() == {*lean(), *general}
     for name in ("traverse.*SavingState", "targets_from_sums"):
         assert sum(bool(re.search(name, symbol)) for symbol in resources(architecture)) == 3
     aggregation = re.findall(r"traverseI\w*?(SumState|MaxState|EdgeDots)", " ".join(resources(architecture)))
-    assert sorted(aggregation) == sorted(["SumState", "MaxState", "EdgeDots"] * len(STORED))
+    # Each walks either lists or a mask.
+    assert sorted(aggregation) == sorted(["SumState", "MaxState", "EdgeDots"] * len(STORED) * 2)
 
 
 @architectures
 def test_the_suites_shapes_spill_no_registers(architecture):
-    """Nor do the merges of hubs and the kernels of `aggregate`."""
+    """Nor do the merges of hubs, the kernels of `aggregate`, or those that walk no rows."""
     general = {symbol for variant, symbol in variants(architecture).items() if variant not in lean()}
     spilling = {symbol for symbol, (stack, _) in resources(architecture).items() if stack}
     assert spilling <= general

@@ -1,4 +1,4 @@
-"""Launching the CUDA kernels, which take sparse graphs."""
+"""Launching the CUDA kernels. They walk a graph's lists or a mask's bits, and nothing here waits for them."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,8 +9,9 @@ from torch import Tensor
 from fastgat._runtime import load_extension
 from fastgat._torch import current_cuda_stream, enter_cuda_device, restore_cuda_device
 from fastgat.backends import memory, native
-from fastgat.backends.interface import Kernels
+from fastgat.backends.interface import Call, Gather, Kernels, MaskRows
 from fastgat.backends.saved_sums import with_saved_sums
+from fastgat.graph.mask import Mask
 
 # A thread moves features in packs of this many bytes, which must be aligned.
 PACK_BYTES = 16
@@ -38,18 +39,36 @@ def _launcher(name: str, describe: Callable[[Any], Any]) -> Callable[..., None]:
     return launch
 
 
+def _mask(mask: Mask) -> tuple[Any, ...]:
+    """As the struct of that name in csrc/cuda/kernels.h."""
+    words = None if mask.is_all_pairs else mask.bits.contiguous()
+    return words, mask.is_level, mask.num_dst, mask.num_src, int(not mask.batch_shape)
+
+
+def _attention(call: Call) -> tuple[Any, ...]:
+    return native.problem(call), _mask(call.structure) if call.options.is_dense else None
+
+
+def _aggregation(call: Gather) -> tuple[Any, ...]:
+    if isinstance(rows := call.rows, MaskRows):
+        return native.gather(call), _mask(rows.mask), int(rows.are_sources)
+    return native.gather(call), None, 0
+
+
 def _padded_width(width: int, dtype: torch.dtype) -> int:
     pack = PACK_BYTES // dtype.itemsize
     return -(-width // pack) * pack or pack
 
 
 GENERAL = Kernels(
-    forward=_launcher("forward", native.problem),
-    weights=_launcher("weights", native.problem),
-    backward=_launcher("backward", native.problem),
+    forward=_launcher("forward", _attention),
+    weights=_launcher("weights", _attention),
+    backward=_launcher("backward", _attention),
     padded_width=_padded_width,
     alignment=PACK_BYTES,
+    reads_edge_attr=True,
+    reads_masks=True,
 )
 ADDITIVE = with_saved_sums(GENERAL, max_head_bytes=WARP * PACK_BYTES)
-gather = _launcher("gather", native.gather)
-edge_dots = _launcher("edge_dots", native.gather)
+gather = _launcher("gather", _aggregation)
+edge_dots = _launcher("edge_dots", _aggregation)

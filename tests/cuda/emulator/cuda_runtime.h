@@ -49,7 +49,7 @@ cudaError_t run_grid(dim3 grid, dim3 block, cudaStream_t stream, const std::func
 
 // Each waits for the threads that it names, which must all come to the same line.
 uint64_t shuffle_xor(unsigned mask, uint64_t bits, int distance, int line);
-bool vote_any(unsigned mask, bool predicate, int line);
+unsigned vote(unsigned mask, bool predicate, int line);
 void barrier(int line);
 
 template <class To, class From>
@@ -101,9 +101,15 @@ T __shfl_xor_sync(unsigned mask, T value, int distance, int line = __builtin_LIN
   return copy_bits<T>(shuffle_xor(mask, copy_bits<uint64_t>(value), distance, line));
 }
 inline bool __any_sync(unsigned mask, bool predicate, int line = __builtin_LINE()) {
-  return emulator::vote_any(mask, predicate, line);
+  return emulator::vote(mask, predicate, line);
+}
+inline unsigned __ballot_sync(unsigned mask, bool predicate, int line = __builtin_LINE()) {
+  return emulator::vote(mask, predicate, line);
 }
 inline void __syncthreads(int line = __builtin_LINE()) { emulator::barrier(line); }
+
+inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
+inline int __ffs(int bits) { return __builtin_ffs(bits); }
 
 inline float __uint_as_float(unsigned bits) { return emulator::copy_bits<float>(bits); }
 inline unsigned __float_as_uint(float x) { return emulator::copy_bits<unsigned>(x); }

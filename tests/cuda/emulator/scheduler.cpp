@@ -82,45 +82,45 @@ void run_fiber() {
 
 int in_order(int i, int count) { return is_reversed ? count - 1 - i : i; }
 
-// Completes the shuffle or vote in which `lane` waits, if all whom it names have come.
-bool try_exchange(Fiber* warp, int lanes, int lane) {
-  const Fiber self = warp[lane];
+// Completes the shuffle or vote in which `thread` waits, if all whom it names have come.
+bool try_exchange(Fiber* warp, int threads, int thread) {
+  const Fiber self = warp[thread];
   const auto is_named = [&](int i) { return i < kWarp && (self.mask >> i & 1); };
-  if (!is_named(lane)) fail("a thread is missing from its own mask", warp[lane]);
-  bool any = false;
+  if (!is_named(thread)) fail("a thread is missing from its own mask", warp[thread]);
+  unsigned ballot = 0;
   for (int i = 0; i < kWarp; ++i) {
     if (!is_named(i)) continue;
     const Fiber& other = warp[i];
-    if (i >= lanes || other.status != self.status || other.line != self.line || other.mask != self.mask) {
+    if (i >= threads || other.status != self.status || other.line != self.line || other.mask != self.mask) {
       return false;
     }
-    any |= other.given != 0;
+    ballot |= unsigned(other.given != 0) << i;
   }
   for (int i = 0; i < kWarp; ++i) {
     if (!is_named(i)) continue;
     const int partner = i ^ warp[i].distance;
     if (!is_named(partner)) fail("a shuffle reads a thread outside its mask", warp[i]);
-    warp[i].received = self.status == Status::kInVote ? any : warp[partner].given;
+    warp[i].received = self.status == Status::kInVote ? ballot : warp[partner].given;
     warp[i].status = Status::kReady;
   }
-  rounds[(warp - fibers) / kWarp] += self.status == Status::kInVote && any;
+  rounds[(warp - fibers) / kWarp] += self.status == Status::kInVote && ballot;
   return true;
 }
 
 // Until each of its threads is done or at a barrier.
-void run_warp(Fiber* warp, int lanes) {
+void run_warp(Fiber* warp, int threads) {
   for (bool has_ready = true; has_ready;) {
-    for (int i = 0; i < lanes; ++i) {
-      current = warp + in_order(i, lanes);
+    for (int i = 0; i < threads; ++i) {
+      current = warp + in_order(i, threads);
       if (current->status != Status::kReady) continue;
       threadIdx = dim3(current - fibers, 0, 0);
       switch_between(&scheduler, current);
     }
     has_ready = false;
     const Fiber* stuck = nullptr;
-    for (int i = 0; i < lanes; ++i) {
+    for (int i = 0; i < threads; ++i) {
       if (warp[i].status != Status::kInShuffle && warp[i].status != Status::kInVote) continue;
-      if (try_exchange(warp, lanes, i)) {
+      if (try_exchange(warp, threads, i)) {
         has_ready = true;
       } else {
         stuck = warp + i;
@@ -176,7 +176,7 @@ uint64_t shuffle_xor(unsigned mask, uint64_t bits, int distance, int line) {
   return wait(Status::kInShuffle, mask, bits, distance, line);
 }
 
-bool vote_any(unsigned mask, bool predicate, int line) {
+unsigned vote(unsigned mask, bool predicate, int line) {
   return wait(Status::kInVote, mask, predicate, 0, line);
 }
 
