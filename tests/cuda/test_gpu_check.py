@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shlex
+import shutil
 import signal
 import subprocess
 import sys
@@ -21,7 +22,7 @@ from tests.gpu_check import __main__ as driver
 from tests.gpu_check.processes import Job
 from tests.gpu_check.run import TILES, Run, Stage, read_json
 
-DEFAULTS = builds.default_options()
+DEFAULTS, INSPECT = builds.default_options(), machine.inspect
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
 
@@ -228,7 +229,7 @@ def pretended(run, monkeypatch):
         return jobs
 
     def inspect(run):
-        run.machine = {"architecture": "90"}
+        run.machine = {"architecture": "90", "gpu": os.environ.get("PRETENDED_GPU", "first")}
         return "pretended"
 
     start = dict(zip(DEFAULTS, (128, 64, 4, 0), strict=True))
@@ -254,17 +255,49 @@ def test_the_sweep_combines_real_gains_and_times_no_wrong_build(run, pretended):
     assert {name: str(value) for name, value in stages["winner"]["options"].items()} == built[-1] == WINNER
 
 
-@pytest.mark.parametrize("is_fresh_machine", [False, True])
-def test_report_takes_the_winners(run, pretended, monkeypatch, capsys, is_fresh_machine):
+@pytest.mark.parametrize("way", ["--out", "--work", "variables", "command"])
+def test_report_takes_the_winners_and_names_them(run, pretended, monkeypatch, capsys, way):
     main, timed = pretended
     main("tune")
-    if is_fresh_machine:
-        (run.out / "tune.json").unlink()
-        (line,) = (line for line in capsys.readouterr().out.splitlines() if line.startswith("CMAKE_ARGS"))
-        for setting in shlex.split(line):
-            monkeypatch.setenv(*setting.split("=", 1))
-    assert main("report") == 0
+    words, (command, variables) = ["report"], capsys.readouterr().out.splitlines()[-4:-2]
+    if way != "--out":
+        shutil.rmtree(run.out)
+    if way != "--work":
+        shutil.rmtree(run.work)
+    for setting in shlex.split(variables) if way == "variables" else ():
+        monkeypatch.setenv(*setting.split("=", 1))
+    if way == "command":
+        words = shlex.split(shlex.split(command)[-1].removeprefix("ARGS="))
+    assert main(*words) == 0
     assert timed[-1] == ("table", "cuda", WINNER, "max_rows=4,dense_targets=64")
+    source = "the winners in" if way.startswith("--") else "as given"
+    assert run.table.read_text().startswith(f"Measured with `{variables}`: {source}")
+
+
+@pytest.mark.parametrize("was_tuned", [False, True], ids=["never tuned", "tuned on another GPU"])
+def test_report_says_when_it_has_no_winners(run, pretended, monkeypatch, was_tuned):
+    main, timed = pretended
+    if was_tuned:
+        main("tune")
+        monkeypatch.setenv("PRETENDED_GPU", "second")
+    assert main("report") == 0 and timed[-1][2]["FASTGAT_CUDA_BLOCK"] == "128"
+    assert "BLOCK=128" in (head := run.table.read_text().splitlines()[0]) and "the defaults" in head
+
+
+def test_on_rocm_all_three_commands_need_only_triton(run, pretended, monkeypatch):
+    main, timed = pretended
+    found = {"gpu": "MI300X", "architecture": "gfx942", "rocm": "7.0"}
+    monkeypatch.setattr(machine, "inspect", INSPECT)
+    monkeypatch.setattr(machine, "lacking", lambda run: [])
+    monkeypatch.setattr(machine, "find_nvcc", lambda: None)
+    monkeypatch.setattr(Job, "last_line", json.dumps(found))
+    monkeypatch.setattr(builds, "cuda_job", None)
+    assert main() == 0
+    stages = [
+        name for command in driver.COMMANDS for name in read_json(run.out / f"{command}.json")["stages"]
+    ]
+    assert {"contract triton", "runtime", "winner", "propagate"} <= set(stages) and "cuda" not in str(stages)
+    assert (timed[-1][:2], timed[-1][3]) == (("table", "triton"), "max_rows=4,dense_targets=64")
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,13 @@
-"""What only a GPU can show, for each fused backend that runs on it."""
+"""What only a GPU can show, for each fused backend that runs on it.
+
+tests/cuda/emulate.py runs these too, on the stand-ins of pretended.py, so that a fault in a test is found
+without a GPU. That counts waits and compares results, but shows nothing about streams or CUDA graphs.
+"""
 
 import contextlib
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 
 import pytest
 import torch
@@ -11,6 +17,7 @@ from fastgat import Graph
 from fastgat.graph import cache, plan
 from tests.contract.test_aggregate import every_reduction
 from tests.contract.test_aggregate import make as make_aggregation
+from tests.cuda import emulate, pretended
 from tests.problems import (
     TERMS,
     Problem,
@@ -21,22 +28,31 @@ from tests.problems import (
     random_edges,
 )
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+IS_EMULATED = emulate.IS_FULL_SIZE
+GPU = "cpu" if IS_EMULATED else "cuda"
+# The emulation is slow, so its problems are smaller.
+SHRINK = 10 if IS_EMULATED else 1
+HUB, NODES = 3000 // SHRINK, 500 // SHRINK
+pytestmark = pytest.mark.skipif(
+    not (IS_EMULATED or torch.cuda.is_available()), reason="needs a GPU or emulation"
+)
 plain_and_general = pytest.mark.parametrize(
     "options", [{}, {"terms": TERMS, "return_attention": True, "batch": (2,)}], ids=["plain", "everything"]
 )
 
 
-@pytest.fixture(params=["cuda", "triton"])
-def backend(request):
-    if reason := fastgat.backends.backend_status()[request.param]:
+@pytest.fixture(params=["cuda"] if IS_EMULATED else ["cuda", "triton"], autouse=True)
+def backend(request, monkeypatch):
+    if IS_EMULATED:
+        pretended.install(monkeypatch)
+    elif reason := fastgat.backends.backend_status()[request.param]:
         pytest.skip(reason)
     with fastgat.use_backend(request.param):
         yield request.param
 
 
 def problem_on(device, width=8, **options):
-    return make_problem(hub_graph([3000], 500, device), 8, width, **options)
+    return make_problem(hub_graph([HUB], NODES, device), 8, width, **options)
 
 
 def step(problem):
@@ -67,10 +83,10 @@ def keep_stream_busy():
 @every_score
 @plain_and_general
 @pytest.mark.parametrize("width", [8, 7])
-def test_a_prepared_graph_never_syncs(backend, score, options, width):
-    step(problem_on("cuda", width, score=score, dropout=0.5, **options))  # compiles and loads the kernels
+def test_a_prepared_graph_never_syncs(score, options, width):
+    step(problem_on(GPU, width, score=score, dropout=0.5, **options))  # compiles and loads the kernels
     # The graph is a new one, because its first call must not wait either.
-    problem = problem_on("cuda", width, score=score, dropout=0.5, **options)
+    problem = problem_on(GPU, width, score=score, dropout=0.5, **options)
     with syncs_are("error"):
         step(problem)
 
@@ -84,13 +100,15 @@ def captured(problem):
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         results = step(problem)
+    if IS_EMULATED:
+        graph.replay = lambda: [old.copy_(new) for old, new in zip(results, step(problem), strict=True)]
     return graph, results
 
 
 @every_score
 @plain_and_general
-def test_a_captured_step_follows_its_inputs(backend, score, options):
-    problem = problem_on("cuda", score=score, **options)
+def test_a_captured_step_follows_its_inputs(score, options):
+    problem = problem_on(GPU, score=score, **options)
     graph, results = captured(problem)
     for _ in range(2):
         for tensor in problem.tensors.values():
@@ -100,8 +118,8 @@ def test_a_captured_step_follows_its_inputs(backend, score, options):
 
 
 @every_reduction
-def test_aggregation_never_syncs_and_can_be_captured(backend, reduce):
-    problem = make_aggregation(hub_graph([3000], 500, "cuda"), 20, reduce, True)
+def test_aggregation_never_syncs_and_can_be_captured(reduce):
+    problem = make_aggregation(hub_graph([HUB], NODES, GPU), 20, reduce, True)
     graph, results = captured(problem)
     for tensor in problem.tensors.values():
         tensor.normal_()
@@ -111,9 +129,42 @@ def test_aggregation_never_syncs_and_can_be_captured(backend, reduce):
     assert_same_bits(results, expected)
 
 
+@dataclass
+class Applied:
+    """As a `Problem`, for any function of x."""
+
+    function: Callable
+    tensors: dict
+
+    def __call__(self, x):
+        return (self.function(x),)
+
+
+def gated(x_i, x_j):
+    return (x_i + x_j).sigmoid() * x_j
+
+
+@pytest.mark.filterwarnings("ignore:Edge programs need Triton")
+@pytest.mark.parametrize("kind", ["GraphAttention", "GraphAttentionV2", "GraphTransformer", "propagate"])
+def test_layers_and_messages_never_sync_and_can_be_captured(kind):
+    graph = Graph.from_edge_index(hub_graph([HUB], NODES, GPU).edge_index, NODES, self_loops=True)
+    if kind == "propagate":
+        function = lambda x: fastgat.propagate(gated, graph, x=x)  # noqa: E731
+    else:
+        layer = getattr(fastgat.nn, kind)(4, 8, heads=8, self_loops=True).to(GPU)
+        function = lambda x: layer(x, graph)  # noqa: E731
+    problem = Applied(function, {"x": torch.randn(NODES, 4, device=GPU)})
+    replayed, results = captured(problem)
+    problem.tensors["x"].normal_()
+    replayed.replay()
+    with syncs_are("error"):
+        expected = step(problem)
+    torch.testing.assert_close(results, expected, atol=1e-4, rtol=1e-4)  # cuBLAS may sum in another order
+
+
 @every_score
-def test_each_replay_drops_other_edges(backend, score):
-    problem = problem_on("cuda", score=score, dropout=0.5, return_attention=True)
+def test_each_replay_drops_other_edges(score):
+    problem = problem_on(GPU, score=score, dropout=0.5, return_attention=True)
     graph, results = captured(problem)
     masks = []
     for _ in range(2):
@@ -129,8 +180,8 @@ def test_each_replay_drops_other_edges(backend, score):
 
 @every_score
 @plain_and_general
-def test_work_goes_to_the_current_stream(backend, score, options):
-    problem = problem_on("cuda", score=score, **options)
+def test_work_goes_to_the_current_stream(score, options):
+    problem = problem_on(GPU, score=score, **options)
     expected = step(problem)
     late = Problem(
         problem.graph, {name: t * torch.nan for name, t in problem.tensors.items()}, problem.options
@@ -147,8 +198,8 @@ def test_work_goes_to_the_current_stream(backend, score, options):
 
 @pytest.mark.parametrize("prepared", [False, True], ids=["edge_index", "graph_without_loops"])
 def test_a_graph_built_on_one_stream_is_not_read_early_on_another(prepared, monkeypatch):
-    edges, x = hub_graph([3000], 5000).edge_index.cuda(), torch.randn(5000, 4, device="cuda")
-    layer = fastgat.nn.GraphAttention(4, 4).cuda()
+    edges, x = hub_graph([3000], 5000).edge_index.to(GPU), torch.randn(5000, 4, device=GPU)
+    layer = fastgat.nn.GraphAttention(4, 4).to(GPU)
     expected, make_plan = layer(x, edges), plan.make_plan
     graph = Graph.from_edge_index(edges, 5000) if prepared else edges
     cache.clear()
@@ -163,7 +214,7 @@ def test_a_graph_built_on_one_stream_is_not_read_early_on_another(prepared, monk
 
 
 def test_a_new_thread_may_call(backend):
-    problem = problem_on("cuda")
+    problem = problem_on(GPU)
 
     def run():
         with fastgat.use_backend(backend):
@@ -175,7 +226,7 @@ def test_a_new_thread_may_call(backend):
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 @every_score
-def test_work_goes_to_the_tensors_device(backend, score):
+def test_work_goes_to_the_tensors_device(score):
     with torch.cuda.device(0):
         assert_matches_reference(problem_on("cuda:1", score=score, dropout=0.5, return_attention=True))
         assert torch.cuda.current_device() == 0
@@ -183,27 +234,31 @@ def test_work_goes_to_the_tensors_device(backend, score):
 
 @every_score
 @plain_and_general
-def test_every_run_gives_the_same_bits(backend, score, options):
-    problem = make_problem(hub_graph([3000, 40_000], 20_000, "cuda"), 8, 32, score=score, **options)
+def test_every_run_gives_the_same_bits(score, options):
+    problem = make_problem(
+        hub_graph([HUB, 40_000 // SHRINK**2], 20_000 // SHRINK**3, GPU), 8, 32, score=score, **options
+    )
     expected = step(problem)
     for _ in range(3):
         assert_same_bits(step(problem), expected)
 
 
 @every_score
-def test_more_samples_than_a_grid_has_rows(backend, score):
-    graph = Graph.from_edge_index(random_edges(3, 3, 4).cuda(), 3)
-    assert_matches_reference(make_problem(graph, 1, 4, score=score, batch=(70_000,), dtype=torch.float64))
+def test_more_samples_than_a_grid_has_rows(score):
+    graph = Graph.from_edge_index(random_edges(3, 3, 4).to(GPU), 3)
+    assert_matches_reference(
+        make_problem(graph, 1, 4, score=score, batch=(70_000 // SHRINK**3,), dtype=torch.float64)
+    )
 
 
 @every_score
-def test_more_than_two_to_the_31_elements(backend, score):
+def test_more_than_two_to_the_31_elements(score):
     """A small problem among the last nodes of a huge one gives the same results."""
-    nodes, last, heads, width = 2**23 + 9, 9, 8, 32
+    nodes, last, heads, width = 2 ** (8 if IS_EMULATED else 23) + 9, 9, 8, 32
     torch.cuda.empty_cache()
     if torch.cuda.mem_get_info()[0] < 48 << 30:
         pytest.skip("needs 48 GiB of free GPU memory")
-    edges = random_edges(last, last, 30).cuda()
+    edges = random_edges(last, last, 30).to(GPU)
     small = make_problem(Graph.from_edge_index(edges, last), heads, width, score=score, dtype=torch.bfloat16)
 
     def enlarged(name, tensor):
@@ -225,16 +280,17 @@ def test_more_than_two_to_the_31_elements(backend, score):
 @pytest.mark.parametrize(("sizes", "count"), [((50, 50), 0), ((50, 30), 400), ((3000, 5000), 100_000)])
 def test_a_graph_built_on_the_gpu_equals_the_cpus(sizes, count, dtype, self_loops):
     edges = random_edges(*sizes, count).to(dtype)
-    cpu, gpu = (Graph.from_edge_index(e, sizes, self_loops=self_loops) for e in (edges, edges.cuda()))
-    assert all(tensor.is_cuda for tensor in gpu._structure.tensors())
+    gpu = Graph.from_edge_index(edges.to(GPU), sizes, self_loops=self_loops)
+    with pretended.on_the_host() if IS_EMULATED else contextlib.nullcontext(), fastgat.use_backend("cpu"):
+        cpu = Graph.from_edge_index(edges, sizes, self_loops=self_loops)
     assert_same_bits(gpu.to("cpu")._structure.tensors(), cpu._structure.tensors())
-    assert_same_bits(gpu._structure.tensors(), cpu.to("cuda")._structure.tensors())
+    assert_same_bits(gpu._structure.tensors(), cpu.to(GPU)._structure.tensors())
     assert gpu.has_empty_rows == cpu.has_empty_rows
 
 
 @pytest.mark.parametrize("self_loops", [False, True])
 def test_building_a_graph_syncs_once(self_loops):
-    edges = hub_graph([3000], 5000).edge_index.cuda()
+    edges = hub_graph([3000], 5000).edge_index.to(GPU)
     with pytest.warns(UserWarning, match="called a synchronizing") as caught, syncs_are("warn"):
-        Graph.from_edge_index(edges, 500, self_loops=self_loops)
+        Graph.from_edge_index(edges, 5000, self_loops=self_loops)
     assert sum("called a synchronizing" in str(warning.message) for warning in caught) == 1

@@ -1,19 +1,20 @@
 """Proves, tunes and measures the GPU kernels, on a machine that needs no network.
 
 commands (with none, all three in turn):
-  prove    a smoke test, first timings, the contract, the runtime tests and memcheck
+  prove    a smoke test with the self-check, first timings, the contract, the runtime tests and memcheck
   tune     times a dozen CUDA builds and some of Triton's tiles, and prints the winners
-  report   the winners' contract, training on Cora, and the table against the peers
+  report   the winners' contract, training on Cora, whole steps, `propagate`, and the table against the peers
 
-Each command builds what it needs. The build options in CMAKE_ARGS and the tiles in
-FASTGAT_TRITON_TILES are where it starts. If no option and no tile is given, `report`
-takes the winners that `tune` left in --out. A setting must gain 2% to win. The line that
-`tune` prints also goes before `pip install .`; keep FASTGAT_TRITON_TILES set at run time.
+Each command builds what it needs. It starts from the build options in -D or CMAKE_ARGS and the tiles in
+--tiles or FASTGAT_TRITON_TILES. If none is given, `report` takes the winners that `tune` left for this GPU
+in --out or in --work, and else the defaults. Its table says which. A setting must gain 2% to win. `tune`
+prints the winners twice: as a command for `report`, and as the variables to put before `pip install .`.
+Keep FASTGAT_TRITON_TILES set at run time.
 
-It needs torch, Triton, pytest, pybind11, setuptools, CMake, ninja and nvcc, and for
-`report` PyG, and first names any that is missing. It uses pytest-xdist and
-compute-sanitizer if they are there, and leaves the installed modules alone. With
-FASTGAT_DATA, ten seeds on cora.npz must average 82%.
+It needs torch, Triton, pytest, pybind11, setuptools, CMake, ninja and nvcc, and for `report` PyG, and first
+names any that is missing. On AMD's GPUs only Triton is checked, and nvcc is not needed. It uses pytest-xdist
+and compute-sanitizer if they are there, and leaves the installed modules alone. With FASTGAT_DATA, ten seeds
+on cora.npz must average 82%.
 
 After each stage it saves COMMAND.json and COMMAND.log, and `report` adds table.md. At the
 deadline, or on Ctrl-C or SIGTERM, it kills all that it started. A missing backend fails,
@@ -29,24 +30,27 @@ from pathlib import Path
 
 from tests.gpu_check import ROOT, builds, checks, machine, timings
 from tests.gpu_check.processes import interrupt_on_signals
-from tests.gpu_check.run import TILES, Run, Stage, read_json
-from tests.gpu_check.sweep import Sweep
+from tests.gpu_check.run import TILES, Run, Stage
+from tests.gpu_check.sweep import Sweep, take_winners
 
 SECONDS = 530
 
 
+def for_each_backend(run, name, work, is_required=False):
+    return [Stage(f"{name} {backend}", partial(work, backend), is_required) for backend in run.backends]
+
+
 def prove(run):
     """The cheap and the essential first, so that a command which runs out of time still brings them back."""
+    first, *others = for_each_backend(run, "contract", checks.contract)
     return [
         Stage("build", builds.build, is_required=True),
-        Stage("smoke cuda", partial(checks.smoke, "cuda")),
-        Stage("smoke triton", partial(checks.smoke, "triton")),
+        *for_each_backend(run, "smoke", checks.smoke),
         Stage("bandwidth", timings.bandwidth),
-        Stage("baseline cuda", partial(timings.quick, "cuda")),
-        Stage("baseline triton", partial(timings.quick, "triton")),
-        Stage("contract cuda", checks.cuda_contract),
+        *for_each_backend(run, "baseline", timings.quick),
+        first,
         Stage("runtime", checks.runtime),
-        Stage("contract triton", checks.triton_contract),
+        *others,
         Stage("memcheck", checks.memcheck),
     ]
 
@@ -57,16 +61,17 @@ def tune(run):
 
 def report(run):
     """No table is made of a build that is wrong. Triton's tiles were proven already, unless they are new."""
-    (run.out / "table.md").unlink(missing_ok=True)
-    triton = checks.triton_contract if run.tiles else partial(checks.smoke, "triton")
-    return [
-        Stage("build", builds.build, is_required=True),
-        Stage("smoke cuda", partial(checks.smoke, "cuda"), is_required=True),
-        Stage("contract cuda", checks.cuda_contract, is_required=True),
-        Stage("contract triton" if run.tiles else "smoke triton", triton, is_required=True),
-        Stage("train", checks.train),
-        Stage("table", timings.table),
-    ]
+    run.table.unlink(missing_ok=True)
+    yield Stage("settings", take_winners, is_required=True)
+    yield Stage("build", builds.build, is_required=True)
+    yield from for_each_backend(run, "smoke", checks.smoke, is_required=True)
+    for backend in run.backends:
+        if backend == "cuda" or run.tiles:
+            yield Stage(f"contract {backend}", partial(checks.contract, backend), is_required=True)
+    yield Stage("train", checks.train)
+    yield Stage("whole steps", timings.whole_steps)
+    yield Stage("propagate", timings.formulas)
+    yield Stage("table", timings.table)
 
 
 COMMANDS = {"prove": prove, "tune": tune, "report": report}
@@ -83,6 +88,8 @@ def parse(argv):
     add("--seconds", type=float, default=SECONDS, help=f"each command's deadline (default: {SECONDS})")
     add("--rehearse", action="store_true", help="on the CPU: emulated kernels, small sizes, two builds")
     add("-D", action="append", default=[], metavar="NAME=VALUE", help="a build option, as for CMake")
+    add("--tiles", default=os.environ.get(TILES, ""), help=f"Triton's options, as in {TILES}")
+    add("--only-triton", action="store_true", help="leave the CUDA kernels out, as on AMD's GPUs")
     args = parser.parse_args(argv)
 
     known, args.options = builds.default_options(), {}
@@ -96,18 +103,6 @@ def parse(argv):
     return args
 
 
-def start_of(name, args):
-    """The build options and the tiles."""
-    options, tiles, tuned = args.options, os.environ.get(TILES, ""), args.out / "tune.json"
-    if name == "report" and not options and not tiles and tuned.exists():
-        saved = read_json(tuned)
-        winner = saved["stages"].get("winner", {})
-        if winner.get("result") == "passed" and saved["rehearsal"] == args.rehearse:
-            print(f"Taking the winners of {tuned}")
-            options, tiles = winner["options"], winner["tiles"]
-    return builds.default_options() | options, tiles
-
-
 def stages_of(run):
     yield Stage("machine", machine.inspect, is_required=True)
     yield from COMMANDS[run.name](run)
@@ -119,9 +114,11 @@ def main(argv=None):
     try:
         for name in [args.command] if args.command else COMMANDS:
             deadline = time.monotonic() + args.seconds
+            options = builds.default_options() | args.options
             run = Run(
-                name, args.out.resolve(), args.work.resolve(), deadline, args.rehearse, *start_of(name, args)
+                name, args.out.resolve(), args.work.resolve(), deadline, args.rehearse, options, args.tiles
             )
+            run.has_settings, run.has_cuda = bool(args.options or args.tiles), not args.only_triton
             if not run.perform(stages_of(run)):
                 return 1
     except KeyboardInterrupt:

@@ -66,5 +66,8 @@ def compile_all(run, variants):
 
 
 def build(run):
+    if not run.has_cuda:
+        compile_all(run, [])
+        return "the CPU module alone"
     compile_all(run, [run.options])[0].checked()
     return shlex.join(as_arguments(run.options))

@@ -6,6 +6,9 @@ AGGREGATE = "tests/contract/test_aggregate.py::test_"
 HUBS = SPARSE + "hubs_of_targets_and_sources"
 DENSE_OPTIONS = DENSE + "a_mask_for_each_sample_with_every_option"
 SAVED_SUMS = "tests/contract/test_saved_sums.py::test_saved_sums_replace_the_walk_over_targets"
+LAYER = "tests/contract/test_layer.py::test_"
+PROGRAM = "tests/contract/test_programs.py::test_"
+SELF_CHECK = "tests/contract/test_self_check.py::test_"
 ALL_HUBS = [
     *(
         f"{HUBS}[{{}}-{kind}-{score}]"
@@ -16,12 +19,21 @@ ALL_HUBS = [
 ]
 
 # Each dtype, shape and set of terms is a new kernel for each pass, and takes Triton seconds to compile.
-# These compile about 150 kernels, and on a GPU the stage prints its count. A rehearsal runs the first few.
-TRITON = [
+# On a GPU, the stage prints how many these compile.
+REHEARSED = [
     SPARSE + "any_heads_and_width[{}-8-8-gat]",
     DENSE + "any_heads_and_width[{}-4-16-gat]",
     AGGREGATE + "dtypes[{}-torch.float32-weighted-max]",
     SPARSE + "any_heads_and_width[{}-8-8-dot]",
+    LAYER + "every_kind_of_layer[{}-full-gatv2]",
+    PROGRAM + "formulas_keep_the_rounding_bound[{}-san-torch.float32]",
+    SELF_CHECK + "a_wrong_attention_kernel_fails[saved sums-{}]",
+]
+TRITON = [
+    *REHEARSED,
+    LAYER + "every_kind_of_layer[{}-bare-additive]",
+    LAYER + "every_kind_of_layer[{}-full-dot]",
+    PROGRAM + "every_step_matches_the_reference[{}-hubs]",
     SPARSE + "any_heads_and_width[{}-8-8-gatv2]",
     SPARSE + "any_heads_and_width[{}-8-32-gat]",
     SPARSE + "any_heads_and_width[{}-8-32-dot]",
@@ -65,9 +77,10 @@ MEMCHECK = [
     SPARSE + "empty_dimensions[{}-edges-gat]",
     SAVED_SUMS + "[3-20-0.4-torch.float16-{}]",
     AGGREGATE + "long_rows",
+    LAYER + "every_kind_of_layer[{}-full-dot]",
 ]
 # Triton's cache holds their kernels by then.
-MEMCHECK_TRITON = [*TRITON[:3], HUBS + "[{}-everything-gatv2]", HUBS + "[{}-everything-dot]"]
+MEMCHECK_TRITON = [*REHEARSED[:6], HUBS + "[{}-everything-gatv2]", HUBS + "[{}-everything-dot]"]
 
 
 def of(backend, cases):

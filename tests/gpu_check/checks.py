@@ -49,37 +49,35 @@ def pytest(run, backend, *arguments, is_parallel=True, may_skip=False, under=(),
     return summary
 
 
-def cuda_contract(run):
-    if run.is_rehearsal:  # `make emulate-cuda` runs them all
-        return pytest(run, "cuda", *cases.of("cuda", cases.TRITON[:15]))
-    return pytest(run, "cuda", "tests/contract", "tests/cuda/test_kernels.py")
-
-
-def triton_contract(run):
-    if run.is_rehearsal:
-        return pytest(run, "triton", *cases.of("triton", cases.TRITON[:4]))
+def contract(backend, run):
+    if run.is_rehearsal:  # `make emulate-cuda` and `make emulate-triton` run them all
+        return pytest(run, backend, *cases.of(backend, cases.REHEARSED))
+    if backend == "cuda":
+        return pytest(run, "cuda", "tests/contract", "tests/cuda/test_kernels.py")
     before = compiled_kernels(run)
     summary = pytest(run, "triton", *cases.of("triton", cases.TRITON))
     return f"{summary}; compiled {compiled_kernels(run) - before} kernels"
 
 
 def compiled_kernels(run):
-    return len(list(run.triton_cache.glob("*/*.cubin")))
+    return sum(path.suffix in (".cubin", ".hsaco") for path in run.triton_cache.glob("*/*"))
 
 
 def runtime(run):
-    if run.is_rehearsal:
-        raise Skipped("streams, syncs and CUDA graphs need a GPU")
+    if run.is_rehearsal and not run.has_cuda:
+        raise Skipped("these tests are emulated on the CUDA kernels alone")
     # Triton's launches do not depend on the score or its terms, and each variant would be compiled.
     chosen, huge = "not (triton and (gatv2 or dot or everything))", "two_to_the_31"
-    tests = ("tests/cuda/test_on_gpu.py", "-k")
-    summary = pytest(run, "cuda", *tests, f"{chosen} and not {huge}")
+    tests = (run.backends[0], "tests/cuda/test_on_gpu.py", "-k")
+    summary = pytest(run, *tests, f"{chosen} and not {huge}")
     # Each of these takes most of a large GPU's memory, and skips itself on a small one.
-    alone = pytest(run, "cuda", *tests, f"{chosen} and {huge}", is_parallel=False, may_skip=True)
+    alone = pytest(run, *tests, f"{chosen} and {huge}", is_parallel=False, may_skip=True)
     return f"{summary}; over 2³¹ elements: {alone}"
 
 
 def memcheck(run):
+    if not run.has_cuda:
+        raise Skipped("compute-sanitizer is part of the CUDA toolkit")
     under = [] if run.is_rehearsal else sanitizer(run)
     # In torch's pool, a read past one tensor would land in the next and go unseen.
     settings = {"is_parallel": False, "under": under, "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
@@ -107,12 +105,14 @@ def sanitizer(run):
 def train(run):
     if not machine.cora():
         raise Skipped("FASTGAT_DATA is not set")
+    if run.is_rehearsal and not run.has_cuda:
+        raise Skipped("Cora is too large for Triton's interpreter")
     if run.is_rehearsal:  # too short to learn much, but with the CPU's dropout, and so with its accuracy
         ours, cpu = (accuracy(run, backend, "--epochs", REHEARSED_EPOCHS) for backend in ("cuda", "cpu"))
         summary = f"{ours:.1%} on Cora after {REHEARSED_EPOCHS} epochs, and the CPU kernels give {cpu:.1%}"
         is_right = ours == cpu
     else:
-        mean = accuracy(run, "cuda", "--runs", CORA_RUNS)
+        mean = accuracy(run, run.backends[0], "--runs", CORA_RUNS)
         summary = f"{mean:.2%} on Cora over {CORA_RUNS} seeds, which must average {CORA_ACCURACY:.0%}"
         is_right = mean >= CORA_ACCURACY
     if not is_right:

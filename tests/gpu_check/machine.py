@@ -39,8 +39,6 @@ def lacking(run):
     things = [f"the Python package {name}" for name in absent]
     programs = ("cmake", "ninja", os.environ.get("CXX", "c++").split()[0])
     things += [f"the program {name}" for name in programs if not shutil.which(name, path=search_path())]
-    if not run.is_rehearsal and not {"pybind11", "setuptools"} & set(absent) and not find_nvcc():
-        things.append("nvcc (on the PATH, or named by CUDACXX or CUDA_HOME)")
     if run.name == "report" and cora() and not cora().exists():
         things.append(f"{cora()} (or unset FASTGAT_DATA)")
     return things
@@ -53,14 +51,19 @@ def inspect(run):
     run.machine = machine = json.loads(job.last_line) | {"cores": CORES}
     if not run.is_rehearsal and not machine["gpu"]:
         raise Failed(f"gpu-check needs a GPU, and torch {machine['torch']} finds none; try --rehearse")
+    run.has_cuda &= not machine["rocm"]
+    if run.has_cuda and not run.is_rehearsal and not find_nvcc():
+        raise Failed("bring nvcc (on the PATH, or named by CUDACXX or CUDA_HOME), or pass --only-triton")
     return ", ".join(f"{name} {value}" for name, value in machine.items() if value)
 
 
 if __name__ == "__main__":
     import torch
 
-    found = {"gpu": None, "architecture": None, "torch": str(torch.__version__)}
+    found = {"gpu": None, "architecture": None, "torch": str(torch.__version__), "rocm": torch.version.hip}
     if torch.cuda.is_available():
         major, minor = torch.cuda.get_device_capability()
         found |= {"gpu": torch.cuda.get_device_name(), "architecture": f"{major}{minor}"}
+        if torch.version.hip:
+            found["architecture"] = torch.cuda.get_device_properties(0).gcnArchName.partition(":")[0]
     print(json.dumps(found))

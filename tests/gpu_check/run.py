@@ -31,6 +31,8 @@ class Run:
     is_rehearsal: bool
     options: dict  # of the CUDA build, by CMake's names
     tiles: str
+    has_settings: bool = False  # whether the user gave any option or tile
+    has_cuda: bool = True  # whether the cuda backend is checked beside Triton's
     machine: dict = field(default_factory=dict)
     stages: dict = field(default_factory=dict)
     details: dict = field(default_factory=dict)  # what the present stage saves beside its summary
@@ -38,6 +40,22 @@ class Run:
     @property
     def device(self):
         return "cpu" if self.is_rehearsal else "cuda"
+
+    @property
+    def backends(self):
+        """The first is the one that users get for edge lists."""
+        return ("cuda", "triton") if self.has_cuda else ("triton",)
+
+    @property
+    def table(self):
+        return self.out / "table.md"
+
+    def add_to_table(self, text):
+        """The page begins with the settings that all its figures are for."""
+        head = "" if self.table.exists() else f"Measured with {self.stages['settings']['summary']}.\n\n"
+        with self.table.open("a", encoding="utf-8") as page:
+            page.write(f"{head}{text.strip()}\n\n")
+        print(head + text, flush=True)
 
     @property
     def log(self):
@@ -56,7 +74,7 @@ class Run:
         return self.work / "triton"
 
     def cuda_folder(self, options):
-        target = "emulated" if self.is_rehearsal else f"sm_{self.machine['architecture']}"
+        target = "emulated" if self.is_rehearsal else f"gpu_{self.machine['architecture']}"
         return self.work / "-".join([target, *map(str, options.values())])
 
     def scratch(self, name):

@@ -1,12 +1,13 @@
 """`tune`: each build option and each setting of Triton's tiles is checked, then timed against the start."""
 
+import json
 import runpy
 import shlex
 from functools import partial
 from statistics import geometric_mean
 
 from tests.gpu_check import ROOT, Failed, builds, checks, timings
-from tests.gpu_check.run import TILES, Stage
+from tests.gpu_check.run import TILES, Stage, read_json
 
 PREFIX = "FASTGAT_CUDA_"
 VALUES = {
@@ -49,16 +50,44 @@ def combination(variants, seconds):
     return combined
 
 
+def winners_file(run):
+    """Beside the builds, since a machine may empty --out between commands."""
+    return run.work / "winners.json"
+
+
+def take_winners(run):
+    """Sets the options and tiles of `report`, and says what they are and where they come from."""
+    source = "as given" if run.has_settings else "the defaults, as `tune` has left no winners for this GPU"
+    for path in () if run.has_settings else (run.out / "tune.json", winners_file(run)):
+        saved = read_json(path) if path.exists() else {}
+        winner = saved["stages"].get("winner", {}) if "stages" in saved else saved
+        if winner.get("target") == target_of(run):
+            run.options, run.tiles, source = winner["options"], winner["tiles"], f"the winners in {path}"
+            break
+    return f"`{as_variables(run, run.options, run.tiles)}`: {source}"
+
+
+def target_of(run):
+    return "emulated" if run.is_rehearsal else run.machine["gpu"]
+
+
+def as_variables(run, options, tiles):
+    cmake = [f"CMAKE_ARGS={shlex.quote(' '.join(builds.as_arguments(options)))}"] * run.has_cuda
+    return " ".join([*cmake, f"{TILES}={shlex.quote(tiles)}"])
+
+
 class Sweep:
     def __init__(self, run):
         self.run = run
         count = 2 if run.is_rehearsal else None
-        self.variants = dict(list(variants_of(run.options).items())[:count])
+        self.variants = dict(list(variants_of(run.options).items())[:count]) if run.has_cuda else {}
         self.tiles = dict(list(tile_settings(run.tiles).items())[:count])
         self.faults = {}  # of stages that are yet to run, from the builds and checks that precede them
 
     def stages(self):
-        yield Stage("build", partial(self.build, list(self.variants)), is_required=True)
+        winners_file(self.run).unlink(missing_ok=True)
+        build = partial(self.build, list(self.variants)) if self.variants else builds.build
+        yield Stage("build", build, is_required=True)
         for name in self.variants:
             yield Stage(f"cuda {name}", partial(self.time_cuda, name))
         # Options interact, so the best of each is only one more candidate.
@@ -137,11 +166,20 @@ class Sweep:
 
     def winner(self, run):
         """Starts no process, so it also names the best of a sweep that ran out of time."""
-        seconds = self.seconds("cuda", self.variants)
+        backend = run.backends[0]
+        seconds = self.seconds(backend, self.variants or self.tiles)
         if "start" not in seconds:
             raise Failed("the start was not timed, so nothing can be compared with it")
         best, tiles = fastest(seconds), ",".join(self.best_tiles(False) + self.best_tiles(True))
-        run.details |= {"options": self.variants[best], "tiles": tiles}
-        arguments = " ".join(builds.as_arguments(self.variants[best]))
-        variables = f"CMAKE_ARGS={shlex.quote(arguments)} {TILES}={shlex.quote(tiles)}"
-        return f"cuda {best}, at {seconds['start'] / seconds[best]:.2f}× the start's speed\n{variables}"
+        options = self.variants[best] if run.has_cuda else run.options
+        run.details |= {"options": options, "tiles": tiles, "target": target_of(run)}
+        winners_file(run).write_text(json.dumps(run.details), encoding="utf-8")
+        words = ["report", *builds.as_arguments(options) * run.has_cuda, f"--tiles={tiles}"]
+        words += ["--only-triton"] * (not run.has_cuda) + ["--rehearse"] * run.is_rehearsal
+        return "\n".join(
+            [
+                f"{backend} {best}, at {seconds['start'] / seconds[best]:.2f}× the start's speed",
+                f"make gpu-check ARGS={shlex.quote(shlex.join(words))}",
+                as_variables(run, options, tiles),
+            ]
+        )

@@ -1,6 +1,7 @@
 """The stages that measure, through benchmarks/gpu.py."""
 
-import shutil
+import os
+from pathlib import Path
 
 from tests.gpu_check import Failed
 from tests.gpu_check.run import read_json
@@ -8,6 +9,9 @@ from tests.gpu_check.run import read_json
 # The table plans to end this long before the deadline: it starts up first, and finishes the cell it is in.
 TABLE_MARGIN = 20
 REHEARSED_TABLE_SECONDS = 120
+# The most for each stage that precedes the table, which gets the time that they leave.
+STAGE_SECONDS = 90
+TINY_GRAPH = "synthetic-7x2"
 
 
 def benchmark_job(run, command, backend, output, *arguments, **settings):
@@ -31,7 +35,7 @@ def require_backend(backend, cells):
 
 def bandwidth(run):
     output = run.scratch("bandwidth.json")
-    job = run.alone(benchmark_job(run, "bandwidth", "cuda", output)).checked()
+    job = run.alone(benchmark_job(run, "bandwidth", run.backends[0], output)).checked()
     run.details["measured"] = read_json(output)
     return job.last_line
 
@@ -45,21 +49,46 @@ def quick(backend, run, at_most=float("inf"), **build):
     return f"{measured['geomean_seconds'] * 1e6:,.1f} µs, the geometric mean of {len(cells)} cells"
 
 
+def whole_steps(run):
+    """Stock PyG models against themselves after `accelerate`, which runs the layer operator."""
+    words = ["citations-step", "deep-step", "molecules-step"]
+    if run.is_rehearsal:
+        words = ["deep-step", "--graphs", TINY_GRAPH, "--shapes", "2x5", "--budget", 0]
+    words += ["--peers", "pyg", "--device", run.device, "--output", run.scratch("steps.json")]
+    job = run.python(run.backends[0], "benchmarks/suite.py", *words, FASTGAT_BACKEND=run.backends[0])
+    lines = run.alone(job, STAGE_SECONDS).checked().output.splitlines()
+    run.add_to_table("\n".join(line for line in lines if line[:1] in ("", "#", "|", "-")))
+    return f"in {run.table}"
+
+
+def formulas(run):
+    """`propagate` against eager PyTorch. Its kernels are Triton's, which compiles several for a message."""
+    real = Path(os.environ.get("FASTGAT_DATA", ""), "amazon_photo.npz").resolve()
+    graph = TINY_GRAPH if run.is_rehearsal else real if real.exists() else "synthetic-7700x31"
+    names = ["res_gated"] if run.is_rehearsal else ["san", "res_gated", "gine"]
+    words = ["--workload", "formulas", "--formulas", *names, "--against", "eager", "--no-memory"]
+    words += ["--device", run.device, "--budget", 0 if run.is_rehearsal else 0.5]
+    job = run.python("triton", "-m", "fastgat", "bench", graph, *words, FASTGAT_BACKEND="triton")
+    run.add_to_table(f"## propagate\n\n```text\n{run.alone(job, STAGE_SECONDS).checked().output}```")
+    return f"in {run.table}"
+
+
 def table(run):
-    """With the backends that users get: CUDA for edge lists, and on a GPU Triton for dense masks."""
+    """With the backends that users get: the first for edge lists, and on a GPU Triton for dense masks."""
     output, page = run.scratch("table.json"), run.scratch("table.md")
     if (seconds := int(run.seconds_left - TABLE_MARGIN)) <= 0:
         raise Failed("no time was left")
     if run.is_rehearsal:
         seconds = min(seconds, REHEARSED_TABLE_SECONDS)
+    backend = run.backends[0]
+    named = [] if run.has_cuda else ["--backend", backend]
     try:
-        run.alone(benchmark_job(run, "table", "cuda", output, "--seconds", seconds)).checked()
+        run.alone(benchmark_job(run, "table", backend, output, "--seconds", seconds, *named)).checked()
     finally:  # also the cells of a table that did not finish
         if page.exists():
-            shutil.copy(page, run.out)
-            print(page.read_text(encoding="utf-8"), flush=True)
+            run.add_to_table("## Operators and layers\n\n" + page.read_text(encoding="utf-8"))
         if output.exists():
             run.details["measured"] = read_json(output)
     cells = run.details["measured"]["cells"]
-    require_backend("cuda", [cell for cell in cells if not is_dense(cell)])
-    return f"{len(cells)} cells, in {run.out / page.name}"
+    require_backend(backend, [cell for cell in cells if not is_dense(cell)])
+    return f"{len(cells)} cells, in {run.table}"

@@ -29,6 +29,8 @@ _QUICK_TILES = (
     replace(_DENSE, sizes=_DENSE.sizes[1:2]),
     replace(_DENSE, sizes=_DENSE.sizes[-1:], dtypes=("bfloat16",)),
 )
+# The layer operator, with the kernels that read edge features.
+_QUICK_LAYER = replace(_SUITE, workloads=("layer",), scores=("dot",), edge_terms=True, shapes=_NARROW)
 _TABLE = (
     *(replace(_SUITE, scores=(score,)) for score in SCORES),
     replace(_SUITE, workloads=("projected",)),
@@ -37,6 +39,8 @@ _TABLE = (
     replace(_SUITE, dropouts=(0.6,), shapes=_NARROW),
     replace(_DENSE, sizes=_DENSE.sizes[1:]),
     replace(_SUITE, workloads=("layer",), scores=tuple(SCORES), shapes=_NARROW),
+    replace(_QUICK_LAYER, scores=tuple(SCORES)),
+    replace(_SUITE, workloads=("cold",), shapes=_NARROW),
     replace(_DENSE, sizes=_DENSE.sizes[-1:], dtypes=("bfloat16",)),
     replace(_DENSE, sizes=_DENSE.sizes[-1:], scores=("dot",)),
     replace(_SUITE, graphs=("ogbn_arxiv", "ogbl_ddi")),
@@ -53,6 +57,7 @@ def quick_cases(folder: str | None, device: str, small: bool) -> list[Case]:
     preset = replace(_QUICK, graphs=_SMALL_GRAPHS, shapes=(_SMALL_SHAPE,)) if small else _QUICK
     # Only the last graph stays loaded, so each graph's cases go together.
     cases = sorted(_cases(preset, folder, device), key=lambda case: str(case.path))
+    cases += _cases(replace(_QUICK_LAYER, graphs=preset.graphs[:1], shapes=preset.shapes[:1]), folder, device)
     if selection.select(device, is_dense=True) == "triton":
         for tiles in _QUICK_TILES:
             cases += _cases(replace(tiles, sizes=_SMALL_SIZES) if small else tiles, folder, device)
