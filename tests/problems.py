@@ -167,3 +167,8 @@ def assert_same_bits_at_any_thread_count(problem):
     for other in results[1:]:
         torch.testing.assert_close(other, results[0], atol=0, rtol=0)
         assert all(torch.equal(other[name].signbit(), first.signbit()) for name, first in results[0].items())
+
+
+def as_on_gpu():
+    """A context in which tensors deny being on the CPU, so that none of our shortcuts for it runs."""
+    return mock.patch.object(torch.Tensor, "is_cpu", property(lambda tensor: False), create=True)

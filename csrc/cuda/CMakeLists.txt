@@ -10,7 +10,7 @@ include(options.cmake)
 
 # One file for each pass, the slowest to compile first, so that cores share the work evenly.
 pybind11_add_module(_cuda NO_EXTRAS sources.cu targets.cu forward.cu aggregate.cu weights.cu
-  edge_features.cu masks.cu bindings.cpp)
+  edge_features.cu masks.cu graph.cu bindings.cpp)
 set_target_properties(_cuda PROPERTIES CUDA_STANDARD 17 CUDA_STANDARD_REQUIRED ON CUDA_RUNTIME_LIBRARY Static)
 list(JOIN CMAKE_CUDA_ARCHITECTURES " " architectures)
 set_source_files_properties(bindings.cpp PROPERTIES

@@ -3,6 +3,7 @@
 #include "common/bindings.h"
 
 #include "cuda/check.h"
+#include "cuda/graph.h"
 #include "cuda/kernels.h"
 
 namespace py = pybind11;
@@ -113,6 +114,38 @@ void bind_pack(py::module_& m) {
         });
 }
 
+template <class T>
+T* data_or_null(Item tensor) {
+  return tensor.is_none() ? nullptr : tensor.data<T>();
+}
+
+EdgeSort read_edge_sort(Item work, py::handle ids) {
+  const auto size = [&](int i) { return work[i].integer(); };
+  const auto ints = [&](int i) { return data_or_null<int32_t>(work[i]); };
+  const auto longs = [&](int i) { return data_or_null<int64_t>(work[i]); };
+  const bool are_long = ids.attr("itemsize").cast<int>() == 8;
+  return {size(0),  size(1),  size(2),   size(3), size(4),  size(5),   Item{ids}.data<void>(),
+          are_long, ints(7),  ints(8),   ints(9), ints(10), longs(11), ints(12),
+          ints(13), ints(14), longs(15), ints(16)};
+}
+
+void bind_edge_sort(py::module_& m) {
+  m.def("make_keys", [](py::handle place, py::handle work, py::handle ids) {
+    const EdgeSort given = read_edge_sort({work}, ids);
+    return run(place, [&](Context& context) { make_keys(context, given); });
+  });
+  const auto bind_side = [&](const char* name, auto fill) {
+    m.def(name, [=](py::handle place, py::handle work, py::handle ids, py::handle rows, int side) {
+      const EdgeSort given = read_edge_sort({work}, ids);
+      const auto array = [&](int i) { return data_or_null<int32_t>(Item{rows}[i]); };
+      const SortedSide arrays{array(0), array(1), array(2), array(3), side};
+      return run(place, [&](Context& context) { fill(context, given, arrays); });
+    });
+  };
+  bind_side("fill_rows", fill_rows);
+  bind_side("fill_plan", fill_plan);
+}
+
 }  // namespace
 }  // namespace fastgat::cuda
 
@@ -130,6 +163,7 @@ PYBIND11_MODULE(_cuda, m) {
     return version;
   });
   bind_attention(m);
+  bind_edge_sort(m);
   bind_aggregate(m);
   bind_pack(m);
 }

@@ -55,8 +55,17 @@ def forward(call: Call, saving: Saving) -> tuple[Tensors, Tensors]:
     return (out if value is given.value else _unpad(out, given.value), attention), (stats, sums, attr_sums)
 
 
-def backward(call: Call, saved: Sequence[Any], upstream: Sequence[Any], needed: Sequence[bool]) -> list[Any]:
-    """The gradient of each input that is `needed`, and None for the others."""
+def backward(
+    call: Call,
+    saved: Sequence[Any],
+    upstream: Sequence[Any],
+    needed: Sequence[bool],
+    into: Sequence[Any] = (None,) * _PER_EDGE,
+) -> list[Any]:
+    """The gradient of each input that is `needed`, and None for the others.
+
+    For a GPU, `into` may hold tensors for the gradients of value, src, dst and att, laid out like these.
+    """
     given, _, options, seed = call[:4]
     (stats, sums, attr_sums), (d_out, d_attention) = saved, upstream
     kernels, structure = route(call, d_attention is not None)
@@ -65,11 +74,15 @@ def backward(call: Call, saved: Sequence[Any], upstream: Sequence[Any], needed: 
     wide = sum_dtype(value.dtype)
     has_work = stats.numel() > 0
 
-    grads: Any = [
-        t if t is None else memory.allocate(t, t.shape, t.dtype, not has_work) for t in inputs[:_PER_EDGE]
-    ]
-    views = grads + [None] * (len(inputs) - _PER_EDGE)
-    grads = views.copy()
+    grads: Any = [None] * len(inputs)
+    takes_strides = has_work and not options.is_dense
+    for i, place in enumerate(into):
+        if (tensor := inputs[i]) is not None:
+            is_direct = place is not None and takes_strides and tensor is given[i]
+            grads[i] = (
+                place if is_direct else memory.allocate(tensor, tensor.shape, tensor.dtype, not has_work)
+            )
+    views = grads.copy()
     for i in () if inputs.is_plain() else range(_PER_EDGE, len(inputs)):
         tensor, original = inputs[i], given[i]
         if tensor is None or original is None or not needed[i]:
@@ -95,6 +108,9 @@ def backward(call: Call, saved: Sequence[Any], upstream: Sequence[Any], needed: 
     for i, original in enumerate(given):
         if original is None or not needed[i]:
             grads[i] = None
+        elif i < _PER_EDGE and (place := into[i]) is not None:
+            if grads[i] is not place:
+                grads[i] = place.copy_(grads[i][..., : place.shape[-1]])
         elif original is not inputs[i] or is_tiled:
             grads[i] = _fold(_unpad(grads[i], original) if _has_width(call, i) else grads[i], original)
     return grads

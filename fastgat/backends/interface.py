@@ -179,6 +179,7 @@ class Backend(Protocol):
     ADDITIVE: Kernels | None  # GAT's fast path, for the calls on a sparse graph to which it applies
     TILES: Kernels | None  # for dense graphs, with the scores of GAT and GATv2
     DOT_TILES: Kernels | None  # for dense graphs, with the dot product
+    SORT: tuple[Callable[..., None], ...]  # a GPU's three kernels that build a graph: see edge_sort.py
 
     def missing(self, device_type: str) -> str | None:
         """Why it cannot run on that type of device, or None."""

@@ -74,11 +74,13 @@ class LayerPlan(NamedTuple):
     """For a kind of call that can be one native call."""
 
     options: LayerOptions
+    dtype: torch.dtype  # of the projections
     is_x_unread: bool  # whether x_src or x_dst is given, though no weight multiplies it
     # From this many rows on, x_src and x_dst may be better projected beforehand.
     many_rows: float
 
 
+_CPU = torch.device("cpu")
 _ORDINARY = (Tensor, torch.nn.Parameter)
 # For each input, the count that its first axis has: 1 for sources, 2 for targets, 3 for edges, or 0.
 _ROWS = dict.fromkeys(("x_src", "value_rows", "key_rows"), 1) | {"edge_attr": 3}
@@ -86,26 +88,33 @@ _ROWS |= dict.fromkeys(("x_dst", "query_rows", "skip_rows"), 2)
 _COUNTED = tuple(_ROWS.get(name, 0) for name in LayerInputs._fields)
 
 
-def plan_layer(inputs: LayerInputs, spec: LayerSpec, counts: tuple[int, int, int]) -> LayerPlan | None:
-    """None unless the CPU's native layer takes the call. `counts` are of sources, targets and given edges."""
+def plan_layer(
+    inputs: LayerInputs,
+    spec: LayerSpec,
+    counts: tuple[int, int, int],
+    backend: str = "cpu",
+    device: torch.device = _CPU,
+) -> LayerPlan | None:
+    """None unless the backend's own layer takes the call. `counts` are of sources, targets and edges."""
     num_src, num_dst, num_edges = counts
-    if num_dst < 1 or (kinds := _kinds(inputs, counts)) is None:
+    if num_dst < 1 or (kinds := _kinds(inputs, counts, device)) is None:
         return None
     attr = inputs.edge_attr
     on_edges = attr is not None and projects_on_edges(spec, attr.shape[1], num_dst, num_edges)
-    cast = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None
+    device_type = "cpu" if backend == "cpu" else device.type
+    cast = torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else None
     has_more_targets = True if inputs.x_dst is None and num_dst > num_src else False  # noqa: SIM210
     decide = _decide if torch.compiler.is_compiling() else _decided
-    return decide(spec, kinds, cast, has_more_targets, on_edges)
+    return decide(spec, kinds, cast, has_more_targets, on_edges, backend)
 
 
-def _kinds(inputs: LayerInputs, counts: tuple[int, int, int]) -> Any:
+def _kinds(inputs: LayerInputs, counts: tuple[int, int, int], device: torch.device) -> Any:
     """Each input's shape without an axis of nodes or edges, its dtype and layout. None if one is unfit."""
     kinds: list[Any] = []
     for tensor, counted in zip(inputs, _COUNTED):  # noqa: B905
         if tensor is None:
             kinds.append(None)
-        elif type(tensor) not in _ORDINARY or not tensor.is_cpu or tensor.is_nested:
+        elif type(tensor) not in _ORDINARY or tensor.device != device or tensor.is_nested:
             return None
         elif not counted:
             kinds.append((tensor.shape, tensor.dtype, tensor.layout))
@@ -117,7 +126,12 @@ def _kinds(inputs: LayerInputs, counts: tuple[int, int, int]) -> Any:
 
 
 def _decide(
-    spec: LayerSpec, kinds: Any, cast: torch.dtype | None, has_more_targets: bool, on_edges: bool = False
+    spec: LayerSpec,
+    kinds: Any,
+    cast: torch.dtype | None,
+    has_more_targets: bool,
+    on_edges: bool,
+    backend: str,
 ) -> LayerPlan | None:
     sizes: Any = [kind and tuple(kind[0]) for kind in kinds]
     shapes: Any = LayerInputs(*sizes)
@@ -172,7 +186,7 @@ def _decide(
         dropout=float(spec.dropout),
         value_dropout=float(spec.value_dropout),
         out_dtype=DTYPES[out_dtype],
-        backend="cpu",
+        backend=backend,
     )
     is_x_unread = any(
         x is not None and not is_read
@@ -182,7 +196,7 @@ def _decide(
     many_rows = MIN_LISTED_ELEMENTS / widest if widest >= MIN_LISTED_COLUMNS else math.inf
     if widest and not OWNS_LARGE_PRODUCTS:
         many_rows = min(many_rows, _MIN_LIBRARY_PRODUCT / (widest * spec.heads * spec.width))
-    return LayerPlan(options, is_x_unread, many_rows)
+    return LayerPlan(options, dtype, is_x_unread, many_rows)
 
 
 _decided = functools.lru_cache(1024)(_decide)
@@ -197,8 +211,8 @@ def reads_x(inputs: LayerInputs) -> tuple[bool, bool]:
 
 def fits_options(inputs: LayerInputs, spec: LayerSpec, counts: Any, options: LayerOptions) -> bool:
     """Whether a plan for these inputs, with or without autocast, could have had these options."""
-    kinds = _kinds(inputs, counts)
-    found = kinds and _decide(spec, kinds, torch.float32, inputs.x_dst is None and counts[1] > counts[0])
+    kinds, has_more_targets = _kinds(inputs, counts, _CPU), inputs.x_dst is None and counts[1] > counts[0]
+    found = kinds and _decide(spec, kinds, torch.float32, has_more_targets, False, "cpu")
     return bool(found) and found.options._replace(out_dtype=options.out_dtype) == options  # type: ignore[union-attr]
 
 

@@ -87,8 +87,13 @@ def lookup(
     owners = _owners(contents[0] if source is None else source)
     tensors = [addressable(content).contiguous() for content in contents]
     key = (options, [(t.shape, t.dtype, t.device) for t in tensors], _stream(tensors[0]))
-    for entry in _entries:
-        if entry.key == key and all(map(_equal, entry.contents, tensors)):
+    alike = [entry for entry in _entries if entry.key == key]
+    if len(alike) > 1 and not tensors[0].is_cpu:
+        # Each comparison waits for the device, and in a stream of equally large graphs they would all fail.
+        given = set(map(id, owners))
+        alike = [entry for entry in alike if any(id(ref()) in given for ref in tuple(entry.owners))]
+    for entry in alike:
+        if all(map(_equal, entry.contents, tensors)):
             break
     else:
         tensors = [tensor.clone() for tensor in tensors]

@@ -193,7 +193,11 @@ class Graph:
         }
         if isinstance(self._structure, Mask):
             return state | {"bits": self._structure.bits.clone()}
-        edges = {"edge_index": self.edge_index.int(), "edge_ids": self._structure.origin}
+        origin = self._structure.origin  # whose storage may be longer, and hold stale memory there
+        edges = {
+            "edge_index": self.edge_index.int(),
+            "edge_ids": origin if origin is None else origin.clone(),
+        }
         entries = {"has_repeats": self._has_repeats, "lookalike": self._lookalike and tuple(self._lookalike)}
         return state | edges | entries | {"num_given_edges": self.num_given_edges}
 

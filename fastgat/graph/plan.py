@@ -47,9 +47,13 @@ def count_parts(degree: Tensor, num_edges: int | Tensor) -> Tensor:
     return F.threshold(torch.minimum(degree // length, degree.float().sqrt().int()), 1, 0)
 
 
+def is_needed(num_edges: int, num_chunks: int) -> bool:
+    return num_edges >= MIN_EDGES or num_chunks > 0
+
+
 def make_plan(ptr: Tensor, num_edges: int, num_chunks: int) -> Tensor:
     """The plan for compressed rows, whose `count_parts` add up to `num_chunks`. It waits for no device."""
-    if num_edges < MIN_EDGES and not num_chunks:
+    if not is_needed(num_edges, num_chunks):
         return ptr.new_empty((0, 4))
     degree, row = ptr.diff().long().sort(descending=True, stable=True)
     begin, parts = ptr[row], count_parts(degree, num_edges)

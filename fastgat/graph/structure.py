@@ -115,7 +115,12 @@ def sort_edges(edge_index: Tensor, num_src: int, num_dst: int, self_loops: bool)
     """Check the node ids, replace the loops if asked, and sort the edges both ways."""
     added = min(num_src, num_dst) if self_loops else 0
     check_edge_count(edge_index.shape[1] + added)
-    sort = _counting_sort if edge_index.is_cpu and cpu_module else _device_sort
+    if not edge_index.is_cpu and edge_index.device.type in plan.DEVICES:
+        # Only here, since the backends import this file.
+        from fastgat.backends.edge_sort import sort_on_gpu
+
+        return sort_on_gpu(edge_index, num_src, num_dst, self_loops)
+    sort = _counting_sort if edge_index.is_cpu and cpu_module else sort_by_torch
     return sort(edge_index, num_src, num_dst, self_loops)
 
 
@@ -133,8 +138,8 @@ def _counting_sort(edge_index: Tensor, num_src: int, num_dst: int, self_loops: b
     return structure.to(edge_index.device) if "cpu" in plan.DEVICES else structure
 
 
-def _device_sort(edge_index: Tensor, num_src: int, num_dst: int, self_loops: bool) -> Structure:
-    """The same arrays from torch operations. The edges stay on their device; five counts reach the host."""
+def sort_by_torch(edge_index: Tensor, num_src: int, num_dst: int, self_loops: bool) -> Structure:
+    """The reference, for any device. The edges stay there, and five counts reach the host."""
     src, dst = edge_index.long()
     is_loop = src == dst
     is_bad = (src < 0) | (src >= num_src) | (dst < 0) | (dst >= num_dst)

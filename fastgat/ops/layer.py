@@ -1,5 +1,6 @@
 """A whole attention layer as one operator. backends/layer.py has its formula, layer_steps.py its steps."""
 
+import dataclasses
 from typing import Any
 
 import torch
@@ -7,7 +8,7 @@ from torch import Tensor
 
 from fastgat._runtime import addressable
 from fastgat._torch import is_exporting, is_traced, is_transformed
-from fastgat.backends import plan, selection
+from fastgat.backends import gpu_layer, plan, selection
 from fastgat.backends.cpu import layer as native
 from fastgat.backends.layer import LayerCall, LayerInputs, LayerOptions, LayerSpec, UnsortedEdges
 from fastgat.backends.scores import SCORES
@@ -17,8 +18,9 @@ from fastgat.graph.graph import mask_graph
 from fastgat.graph.mask import Mask
 from fastgat.graph.structure import MAX_COUNT, sort_edges
 from fastgat.ops.differentiable import Operation, bind, needs_gradients, without_gradients
-from fastgat.ops.layer_steps import Attend, EdgeTerms, by_steps
-from fastgat.ops.projection import project_large
+from fastgat.ops.edge_rows import means_on_loops
+from fastgat.ops.layer_steps import Attend, EdgeTerms, by_steps, finish
+from fastgat.ops.projection import project, project_large
 from fastgat.ops.registry import register
 
 
@@ -35,8 +37,8 @@ def layer(
 ) -> Any:
     """The output [..., N_dst, H * D], or [..., N_dst, D] if the heads are averaged.
 
-    A call that `backends.plan` accepts is one native call. Any other runs step by step on the attention
-    operators, which also raise the errors.
+    A call that `backends.plan` accepts is one step of autograd: one native call on the CPU, and a few
+    operations on a GPU. Any other runs step by step on the attention operators, which also raise the errors.
 
     Args:
         graph: anything that `as_graph` takes. Errors call it `name`.
@@ -78,34 +80,80 @@ def _on_unsorted_edges(
     if not needs_gradients(inputs):
         call = LayerCall(inputs, UnsortedEdges(ids, num_src, num_dst), options, _seed(options))
         return without_gradients(LAYER, call)[0]
-    inputs = _safe_from_edits(inputs, options)
+    inputs = _safe_from_edits(inputs, options, torch.is_autocast_enabled("cpu"))
     # Backward sorts the edges again, and the caller may have edited them by then.
     call = LayerCall(inputs, UnsortedEdges(ids.clone(), num_src, num_dst), options, _seed(options))
     return LAYER.apply(LAYER, call, *inputs)[0]
 
 
 def _on_graph(inputs: LayerInputs, graph: Any, spec: LayerSpec, num_src: int, num_dst: int) -> Tensor | None:
-    """The native call's output, or None if it does not take this one."""
-    if not _is_for_native(graph, inputs):
+    """The output of the backend's own layer, or None if that does not take this call."""
+    # Shards exchange rows between the steps.
+    if type(graph) is not Graph or (not torch.compiler.is_compiling() and is_traced(graph._given)):
+        return None
+    if graph.is_dense and (
+        torch.compiler.is_compiling() or graph.batch_shape or inputs.edge_attr is not None
+    ):
         return None
     rows = 0 if graph.is_dense else graph.num_given_edges if spec.self_loops else graph.num_edges
+    backend = selection.select("cpu" if graph._given.is_cpu else graph.device.type, graph.is_dense)
+    if backend != "cpu":
+        # A compiler fuses the steps' small operations itself.
+        is_ours = backend != "reference" and not torch.compiler.is_compiling()
+        return _on_gpu(inputs, graph, spec, (num_src, num_dst, rows), backend) if is_ours else None
+    if graph.is_dense and plan.is_worth_tiling(graph.num_edges, num_dst * num_src):
+        return None
     if not (found := _planned(inputs, spec, (num_src, num_dst, rows))):
         return None
     if inputs.edge_attr is not None:
         check_edge_order(graph, inputs.edge_attr, "edge_attr", -2)
     inputs, options = found
     if needs_gradients(inputs) and not torch.compiler.is_compiling():
-        inputs = _safe_from_edits(inputs, options)
+        inputs = _safe_from_edits(inputs, options, torch.is_autocast_enabled("cpu"))
     return bind(LAYER, LayerCall(inputs, graph._structure, options, _seed(options)))()[0]
 
 
-def _safe_from_edits(inputs: LayerInputs, options: LayerOptions) -> LayerInputs:
+def _on_gpu(
+    inputs: LayerInputs, graph: Graph, spec: LayerSpec, counts: tuple[int, int, int], backend: str
+) -> Tensor | None:
+    """Casts, the loops' features and a gate are steps of their own, around backends/gpu_layer.py."""
+    found = None if spec.value_dropout else plan.plan_layer(inputs, spec, counts, backend, graph.device)
+    if found is None or found.options.on_edges:
+        return None
+    given, options = inputs, found.options
+    if counts[0] != counts[1] and inputs.x_dst is None and plan.reads_x(inputs)[1]:
+        given = inputs = inputs._replace(x_dst=inputs.x_src[: counts[1]])  # type: ignore[index]
+    if (attr := inputs.edge_attr) is not None:
+        check_edge_order(graph, attr, "edge_attr", -2)
+        inputs = inputs._replace(edge_attr=means_on_loops(attr, graph)) if spec.self_loops else inputs
+    if given.gate is not None:
+        inputs = inputs._replace(skip_weight=None, skip_bias=None, skip_rows=None, gate=None, bias=None)
+    if inputs is not given or found.is_x_unread or inputs.x_dst is not None:
+        inputs = _without_unread(inputs)
+    if torch.is_autocast_enabled(graph.device.type):
+        rows = {name: getattr(inputs, name) for name in _NODE_ROWS}
+        inputs = inputs._replace(**{name: t.to(found.dtype) for name, t in rows.items() if t is not None})
+    options = options._replace(self_loops=False) if attr is not None else options
+    if needs_gradients(inputs):
+        inputs = _safe_from_edits(inputs, options, is_cast=False)
+    out: Any = bind(GPU_LAYER, LayerCall(inputs, graph._structure, options, _seed(options, graph.device)))()[
+        0
+    ]
+    if given.gate is None:
+        return out
+    x_dst: Any = given.x_src if given.x_dst is None else given.x_dst
+    skip = (
+        given.skip_rows if given.skip_weight is None else project(x_dst, given.skip_weight, given.skip_bias)
+    )
+    return finish(out.unflatten(1, (-1, spec.width)), skip, given, spec)
+
+
+def _safe_from_edits(inputs: LayerInputs, options: LayerOptions, is_cast: bool) -> LayerInputs:
     """With a copy of each input that the steps would not save, as in `x += layer(x)` with frozen weights.
 
     A product saves its input only for its weight's gradient, and under autocast it saves a cast. New loops
     make a copy of the edges' features.
     """
-    is_cast = torch.is_autocast_enabled("cpu")
     x_src, x_dst, attr, weight = inputs.x_src, inputs.x_dst, inputs.edge_attr, inputs.value_weight
     copies: dict[str, Any] = {}
     if is_cast or weight is None or not weight.requires_grad:
@@ -131,19 +179,8 @@ def _is_small_list(graph: Any, num_src: int, num_dst: int) -> bool:
         return False
     shape = graph.shape
     is_small = len(shape) == 2 and shape[0] == 2 and 0 < shape[1] <= plan.MAX_UNSORTED_EDGES
-    return is_small and num_dst > 0 and max(num_src, num_dst) + shape[1] <= MAX_COUNT
-
-
-def _is_for_native(graph: Any, inputs: LayerInputs) -> bool:
-    """Shards exchange rows between the steps, and most masks are for the tiles."""
-    is_compiled = torch.compiler.is_compiling()
-    if type(graph) is not Graph or not graph._given.is_cpu or (not is_compiled and is_traced(graph._given)):
-        return False
-    if not graph.is_dense:
-        return True
-    if is_compiled or graph.batch_shape or inputs.edge_attr is not None:
-        return False
-    return not plan.is_worth_tiling(graph.num_edges, graph.num_dst * graph.num_src)
+    fits = is_small and num_dst > 0 and max(num_src, num_dst) + shape[1] <= MAX_COUNT
+    return fits and selection.select("cpu") == "cpu"
 
 
 def _planned(
@@ -153,7 +190,7 @@ def _planned(
     found = plan.plan_layer(inputs, spec, counts)
     x_src = inputs.x_src
     is_sparse = found is None and x_src is not None and x_src.layout != torch.strided and x_src.is_cpu
-    if not (found or is_sparse) or selection.select("cpu") != "cpu":
+    if not (found or is_sparse):
         return None
     if found and not torch.compiler.is_compiling() and max(counts[0], counts[1]) < found.many_rows:
         return _without_unread(inputs) if found.is_x_unread else inputs, found.options
@@ -172,10 +209,10 @@ def _without_unread(inputs: LayerInputs) -> LayerInputs:
     return LayerInputs(x_src if reads_sources else None, x_dst if reads_targets else None, *rest)
 
 
-def _seed(options: LayerOptions) -> Tensor | None:
+def _seed(options: LayerOptions, device: torch.device | str = "cpu") -> Tensor | None:
     """The numbers that the steps would draw."""
     count = (options.dropout > 0) + (options.value_dropout > 0)
-    return torch.randint(2**62, (count,), device="cpu") if count else None
+    return torch.randint(2**62, (count,), device=device) if count else None
 
 
 def _spec_of(options: LayerOptions) -> LayerSpec:
@@ -194,7 +231,7 @@ def _reference(call: LayerCall) -> tuple[Tensor]:
             structure = sort_edges(*structure, options.self_loops)
         rows = 0 if inputs.edge_attr is None else inputs.edge_attr.shape[0]
         graph = Graph(structure, structure.by_dst.ptr.new_empty((rows, 0)), options.self_loops, False, False)
-    with torch.autocast("cpu", enabled=False):
+    with torch.autocast(graph.device.type, enabled=False):
         out, _ = by_steps(inputs, graph, _spec_of(options), structure.num_dst, seed=seed)
     return (out.to(native.DTYPES[options.out_dtype]),)
 
@@ -210,6 +247,7 @@ def _fits(call: LayerCall) -> bool:
     return plan.fits_options(inputs, _spec_of(options), (structure.num_src, structure.num_dst, rows), options)
 
 
+_NODE_ROWS = "x_src", "x_dst", "value_rows", "key_rows", "query_rows", "skip_rows"
 # Backward finds the scores again from these. All else of a score is in the workspace.
 _EXACT = "value_rows", "key_rows", "query_rows", "att", "att_edge", "edge_attr", "edge_matrix"
 LAYER = register(
@@ -227,4 +265,7 @@ LAYER = register(
         fits=_fits,
         exact=tuple(map(LayerInputs._fields.index, _EXACT)),
     )
+)
+GPU_LAYER = dataclasses.replace(
+    LAYER, num_saved=gpu_layer.NUM_SAVED, forward=gpu_layer.forward, backward=gpu_layer.backward
 )

@@ -112,7 +112,7 @@ def by_steps(
     )
     out, rest = (attention.run(attention.inputs, spec.dropout), None) if attend is None else attend(attention)
     skip = _projected(x_dst, inputs.skip_weight, inputs.skip_bias, inputs.skip_rows)
-    out = _output(out, skip, inputs, spec)
+    out = finish(out, skip, inputs, spec)
     if known is not None:
         out.detach().copy_(known)
     return out, rest
@@ -215,7 +215,8 @@ def _dropped(value: Tensor, rate: float, seed: Tensor | None) -> tuple[Tensor, T
     return drop_at(value, torch.arange(value.numel(), device=value.device), seed[:1], rate), seed[1:]
 
 
-def _output(out: Tensor, skip: Tensor | None, inputs: LayerInputs, spec: LayerSpec) -> Tensor:
+def finish(out: Tensor, skip: Tensor | None, inputs: LayerInputs, spec: LayerSpec) -> Tensor:
+    """The output, from the heads' sums [..., N_dst, H, D]."""
     if spec.promotes and inputs.att is not None:
         out = out.to(torch.promote_types(out.dtype, inputs.att.dtype))
     if spec.averages and spec.heads > 1:

@@ -186,7 +186,7 @@ def test_autocast_changes_the_dtype_and_not_the_path(target, score, promotes):
     with torch.autocast(target.device, torch.bfloat16):
         out = by_operator(leaves, *rest)
     assert out.dtype == (torch.float32 if promotes else torch.bfloat16)
-    assert native_calls(out) == (target.backend == "cpu")
+    assert native_calls(out)
     assert_close(out.float().cpu(), by_formula(tensors, *rest), rtol=2**-5, atol=2**-4)
 
 

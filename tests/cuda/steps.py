@@ -12,7 +12,6 @@ import argparse
 import contextlib
 import copy
 import itertools
-import os
 import statistics
 import time
 import timeit
@@ -26,12 +25,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import fastgat
 from fastgat import Graph, _torch
+from fastgat.backends import cuda, triton
 from fastgat.cli.output import print_table
 from fastgat.compat import pygat
 from fastgat.graph import cache
 from tests.compat import plain_pygat
 from tests.cuda import counts, emulate
-from tests.problems import random_edges
+from tests.problems import as_on_gpu, random_edges
 
 # Enough edges for a graph to get its plan.
 NODES, EDGES = 2000, 20_000
@@ -49,11 +49,11 @@ class Cost(NamedTuple):
 class _Counting(TorchDispatchMode):
     def __init__(self):
         super().__init__()
-        self.names, self.kernels, self.waits, self.is_paused = Counter(), 0, 0, False
+        self.names, self.kernels, self.waits = Counter(), 0, 0
 
     def __torch_dispatch__(self, operator, types, arguments=(), keywords=None):
         name = operator.overloadpacket.__name__
-        if not (self.is_paused or operator.is_view or name in _FREE):
+        if not (operator.is_view or name in _FREE):
             indices = arguments[1] if name in ("index", "index_put", "index_put_") else ()
             is_masked = any(index is not None and index.dtype == torch.bool for index in indices)
             self.waits += name in _WAITING or name == "_local_scalar_dense" or is_masked
@@ -71,29 +71,22 @@ class _Counting(TorchDispatchMode):
 
 
 @contextlib.contextmanager
-def as_on_gpu():
-    with mock.patch.object(torch.Tensor, "is_cpu", property(lambda tensor: False), create=True):
-        yield
-
-
-@contextlib.contextmanager
 def _triton_launches(counting):
-    """Counts them. Only those that build a graph are run, as the host reads their results."""
-    from triton.runtime.interpreter import InterpretedFunction
+    """Counts them, and runs none. The host reads the results of a graph's kernels, so those are CUDA's."""
+    from triton import JITFunction
 
-    def run(kernel, *arguments, **keywords):
+    def run(*arguments, **keywords):
         counting.kernels += 1
-        if kernel.fn.__module__.endswith(".graph"):
-            with mock.patch.object(counting, "is_paused", True):
-                interpret(kernel, *arguments, **keywords)
 
-    interpret = InterpretedFunction.run
-    with mock.patch.object(InterpretedFunction, "run", run):
+    with (
+        mock.patch.object(JITFunction, "run", run),
+        mock.patch.multiple(triton, missing=lambda device_type: None, SORT=cuda.SORT),
+    ):
         yield
 
 
 def cost(step, backend):
-    """Of the second call, since a first one may prepare what it keeps."""
+    """Of the third call. The first prepares what is kept, and the second shows whether the graph changes."""
     counting = _Counting()
     with (
         as_on_gpu(),
@@ -107,7 +100,7 @@ def cost(step, backend):
         mock.patch.object(_torch, "_dispatch_modes", int),
         counting,
     ):
-        step()
+        step(), step()
         counting.names.clear()
         meter.launches = counting.kernels = counting.waits = 0
         step()
@@ -219,7 +212,6 @@ def main():
     parser.add_argument("--time", action="store_true")
     parser.add_argument("--names", action="store_true", help="also list our operations")
     arguments = parser.parse_args()
-    os.environ["TRITON_INTERPRET"] = "1"
     emulate.enter("-m", "tests.cuda.steps", *(f"--{name}" for name, on in vars(arguments).items() if on))
     torch.set_num_threads(1)
     if arguments.time:

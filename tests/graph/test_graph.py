@@ -40,12 +40,12 @@ def test_loops_are_replaced_and_come_last():
 )
 def test_the_counting_sort_and_the_gpus_sort_agree(sizes, self_loops):
     arguments = (random_edges(*sizes) if sizes[2] else torch.zeros(2, 0).long(), *sizes[:2], self_loops)
-    ours, portable = structure._counting_sort(*arguments), structure._device_sort(*arguments)
+    ours, portable = structure._counting_sort(*arguments), structure.sort_by_torch(*arguments)
     torch.testing.assert_close(ours.tensors(), portable.tensors())
     assert ours.has_empty_rows == portable.has_empty_rows
 
 
-@pytest.mark.parametrize("sort", [structure._counting_sort, structure._device_sort])
+@pytest.mark.parametrize("sort", [structure._counting_sort, structure.sort_by_torch])
 @pytest.mark.parametrize("bad", [3, -1, 10**12, 2**32, -(2**63), 2**63 - 1])
 @pytest.mark.parametrize("row", [0, 1])
 def test_a_bad_node_id_is_named(sort, row, bad):

@@ -9,7 +9,7 @@ import fastgat
 from fastgat import Graph
 from fastgat.backends import native
 from fastgat.graph import as_graph, cache, plan
-from fastgat.graph.structure import _device_sort
+from fastgat.graph.structure import sort_by_torch
 from tests.problems import hub_graph, random_edges, random_graph
 
 
@@ -62,7 +62,7 @@ def test_the_devices_sort_makes_the_same_plans(planning, monkeypatch, self_loops
     edges = hub_graph([127, 700], 5000).edge_index
     expected = Graph.from_edge_index(edges, 5000, self_loops=self_loops)._structure.tensors()
     assert len(expected) == 8 + self_loops
-    torch.testing.assert_close(_device_sort(edges, 5000, 5000, self_loops).tensors(), expected)
+    torch.testing.assert_close(sort_by_torch(edges, 5000, 5000, self_loops).tensors(), expected)
 
 
 def test_plans_are_made_and_dropped_as_a_graph_moves(monkeypatch):

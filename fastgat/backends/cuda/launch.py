@@ -72,3 +72,11 @@ GENERAL = Kernels(
 ADDITIVE = with_saved_sums(GENERAL, max_head_bytes=WARP * PACK_BYTES)
 gather = _launcher("gather", _aggregation)
 edge_dots = _launcher("edge_dots", _aggregation)
+
+
+def _sort_launcher(name: str) -> Callable[..., None]:
+    launch = _launcher(name, tuple)
+    return lambda work, *others: launch(work, work.ids, *others)
+
+
+SORT = tuple(map(_sort_launcher, ("make_keys", "fill_rows", "fill_plan")))

@@ -9,16 +9,11 @@ So the kernels see F more numbers for each target and head, as `interface.Projec
 import dataclasses
 import functools
 
-import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from fastgat.backends import memory
-from fastgat.backends.edge_features.products import multiply
+from fastgat.backends.edge_features.products import as_rows, by_head, sum_outer_products
 from fastgat.backends.interface import Call, Inputs, Kernels, Projected
-
-# Rows in one partial sum of a weight's gradient. Partial sums are added in a fixed order.
-_BLOCK_ROWS = 128
 
 
 @functools.cache
@@ -26,12 +21,13 @@ def projecting(kernels: Kernels) -> Kernels:
     """Kernels for `edge_attr`, `edge_key` and `edge_value`, from ones that read `call.projected`."""
 
     def prepared(call: Call) -> tuple[Inputs, Tensor]:
-        """The inputs with `edge_attr` padded, and scale * query @ edge_key as wide."""
+        """The inputs, with `edge_attr` padded for the CPU's vectors, and scale * query @ edge_key as wide."""
         inputs = call.inputs
         assert inputs.edge_attr is not None and inputs.dst is not None
-        attr = memory.feature_rows(kernels, inputs.edge_attr)
-        key = None if inputs.edge_key is None else inputs.edge_key * call.options.scale
-        return inputs._replace(edge_attr=attr), _onto_features(inputs.dst, key, attr)
+        attr = inputs.edge_attr
+        attr = memory.feature_rows(kernels, attr) if call.options.backend == "cpu" else attr
+        query = _onto_features(inputs.dst, inputs.edge_key, attr, call.options.scale)
+        return inputs._replace(edge_attr=attr), query
 
     def forward(call: Call, out: Tensor) -> None:
         inputs, query = prepared(call)
@@ -60,9 +56,9 @@ def projecting(kernels: Kernels) -> Kernels:
 
         if d_attr is not None and grads.edge_attr is not None and d_attr is not grads.edge_attr:
             grads.edge_attr.copy_(d_attr[..., : grads.edge_attr.shape[-1]])
-        _add_from_features(grads.dst, d_query, None if inputs.edge_key is None else inputs.edge_key * scale)
+        _add_from_features(grads.dst, d_query, inputs.edge_key, scale)
         if grads.edge_key is not None:
-            _weight_gradient(call, inputs.dst, d_query, grads.edge_key).mul_(scale)
+            _weight_gradient(call, inputs.dst, d_query, grads.edge_key, scale)
         if grads.edge_value is not None:
             assert call.attr_sums is not None
             _weight_gradient(call, d_out, call.attr_sums, grads.edge_value)
@@ -70,55 +66,32 @@ def projecting(kernels: Kernels) -> Kernels:
     return dataclasses.replace(kernels, forward=forward, weights=weights, backward=backward)
 
 
-def _rows(tensor: Tensor, width: int, dtype: torch.dtype) -> Tensor:
-    """[..., H, padded width] as [rows, H, width]."""
-    return tensor[..., :width].flatten(0, -3).to(dtype)
-
-
-def _by_head(rows: Tensor) -> Tensor:
-    """[rows, H, width] as one block of H matrices."""
-    return rows.transpose(0, 1).unsqueeze(0)
-
-
-def _onto_features(x: Tensor, weight: Tensor | None, attr: Tensor) -> Tensor:
-    """x [..., H, C] times weight [H, C, F], as wide as `attr`. Without a weight, zeros."""
+def _onto_features(x: Tensor, weight: Tensor | None, attr: Tensor, scale: float = 1.0) -> Tensor:
+    """scale * x [..., H, C] times weight [H, C, F], as wide as `attr`. Without a weight, zeros."""
     shape = (*x.shape[:-1], attr.shape[-1])
     if weight is None:
         return attr.new_zeros(shape)
     result = memory.allocate(attr, shape, attr.dtype)
-    weight = F.pad(weight, (0, shape[-1] - weight.shape[-1]))
-    multiply(_by_head(_rows(x, weight.shape[1], attr.dtype)), weight[None], _by_head(result.flatten(0, -3)))
+    by_head(
+        as_rows(x, weight.shape[1], attr.dtype), memory.pad(weight, shape[-1]), result.flatten(0, -3), scale
+    )
     return result
 
 
-def _add_from_features(total: Tensor, sums: Tensor, weight: Tensor | None) -> None:
-    """total [..., H, C] += weight [H, C, F] times sums [..., H, F]."""
+def _add_from_features(total: Tensor, sums: Tensor, weight: Tensor | None, scale: float = 1.0) -> None:
+    """total [..., H, C] += scale * weight [H, C, F] times sums [..., H, F]."""
     if weight is not None:
         _, width, features = weight.shape
         rows = total.flatten(0, -3)[..., :width]
         wide = rows.to(sums.dtype)  # the same tensor, unless it holds halves
-        multiply(_by_head(_rows(sums, features, sums.dtype)), weight.mT[None], _by_head(wide), adds=True)
+        by_head(as_rows(sums, features, sums.dtype), weight.mT, wide, scale, adds=True)
         if wide is not rows:
             rows.copy_(wide)
 
 
-def _weight_gradient(call: Call, x: Tensor, sums: Tensor, total: Tensor) -> Tensor:
+def _weight_gradient(call: Call, x: Tensor, sums: Tensor, total: Tensor, scale: float = 1.0) -> None:
     """`sum_outer_products` over the targets with edges. The others have sums of 0, but x may be NaN."""
     # The CPU can look at a result without waiting, and so spares itself the copy of x unless it matters.
-    if x.is_cpu and sum_outer_products(x, sums, total).isfinite().all():
-        return total
-    assert call.stats is not None
-    return sum_outer_products(x.masked_fill(call.stats[..., 1, :, None] == 0, 0), sums, total)
-
-
-def sum_outer_products(x: Tensor, y: Tensor, total: Tensor) -> Tensor:
-    """total [H, C, F] = the sum over all rows of x [..., H, C] times y [..., H, F]."""
-    heads, width, features = total.shape
-    x, y = _rows(x, width, total.dtype), _rows(y, features, total.dtype)
-    blocks = len(x) // _BLOCK_ROWS
-    cut = blocks * _BLOCK_ROWS
-    shares = total.new_empty((blocks + 1, heads, width, features))
-    left, right = (t[:cut].unflatten(0, (blocks, _BLOCK_ROWS)).transpose(1, 2) for t in (x, y))
-    multiply(left.mT, right, shares[:blocks])
-    multiply(_by_head(x[cut:]).mT, _by_head(y[cut:]), shares[blocks:])
-    return total.copy_(memory.ordered_sum(shares, 0)[0])
+    if not (x.is_cpu and sum_outer_products(x, sums, total, scale).isfinite().all()):
+        assert call.stats is not None
+        sum_outer_products(x.masked_fill(call.stats[..., 1, :, None] == 0, 0), sums, total, scale)

@@ -95,6 +95,9 @@ void __stwb(T* address, T value) {
   *address = value;
 }
 
+// Threads take turns, so nothing comes between the read and the write.
+inline int atomicAdd(int* address, int value) { return std::exchange(*address, *address + value); }
+
 template <class T>
 T __shfl_xor_sync(unsigned mask, T value, int distance, int line = __builtin_LINE()) {
   using namespace emulator;
