@@ -47,9 +47,36 @@ class OneHead(nn.Module):
         super().__init__()
         self.project, self.row, self.column = nn.Linear(FEATURES, 32), nn.Linear(32, 1), nn.Linear(32, 1)
 
-    def forward(self, x: Tensor, adj: Tensor) -> Tensor:
+    def attention(self, x: Tensor, adj: Tensor | None) -> tuple[Tensor, Tensor]:
         z = self.project(x)
-        return torch.where(adj > 0, F.leaky_relu(self.row(z) + self.column(z).T, 0.2), -9e15).softmax(1) @ z
+        scores = F.leaky_relu(self.row(z) + self.column(z).T, 0.2)
+        return (scores if adj is None else torch.where(adj > 0, scores, -9e15)).softmax(1), z
+
+    def forward(self, x: Tensor, adj: Tensor) -> Any:
+        weights, z = self.attention(x, adj)
+        return weights @ z
+
+
+class OneHeadNoMask(OneHead):
+    def forward(self, x: Tensor, adj: Tensor) -> Tensor:
+        weights, z = self.attention(x, None)
+        return weights @ z
+
+
+class OneHeadWithWeights(OneHead):
+    def forward(self, x: Tensor, adj: Tensor) -> tuple[Tensor, Tensor]:
+        weights, z = self.attention(x, adj)
+        return weights @ z, weights
+
+
+class OneHeadDropout(OneHead):
+    def __init__(self) -> None:
+        super().__init__()
+        self.drop = nn.Dropout(0.3)
+
+    def forward(self, x: Tensor, adj: Tensor) -> Tensor:
+        weights, z = self.attention(x, adj)
+        return self.drop(weights) @ z
 
 
 class DenseGat(Projections):
@@ -95,7 +122,8 @@ def _make(kind: type[nn.Module], nodes: int, seed: int) -> tuple[nn.Module, tupl
     )
 
 
-LAYERS = {kind.__name__: partial(_make, kind) for kind in (OneHead, DenseGat, DenseV2, DenseDot, EdgeDot)}
+_KINDS = OneHead, OneHeadNoMask, OneHeadWithWeights, OneHeadDropout, DenseGat, DenseV2, DenseDot, EdgeDot
+LAYERS = {kind.__name__: partial(_make, kind) for kind in _KINDS}
 
 
 def first(result: Any) -> Tensor:
