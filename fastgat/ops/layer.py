@@ -12,6 +12,7 @@ from fastgat.backends import gpu_layer, plan, selection
 from fastgat.backends.cpu import layer as native
 from fastgat.backends.layer import LayerCall, LayerInputs, LayerOptions, LayerSpec, UnsortedEdges
 from fastgat.backends.scores import SCORES
+from fastgat.backends.self_check import layer as layer_trials
 from fastgat.graph import Graph, as_graph
 from fastgat.graph.edge_order import check_edge_order
 from fastgat.graph.graph import mask_graph
@@ -267,5 +268,9 @@ LAYER = register(
     )
 )
 GPU_LAYER = dataclasses.replace(
-    LAYER, num_saved=gpu_layer.NUM_SAVED, forward=gpu_layer.forward, backward=gpu_layer.backward
+    LAYER,
+    num_saved=gpu_layer.NUM_SAVED,
+    forward=gpu_layer.forward,
+    backward=gpu_layer.backward,
+    miniature=layer_trials.LAYER,
 )

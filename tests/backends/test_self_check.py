@@ -246,7 +246,7 @@ def test_the_report_of_accelerate_counts_the_users_call_alone(request, monkeypat
     monkeypatch.setattr(cpu, "missing", lambda device_type: "it was not built")
     if not is_right:
         request.getfixturevalue("wrong")
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), torch.no_grad():
         warnings.simplefilter("ignore")
         fastgat.accelerate(conv, verbose=False)(torch.randn(NODES, 4), random_edges(NODES, NODES, 30))
     assert [row[1:3] for row in fastgat.fusion_report(conv)] == [(int(is_right), int(not is_right))]

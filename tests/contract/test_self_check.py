@@ -8,11 +8,21 @@ import torch
 
 import fastgat
 from fastgat import Graph
+from fastgat.backends import cpu, selection, self_check
 from fastgat.backends import request as requests
 from tests.backends.planting import followed_by, plant, start_afresh
 from tests.contract.conftest import TARGETS
 from tests.contract.test_aggregate import make as make_aggregation
-from tests.problems import TERMS, assert_matches_reference, every_score, make_problem, random_graph
+from tests.contract.test_layer import KINDS, by_formula, by_operator, differentiate, make_layer
+from tests.problems import (
+    TERMS,
+    as_on_gpu,
+    assert_matches_reference,
+    every_score,
+    make_problem,
+    random_edges,
+    random_graph,
+)
 
 pytestmark = [
     pytest.mark.parametrize(
@@ -115,6 +125,57 @@ def test_a_wrong_aggregation_kernel_fails(target, graph, monkeypatch, kernel, wo
     )
     with failing(words):
         assert_matches_reference(make_aggregation(graph, 4, "max", True))
+
+
+@pytest.mark.native
+@pytest.mark.parametrize("score", ["additive", "gatv2", "dot"])
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("precision", ["float32", "bfloat16", "autocast"])
+def test_every_kind_of_layer_passes(target, graph, score, kind, precision):
+    tensors, edges, *rest = make_layer(score, kind, 2, 4, dropout=0.5)
+    dtype = torch.bfloat16 if precision == "bfloat16" else torch.float32
+    leaves = {name: t.to(target.device, dtype).requires_grad_() for name, t in tensors.items()}
+    with torch.autocast(target.device, torch.bfloat16, enabled=precision == "autocast"):
+        by_operator(leaves, edges, *rest)
+    assert [variant for *_, variant in self_check.chosen if variant[0] == "layer"]
+
+
+@pytest.mark.native
+@pytest.mark.parametrize("score", ["additive", "gatv2", "dot"])
+@pytest.mark.parametrize("num_dst", [5, 11])
+def test_a_layer_on_a_mask_passes(target, graph, score, num_dst):
+    tensors, _, spec, _ = make_layer(score, "bare", 2, 4, nodes=11)
+    leaves = {name: t.to(target.device).requires_grad_() for name, t in tensors.items()}
+    by_operator(leaves, torch.rand(num_dst, 11) < 0.5, spec, num_dst)
+    assert [variant for *_, variant in self_check.chosen if variant[0] == "layer"]
+
+
+@pytest.mark.parametrize("is_named", [False, True])
+def test_a_layer_with_a_wrong_kernel_fails(target, graph, monkeypatch, is_named):
+    plant(monkeypatch, target.backend, "backward", with_saved_sums)
+    problem = make_layer("additive", "bare", 2, 4, nodes=11, count=25)
+    if not is_named:
+        monkeypatch.setattr(requests.state, "blocks", ())  # leaves the fixture's `use_backend`
+        monkeypatch.setattr(cpu, "missing", lambda device_type: "a GPU has no such successor")
+    with failing("for layer") if is_named else pytest.warns(RuntimeWarning, match="self-check .*for layer"):
+        found = differentiate(by_operator, problem, torch.float32, target.device)
+        torch.testing.assert_close(
+            found, differentiate(by_formula, problem, torch.float64), atol=1e-5, rtol=1e-5
+        )
+
+
+@pytest.mark.parametrize("kernel", range(3))
+def test_a_wrong_kernel_that_builds_graphs_fails(target, graph, monkeypatch, kernel):
+    spoil = [
+        lambda work: work.keys[:2].copy_(work.keys[:2].flip(0)),
+        lambda work, rows, side: rows.neighbor[:1].add_(1),
+        lambda work, rows, side: rows.plan[0, 2].sub_(1),
+    ][kernel]
+    package = selection.backend(target.backend)
+    kernels = [followed_by(own, spoil) if k == kernel else own for k, own in enumerate(package.SORT)]
+    monkeypatch.setattr(package, "SORT", kernels)
+    with as_on_gpu(), failing("sorted wrongly"):
+        Graph.from_edge_index(random_edges(5, 5, 9).to(target.device), 5)
 
 
 def test_the_next_backend_gives_the_right_result(target, graph, monkeypatch):

@@ -2,7 +2,7 @@
 
 Kernels are compiled for a *variant*: an operator with its dtypes, the shape of its heads and the options
 that are present. So each variant is checked at its first use, by a small problem of that same variant
-(`trials.py`), and a program compiles few kernels that it would not have called anyway.
+(the other files here), and a program compiles few kernels that it would not have called anyway.
 
 The check happens where a kernel is about to run, never where a tracer records one. A variant keeps the
 backend that it got first, since backward and activation checkpointing must repeat forward's choice.

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from fastgat.backends.interface import AggregateCall, AggregateInputs, Call, Inputs, Saving
 from fastgat.backends.scores import SCORES
+from fastgat.backends.selection import use_backend
 from fastgat.graph import plan
 from fastgat.graph.mask import Mask
 from fastgat.graph.structure import Structure, sort_edges
@@ -21,7 +22,7 @@ from fastgat.graph.structure import Structure, sort_edges
 # On the root mean square of a result's error, over that of the result.
 TOLERANCE = {torch.float64: 1e-10, torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
 DROPOUT = 0.3
-# Where a gradient cancels to almost nothing, its error is measured against this part of the upstream's size.
+# Where a gradient cancels to almost nothing, its error is measured against a tensor with entries this large.
 _LEAST_SCALE = 0.05
 # Wider rows of `aggregate` only make its loops longer.
 _MAX_WIDTH = 512
@@ -39,6 +40,10 @@ class Miniature(NamedTuple):
     variant: Callable[[Any], Hashable]
     # Small calls of that variant, on the host.
     calls: Callable[[Any, "Numbers"], Iterator[Any]]
+    # Such a call as the reference takes it, once its inputs are in float64.
+    exact: Callable[[Any], Any] = lambda call: call
+    has_products: bool = False  # whether it multiplies matrices on any graph, as attention does on a mask
+    least_scale: float = _LEAST_SCALE
 
 
 class Numbers:
@@ -99,7 +104,8 @@ def run(operation: Any, like: Any, saving: Saving, device: torch.device, backend
         results, saved = operation.forward(fused, saving)
 
         leaves = given._make(t if t is None else t.double().clone().requires_grad_() for t in given)
-        expected = operation.reference(call._replace(inputs=leaves))
+        with use_backend("reference"):
+            expected = operation.reference(operation.miniature.exact(call._replace(inputs=leaves)))
         found = {f"result {k}": pair for k, pair in enumerate(zip(results, expected, strict=True))}
         if saving:
             # Returned weights need not be differentiated, and backward has other kernels if they are not.
@@ -116,13 +122,14 @@ def run(operation: Any, like: Any, saving: Saving, device: torch.device, backend
                 f"the gradient of {name}": pair for name, pair in zip(given._fields, pairs, strict=True)
             }
         dtypes = {t.dtype for t in (*given, results[0]) if t is not None}
-        if isinstance(structure, Mask):
+        if operation.miniature.has_products or isinstance(structure, Mask):
             dtypes |= _product_dtypes(dtypes, device)
         shapes = ", ".join(f"{name} {list(t.shape)}" for name, t in given._asdict().items() if t is not None)
         compare(
             found,
             max(TOLERANCE[dtype] for dtype in dtypes),
             f"{operation.name} in {results[0].dtype} of {shapes}",
+            operation.miniature.least_scale,
         )
 
 
@@ -141,20 +148,27 @@ def gradients(results: Sequence[Any], upstream: Sequence[Any], leaves: Sequence[
     return [None if t is None else next(grads) for t in leaves]
 
 
-def compare(pairs: dict[str, tuple[Any, Any]], tolerance: float, problem: str) -> None:
+def compare(
+    pairs: dict[str, tuple[Any, Any]], tolerance: float, problem: str, least_scale: float = _LEAST_SCALE
+) -> None:
     """Raises unless each (found, expected) agrees. NaN agrees with nothing."""
     for name, (found, expected) in pairs.items():
         if expected is None or not expected.numel():
             continue
         expected = expected.detach()
         difference = found.cpu().double().view(expected.shape) - expected
-        error = float(difference.norm() / expected.norm().clamp(min=_LEAST_SCALE * expected.numel() ** 0.5))
+        error = float(difference.norm() / expected.norm().clamp(min=least_scale * expected.numel() ** 0.5))
         if not error <= tolerance:
             raise Mismatch(f"{name} has a relative error of {error:.2g}, above {tolerance:g}, for {problem}")
 
 
-def _graph_variant(structure: Structure | Mask) -> Hashable:
+def graph_variant(structure: Structure | Mask) -> Hashable:
     return isinstance(structure, Mask) and (structure.is_all_pairs, structure.bits.dim())
+
+
+def channel_scale(channels: int) -> float:
+    """A power of two that keeps a sum over channels near 1, or one edge would take all of a hub's weight."""
+    return 2.0 ** -round(math.log2(max(channels, 1)) / 2)
 
 
 def _edge_ids(structure: Structure | Mask) -> int:
@@ -166,7 +180,7 @@ def _attention_variant(call: Call) -> Hashable:
     value = inputs.value
     return (
         *[t if t is None else (t.dtype, t.shape[-1]) for t in inputs],
-        *(value.shape[-2], value.dim(), value is inputs.src, _graph_variant(structure)),
+        *(value.shape[-2], value.dim(), value is inputs.src, graph_variant(structure)),
         *(options.score, options.dropout > 0, options.return_attention),
     )
 
@@ -174,8 +188,7 @@ def _attention_variant(call: Call) -> Hashable:
 def _attention_calls(like: Call, numbers: Numbers) -> Iterator[Call]:
     given, has_channels = like.inputs, SCORES[like.options.score].has_channels
     tail, channels = 1 + has_channels, given.src.shape[-1] if has_channels else 1  # type: ignore[union-attr]
-    # The sum of a score's channels is kept near 1, or one edge would take all of a hub's weight.
-    scale = 2.0 ** -round(math.log2(max(channels, 1)) / 2)
+    scale = channel_scale(channels)
     rate = DROPOUT if like.options.dropout else 0.0
     options = like.options._replace(slope_above=1.0, slope_below=0.2, dropout=rate, scale=scale)
 
@@ -208,7 +221,7 @@ def _attention_calls(like: Call, numbers: Numbers) -> Iterator[Call]:
 
 def _aggregate_variant(call: AggregateCall) -> Hashable:
     (value, weight), structure, options = call[:3]
-    shape = value.dim(), min(value.shape[-1], _MAX_WIDTH), _graph_variant(structure)
+    shape = value.dim(), min(value.shape[-1], _MAX_WIDTH), graph_variant(structure)
     return *shape, value.dtype, weight if weight is None else (weight.dtype, weight.dim()), options.reduce
 
 
