@@ -46,7 +46,7 @@ def candidates(graph: str, cell: str) -> list[str]:
         return [PAPER[graph]] if graph in PAPER else []
     if graph not in SCHEDULES:
         return []
-    if cell == "lstm" and graph == "tolokers":  # On the whole graph, the largest hub would set the steps.
+    if cell == "lstm" and graph == "tolokers":  # Unsampled, it would step through the largest hub.
         choices = ["--model mpnn --aggregator lstm --hidden 16 --fanout 5,5 --batch-size 8192"]
     elif cell in AGGREGATORS:
         choices = [f"--model mpnn --aggregator {cell} --hidden {hidden}" for hidden in (16, 32)]

@@ -10,7 +10,6 @@ examples:
 """
 
 import argparse
-import ctypes
 import multiprocessing
 import os
 import sys
@@ -31,8 +30,7 @@ except ModuleNotFoundError:  # A checkout that was built in place.
     sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
     import fastgat
 
-from fastgat._memory import proc_field
-from fastgat.bench.memory import _M_MMAP_THRESHOLD, _OWN_MAPPING_BYTES, _high_water_mark
+from fastgat.bench import memory
 from fastgat.cli import arguments
 from fastgat.distributed import balanced_ranges, make_shard
 
@@ -82,18 +80,14 @@ def train(edge_index: torch.Tensor, nodes: range) -> dict[str, int]:
 
 def measure(folder: str, rank: int, ranges: list[range]) -> dict[str, int]:
     torch.set_num_threads(1)
-    libc = ctypes.CDLL(None)
-    # With a mapping for each tensor, the resident size follows the live tensors and not the heap's holes.
-    libc.mallopt(_M_MMAP_THRESHOLD, _OWN_MAPPING_BYTES)
+    memory.map_each_tensor()
     if len(ranges) > 1:
         os.environ["GLOO_SOCKET_IFNAME"] = "lo"
         dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=len(ranges))
     train(torch.tensor([[(rank + 1) % len(ranges)], [rank]]), range(rank, rank + 1))  # loads all the code
-    libc.malloc_trim(0)
-    Path("/proc/self/clear_refs").write_text("5")
-    idle = int(str(proc_field("/proc/self/status", "VmRSS")).split()[0]) * 1024
+    idle = memory.reset_high_water_mark()
     result = train(torch.load(f"{folder}/{rank}.pt", weights_only=True), ranges[rank])
-    result["peak"] = _high_water_mark() - idle
+    result["peak"] = memory.high_water_mark() - idle
     if dist.is_initialized():
         dist.barrier()
         dist.destroy_process_group()

@@ -130,7 +130,7 @@ def full_table(args: argparse.Namespace) -> int:
         write()
         print(progress(OURS, cell), file=sys.stderr, flush=True)
     turns = {name: turn for name, turn in run.TURNS.items() if name in args.peers}
-    if args.small:  # Starting is then all that a peer spends time on.
+    if args.small:  # In a rehearsal every peer's time goes to its start, so all get equal shares.
         turns = {name: turn._replace(weight=1) for name, turn in turns.items()}
     for name, cell in run.add_peers(cells, turns, args.budget, start + seconds, trace_only=args.small):
         write()

@@ -129,7 +129,7 @@ def seconds(layer: nn.Module, args: list[Any]) -> float:
 
 
 def gain(make: Callable[[], nn.Module], args: list[Any], budget: float) -> tuple[float, str]:
-    """Also why the layer is not fused, if it is not."""
+    """Stock's time over the accelerated one's, and why the layer is not fused, if it is not."""
     stock = make().eval()
     fast = fastgat.accelerate(copy.deepcopy(stock), verbose=False)
     expected = output(stock, args).detach()

@@ -39,7 +39,7 @@ from fastgat.bench.timing import interleave, time_once
 from fastgat.bench.workload import Step
 from fastgat.cli import arguments
 
-FANOUTS = (25, 10)  # first layer first
+FANOUTS = (25, 10)  # of the first layer, then the second
 # How far two libraries' shares of steps that go straight back may differ, beyond five standard errors.
 _RETURN_SLACK = 0.002
 

@@ -53,9 +53,8 @@ class Score(NamedTuple):
 
     symbol: str
     activation: int
-    inputs: tuple[
-        str, ...
-    ]  # the differentiable tensors, in the order of fastgat's operator; `edge` may be missing
+    # The differentiable tensors, in the order of fastgat's operator. `edge` may be missing.
+    inputs: tuple[str, ...]
     messages: tuple[str, ...]  # the E×H×D tensors that forward saves
     forward: str
     backward: str
@@ -81,7 +80,7 @@ SCORES = {
         backward="d_out src dst null att scores activated keep null d_src d_dst null d_att d_scores "
         "null null width params dtype dtype",
     ),
-    # The `one` asks for scores scaled by D ** -0.5.
+    # The argument `one` is the flag that scales the scores by D ** -0.5.
     "dot": Score(
         symbol="cudnnGnnMhaSimple",
         activation=_LINEAR,

@@ -45,6 +45,7 @@ def block(name: str) -> Iterator[None]:
 
 
 def current() -> str | None:
+    """The innermost block's backend or, in a forward that is being repeated, the one noted the first time."""
     blocks = state.blocks
     if not blocks and graph_task_id() < 0:
         return None
@@ -60,8 +61,8 @@ def current() -> str | None:
 
 
 def __getattr__(attribute: str) -> str | None:
-    # torch.compile does not trace into a module's attribute, but reads it again before every call. So
-    # compiled code follows the request too, and leaves its note on the checkpoints around it.
+    # Compiled code reads `request.name`. torch.compile does not trace into this function, but calls it again
+    # before every run. So compiled code follows `use_backend` too, and notes it on the checkpoints around it.
     if attribute == "name":
         return current()
     raise AttributeError(f"module {__name__!r} has no attribute {attribute!r}")

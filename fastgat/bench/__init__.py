@@ -1,5 +1,6 @@
 """Speed and memory measurements, shared by `fastgat bench` and benchmarks/. Not a public API.
 
 A `Case` names what is measured, `workloads` turns it into a step for each of the `contenders`, and
-`cell.measure` compares, times and weighs those steps. docs/benchmarking.md gives the method.
+`cell.measure` compares them and finds their time and memory.
+docs/benchmarking.md gives the method.
 """

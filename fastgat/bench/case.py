@@ -145,7 +145,7 @@ class Case:
 
     @property
     def data(self) -> GraphData:
-        return _load(self.path, self.reading)
+        return load(self.path, self.reading)
 
     @property
     def graph_name(self) -> str:
@@ -180,7 +180,7 @@ def _check_device(name: str) -> None:
 
 
 @lru_cache(maxsize=1)
-def _load(path: str | None, reading: tuple[tuple[str, Any], ...] = ()) -> GraphData:
+def load(path: str | None, reading: tuple[tuple[str, Any], ...] = ()) -> GraphData:
     if sizes := GENERATED.fullmatch(path or ""):
         nodes, degree = map(int, sizes.groups())
         return GraphData(

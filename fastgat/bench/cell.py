@@ -1,4 +1,4 @@
-"""Measure one case: compare the contenders, time them in turns, then weigh each."""
+"""Measure one case: compare the contenders, time them in turns, then find each one's peak memory."""
 
 import math
 import statistics
@@ -90,7 +90,7 @@ class Contest:
         contender, checked = CONTENDERS[name], self._comparable
         who = f"{name} and {OURS}"
         if name == OURS:
-            # Peers vouch for single precision, and single precision for the dtype that is timed.
+            # Peers are compared with our float32 results, and so are our own in the dtype that is timed.
             who = f"{OURS} in {self.case.dtype} and in {checked.case.dtype}"
             if checked.case.dtype != self.case.dtype:
                 checked = make_workload(replace(self.case, dropout=0.0))

@@ -23,7 +23,7 @@ class _Masked(Workload):
         self.lead = batch, nodes = case.pairs.batch, case.pairs.nodes
         self.mask = None
         if case.pairs.density is not None:
-            # This mask, a call's own, and its successor while it is made.
+            # Four masks can be alive: this one, the last call's, and two while `roll` makes the next.
             self._require(4 * batch * nodes**2 // case.torch_dtype.itemsize, "the masks")
             mask = torch.empty(batch, nodes, nodes, dtype=torch.bool)
             for rows in mask.view(-1, nodes).split(max(_PAIRS_AT_ONCE // nodes, 1)):

@@ -15,7 +15,7 @@ from torch import Tensor
 from fastgat.backends.reference import message as reference
 from fastgat.bench import memory
 from fastgat.bench.agreement import compare
-from fastgat.bench.case import _load
+from fastgat.bench.case import load
 from fastgat.bench.contenders.base import Skipped
 from fastgat.bench.edges import add_loops
 from fastgat.bench.formulas import CHANNELS, EDGE_FEATURES, FORMULAS, HEADS, TUNED, WIDTH
@@ -47,8 +47,8 @@ class FormulaCell:
 
 @functools.lru_cache(maxsize=1)
 def edges_of(path: str | None, first: bool) -> tuple[Tensor, int]:
-    """With self-loops."""
-    data = _load(path)
+    """The graph's edges with a loop on every node, and its number of nodes."""
+    data = load(path)
     edge_index, count = data.graph.edge_index, data.graph.num_dst
     if first and data.batch is not None:
         count = int((data.batch == 0).sum())

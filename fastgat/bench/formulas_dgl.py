@@ -31,7 +31,8 @@ def on_dgl(
     def point_transformer(q: Tensor, k: Tensor, v: Tensor, pos: Tensor, w: Tensor) -> Any:
         shift = pos @ w
         weights = ops.edge_softmax(graph, ops.v_sub_u(graph, q + shift, k + shift))
-        return ops.u_mul_e_sum(graph, v - shift, weights) + shift  # with its loop, every node has an edge
+        # The target's shift can leave the sum: every node has a loop, so its weights add up to 1.
+        return ops.u_mul_e_sum(graph, v - shift, weights) + shift
 
     def gine(x: Tensor, e: Tensor) -> Any:
         return ops.copy_e_sum(graph, ops.u_add_e(graph, x, e).relu())

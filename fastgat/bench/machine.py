@@ -48,7 +48,7 @@ def watch_stolen_time() -> Callable[[], float | None]:
     """
 
     def ticks() -> list[int]:
-        # The eighth is the stolen time. Those after it are counted in the first two as well.
+        # Of /proc/stat's counters, the eighth is the stolen time. Later ones repeat parts of the first two.
         return [int(word) for word in _CPU_TIMES.read_text().split()[1:9]] if _CPU_TIMES.exists() else []
 
     def share() -> float | None:

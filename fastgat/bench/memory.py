@@ -28,7 +28,7 @@ _PROBE_BYTES = 1 << 24
 
 def needs_fresh_process(case: Case) -> bool:
     """CUDA's counters are exact in any process, and a forked one may be unable to use CUDA at all."""
-    # Without glibc nothing else is measured, and Windows has no fork server.
+    # A CPU's peak needs glibc, so elsewhere no process is started. Windows has no fork server anyway.
     return torch.device(case.device).type != "cuda" and platform.libc_ver()[0] == "glibc"
 
 
@@ -86,15 +86,23 @@ def peak_bytes(step: Step, device: str) -> int:
 
     if kind != "cpu" or platform.libc_ver()[0] != "glibc":
         raise Skipped("peak memory is measured on CUDA, and on CPUs under Linux with glibc")
-    libc = ctypes.CDLL(None)
-    # With a mapping for each tensor, the resident size follows the live tensors and not the heap's holes.
-    libc.mallopt(_M_MMAP_THRESHOLD, _OWN_MAPPING_BYTES)
+    map_each_tensor()
     _warm_up(step, device)
-    libc.malloc_trim(0)
-    Path("/proc/self/clear_refs").write_text("5")  # Resets the high-water mark to the resident size.
-    before = _high_water_mark()
+    before = reset_high_water_mark()
     step.run()
-    return max(0, _high_water_mark() - before)
+    return max(0, high_water_mark() - before)
+
+
+def map_each_tensor() -> None:
+    """With a mapping for each tensor, the resident size follows the live tensors and not the heap's holes."""
+    ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, _OWN_MAPPING_BYTES)
+
+
+def reset_high_water_mark() -> int:
+    """Lowers it to the resident size, once malloc has returned what is free, and gives that size."""
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")
+    return high_water_mark()
 
 
 def _warm_up(step: Step, device: str) -> None:
@@ -104,6 +112,6 @@ def _warm_up(step: Step, device: str) -> None:
     gc.collect()
 
 
-def _high_water_mark() -> int:
+def high_water_mark() -> int:
     kibibytes, _ = str(proc_field("/proc/self/status", "VmHWM")).split()
     return int(kibibytes) * 1024

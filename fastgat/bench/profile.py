@@ -40,7 +40,8 @@ def profile_step(step: Step) -> dict[str, float]:
 
 
 def _share_out(event: Any, times: Any) -> None:
-    # Autograd's own event around a backward function repeats its name, and also adds up gradients.
+    """Adds the event's time to its part or, if it belongs to none, each child's to theirs."""
+    # Autograd wraps a backward function in an event with that name in it, which also holds other work.
     name = "" if event.name.startswith("autograd::") else event.name
     if part := next((part for part, words in _PARTS.items() if any(w in name for w in words)), None):
         times[part] += event.cpu_time_total

@@ -171,7 +171,7 @@ def _own_models(layer: str, heads: int, dim: int) -> tuple[nn.Module, nn.Module]
 
 
 def _step(model: nn.Module, layer: str, pool: Sequence[Sample], mode: str) -> Step:
-    """In the mode "compared", it trains and also finds the gradient of x."""
+    """A step on the pool's next graph. The mode "compared" trains, and also gives the gradient of x."""
     turns, current = itertools.cycle(pool), dict[str, Any]()
 
     def setup() -> None:

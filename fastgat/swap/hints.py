@@ -1,4 +1,8 @@
-"""What a module's own code may compute, by the names in it. Only one that may sum over edges is captured."""
+"""Guesses what a module computes from the names in its code and in the helpers that it calls.
+
+Capturing a module takes a second or two, so `accelerate` does it only where a name suggests attention or a
+sum over edges.
+"""
 
 import dis
 import functools
@@ -11,8 +15,10 @@ from torch import nn
 
 from fastgat.swap.calls import WRAPPED
 
+# Packages whose classes are not the user's.
 _STOCK = ("torch", "torch_geometric", "dgl", "fastgat", "abc", "typing", "collections")
 _DEPTH = 4  # of helpers that call helpers
+# How the names of sums over edges begin, in lower case and without underscores.
 _SCATTERS = ("indexadd", "indexreduce", "indexput", "scatter", "propagate", "updateall", "spmm")
 _PRODUCTS = frozenset(("@", "matmul", "mm", "bmm", "einsum", "forward"))
 
@@ -50,7 +56,7 @@ def hints_of(module: nn.Module) -> Hints:
 
 
 def is_users(module: nn.Module) -> bool:
-    """FSDP and parametrizations derive classes of their own, so its bases count too."""
+    """Whether the user wrote its class or a base. FSDP and parametrizations derive classes from theirs."""
     return any(package_of(base) not in _STOCK for base in type(module).__mro__[:-1])
 
 
@@ -67,7 +73,7 @@ def _class_names(kind: type) -> Iterator[str]:
 
 
 def _is_read(kind: type) -> bool:
-    """The user's classes, and the layers of PyG from which they may inherit their messages."""
+    """Whether its methods are searched: a user's are, and those of PyG's layers, which a user inherits."""
     module = kind.__module__
     if module.startswith("torch_geometric.nn.") and not module.endswith("message_passing"):
         return True
@@ -107,7 +113,7 @@ def _names(thing: Any, seen: set[int], depth: int) -> Iterator[str]:
 
 @functools.lru_cache(maxsize=4096)
 def _code_names(code: types.CodeType) -> frozenset[str]:
-    """Also "@" for that operator, and "=name" for an assignment to an attribute."""
+    """The names that the code uses, with "@" for that operator and "=name" for an attribute that it sets."""
     steps = list(dis.get_instructions(code))
     names = {*code.co_names, *[f"={step.argval}" for step in steps if step.opname == "STORE_ATTR"]}
     names.update("@" for step in steps if step.argrepr == "@" or "MATRIX_MULTIPLY" in step.opname)

@@ -8,7 +8,7 @@ from fastgat.bench import machine
 from fastgat.bench.case import Case
 from fastgat.bench.cell import Contest
 from fastgat.bench.contenders import CONTENDERS
-from fastgat.bench.contenders.base import Skipped
+from fastgat.bench.contenders.base import Layer, Skipped
 from fastgat.bench.scores import SCORES
 from fastgat.bench.workloads import make_workload
 from fastgat.graph import cache
@@ -74,13 +74,18 @@ def test_the_transformer_layers_agree_on_batches(collection_file):
 
 
 def test_each_batch_is_new_and_has_32_graphs(collection_file, monkeypatch):
-    monkeypatch.setattr("fastgat.backends.plan.MAX_UNSORTED_EDGES", 0)  # so that the cache sees each
-    step, _ = enter("fastgat", path=collection_file, workload="batches")
-    cache.clear()
+    seen = []
+    spy = Layer(
+        lambda x, edge_index, _: seen.append((len(x), edge_index)) or x[:, :1] * 1, [], lambda *edges: edges
+    )
+    monkeypatch.setattr(CONTENDERS["fastgat"], "layer", lambda case, weights: spy)
+    step = make_workload(Case(path=collection_file, workload="batches", heads=1, dim=1)).step(
+        CONTENDERS["fastgat"]
+    )
     for _ in range(10):
-        nodes = len(step.once()["output"])
-        assert nodes - cache._entries[0].contents[0].shape[1] == 32  # a path has one node more than edges
-    assert len(cache._entries) == 10
+        step.once()
+    assert {nodes - edges.shape[1] for nodes, edges in seen} == {32}  # a path has one node more than edges
+    assert len({str(edges.tolist()) for _, edges in seen}) == 10
 
 
 @pytest.mark.parametrize("workload", ["layer", "cold", "train"])

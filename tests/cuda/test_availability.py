@@ -1,5 +1,6 @@
 """Why the cuda backend says that it cannot run, on made-up machines."""
 
+import runpy
 from types import SimpleNamespace
 
 import pytest
@@ -21,7 +22,8 @@ def reason(monkeypatch):
         monkeypatch.setattr(torch.cuda, "is_available", lambda: bool(gpus))
         monkeypatch.setattr(torch.cuda, "device_count", lambda: len(gpus))
         monkeypatch.setattr(torch.cuda, "get_device_capability", gpus.__getitem__)
-        return cuda._obstacle.__wrapped__()
+        # A new copy of the module, since it remembers its answer.
+        return runpy.run_path(cuda.__file__)["missing"]("cuda")
 
     return on
 

@@ -34,7 +34,7 @@ def measure_entry(case: Case, name: str, budget: float) -> Entry:
         entry.note = f"{'replay ' if entry.seconds else ''}skipped: {reason}"
     except Exception as error:
         traceback.print_exc()
-        # A peer keeps a wall time whose results were right. Ours must be right in both.
+        # A peer whose replay fails keeps its wall time. A failure of ours leaves the cell without any time.
         if entry.seconds and name != OURS:
             entry.note = f"replay {failure(error)}"
         else:

@@ -23,7 +23,7 @@ _NARROW, _WIDE = ((8, 8),), ((8, 32),)
 _SUITE = Preset(workloads=("operator",))
 # Low degree, high degree, and hubs of 60 times the mean degree.
 _QUICK = replace(_SUITE, graphs=("pubmed", "tolokers", "blogcatalog"), scores=tuple(SCORES))
-# Triton's dense tiles have options of their own, and halves a register limit of their own.
+# Triton's dense tiles have options of their own, with another register limit for half precision.
 _DENSE = replace(PRESETS["dense"], densities=(0.3,))
 _QUICK_TILES = (
     replace(_DENSE, sizes=_DENSE.sizes[1:2]),

@@ -69,7 +69,7 @@ _SCORES = {
     "gatv2": _Score(
         _gatv2, (4, 4), "GATv2Conv", {"src": "fc_src.weight", "dst": "fc_dst.weight", "att": "attn"}
     ),
-    # DotGatConv has one projection for queries, keys and values, so a layer is three before the operator.
+    # DotGatConv has one projection for queries, keys and values, so we put three before its operator.
     "dot": _Score(_dot, (0, 5), None, {"dst": "0.weight", "key": "1.weight", "src": "2.weight"}),
 }
 

@@ -56,7 +56,7 @@ def _gatv2(
     **terms: Tensor,
 ) -> Tensor:
     z = _activated(src, dst)
-    # The compiler can fuse a sum of products, but not a matrix product, which suits eager code.
+    # Each gets its faster form: the compiler fuses a sum of products, and eager code has matrix products.
     if compiled:
         e = (z * att[:, None, None]).sum(-1)
     else:
@@ -73,7 +73,7 @@ def _dot(
     mask: Tensor | None,
     **terms: Tensor,
 ) -> Tensor:
-    # Eager code gets torch's fused attention and the compiler the N×N form, so the faster of them counts.
+    # The eager peer is torch's fused attention and the compiled one the N×N form, so both are in the race.
     if not (compiled or terms):
         q, k, v = (tensor.transpose(1, 2) for tensor in (query, key, value))
         allowed = None if mask is None else mask.unsqueeze(1)
@@ -90,10 +90,10 @@ def _dot(
 
 class _Score(NamedTuple):
     attend: Callable[..., Tensor]
-    is_wide: bool = False  # whether it makes a tensor of D channels for each pair
+    has_pair_channels: bool = False  # whether it makes a tensor of D channels for each pair
 
 
-_SCORES = {"gat": _Score(_gat), "gatv2": _Score(_gatv2, is_wide=True), "dot": _Score(_dot)}
+_SCORES = {"gat": _Score(_gat), "gatv2": _Score(_gatv2, has_pair_channels=True), "dot": _Score(_dot)}
 
 
 class Plain(Contender):
@@ -107,7 +107,7 @@ class Plain(Contender):
         self.name = "plain-compiled" if compiled else "plain"
 
     def footprint(self, case: Case) -> int:
-        wide = _SCORES[case.score].is_wide * (2 if self.compiled else 3) * case.dim
+        wide = _SCORES[case.score].has_pair_channels * (2 if self.compiled else 3) * case.dim
         per_pair = wide + 5 + 2 * bool(case.dropout) + 2 * case.edge_terms
         return per_pair * case.batch * case.heads * case.num_nodes**2 * case.torch_dtype.itemsize
 
@@ -129,5 +129,8 @@ def compile_for(function: Callable[..., Tensor], case: Case) -> Callable[..., Te
 
 @functools.lru_cache(maxsize=1)
 def _reset_compiler(*cell: Any) -> None:
-    """Once for each cell: often enough for the limit on recompilations, and never under a rival's feet."""
+    """Once for each cell, which keeps a long run under torch's limit on recompilations.
+
+    A second reset within a cell would discard the compiled code of a contender that is yet to be timed.
+    """
     torch.compiler.reset()

@@ -13,7 +13,7 @@ from fastgat.bench.contenders.base import Contender, Layer, edge_bytes, import_p
 from fastgat.bench.scores import NEGATIVE_SLOPE
 
 
-# An operator makes the calls that its layer makes between the projections and the bias.
+# PyG has no operators. These make the calls that each layer makes between its projections and its bias.
 def _gat(conv: Any, edge_index: Tensor, value: Tensor, src: Tensor, dst: Tensor, **terms: Tensor) -> Tensor:
     if terms:
         alpha = _with_edge_terms(conv, edge_index, _activated(edge_index, src, dst), len(value), **terms)
@@ -122,7 +122,7 @@ class PyG(Contender):
     def footprint(self, case: Case) -> int:
         eager = _SCORES[case.score].messages + (case.edge_terms and case.workload in LAYER_WORKLOADS)
         messages = eager / 2 if self.compiled or case.workload == "forward" else eager
-        if case.workload in STEPS:  # Each further layer keeps two, and a batch of molecules is small.
+        if case.workload in STEPS:  # Each further layer keeps two messages. Molecules are small.
             return 0 if case.workload == "molecules" else edge_bytes(case, messages=messages + 4, scores=24)
         return edge_bytes(case, messages=messages + (case.workload == "forward"), scores=8)
 
