@@ -40,6 +40,7 @@ def _graphs(like: Structure | Mask, numbers: Numbers) -> Iterator[Any]:
         yield from (sort_edges(edges, nodes, nodes, False) for edges, nodes, _ in numbers.edge_lists())
     else:
         for mask in numbers.graphs(like):
+            assert isinstance(mask, Mask)
             words, spare = divmod(mask.num_dst, 32)
             bits = mask.bits[..., : words + 1].clone()
             bits[..., words:] &= (1 << spare) - 1

@@ -50,7 +50,9 @@ def run(
 
         inputs, where = [t.to(device) for t in given], (graph.to(device), seed.to(device), backend)
         outputs = launch(program, inputs, *where)
-        found = {f"result {k}": pair for k, pair in enumerate(zip(outputs, expected, strict=False))}
+        found: dict[str, Any] = {
+            f"result {k}": pair for k, pair in enumerate(zip(outputs, expected, strict=False))
+        }
         derived = derivative(
             program, (True,) * len(inputs), tuple(k < len(upstream) for k in range(len(outputs)))
         )
