@@ -90,7 +90,7 @@ def backward(call: LayerCall, saved: Sequence[Any], upstream: Sequence[Any], nee
         if d_product is not None:
             layer.product_backward(side, d_product, grads, needed)
     pairs = zip(grads, inputs, needed, strict=True)
-    return [_shaped_like(grad, given) if need else None for grad, given, need in pairs]
+    return [_cast(_reshaped(grad, given.shape), given.dtype) if need else None for grad, given, need in pairs]
 
 
 class _Layer:
@@ -157,10 +157,10 @@ class _Layer:
         return rows if rows.shape[0] == self.num_dst else rows[: self.num_dst]
 
     def blocks(self, matrix: Tensor, index: int) -> Tensor:
-        """Of a contiguous matrix shaped like GAT's scorer: the [H, D] that hold att (0) or att_dst (1)."""
+        """Of a new matrix shaped like GAT's scorer: the [1, H, D] that hold att (0) or att_dst (1)."""
         heads, width = self.options.heads, self.options.width
-        start = matrix.storage_offset() + index * heads * heads * width
-        return matrix.as_strided((heads, width), ((heads + 1) * width, 1), start)
+        size = heads * heads * width
+        return matrix.as_strided((1, heads, width), (size, (heads + 1) * width, 1), index * size)
 
     def scoring(self, rows: dict[int, Tensor]) -> tuple[Tensor, Tensor, Tensor | None]:
         """GAT's scorer, the values' scores, and the queries' if there are queries.
@@ -172,7 +172,8 @@ class _Layer:
         vectors = (inputs.att,) if inputs.att_dst is None else (inputs.att, inputs.att_dst)
         scorer = rows[VALUE].new_zeros(len(vectors) * heads, heads * width)
         for index, vector in enumerate(vectors):
-            self.blocks(scorer, index).copy_(vector.reshape(heads, width))
+            own = self.blocks(scorer, index)
+            own.copy_(_reshaped(vector, own.shape))
         if QUERY not in rows:
             return scorer, F.linear(rows[VALUE], scorer), None
         return scorer, F.linear(rows[VALUE], scorer[:heads]), F.linear(rows[QUERY], scorer[heads:])
@@ -300,9 +301,10 @@ def _channels_backward(
     )
 
 
+# Torch takes microseconds to find that there is nothing to do, so these two look first.
 def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor if tensor.dtype is dtype else tensor.to(dtype)
 
 
-def _shaped_like(grad: Tensor, given: Tensor) -> Tensor:
-    return _cast(grad if grad.shape == given.shape else grad.reshape(given.shape), given.dtype)
+def _reshaped(tensor: Tensor, shape: torch.Size) -> Tensor:
+    return tensor if tensor.shape == shape else tensor.reshape(shape)

@@ -1,6 +1,7 @@
-"""How a layer's call is run: what it must satisfy to be one native call, and every size that changes its way.
+"""Which calls of a layer a backend's own layer takes, and the sizes at which a call changes its way.
 
 `plan_layer` decides once for each kind of call. The numbers of nodes and edges are no part of the kind.
+The sizes were measured on CPUs, and apply to CPU tensors alone.
 """
 
 import functools
@@ -71,12 +72,12 @@ def projects_on_edges(spec: LayerSpec, features: int, num_dst: int, num_edges: i
 
 
 class LayerPlan(NamedTuple):
-    """For a kind of call that can be one native call."""
+    """For a kind of call that the backend's own layer takes."""
 
     options: LayerOptions
     dtype: torch.dtype  # of the projections
     is_x_unread: bool  # whether x_src or x_dst is given, though no weight multiplies it
-    # From this many rows on, x_src and x_dst may be better projected beforehand.
+    # On the CPU, from this many rows on, x_src and x_dst may be better projected beforehand.
     many_rows: float
 
 
@@ -217,14 +218,14 @@ def fits_options(inputs: LayerInputs, spec: LayerSpec, counts: Any, options: Lay
 
 
 def is_for_the_library(rows: int, weight: Tensor) -> bool:
-    """Whether torch should multiply so many rows by this weight. Compiled code takes no side by the size."""
+    """Whether torch should multiply so many rows by this weight. Compiled code does not go by the size."""
     if OWNS_LARGE_PRODUCTS:
         return False
     return torch.compiler.is_compiling() or rows * weight.numel() >= _MIN_LIBRARY_PRODUCT
 
 
 def is_large_product(rows: int, weight: Tensor) -> bool:
-    """Whether `features.product` beats `F.linear` outside a native layer."""
+    """Whether `cpu.features.product` beats `F.linear` outside a native layer."""
     if OWNS_LARGE_PRODUCTS:
         return rows * weight.numel() >= _MIN_LONE_PRODUCT
     return rows * max(weight.shape) >= _MIN_PAGED_ELEMENTS

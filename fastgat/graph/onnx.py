@@ -57,7 +57,7 @@ class BoolMask(Mask):
 
     @staticmethod
     def of_adjacency(adj: Tensor, positive: bool, additive: bool, self_loops: bool) -> Mask:
-        """As `packing.pack`. What that refuses, an exported model cannot."""
+        """As `packing.pack`, but with no refusals: an exported model cannot raise."""
         flags = is_edge(adj, positive)
         if additive and adj.is_floating_point():
             is_additive = (adj <= BLOCKED).any()

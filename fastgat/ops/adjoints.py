@@ -1,4 +1,4 @@
-"""Two operators that are the backward passes of others, so their own gradients are those others again."""
+"""The transposes of `aggregate` and of attention. Each runs that operator's backward as its own forward."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -67,7 +67,7 @@ class _SharedOut(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> Any:
-        """<upstream, Aᵀ·value> is <A·upstream, value>."""
+        """<upstream, Aᵀ·value> equals <A·upstream, value>, so the gradients are those of `attend`."""
         (value, *inputs), needed, is_followed = (
             ctx.saved_tensors,
             ctx.needs_input_grad[3:],

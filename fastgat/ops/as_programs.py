@@ -12,7 +12,7 @@ from fastgat.backends import reference
 from fastgat.backends.interface import AggregateCall, Call, Inputs, Options, sum_dtype
 from fastgat.backends.reference import aggregation
 from fastgat.backends.reference.steps import seed_for
-from fastgat.backends.scores import DOT, GATV2, SCORES
+from fastgat.backends.scores import ADDITIVE, DOT, GATV2, SCORES
 from fastgat.graph.mask import Mask
 from fastgat.ops.program import Edges, edge_count, edges_of, run_program
 from fastgat.program import steps
@@ -31,7 +31,7 @@ from fastgat.program.steps import (
     total,
 )
 
-# Of each of `Inputs`.
+# What each of `Inputs` has a row for.
 _PLACES = SRC, SRC, DST, SHARED, EDGE, EDGE, EDGE, EDGE, SHARED, SHARED
 
 
@@ -77,7 +77,7 @@ def _attention(shapes: tuple[Any, ...], options: Options, dtype: torch.dtype) ->
     channels, features = shapes[1][-1] if score.has_channels else 1, attr.width if attr else 0
 
     def by_head(x: Step, own: int = 1) -> Step:
-        """An edge term may be shared among the heads."""
+        """`x` with `own` numbers for each head, also if it has one set of them that all heads share."""
         return spread(x, 1, heads * own // x.width, x.width)
 
     if score is DOT:
@@ -87,6 +87,7 @@ def _attention(shapes: tuple[Any, ...], options: Options, dtype: torch.dtype) ->
             e = e + fold(query * by_head(attr, features), heads, features, 1)
         e = e * options.scale
     else:
+        assert score in (ADDITIVE, GATV2), f"the score {score.name} has no form in steps"
         parts = [steps.constant(0, EDGE, heads * channels), dst, src, term and by_head(term, channels)]
         if edge_key:
             matrix = steps.transposed(edge_key, 1, heads * channels, features)

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
+from fastgat._torch import is_eager
 from fastgat.backends import fused, reference, selection
 from fastgat.backends.interface import Call, Inputs, Options
 from fastgat.backends.scores import Score
@@ -96,6 +97,18 @@ def _with_remote_sources(score: Score, inputs: Inputs, shard: Shard) -> Inputs:
     return Inputs(value, src, *list(inputs)[2:])
 
 
+def _unexpanded(term: Tensor, tail: int) -> Tensor:
+    """A constant term of a dense graph, with one head or sample where it was expanded to many.
+
+    Merging its node axes may copy it, and the kernels share a single head or sample themselves.
+    """
+    if term.requires_grad or not is_eager(term):
+        return term
+    for axis in (*range(term.dim() - 2 - tail), term.dim() - tail):
+        term = term.narrow(axis, 0, 1) if term.shape[axis] > 1 and not term.stride(axis) else term
+    return term
+
+
 def _flattened(score: Score, inputs: Inputs, is_dense: bool) -> Inputs:
     """Merge the leading dimensions into one batch axis, and a dense term's two node axes into one."""
     value, src, dst, att, term, bias, weight, attr, *matrices = inputs
@@ -108,6 +121,7 @@ def _flattened(score: Score, inputs: Inputs, is_dense: bool) -> Inputs:
         if tensor is None:
             return None
         if is_dense:
+            tensor = _unexpanded(tensor, tail) if tensor is not attr else tensor
             tensor = tensor.flatten(-2 - tail, -1 - tail)
         lead, own = tensor.shape[: -1 - tail], tensor.shape[-1 - tail :]
         return tensor.reshape(own) if math.prod(lead) == 1 else nodes(tensor.expand(*batch, *own))

@@ -66,7 +66,8 @@ def layer(
     if attend is None:
         out = _on_graph(inputs, graph, spec, num_src, num_dst) if may_be_native else None
         return by_steps(inputs, graph, spec, num_dst, terms)[0] if out is None else out
-    # The two ways round differently, and asking for the weights should not change the output.
+    # Asking for the weights should not change the output, and the steps round differently. So the backend's
+    # own layer gives the output's values.
     known = None
     if may_be_native and not (is_compiled or spec.dropout or spec.value_dropout):
         with torch.no_grad():
@@ -168,7 +169,7 @@ def _safe_from_edits(inputs: LayerInputs, options: LayerOptions, is_cast: bool) 
 
 
 def _without_loops(spec: LayerSpec) -> LayerSpec:
-    """Torch 2.7 cannot trace `_replace`."""
+    """`spec._replace(self_loops=False)`, which torch 2.7 cannot trace."""
     score, heads, width, _, *rest = spec
     return LayerSpec(score, heads, width, False, *rest)  # type: ignore[arg-type]
 

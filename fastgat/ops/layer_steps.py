@@ -1,7 +1,7 @@
 """The layer operator step by step, on torch's operations and the attention operators.
 
-On the reference backend this is the layer's definition. It also serves every device and every call for which
-there is no native layer.
+On the reference backend this is the layer's definition. It also serves every call that a backend's own layer
+does not take.
 """
 
 from collections.abc import Callable
@@ -30,9 +30,7 @@ from fastgat.ops.projection import project, score_matrix
 class EdgeTerms(NamedTuple):
     """The rarer inputs with a row for each edge."""
 
-    bias: Tensor | None = (
-        None  # [..., E, H or 1] for the edges as given, added to the scores. 0 on a new loop
-    )
+    bias: Tensor | None = None  # [..., E, H or 1] for the given edges, added to the scores. 0 on a new loop
     weight: Tensor | None = None  # the same for the edges with their loops, times the softmax
     rows: Tensor | None = None  # [..., E, H * D] for those edges, in place of edge_matrix @ edge_attr
 
@@ -45,7 +43,7 @@ class Attention:
     graph: Graph | None
     spec: LayerSpec
     seed: Tensor | None = None
-    is_rounding_kept: bool = True  # if not, the layer's output gets its values from elsewhere
+    is_rounding_kept: bool = True  # False if `by_steps` will overwrite the output with one that is `known`
 
     def run(self, inputs: Inputs, dropout: float, return_attention: bool = False) -> Any:
         """As the public operators, on the layer's `inputs` or a variant of them."""
@@ -127,7 +125,7 @@ def _by_head(rows: Tensor, spec: LayerSpec) -> Tensor:
 
 
 def _first_rows(rows: Any, count: int) -> Tensor:
-    # A trace is run on other sizes, and compares none.
+    # A trace would record the comparison's outcome, and may be run on other sizes.
     is_whole = rows.layout != torch.strided or (not torch.jit.is_tracing() and rows.shape[-2] == count)
     return rows if is_whole else rows[..., :count, :]
 
@@ -190,8 +188,10 @@ def _edge_channels(inputs: LayerInputs, terms: EdgeTerms, graph: Any, spec: Laye
     if attr is not None and matrix is not None:
         attr = means_on_loops(attr, graph) if spec.self_loops else attr
         is_listed = type(graph) is Graph and not graph.is_dense and not is_traced()
-        is_wide = is_listed and plan.projects_on_edges(spec, attr.shape[-1], graph.num_dst, graph.num_edges)
-        if not is_wide and attr.shape[-1] == matrix.shape[1]:
+        is_for_edges = is_listed and plan.projects_on_edges(
+            spec, attr.shape[-1], graph.num_dst, graph.num_edges
+        )
+        if not is_for_edges and attr.shape[-1] == matrix.shape[1]:
             matrix = torch.unflatten(matrix, 0, (spec.heads, spec.width))
             return None, (attr, matrix, matrix if spec.score == DOT.name else None)
         rows = project(attr, matrix)

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from fastgat._runtime import describe
 from fastgat._torch import (
+    global_hooks,
     is_exporting,
     is_recorded,
     is_traced,
@@ -123,7 +124,13 @@ def _propagate(message: Any, graph: Any, reduce: Any, tensors: dict[str, Any]) -
         found, given = recorded(message, rows, shared, reduce)
     else:
         key = code, reduce, device, *[(name, t.shape[1:], t.dtype) for name, t in rows.items()]
-        found, given = _capture().traced(key, message, rows, shared, reduce)
+        try:
+            found, given = _capture().traced(key, message, rows, shared, reduce)
+        except NotImplementedError:
+            # A tool such as FlopCounterMode hooks every module, and must see the message's modules run.
+            if not global_hooks():
+                raise
+            return _by_definition(message, graph, rows, shared, reduce)
     if not found.draws and selection.select("cpu" if first.is_cpu else device.type) == "reference":
         return _by_definition(message, graph, rows, shared, reduce)
     return found(graph, rows.values(), given)
@@ -146,7 +153,7 @@ def _needs_definition(graph: Graph, rows: dict[str, Tensor], reduce: Any) -> boo
         is_unfit = (
             is_onnx or is_transformed() or torch.jit.is_tracing() or (is_subclass and not is_exporting())
         )
-    # A tracer cannot know how many edges a mask has.
+    # A tensor with a row for each edge of a mask would have a size that a tracer cannot know.
     has_rows = None in (reduce if isinstance(reduce, tuple) else [reduce]) or any(
         n.endswith("_ij") for n in rows
     )
@@ -158,7 +165,7 @@ _uncompiled = never_compiled(_propagate)
 
 @functools.cache
 def _capture() -> Any:
-    """It loads the compiler."""
+    """Imported late, since it imports torch's compiler."""
     from fastgat.program import capture
 
     return capture

@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 from torch.utils._python_dispatch import BaseTorchDispatchMode
+from torch.utils.flop_counter import FlopCounterMode
 
 from fastgat import Graph, edge_softmax, edge_sum, propagate
 from fastgat.backends import cpu
@@ -61,6 +62,14 @@ def test_a_message_is_traced_once_and_changes_are_noticed(monkeypatch):
         layer.scale = 1.5 + step
         count_after(layer)
     assert len(traces) <= 4 or torch.__version__ < "2.8"  # where a module's floats stay constants
+
+
+def test_a_flop_counter_sees_the_modules_of_a_message():
+    layer, x, graph = Layer(), torch.randn(11, 4), random_graph(11, 11, 47)
+    with FlopCounterMode(display=False) as counter:
+        out = layer(x, graph)
+    torch.testing.assert_close(out, layer(x, graph))
+    assert counter.get_total_flops() == 2 * 47 * (8 * 6 + 6)
 
 
 def test_a_closure_is_read_on_each_call():
