@@ -233,15 +233,20 @@ class Tuned(Reference):
     def _leading_heads(
         self, operands: Operands, heads: Sequence[Label], terms: list[Term | None]
     ) -> tuple[Label, ...]:
-        """Those of `heads` that lie ahead of the nodes in a term over all pairs.
+        """Those of `heads` that are passed as samples, which spares a copy of a term over all pairs.
 
-        They are passed as samples, which spares a copy of that term.
+        They lie ahead of the nodes in that term. Or else the term lacks them, and has other heads: the
+        kernels share a term among all samples or all heads, but not among some heads.
         """
-        if self.edges is not None or operands.score is GATV2:
+        if self.edges is not None:
             return ()
         arrays = [self.value(term) for term in terms if term is not None and self.pairs.side(term) == "ij"]
         order = max((array.order for array in arrays), key=len, default=(self.rows,))
-        return tuple(label for label in order[: order.index(self.rows)] if label in heads)
+        leading = tuple(label for label in order[: order.index(self.rows)] if label in heads)
+        lacking = tuple(label for label in heads if label not in order)
+        outer = leading or (lacking if len(lacking) < len(heads) else ())
+        # GATv2's `att` has an axis of heads, and none of samples.
+        return outer if operands.att is None or operands.att.labels.isdisjoint(outer) else ()
 
 
 def _has_infinity(term: Term) -> bool:

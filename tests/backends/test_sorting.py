@@ -17,9 +17,9 @@ DEVICES = ["cpu", *["cuda"] * torch.cuda.is_available()]
 
 @pytest.fixture
 def sorts(monkeypatch):
-    """Lists the sorts that are made. Fresh results are full of NaN."""
-    made, sides, allocate = [], sorting._Sides, memory.allocate
-    monkeypatch.setattr(sorting, "_Sides", lambda *given: made.append(1) or sides(*given))
+    """Lists the passes that sort, each of which makes one `Scratch`. Fresh results are full of NaN."""
+    made, scratch, allocate = [], sorting.Scratch, memory.allocate
+    monkeypatch.setattr(sorting, "Scratch", lambda *given: made.append(1) or scratch(*given))
 
     def poisoned(like, shape, dtype, zeroed=False):
         tensor = allocate(like, shape, dtype, zeroed)
@@ -166,8 +166,8 @@ def test_compiled_code_sorts_exactly_the_large_calls(sorts):
         assert_close(ours, (eager, torch.autograd.grad(eager.square().sum(), leaves)), atol=0, rtol=0)
 
 
-def test_a_full_mask_on_the_cpu_is_sorted_and_one_with_a_hole_is_not(monkeypatch, sorts):
-    monkeypatch.setattr(sorting, "_forced", True)
+@sorting.forced(True)
+def test_a_full_mask_on_the_cpu_is_sorted_and_one_with_a_hole_is_not(sorts):
     adj = torch.ones(2, 9, 40)
     assert_matches_reference(make_problem(Graph.from_adjacency(adj), batch=(2,)))
     adj[1, 8, 39] = 0
@@ -186,8 +186,8 @@ def test_a_full_mask_on_the_cpu_is_sorted_and_one_with_a_hole_is_not(monkeypatch
     ],
     ids=str,
 )
-def test_other_calls_are_not_sorted(monkeypatch, sorts, options):
-    monkeypatch.setattr(sorting, "_forced", True)
+@sorting.forced(True)
+def test_other_calls_are_not_sorted(sorts, options):
     problem = make_problem(Graph.from_adjacency(torch.ones(7, 9)), **options)
     Problem(None, problem.tensors, problem.options).differentiate()
     assert not sorts

@@ -10,7 +10,7 @@ from fastgat.bench import profile
 from fastgat.bench.case import STEPS, Case
 from fastgat.bench.cell import Contest
 from fastgat.cli import main
-from tests.compat.twins import kernel_calls
+from tests.probes import kernel_calls
 
 pytest.importorskip("torch_geometric")
 
@@ -33,11 +33,11 @@ def files(tmp_path):
 def test_the_accelerated_model_takes_the_stock_models_step(files, workload, layers):
     contest = Contest(Case(path=files[workload], workload=workload, heads=2, dim=8, dtype="float64"))
     (ours, _), (stock, error) = contest.enter("fastgat"), contest.enter("pyg")
-    results = ours.once()
-    assert error < 1e-12 and (kernel_calls(results["output"]), kernel_calls(stock.once()["output"])) == (
-        layers,
-        0,
-    )
+    with kernel_calls() as calls:
+        results = ours.once()
+    with kernel_calls() as stock_calls:
+        stock.once()
+    assert error < 1e-12 and (calls.sums, stock_calls.sums) == (layers, 0)
     assert len(results["output"]) == (50 if workload == "molecules" else 300)
     assert not torch.equal(results["output"], ours.once()["output"])  # it learns, or gets another batch
 

@@ -12,7 +12,7 @@ from fastgat.bench.contenders.base import Layer, Skipped
 from fastgat.bench.scores import SCORES
 from fastgat.bench.workloads import make_workload
 from fastgat.graph import cache
-from tests.compat.twins import kernel_calls
+from tests.probes import kernel_calls
 
 PACKAGES = {"pyg": "torch_geometric", "pyg-compiled": "torch_geometric", "dgl": "dgl"}
 
@@ -63,9 +63,13 @@ def test_drop_ins_are_measured_against_the_stock_layers(collection_file, name, w
     ):
         step, _ = enter("fastgat", path=collection_file, drop_in=name, **parameters)
     assert any(module.startswith(f"fastgat.compat.{name}") for module in called)
-    assert kernel_calls(step.once()["output"]) == 1
+    with kernel_calls() as calls:
+        step.once()
+    assert calls.sums == 1
     stock, error = enter(name, path=collection_file, drop_in=name, **parameters)
-    assert error < 1e-12 and kernel_calls(stock.once()["output"]) == 0
+    with kernel_calls() as calls:
+        stock.once()
+    assert error < 1e-12 and calls.sums == 0
 
 
 def test_the_transformer_layers_agree_on_batches(collection_file):

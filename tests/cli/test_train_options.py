@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 import torch
 
-from fastgat.cli import fit, main
+from fastgat.cli import main
 from fastgat.cli.objectives import Classes, balancing_weights, roc_auc
 from fastgat.cli.task import take_rows
+from tests.probes import trained_epochs
 
 NODES = np.arange(80)
 
@@ -78,7 +79,7 @@ def test_rows_of_sparse_features():
 @pytest.mark.parametrize("options", ["--diffusion walk", "--model mpnn --aggregator lstm --fanout 1,1"])
 def test_an_interrupted_write_resumes_to_the_same_weights(train, tmp_path, monkeypatch, options):
     options += f" --runs 2 --epochs 6 --checkpoint-every 2 --checkpoint {tmp_path}/"
-    expected, save, epochs = train(options + "whole.pt"), torch.save, []
+    expected, save = train(options + "whole.pt"), torch.save
 
     def failing(state, file):
         if state["results"] and state["progress"] and state["progress"]["run"]["epoch"] == 4:
@@ -89,8 +90,7 @@ def test_an_interrupted_write_resumes_to_the_same_weights(train, tmp_path, monke
     with monkeypatch.context() as patch:
         patch.setattr(torch, "save", failing)
         train(options + "cut.pt", status=130)
-    step = fit._train_epoch
-    monkeypatch.setattr(fit, "_train_epoch", lambda *args: (epochs.append(args[-1]), step(*args)))
+    epochs = trained_epochs(monkeypatch)
     assert train(options + "cut.pt") == expected == train(options + "cut.pt")
     assert epochs == [3, 4, 5, 6]
     whole, cut = (torch.load(tmp_path / name, weights_only=True) for name in ("whole.pt", "cut.pt"))
@@ -102,8 +102,7 @@ def test_an_interrupted_write_resumes_to_the_same_weights(train, tmp_path, monke
 def test_more_epochs_give_the_run_that_had_them_from_the_start(train, tmp_path, monkeypatch, options):
     options += f" --checkpoint-every 3 --checkpoint {tmp_path}/"
     expected, short = train(f"{options}whole.pt --epochs 8"), train(f"{options}grown.pt --epochs 4")
-    step, epochs = fit._train_epoch, []
-    monkeypatch.setattr(fit, "_train_epoch", lambda *args: (epochs.append(args[-1]), step(*args)))
+    epochs = trained_epochs(monkeypatch)
     assert train(f"{options}grown.pt --epochs 8") == expected
     assert len(epochs) == sum(expected["epochs"]) - sum(short["epochs"])
     whole, grown = (torch.load(tmp_path / name, weights_only=True) for name in ("whole.pt", "grown.pt"))

@@ -6,7 +6,8 @@ from torch.testing import assert_close
 
 from fastgat.compat import pygat
 from fastgat.compat.pygat import GAT, GraphAttentionLayer, SpGAT, SpGraphAttentionLayer
-from tests.nn.helpers import LargestFloat, leaf
+from tests.nn.helpers import leaf
+from tests.probes import LargestFloat
 
 X = torch.tensor([[1.0], [2.0], [6.0]])
 ADJ = torch.tensor([[0.0, 1, 1], [0, 0, 0], [0, 0, 0]])

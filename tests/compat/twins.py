@@ -8,6 +8,7 @@ from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves, tree_structure
 
 from tests.nn.helpers import EXACT, randomised
+from tests.probes import kernel_calls
 
 
 def product(**choices):
@@ -34,21 +35,12 @@ def twins(stock_class, our_class, *args, **options):
     return stock, ours
 
 
-def kernel_calls(result):
-    """How many calls of a fused kernel `result` was computed from."""
-    seen, stack = set(), [t.grad_fn for t in tree_leaves(result) if isinstance(t, torch.Tensor)]
-    while stack:
-        if (node := stack.pop()) is not None and node not in seen:
-            seen.add(node)
-            stack += [parent for parent, _ in node.next_functions]
-    names = [node.constants[0].name for node in seen if node.name().startswith("Fused")]
-    return names.count("attention") + names.count("layer") or names.count("aggregate")
-
-
 def assert_same_call(stock, ours, *args, fused=True, **kwargs):
     """Equal results and gradients, and from the fused kernels or not as `fused` says."""
-    expected, result = stock(*args, **kwargs), ours(*args, **kwargs)
-    assert bool(kernel_calls(result)) == fused
+    expected = stock(*args, **kwargs)
+    with kernel_calls() as calls:
+        result = ours(*args, **kwargs)
+    assert bool(calls.sums) == fused
     assert_same_results(stock, ours, expected, result, (args, kwargs))
 
 

@@ -5,6 +5,7 @@ import torch
 
 import fastgat
 from fastgat import Graph
+from tests.probes import forbid_the_reference
 from tests.problems import (
     TERMS,
     assert_same_bits_at_any_thread_count,
@@ -110,7 +111,7 @@ def test_what_is_saved_does_not_grow_with_the_edges(target, score):
 def test_backward_runs_where_its_forward_did(target, monkeypatch):
     function, leaves = as_function(make_problem(random_graph(device=target.device)))
     (out,) = function(*leaves)
-    monkeypatch.delattr(fastgat.backends.reference, "_over_edges")
+    forbid_the_reference(monkeypatch)
     with fastgat.use_backend("reference"):
         assert all(grad.isfinite().all() for grad in torch.autograd.grad(out.sum(), leaves))
 

@@ -10,6 +10,7 @@ from fastgat import Graph
 from fastgat.backends import plan
 from fastgat.backends.layer import LayerInputs, LayerSpec
 from fastgat.ops.layer import layer
+from tests.probes import kernel_calls
 from tests.problems import hub_graph, largest, random_edges
 
 SCORES = ("additive", "gatv2", "dot")
@@ -136,10 +137,6 @@ def assert_within_bound(problem, target, dtype=torch.float32):
         assert largest(ours[name] - truth) <= allowed, name
 
 
-def native_calls(out):
-    return out.grad_fn.name() == "FusedLayerBackward"
-
-
 @every_score
 @pytest.mark.parametrize("kind", KINDS)
 def test_every_kind_of_layer(target, score, kind):
@@ -152,8 +149,9 @@ def test_every_kind_of_layer(target, score, kind):
     )
     assert_within_bound(problem, target)
     leaves = {name: t.to(target.device).requires_grad_() for name, t in problem[0].items()}
-    out = by_operator(leaves, *problem[1:])
-    assert native_calls(out) == (target.backend == "cpu")
+    with kernel_calls() as calls:
+        out = by_operator(leaves, *problem[1:])
+    assert calls["layer"] == (target.backend == "cpu")
     with torch.no_grad():
         assert torch.equal(by_operator(leaves, *problem[1:]), out)
 
@@ -183,10 +181,10 @@ def test_autocast_changes_the_dtype_and_not_the_path(target, score, promotes):
     promotes = promotes and score != "dot"
     tensors, *rest = make_layer(score, "full", 2, 8, promotes=promotes)
     leaves = {name: t.to(target.device).requires_grad_() for name, t in tensors.items()}
-    with torch.autocast(target.device, torch.bfloat16):
+    with torch.autocast(target.device, torch.bfloat16), kernel_calls() as calls:
         out = by_operator(leaves, *rest)
     assert out.dtype == (torch.float32 if promotes else torch.bfloat16)
-    assert native_calls(out)
+    assert calls["layer"] == 1
     assert_close(out.float().cpu(), by_formula(tensors, *rest), rtol=2**-5, atol=2**-4)
 
 

@@ -8,12 +8,11 @@ import torch.nn.functional as F
 
 import fastgat
 from fastgat import Graph, edge_softmax, edge_sum
-from fastgat.backends import reference
-from fastgat.backends.reference import aggregation
 from fastgat.bench.formulas import FORMULAS
 from fastgat.cli.check_cases import Case
 from fastgat.graph import plan
 from fastgat.testing import check_gradients
+from tests.probes import forbid_the_reference
 from tests.program.helpers import assert_same, derivatives, random_graph
 
 
@@ -86,7 +85,6 @@ def test_second_derivatives_of_the_operators_stay_fused(target, case, monkeypatc
     torch.manual_seed(0)
     with fastgat.use_backend("reference"):
         expected = derivatives(function(**arguments), leaves, 2)
-    for module, name in ((reference, "_over_edges"), (reference, "_over_pairs"), (aggregation, "_edges")):
-        monkeypatch.delattr(module, name)
+    forbid_the_reference(monkeypatch)
     torch.manual_seed(0)
     assert_same(derivatives(function(**arguments), leaves, 2), expected)

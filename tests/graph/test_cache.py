@@ -9,6 +9,7 @@ import fastgat
 from fastgat import Graph, gat_attention
 from fastgat.graph import as_graph, cache
 from fastgat.graph.mask import Mask
+from tests.probes import built_graphs
 from tests.problems import random_edges
 
 
@@ -104,39 +105,40 @@ def test_a_large_graph_is_kept_exactly_as_long_as_its_input(make, self_loops, mo
     assert kept() is None
 
 
-def test_little_is_kept_for_tensors_that_are_gone():
-    cache.clear()
+def test_little_is_kept_for_tensors_that_are_gone(monkeypatch):
+    built = built_graphs(monkeypatch)
     for _ in range(12):
         as_graph(random_edges(99, 99, 50_000), 99, 99)
-    assert 0 < sum(entry.nbytes for entry in cache._entries) <= 8 << 20
+    kept = [structure for ref in built if (structure := ref()) is not None]
+    copy_of_the_edges = 2 * 50_000 * 8
+    assert 0 < sum(copy_of_the_edges + sum(t.nbytes for t in own.tensors()) for own in kept) <= 8 << 20
 
 
 @pytest.mark.parametrize("make", [edge_list, lambda: Graph.from_edge_index(edge_list(), 3)])
 def test_compiled_code_finds_a_large_graph_again(make, monkeypatch):
     monkeypatch.setattr(cache, "MAX_ORPHAN_BYTES", 0)
-    cache.clear()
+    built = built_graphs(monkeypatch)
     degrees = torch.compile(
         lambda given: as_graph(given, 3, 3, self_loops=True).in_degree, backend="aot_eager", fullgraph=True
     )
     given = make()
     degrees(given)
-    (entry,) = cache._entries
     assert degrees(given).tolist() == [3, 1, 1]
-    assert len(cache._entries) == 1 and cache._entries[0] is entry
+    assert len(built) == 1 and built[0]() is not None
 
 
 def test_compiled_code_finds_a_large_masks_edges_again(monkeypatch):
     monkeypatch.setattr(cache, "MAX_ORPHAN_BYTES", 0)
-    cache.clear()
+    built = built_graphs(monkeypatch)
     bits = torch.compile(
         lambda adj: as_graph(adj, 3, 3, self_loops=True)._structure.bits, backend="aot_eager", fullgraph=True
     )
     adj = adjacency()
     assert Mask.from_bits(bits(adj), 3).structure().num_edges == 5
-    assert len(cache._entries) == 1
+    assert len(built) == 1 and built[0]() is not None
     del adj
     gc.collect()
-    assert not cache._entries
+    assert built[0]() is None
 
 
 def test_a_graph_gets_its_loops_once_and_is_not_kept_alive():

@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch._inductor.config
 
-from fastgat.backends import reference
+from tests.probes import forbid_the_reference
 
 
 @pytest.fixture
@@ -18,6 +18,4 @@ def fresh_compiler():
 
 @pytest.fixture
 def fused_only(monkeypatch):
-    """Fails a test that reaches the reference: right answers from it would hide a lost fast path."""
-    monkeypatch.delattr(reference, "_over_edges")
-    monkeypatch.delattr(reference, "_over_pairs")
+    forbid_the_reference(monkeypatch)

@@ -1,8 +1,7 @@
-"""Comparisons and probes for the tests of layers."""
+"""Comparisons and inputs for the tests of layers."""
 
 import torch
 from torch.testing import assert_close
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 EXACT = {"rtol": 1e-9, "atol": 1e-10}
@@ -34,16 +33,3 @@ def leaf(*shape):
 
 def random_edges(num_src, num_dst, count):
     return torch.stack([torch.randint(num_src, (count,)), torch.randint(num_dst, (count,))])
-
-
-class LargestFloat(TorchDispatchMode):
-    """Records in `numel` the largest floating-point tensor that an operation allocates."""
-
-    numel = 0
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        result = func(*args, **(kwargs or {}))
-        for tensor in () if func.is_view else tree_leaves(result):
-            if isinstance(tensor, torch.Tensor) and tensor.is_floating_point():
-                self.numel = max(self.numel, tensor.numel())
-        return result

@@ -7,7 +7,8 @@ from torch.testing import assert_close
 
 from fastgat.graph import Graph
 from fastgat.nn import GraphAttention, GraphAttentionV2, GraphTransformer
-from tests.nn.helpers import EXACT, LargestFloat, assert_same_with_gradients, leaf, random_edges, randomised
+from tests.nn.helpers import EXACT, assert_same_with_gradients, leaf, random_edges, randomised
+from tests.probes import LargestFloat
 
 every_layer = pytest.mark.parametrize("kind", [GraphAttention, GraphAttentionV2, GraphTransformer])
 

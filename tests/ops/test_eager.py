@@ -9,6 +9,7 @@ from fastgat.backends import cpu, plan
 from fastgat.backends.cpu import features
 from fastgat.ops.elu import elu
 from fastgat.ops.projection import project
+from tests.probes import kernel_calls
 
 
 @pytest.fixture(params=cpu.instruction_sets())
@@ -42,11 +43,12 @@ def test_elu_and_linear_have_second_derivatives(monkeypatch):
     tensors, results = (torch.randn(9, 5), torch.randn(4, 5)), []
     for activate, multiply in ((elu, project), (F.elu, F.linear)):
         x, weight = (t.clone().requires_grad_() for t in tensors)
-        out = activate(multiply(x, weight), 1.0)
+        with kernel_calls() as calls:
+            out = activate(multiply(x, weight), 1.0)
+        assert calls == ({"elu": 1, "linear": 1} if activate is elu else {})
         first = torch.autograd.grad(out.sum(), (x, weight), retain_graph=True)
         (d_x,) = torch.autograd.grad(out.sum(), x, create_graph=True)
         results.append((out, first, torch.autograd.grad(d_x.square().sum(), (x, weight))))
-    assert results[0][0].grad_fn.next_functions[0][0].name() == "FusedLinearBackward"
     assert_close(*results)
 
 

@@ -9,6 +9,7 @@ from fastgat.backends import plan
 from fastgat.nn import GraphAttention, GraphTransformer
 from fastgat.ops import feature_dropout, projection
 from tests.nn.helpers import assert_same_with_gradients, random_edges, randomised
+from tests.probes import kernel_calls
 
 
 @pytest.fixture
@@ -86,9 +87,10 @@ def test_a_large_dense_product_by_either_library(monkeypatch, owns, change):
 @pytest.mark.parametrize("kind", [GraphAttention, GraphTransformer])
 @pytest.mark.parametrize("change", [torch.clone, torch.Tensor.to_sparse])
 def test_a_layer_lists_its_features_once_and_stays_one_call(sparse_products, monkeypatch, kind, change):
-    listings, listed = [], projection._listed
-    monkeypatch.setattr(projection, "_listed", lambda *given: listings.append(1) or listed(*given))
+    listings, edge_graph = [], projection.edge_graph
+    monkeypatch.setattr(projection, "edge_graph", lambda *a, **k: listings.append(1) or edge_graph(*a, **k))
     x, edges, layer = words(), random_edges(700, 700, 2000), randomised(kind(400, 8, 2, residual=True))
-    out = layer(change(x), edges)
-    assert len(listings) == 1 and sparse_products and out.grad_fn.name() == "FusedLayerBackward"
+    with kernel_calls() as calls:
+        out = layer(change(x), edges)
+    assert len(listings) == 1 and sparse_products and (calls["layer"], calls["attention"]) == (1, 0)
     assert_same_with_gradients(out, layer(x.requires_grad_(), edges), list(layer.parameters()))

@@ -8,7 +8,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from fastgat.cli import fit, main
+from fastgat.cli import main
+from tests.probes import trained_epochs
 from tests.release import commands, tables
 
 STORED = Path(__file__).with_name("stored")
@@ -30,9 +31,7 @@ def run(tmp_path, monkeypatch, capsys):
 
 @pytest.fixture
 def epochs(monkeypatch):
-    found, step = [], fit._train_epoch
-    monkeypatch.setattr(fit, "_train_epoch", lambda *args: (found.append(args[-1]), step(*args)))
-    return found
+    return trained_epochs(monkeypatch)
 
 
 def labels():

@@ -16,10 +16,10 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import fastgat
 from fastgat.swap import capture
+from tests.probes import LargestFloat
 from tests.swap import layers
 from tests.swap.helpers import assert_same, features, fused_calls, graph, largest_saved, pair, results
 
@@ -336,24 +336,16 @@ def test_a_models_own_dropout_of_large_features_keeps_no_mask(real_limits):
             super().__init__()
             self.layer = layers.Flat(700).double()
 
-        def forward(self, x, adj):
+        def forward(self, x, adj=None):
             self.dropped = nn.functional.dropout(x, 0.6)
-            return self.layer(self.dropped, adj)
+            return self.dropped if adj is None else self.layer(self.dropped, adj)
 
     model, x = fastgat.accelerate(Dropping(), verbose=False), features(nodes=200, width=700)
-    model(x, graph(nodes=200))
-    assert "Fused" in model.dropped.grad_fn.name() and 0.59 < (model.dropped == 0).double().mean() < 0.61
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.numel()) or t, lambda t: t):
+        model(x)
+    assert max(saved) < x.numel() / 100 and 0.59 < (model.dropped == 0).double().mean() < 0.61
     torch.testing.assert_close(model.dropped, x / 0.4 * (model.dropped != 0))
-
-
-class LargestFloat(TorchDispatchMode):
-    size = 0
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        out = func(*args, **(kwargs or {}))
-        if isinstance(out, torch.Tensor) and out.is_floating_point() and not (out.is_meta or out._is_view()):
-            self.size = max(self.size, out.numel())
-        return out
 
 
 @pytest.mark.skipif(torch.__version__ < "2.8", reason="its compiler is off under a dispatch mode")
@@ -364,7 +356,7 @@ def test_no_square_tensor_is_made_by_the_example_or_the_step(real_limits):
     model, x = layers.Model(layers.Pairs), torch.randn(nodes, 5)
     with LargestFloat() as largest:
         fastgat.accelerate(model, (x, adj))(x, adj).sum().backward()
-    assert 0 < largest.size < 100 * nodes
+    assert 0 < largest.numel < 100 * nodes
 
 
 def test_a_model_without_attention_warns_and_bad_arguments_raise():

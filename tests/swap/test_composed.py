@@ -13,6 +13,8 @@ from tests.swap.helpers import NODES, assert_same, largest_saved, pair
 
 pytestmark = pytest.mark.parametrize("kind", [OnMask, OnEdges])
 SEEDS = int(os.environ.get("FASTGAT_SEEDS", 24))
+# With these seeds `OnMask` draws no mask and a table of biases, which few seeds do.
+WITH_A_DENSE_TABLE = 209, 243
 
 
 def giving(kind, count):
@@ -24,7 +26,7 @@ def state_of(layer):
     return layer.calls, layer.norm.running_mean, layer.peak
 
 
-@pytest.mark.parametrize("seed", range(SEEDS))
+@pytest.mark.parametrize("seed", [*range(SEEDS), *WITH_A_DENSE_TABLE])
 def test_outputs_gradients_and_side_effects_are_the_originals(kind, seed):
     plain, fast = pair(lambda: giving(kind, 1 + seed % 3 // 2)(seed))
     inputs = kind.inputs(NODES + seed % 5, empty=False)
@@ -56,15 +58,16 @@ def test_dropped_attention_is_the_one_that_was_used(kind, seed):
     assert fastgat.fusion_report(layer)[0].fused_calls == ("DLPack" not in plain.choices), plain.choices
 
 
-@pytest.mark.parametrize("seed", range(200, 200 + SEEDS // 4))
+@pytest.mark.parametrize("seed", [*range(200, 200 + SEEDS // 4), *WITH_A_DENSE_TABLE])
 def test_nothing_of_the_size_of_the_messages_is_saved(kind, seed, real_limits):
     layer, inputs = giving(kind, 1)(seed, rate=0.3).double(), kind.inputs(400)
-    layer.show = lambda weights: None
+    layer.show = lambda weights: None  # weights that a layer hands out have to be made whole
     saved = largest_saved(fastgat.accelerate(layer, verbose=False, strict=True), *inputs)
     messages = 400 * 400 if kind is OnMask else inputs[1].shape[1] * HEADS * WIDTH
-    # With no mask, a bias for each pair and head is itself that large.
+    # With no mask, every entry of a learned bias [N, N, H] enters a score, and backward computes the scores
+    # again. So that one tensor is kept, and nothing larger, such as the scores of both samples.
     is_dense_table = kind is OnMask and layer.choices[1] is False and "table" in layer.choices
-    assert is_dense_table or saved < messages / 2, layer.choices
+    assert saved <= 400 * 400 * HEADS if is_dense_table else saved < messages / 2, layer.choices
     assert fastgat.fusion_report(layer)[0].fused_calls == 1
 
 

@@ -12,8 +12,9 @@ from torch import nn
 from torch.testing import assert_close
 
 from fastgat import Graph
-from tests.compat.twins import arguments, assert_same_call, assert_same_results, kernel_calls, product, twins
-from tests.nn.helpers import EXACT, LargestFloat, leaf, random_edges
+from tests.compat.twins import arguments, assert_same_call, assert_same_results, product, twins
+from tests.nn.helpers import EXACT, leaf, random_edges
+from tests.probes import LargestFloat, kernel_calls
 
 FLAG = (True, False)
 gat_only = pytest.mark.parametrize("name", ["GATConv"])
@@ -121,8 +122,9 @@ def test_a_graph_stands_for_a_block(dgl, make, num_dst, fused):
     index, feat, (theirs, mine) = edges(9, num_dst), leaf(9, 5), make(residual=True)
     if not fused:
         mine.leaky_relu.register_forward_hook(lambda *_: None)
-    result = mine(Graph.from_edge_index(torch.stack(index), (9, num_dst)), feat)
-    assert kernel_calls(result) == fused
+    with kernel_calls() as calls:
+        result = mine(Graph.from_edge_index(torch.stack(index), (9, num_dst)), feat)
+    assert calls.sums == fused
     assert_close(result, theirs(dgl.create_block(index, 9, num_dst), feat), **EXACT)
 
 
@@ -159,8 +161,9 @@ def test_float64_as_the_default_dtype(dgl, ours, name, float64_default):
     assert {p.dtype for p in mine.parameters()} == {torch.float32, torch.float64}
     graph, feat = dgl.graph(edges(), num_nodes=9), leaf(9, 5)
     for call in product(get_attention=FLAG, **({"edge_weight": [leaf(30)]} if name == "GATConv" else {})):
-        result = mine(graph, feat, **call)
-        assert kernel_calls(result) == 1
+        with kernel_calls() as calls:
+            result = mine(graph, feat, **call)
+        assert calls.sums == 1
         assert_close(result, theirs(graph, feat, **call), **EXACT)
 
 
@@ -168,10 +171,11 @@ def test_the_returned_attention_is_on_the_path_to_the_output(dgl, make, name):
     graph, feat, upstream, found = dgl.graph(edges(), num_nodes=9), leaf(9, 5), leaf(9, 3, 4), []
     options = {"edge_weight": leaf(30)} if name == "GATConv" else {}
     for layer in make():
-        out, weights = layer(graph, feat, get_attention=True, **options)
+        with kernel_calls() as calls:
+            out, weights = layer(graph, feat, get_attention=True, **options)
         weights.register_hook(torch.tanh)
         found.append(torch.autograd.grad(out, [weights, feat, *layer.parameters()], upstream))
-    assert kernel_calls(out) == 1
+    assert calls.sums == 1
     assert_close(found[1], found[0], **EXACT)
 
 

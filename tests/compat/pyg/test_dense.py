@@ -10,7 +10,8 @@ from torch.testing import assert_close
 from fastgat import Graph
 from tests.compat.pyg.helpers import make, ours, stock
 from tests.compat.twins import assert_same_call, assert_same_results, product
-from tests.nn.helpers import EXACT, LargestFloat, leaf
+from tests.nn.helpers import EXACT, leaf
+from tests.probes import LargestFloat
 
 
 def adjacency(*batch):

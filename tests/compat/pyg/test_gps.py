@@ -10,8 +10,9 @@ from torch import nn
 from torch.testing import assert_close
 
 import fastgat
-from tests.compat.twins import arguments, assert_same_results, kernel_calls
+from tests.compat.twins import arguments, assert_same_results
 from tests.nn.helpers import EXACT, leaf, random_edges, randomised
+from tests.probes import kernel_calls
 
 pyg = pytest.importorskip("torch_geometric.nn")
 
@@ -155,6 +156,7 @@ def test_it_stays_fused_in_a_model_its_pickle_and_compiled_code():
     stock, inputs = Pooled().double(), (leaf(9, 8), batch_of(5, 4))
     ours = fastgat.accelerate(copy.deepcopy(stock), verbose=False)
     for model in (ours, pickle.loads(pickle.dumps(ours)), torch.compile(ours, backend="eager")):
-        assert_close(out := model(*inputs), stock(*inputs), **EXACT)
-        assert kernel_calls(out) == 1
+        with kernel_calls() as calls:
+            assert_close(model(*inputs), stock(*inputs), **EXACT)
+        assert calls.sums == 1
     assert type(fastgat.restore(ours).layer) is pyg.GPSConv

@@ -10,11 +10,11 @@ from torch.testing import assert_close
 import fastgat
 from fastgat import Graph
 from fastgat.compat.pyg.version import VERSION
-from fastgat.graph import cache, joined
 from tests.compat.pyg.helpers import make, ours, stock, to_hetero
 from tests.compat.pyg.layers import METADATA, RELATIONS, WIDTHS, build, edges, inputs_of
-from tests.compat.twins import assert_same_call, kernel_calls
-from tests.nn.helpers import EXACT, LargestFloat, leaf
+from tests.compat.twins import assert_same_call
+from tests.nn.helpers import EXACT, leaf
+from tests.probes import LargestFloat, built_graphs, kernel_calls
 
 pytestmark = pytest.mark.usefixtures("fused_when_small")
 
@@ -57,7 +57,9 @@ def test_other_options_run_the_stock_code_and_accelerate_captures_it(name, optio
     layers = build(name, **options)
     assert_same_call(*layers, *inputs_of(name, layers[0]), fused=False)
     fastgat.accelerate(layers[0])
-    assert cause in layers[1]._unfused_option() and "captured at its first call" in capsys.readouterr().out
+    assert "captured at its first call" in capsys.readouterr().out
+    fastgat.accelerate(layers[1])
+    assert cause in capsys.readouterr().out
 
 
 def test_edge_features_that_meet_no_matrix_run_the_stock_code():
@@ -75,8 +77,9 @@ def test_other_forms_of_the_edges(name, form):
     given = {"coo": adj.to_sparse(), "csr": adj.to_sparse_csr(), "graph": Graph.from_edge_index(index, 9)}[
         form
     ]
-    out = fast(x, given)
-    assert kernel_calls(out)
+    with kernel_calls() as calls:
+        out = fast(x, given)
+    assert calls.sums
     assert_close(out, plain(x, index), **EXACT)
 
 
@@ -105,15 +108,15 @@ def test_some_relations_in_any_order(name, order):
     given = {RELATIONS[i]: relations[RELATIONS[i]] for i in order}
     asked = {"return_semantic_attention_weights": True} if name == "HANConv" else {}
     assert_close(*(layer(x, given, **asked) for layer in layers), **EXACT)
-    assert kernel_calls(layers[1](x, given))
+    with kernel_calls() as calls:
+        layers[1](x, given)
+    assert calls.sums
 
 
 @pytest.mark.parametrize("name", ["HGTConv", "RGATConv"])
 def test_the_joined_graph_is_built_once_and_follows_edits(name, monkeypatch):
-    layers, built, check = build(name), [], joined._checked
-    monkeypatch.setattr(joined, "_checked", lambda *given: built.append(1) or check(*given))
+    layers, built = build(name), built_graphs(monkeypatch)
     inputs = inputs_of(name, layers[0])
-    cache.clear()
     layers[1](*inputs)
     count = len(built)
     layers[1](*copy.deepcopy(inputs))
@@ -162,8 +165,9 @@ def test_lazy_layers_are_swapped_after_to_hetero():
     relations, results = {relation: edges(9, 9) for relation in metadata[1]}, []
     for model in (plain, fast):
         torch.manual_seed(1)
-        results.append(model(x, relations))
-    assert kernel_calls(results[1]) == 3
+        with kernel_calls() as calls:
+            results.append(model(x, relations))
+    assert calls.sums == 3
     assert_close(*results, **EXACT)
 
 

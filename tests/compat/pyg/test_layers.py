@@ -13,7 +13,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 import fastgat
 from tests.compat.pyg.helpers import make, ours, stock
 from tests.compat.pyg.layers import LAYERS, build, combinations, every_layer, inputs_of
-from tests.compat.twins import arguments, assert_same_call, assert_same_results, kernel_calls
+from tests.compat.twins import arguments, assert_same_call, assert_same_results
+from tests.probes import kernel_calls
 
 pytestmark = pytest.mark.usefixtures("fused_when_small")
 WITH_DROPOUT = ["TransformerConv", "HANConv", "RGATConv"]
@@ -108,9 +109,9 @@ def test_autocast_gives_the_stock_layers_dtype(name):
     inputs = tree_map_only(
         torch.Tensor, lambda t: t.float() if t.is_floating_point() else t, inputs_of(name, layers[0])
     )
-    with torch.autocast("cpu", torch.bfloat16):
+    with torch.autocast("cpu", torch.bfloat16), kernel_calls() as calls:
         expected, found = (layer(*inputs) for layer in layers)
-    assert kernel_calls(found)
+    assert calls.sums
     assert_close(found, expected, atol=0.15, rtol=0.1)
 
 

@@ -6,8 +6,9 @@ from torch.testing import assert_close
 
 from fastgat import Graph
 from tests.compat.pyg.helpers import GATS, RESIDUAL, VERSION, both_layers, make, ours, stock
-from tests.compat.twins import arguments, assert_same_call, assert_same_results, kernel_calls, product
-from tests.nn.helpers import EXACT, LargestFloat, leaf, random_edges
+from tests.compat.twins import arguments, assert_same_call, assert_same_results, product
+from tests.nn.helpers import EXACT, leaf, random_edges
+from tests.probes import LargestFloat, kernel_calls
 
 pytestmark = pytest.mark.quick_on_oldest
 EdgeIndex = pytest.importorskip("torch_geometric").EdgeIndex
@@ -106,8 +107,9 @@ def test_lazy_weights_are_drawn_as_the_stock_layer_draws_them(name, in_channels)
     for module in (stock, ours):
         torch.manual_seed(1)
         layers.append(getattr(module, name)(in_channels, 4, 3, edge_dim=-1, **RESIDUAL).double())
-        results.append(layers[-1](*inputs))
-    assert kernel_calls(results[1]) == 1
+        with kernel_calls() as calls:
+            results.append(layers[-1](*inputs))
+    assert calls.sums == 1
     assert_same_results(*layers, *results, inputs)
     assert_same_call(*layers, *inputs)
 
@@ -119,10 +121,11 @@ def test_edge_index_class(name, loops, order):
     index = EdgeIndex(edges(9, 7), sparse_size=(9, 7))
     index = index.sort_by(order)[0] if order else index
     layers, x = make(name, 5, 4, 3, add_self_loops=loops, edge_dim=2), (leaf(9, 5), leaf(7, 5))
-    expected, result = (
-        layer(x, index, torch.ones(31, 2).double(), return_attention_weights=True) for layer in layers
-    )
-    assert kernel_calls(result) == (VERSION >= (2, 6) or not loops)
+    with kernel_calls() as calls:
+        expected, result = (
+            layer(x, index, torch.ones(31, 2).double(), return_attention_weights=True) for layer in layers
+        )
+    assert calls.sums == (VERSION >= (2, 6) or not loops)
     assert type(result[1][0]) is EdgeIndex and result[1][0].sparse_size() == expected[1][0].sparse_size()
     assert_close(result, expected, **EXACT)
     assert_same_call(*layers, x, index, leaf(31, 2))
@@ -168,8 +171,9 @@ def test_a_batch_on_one_graph_equals_its_samples(name, loops, fused, attr_batch)
         torch.stack([s[0] for s in samples]),
         (samples[0][1][0], torch.stack([s[1][1] for s in samples])),
     )
-    result = mine(x, index, attr, return_attention_weights=True)
-    assert kernel_calls(result) == fused
+    with kernel_calls() as calls:
+        result = mine(x, index, attr, return_attention_weights=True)
+    assert calls.sums == fused
     assert_same_results(theirs, mine, expected, result, (x, attr))
 
 
@@ -195,10 +199,11 @@ def test_the_returned_attention_is_on_the_path_to_the_output(name, loops, sparse
     if sparse:
         index = torch.zeros(9, 9).index_put_(tuple(index.flip(0)), torch.tensor(1.0)).to_sparse()
     for layer in make(name, 5, 4, 3, add_self_loops=loops):
-        out, (_, weights) = layer(x, index, return_attention_weights=True)
+        with kernel_calls() as calls:
+            out, (_, weights) = layer(x, index, return_attention_weights=True)
         weights.register_hook(torch.tanh)
         found.append(torch.autograd.grad(out, [weights, x, *layer.parameters()], upstream))
-    assert kernel_calls(out) == 1
+    assert calls.sums == 1
     assert_close(found[1], found[0], **EXACT)
 
 

@@ -13,8 +13,9 @@ from torch import nn
 from torch.testing import assert_close
 
 from tests.compat.pyg.helpers import GATS, VERSION, both_layers, make, ours, stock, swapped, to_hetero
-from tests.compat.twins import assert_same_call, assert_same_results, kernel_calls
+from tests.compat.twins import assert_same_call, assert_same_results
 from tests.nn.helpers import EXACT, leaf, random_edges, randomised
+from tests.probes import kernel_calls
 
 pyg = pytest.importorskip("torch_geometric")
 both_scores = pytest.mark.parametrize("v2", [False, True])
@@ -80,8 +81,9 @@ def test_to_hetero_with_lazy_layers(name):
     for module in (stock, ours):
         torch.manual_seed(1)
         built.append(to_hetero(Two(getattr(module, name)), (list(x), list(edges))).double())
-        results.append(built[-1](x, edges))
-    assert kernel_calls(results[1]) == 4
+        with kernel_calls() as calls:
+            results.append(built[-1](x, edges))
+    assert calls.sums == 4
     assert_same_results(*built, *results, x)
     assert_same_call(built[0], swapped(built[0]), x, edges)
 
@@ -114,7 +116,9 @@ def test_explainers_find_the_same_edges(v2, algorithm):
             model_config={"mode": "multiclass_classification", "task_level": "node", "return_type": "raw"},
         )
         masks.append(explainer(x, edges, index=int(edges[1, 0])).edge_mask)
-        assert kernel_calls(model(x, edges)) == (0 if model is theirs else 2)
+        with kernel_calls() as calls:
+            model(x, edges)
+        assert calls.sums == (0 if model is theirs else 2)
     assert masks[0].count_nonzero()
     assert_close(masks[1:], [masks[0]] * 2)
 

@@ -7,7 +7,7 @@ from torch.testing import assert_close
 
 from fastgat.data import load_graph
 from tests.compat.pyg.helpers import both_layers, stock, swapped
-from tests.compat.twins import kernel_calls
+from tests.probes import kernel_calls
 
 
 def train_both(model, loss_of, steps):
@@ -17,8 +17,9 @@ def train_both(model, loss_of, steps):
         optimizer, curve = torch.optim.Adam(each.parameters(), lr=0.02), []
         for step in range(steps):
             optimizer.zero_grad()
-            loss = loss_of(each, step)
-            assert bool(kernel_calls(loss)) == (each is not model)
+            with kernel_calls() as calls:
+                loss = loss_of(each, step)
+            assert bool(calls.sums) == (each is not model)
             loss.backward()
             optimizer.step()
             curve.append(loss.detach())
