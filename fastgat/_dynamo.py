@@ -28,12 +28,12 @@ from torch.utils._python_dispatch import _disable_current_modes, _get_current_di
 from fastgat._torch import global_hooks, pytree
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat)
-# They hold only while we capture, so the user's own `torch.compile` never sees them.
+# These settings hold only while we capture, so the user's own `torch.compile` never sees them.
 _SETTINGS = {
     "capture_scalar_outputs": True,
     "capture_dynamic_output_shape_ops": True,
     "skip_nnmodule_hook_guards": False,  # or a hook that is added later would be ignored
-    "skip_tensor_guards_with_matching_dict_tags": False,  # or so would a parameter that is cast or unfrozen
+    "skip_tensor_guards_with_matching_dict_tags": False,  # or a cast or unfrozen parameter would be missed
     "do_not_emit_runtime_asserts": True,  # the operations themselves run, and check their sizes
     "trace_numpy": False,  # NumPy keeps its own results and generator
     "optimize_ddp": False,
@@ -108,7 +108,7 @@ class Capture:
         # Dynamo wraps the graph to turn itself off, but it will not be on.
         self._globals.update({key: graphs[0] for key in self._globals if key.startswith("__compiled_fn")})
         self.run = FunctionType(found.code, self._globals)
-        self._hooks = global_hooks()  # Dynamo does not guard these either
+        self._hooks = global_hooks()  # Dynamo does not guard the hooks that all modules run
         self._methods, self._kinds = _methods(call["module"]), _kinds(call["module"])
 
     def fits(self, call: dict[str, Any]) -> bool:
@@ -134,7 +134,7 @@ def _kinds(subject: Any) -> list[tuple[type, list[str]]]:
 
 
 def _methods(subject: Any) -> list[tuple[type, Any, Any]]:
-    """Dynamo does not guard a class's methods. For each class, what reads them, and what that gives now."""
+    """Dynamo does not guard a class's methods. So for each class: a getter of them, and its result now."""
     found = []
     for kind in {base for own in _modules(subject) for base in type(own).__mro__[:-1]}:
         bases = [base for base in kind.__mro__[:-1] if not base.__module__.startswith("torch.")]
@@ -165,7 +165,7 @@ def _quiet() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _unnamed_if_not_imported(subject: Any) -> Iterator[None]:
-    """Dynamo finds a function's globals by importing their `__name__`. That fails for code that was run."""
+    """Hides the `__name__` of code that `exec` or `runpy` ran, since Dynamo would try to import it."""
     functions = [type(own).forward for own in _modules(subject)] or [getattr(subject, "func", subject)]
     with contextlib.ExitStack() as stack:
         for scope in [getattr(function, "__globals__", {}) for function in functions]:
@@ -215,7 +215,7 @@ def _place(stack: Sequence[tuple[str, Any]]) -> str:
 
 
 def modules_around(node: fx.Node) -> list[str]:
-    """For the submodules in whose calls a node was made, outermost first, Python that finds them from `L`."""
+    """The submodules in whose calls a node was made, outermost first, as expressions like `L['module'].a`."""
     return [path for path, _ in (node.meta.get("nn_module_stack") or {}).values()]
 
 
@@ -232,7 +232,7 @@ def faking(graph: fx.Graph) -> Iterator[None]:
     )
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.set_grad_enabled(torch.is_grad_enabled()))
-        # Autocast would hand back the casts of weights that it made for Dynamo, and hide their origin.
+        # Autocast caches its casts of weights. A hit would skip the cast, and hide which weight it came from.
         torch.clear_autocast_cache()
         stack.enter_context(mode)
         stack.enter_context(enable_python_dispatcher())
@@ -248,7 +248,7 @@ def expression(number: Any) -> Any:
 
 
 def present_value(size: Any) -> int | None:
-    """In the call that is being captured, unless it depends on data."""
+    """A size's value in the call that is being captured, or None if it depends on data."""
     return size.node.hint if isinstance(size, torch.SymInt) else size
 
 
@@ -260,7 +260,7 @@ def guard_equal(first: Any, second: Any) -> bool:
 
 
 def fixed(size: Any) -> dict[Any, Any]:
-    """The present values of a size's symbols, if they are known. The capture then fits only those."""
+    """The present values of a size's symbols, if they are known. The capture then fits only those values."""
     if not (isinstance(size, torch.SymInt) and size.node.has_hint()):
         return {}
     return {own: size.node.shape_env.evaluate_expr(own) for own in expression(size).free_symbols}
@@ -285,7 +285,7 @@ def is_check(node: fx.Node) -> bool:
 
 
 def is_assertion(node: fx.Node) -> bool:
-    """Whether Dynamo made it of the author's `assert` on a tensor."""
+    """Whether Dynamo made it of the user's `assert` on a tensor."""
     return node.target is torch._assert_async
 
 

@@ -15,7 +15,7 @@ _FORKED = 0x40
 
 
 def guard_against_forks() -> None:
-    """Now, since this process may be a forked child already, and after every later fork."""
+    """Limits torch's threads now, as this process may be a forked child already, and after every fork."""
     if sys.platform == "linux" and os.path.exists("/proc/self/stat"):
         _limit_threads()
         os.register_at_fork(after_in_child=_limit_threads)
@@ -27,10 +27,10 @@ def _limit_threads() -> None:
 
 
 def _parent_may_have_a_pool() -> bool:
-    """A fork server has none, and its children can start their own."""
+    """Whether the parent may have started OpenMP's threads. A fork server has not, so its children can."""
     parent = Path(f"/proc/{os.getppid()}")
     try:
-        # An orphan has a new parent. The process that forked it has the same start-up addresses.
+        # The process that forked this one has the same `auxv`. With another, it has died, and we cannot tell.
         if (parent / "auxv").read_bytes() != Path("/proc/self/auxv").read_bytes():
             return True
         is_forked, threads = _status(parent)

@@ -14,7 +14,7 @@ def share_torchs_threads(module: Any) -> bool:
 
 
 def address(library: ctypes.CDLL, name: str) -> int:
-    """Of the named function in the library, or 0."""
+    """The address of the named function in the library, or 0."""
     try:
         return ctypes.cast(library[name], ctypes.c_void_p).value or 0
     except AttributeError:

@@ -50,8 +50,8 @@ def top_function_mode() -> object:
     return torch._C._get_function_stack_at(depth - 1) if depth else None
 
 
-def is_plain_call() -> bool:
-    """Whether no tracer, mode or compiler is at work, in less time than asking for each."""
+def has_no_mode() -> bool:
+    """Whether no function mode, dispatch mode or `torch.jit.trace` is active. Small calls ask this first."""
     return not (_function_modes() or _dispatch_modes() or _is_jit_tracing())
 
 
@@ -74,7 +74,7 @@ def may_compile_frames() -> bool:
 def is_traced(*tensors: Tensor | None) -> bool:
     """Whether a compiler, a tracer or a tensor subclass must see this call as a registered operator.
 
-    So must a wrapper that has outlived its `torch.func` transform, which the dispatcher takes off.
+    A tensor that is still wrapped by a finished `torch.func` transform counts too: the dispatcher unwraps it.
     """
     if _is_compiling() or torch._C._len_torch_dispatch_stack() or torch._C._is_tracing():
         return True
@@ -102,19 +102,22 @@ def _dynamo_translator() -> Any:
 
 @constant_when_compiled
 def _dynamo_has(setting: str) -> bool:
-    """After a graph break Dynamo compiles any function that names torch, constant or not. This names none."""
+    """Whether Dynamo is tracing, with this setting on.
+
+    After a graph break Dynamo compiles any function that names `torch`, constant or not, so this names none.
+    """
     return bool(getattr(_dynamo_translator(), setting, False))
 
 
 @constant_when_compiled
 def is_exporting() -> bool:
-    """Traced, `torch.compiler.is_exporting` is true under `torch.compile` too in older releases."""
+    """In older releases, `torch.compiler.is_exporting()` is also true where `torch.compile` traces it."""
     return torch.compiler.is_exporting() or _dynamo_has("export")
 
 
 @constant_when_compiled
 def should_break_graph() -> bool:
-    """Whether the compiler would run a part of the code eagerly, and neither raise nor fuse it."""
+    """Whether Dynamo is tracing and allows a graph break, for a backend other than ours, which fuses."""
     translator = _dynamo_translator()
     forbidding = ("one_graph", "export", "error_on_graph_break")
     if translator is None or any(getattr(translator, name, False) for name in forbidding):
@@ -133,12 +136,12 @@ def is_recorded() -> bool:
 
 
 def is_equal(first: int, second: int) -> bool:
-    """For sizes, with a guard in compiled code. There `bool(...)` stays symbolic or fails."""
+    """Whether two sizes are equal, with a guard in compiled code. Dynamo cannot follow `bool(a == b)`."""
     return True if first == second else False  # noqa: SIM210
 
 
 def is_known_equal(first: int, second: int) -> bool:
-    """For sizes in compiled code, without a guard. Before 2.8 Dynamo cannot ask that, so it guards."""
+    """Whether two sizes are equal in every call, which adds no guard. Before 2.8 Dynamo has to guard."""
     if _BEFORE_2_8 and torch.compiler.is_dynamo_compiling():
         return is_equal(first, second)
     from torch.fx.experimental.symbolic_shapes import statically_known_true
@@ -156,7 +159,7 @@ def new_dynamic_size() -> torch.SymInt:
 
 
 def may_have_saved_tensor_hooks() -> bool:
-    """Before 2.8, torch does not tell."""
+    """Whether saved-tensor hooks are active. Before 2.8 torch does not tell, so the answer is always yes."""
     return _top_saved_tensor_hooks is None or _top_saved_tensor_hooks(False) is not None
 
 
@@ -195,13 +198,13 @@ def has_hooks(module: torch.nn.Module) -> bool:
 
 
 def global_hooks() -> tuple[int, ...]:
-    """The numbers of the hooks that all modules run."""
+    """The ids of the hooks that all modules run."""
     forward = *torch_module._global_forward_hooks, *torch_module._global_forward_pre_hooks
     return *forward, *torch_module._global_backward_hooks, *torch_module._global_backward_pre_hooks
 
 
 def ends_a_repetition(error: BaseException) -> bool:
-    """Whether a checkpoint raised it, since its repeated forward has given all that backward needs."""
+    """Whether a checkpoint raised `error` to stop its repeated forward, having all that backward needs."""
     return type(error).__name__ == "_StopRecomputationError"
 
 
@@ -259,7 +262,7 @@ def stored_coo(matrix: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def recording_context() -> tuple[bool, Any]:
-    """It differs between the inside and the outside of a checkpoint or of a custom Function's `forward`."""
+    """A value that changes on entering a checkpoint, or the `forward` of a custom autograd Function."""
     if _top_saved_tensor_hooks is None:
         return torch._C._is_fwd_grad_enabled(), next(enclosing_checkpoints(), (None,))[0]
     return torch._C._is_fwd_grad_enabled(), _top_saved_tensor_hooks(False)

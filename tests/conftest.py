@@ -73,3 +73,10 @@ def need_library_of(request):
             pytest.importorskip("torch_geometric")
 
     return need
+
+
+@pytest.fixture
+def drop_ins_fused_when_small(monkeypatch):
+    """The drop-ins, and no other layers, take the CPU for a GPU, on which no call is too small."""
+    monkeypatch.setattr("fastgat.compat.sizes.LAUNCH_BOUND", {"cpu"})
+    monkeypatch.setattr("fastgat.swap.gain.is_launch_bound", lambda tensor: False)

@@ -23,8 +23,8 @@ class Calls(Counter):
 
     @property
     def sums(self):
-        """Those that sum over edges. A sum under attention's returned weights is no further one."""
-        return self["attention"] + self["layer"] or self["aggregate"]
+        """The layers that ran fused. One that returns its weights may call all three of these, once each."""
+        return max(self["attention"], self["layer"]) or self["aggregate"]
 
 
 @contextlib.contextmanager

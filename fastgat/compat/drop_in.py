@@ -13,7 +13,6 @@ from fastgat.nn.patches import is_original, keeps_code
 from fastgat.ops.routing import without_routing
 from fastgat.ops.tally import TALLY, TOO_SMALL, Run, note
 
-_HEEDS_SIZES = True  # tests of small layers turn it off
 _NEEDS_STOCK = "a hook, a patch, an explainer or the form of an argument needs the stock code"
 
 
@@ -27,11 +26,11 @@ class DropIn:
     _steps: ClassVar[tuple[str, ...]] = ()
     _functions: ClassVar[tuple[str, ...]] = ()
 
-    # Where the stock code runs because it is the faster, if anywhere.
+    # For `accelerate`'s table: the calls for which the stock code runs because it is the faster, if any.
     _faster_stock: ClassVar[str | None] = None
 
-    _drop_in: ClassVar[Any]
-    _stock: ClassVar[Any]
+    _drop_in: ClassVar[Any]  # our class, also in a user's subclass of it
+    _stock: ClassVar[Any]  # the library's class
     _stock_module: ClassVar[Any]  # where `_functions` are: the stock layer's, unless a drop-in names another
     # The class whose `forward` the drop-in hides: the stock one, unless a subclass has put another between.
     _hidden: ClassVar[Any]
@@ -67,7 +66,8 @@ class DropIn:
 
 
 def _yielding_to_patches(fused: Any) -> Any:
-    # `disguised` takes this module's globals away.
+    """A `forward` that runs `fused`, or the stock class's `forward` while that is patched."""
+    # These go in a closure, since `disguised` gives the function the globals of `fused`.
     is_stock, run = is_original, _counted
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -99,13 +99,8 @@ def disguised(wrapper: Any, method: Any) -> Callable[..., Any]:
     return functools.update_wrapper(copy, method)
 
 
-def is_small(elements: int, least: int) -> bool:
-    """Whether the stock layer's tensors are so small that it is the faster. Compiled code takes no side."""
-    return not torch.compiler.is_compiling() and _HEEDS_SIZES and elements < least
-
-
 def are_numbers(*settings: Any) -> bool:
-    """Torch takes a tensor for a slope or a rate as well, and the operators do not."""
+    """Whether each is a Python number. Torch also takes a tensor for a slope or a rate, and we do not."""
     return all(isinstance(setting, (float, int, Real)) for setting in settings)
 
 

@@ -16,7 +16,7 @@ from fastgat.ops.layer_steps import Attention
 
 
 def output_and_weights(attention: Attention, dropout: float) -> tuple[Tensor, Tensor]:
-    """The first step. The output has no gradient."""
+    """The first step: the weights, and an output without a gradient, which `through_weights` takes."""
     value, *others, edge_value = attention.inputs
     inputs: Any = (value.detach(), *others, edge_value)
     if not attention.is_rounding_kept:  # nothing reads the output, so it needs no channels
@@ -31,7 +31,8 @@ def weighted_sum(attention: Attention, weights: Tensor) -> Tensor:
     value, attr, matrix = attention.inputs.value, attention.inputs.edge_attr, attention.inputs.edge_value
     if matrix is None:
         return aggregate(value, graph, "sum", edge_weight=weights, heads=True)
-    # Without channels all scores are equal, and `edge_weight` undoes their softmax.
+    # Only `dot_attention` adds edge features to the values. Queries without channels give each edge the
+    # softmax 1 / degree, so a factor of weight × degree leaves just the weight.
     degree = graph.in_degree[graph.edge_index[1]].unsqueeze(-1)
     query = value.new_zeros((graph.num_dst, value.shape[1], 0))
     factors = weights.to(torch.promote_types(weights.dtype, torch.float32)) * degree
@@ -40,7 +41,7 @@ def weighted_sum(attention: Attention, weights: Tensor) -> Tensor:
 
 
 def through_weights(attention: Attention, out: Tensor, weights: Tensor) -> Tensor:
-    """`out` again, now from `weights`."""
+    """The second step after `output_and_weights`: an output like `out` that has a gradient by `weights`."""
     again = weighted_sum(attention, weights)
     if attention.is_rounding_kept and is_eager(again, out):
         # The two round differently, and asking for the weights should not change the output.

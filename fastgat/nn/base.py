@@ -26,7 +26,7 @@ def glorot(parameter: Tensor | None, fan_out: int) -> None:
 
 
 class AttentionLayer(nn.Module):
-    """A subclass says how an edge is scored."""
+    """The base of the attention layers. A subclass says how an edge is scored."""
 
     _score: ClassVar[str]
     weight_dst: nn.Parameter | None
@@ -166,7 +166,7 @@ class AttentionLayer(nn.Module):
         raise NotImplementedError
 
     def _score_parameters(self, is_pair: bool, has_edges: bool) -> tuple[Any, Any]:
-        """Of `LayerInputs`, the places of the keys and the queries, and att, att_dst and att_edge."""
+        """For `LayerInputs`: the keys' and the queries' (weight, bias, rows), then att, att_dst, att_edge."""
         raise NotImplementedError
 
     def _scale(self) -> float:

@@ -49,7 +49,7 @@ class NeighborLSTM(nn.Module):
         return out.view(*batch, graph.num_dst, out.shape[-1])
 
     def _run(self, gates: Tensor, sizes: list[int], num_dst: int) -> Tensor:
-        """The final states, longest row first."""
+        """The final states, of the targets in the order of falling in-degree."""
         h = c = gates.new_zeros((*gates.shape[:-2], num_dst, self.weight_hh.shape[1]))
         finished = []
         for step in gates.split(sizes, -2):

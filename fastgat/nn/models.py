@@ -59,7 +59,7 @@ def _first_rows(x: Tensor, count: int) -> Tensor:
 def _block_inputs(layer: nn.Module, x: Tensor, block: Graph) -> tuple[tuple[Tensor, Tensor], Graph]:
     """Features and a graph from which `layer` can tell that the targets are the first sources."""
     x_dst = _first_rows(x, block.num_dst)
-    # A marked copy of the block has its loops added anew, so it is made only where the features may not tell.
+    # A copy of the block must get its loops anew, so one is made only if the layer cannot tell from `x_dst`.
     if not (block.targets_are_sources or (_is_stock(layer) and targets_are_sources(x, x_dst, block))):
         block = replace(block, targets_are_sources=True)
     return (x, x_dst), block
@@ -103,7 +103,7 @@ class _Classifier(nn.Module):
         blocks = isinstance(graph, (list, tuple))
         if blocks:
             _check_blocks(graph, count, num_nodes)
-        elif edge_bias is None and edge_attr is None:  # Both follow the edges as given.
+        elif edge_bias is None and edge_attr is None:  # Their rows would not fit a graph with added loops.
             graph = self._shared(graph, num_nodes)
         if edge_attr is not None and isinstance(self, MPNN):
             raise ValueError("edge_attr was given, but only a GAT with edge_dim takes it")

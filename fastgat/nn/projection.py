@@ -14,7 +14,7 @@ from fastgat.ops.projection import project
 
 
 def projection(linear: Any, kind: type, x: Tensor) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
-    """The three places of `linear` in `LayerInputs`. `kind` is the class that it came with."""
+    """For `LayerInputs`: (weight, bias, None) of an untouched `kind`, else (None, None, rows)."""
     weight = bare_weight(linear, kind)
     return (None, None, linear(x)) if weight is None else (weight, member(linear, "bias"), None)
 

@@ -4,6 +4,7 @@ Features that are sparse or mostly zeros are multiplied by `aggregate`. Large de
 results in huge pages, since a fresh result in ordinary ones costs a fault for every 4 kB of it.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -60,6 +61,8 @@ def project_large(inputs: LayerInputs, spec: LayerSpec, num_dst: int) -> LayerIn
             continue
         if side not in listings:
             listings[side] = _listed(x, weight)
+        elif listings[side] and x.layout == torch.strided and not _is_finite(weight):
+            listings[side] = None
         if listed := listings[side]:
             rows = _listed_product(listed, weight, bias)
             rows = rows if x.layout == torch.strided else rows.to(_result_dtype(x))
@@ -137,9 +140,14 @@ def _few_entries(x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor] | None:
         return None
     density = plan.listed_density(len(weight))
     sample = x[:: max(len(x) // _SAMPLED_ROWS, 1)]
-    if sample.count_nonzero() > 2 * density * sample.numel():
+    if sample.count_nonzero() > 2 * density * sample.numel() or not _is_finite(weight):
         return None
     return non_zeros(x, int(density * x.numel()))
+
+
+def _is_finite(weight: Tensor) -> bool:
+    """A dense product spreads a weight's NaN or infinity to every row, also through the zeros of x."""
+    return math.isfinite(weight.detach().sum())
 
 
 class _Inputs(NamedTuple):

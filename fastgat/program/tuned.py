@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fastgat.backends.interface import Inputs
 from fastgat.backends.reference.program import Reference
-from fastgat.backends.scores import ADDITIVE, DOT, GATV2, Score
+from fastgat.backends.scores import ADDITIVE, DOT, Score
 from fastgat.graph import Graph
 from fastgat.graph.graph import mask_graph
 from fastgat.ops import aggregate

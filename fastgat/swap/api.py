@@ -18,7 +18,7 @@ from fastgat.swap.report import FusionReport, Row, table
 Model = TypeVar("Model", bound=nn.Module)
 _OUR_LAYERS = ("fastgat.nn.attention", "fastgat.compat.")
 _INTERNAL = frozenset(vars(nn.Module()))
-# A longer list holds data, and is not searched for layers.
+# A list, tuple or dict with more items is taken to hold data, and is not searched for layers.
 _MAX_ITEMS = 4096
 
 
@@ -48,7 +48,7 @@ def accelerate(
     if not rows:
         restore(model)
     elif any(getattr(vars(module).get(install.WATCH), "captures", False) for _, module in _modules(model)):
-        # It loads the compiler, which a first call should not wait for.
+        # That module loads torch's compiler, which the model's first call should not have to wait for.
         importlib.import_module("fastgat.swap.capture")
     if verbose:
         modules = [module for _, module in _modules(model)]
@@ -96,7 +96,7 @@ def _check_model(model: object) -> None:
 
 
 def _children(name: str, module: nn.Module, seen: set[int]) -> Iterator[tuple[str, nn.Module]]:
-    """The modules not yet seen in its attributes, also in plain lists, tuples and dicts."""
+    """The modules in `module`'s attributes that are not in `seen`, also inside lists, tuples and dicts."""
     members = {**module._modules, **{key: item for key, item in vars(module).items() if key not in _INTERNAL}}
     pending = [(f"{name}.{key}" if name else key, item) for key, item in members.items()]
     for path, item in pending:
@@ -119,7 +119,7 @@ def _modules(model: nn.Module) -> list[tuple[str, nn.Module]]:
 
 
 def _install(name: str, module: nn.Module, seen: set[int], strict: bool, rows: list[Any]) -> None:
-    """Adds a row for each layer at or below `module`."""
+    """Swaps or watches `module` and all below it, and adds a row to `rows` for each attention layer."""
     first, note = len(rows), libraries.install(module)
     if note is not None:
         vars(module)[TALLY] = Tally(strict, True)
@@ -129,7 +129,7 @@ def _install(name: str, module: nn.Module, seen: set[int], strict: bool, rows: l
         rows.append((name, module, note))
     if note != "already fused":
         for child in list(_children(name, module, seen)):
-            # A drop-in stands in for its own dropout, and would take a watched one for a user's patch.
+            # A drop-in's kernels apply its `nn.Dropout`. Our `forward` on that would look like a patch.
             if note is None or type(child[1]) is not nn.Dropout:
                 _install(*child, seen, strict, rows)
     if note is None and watch(module, strict, len(rows) > first):
@@ -137,7 +137,10 @@ def _install(name: str, module: nn.Module, seen: set[int], strict: bool, rows: l
 
 
 def watch(module: nn.Module, strict: bool, has_layers: bool) -> bool:
-    """Watches a module if its code gives cause. Returns whether it is taken for a layer."""
+    """Gives a module our `forward` if its code may have attention, dropout or ELU.
+
+    `has_layers` tells whether its submodules hold attention layers. Returns whether it counts as one.
+    """
     if not (is_users(module) or is_message_passing(module) or "forward" in vars(module)):
         is_model = has_layers and type(module).__module__.startswith("torch_geometric.nn.models.")
         if type(module) in (nn.Dropout, nn.ELU) or (is_model and hints_of(module).routes):
@@ -146,7 +149,7 @@ def watch(module: nn.Module, strict: bool, has_layers: bool) -> bool:
     hints = hints_of(module)
     # A model's own softmax, around attention layers, is most likely over classes.
     is_layer = (hints.normalises or hints.scatters) and (not has_layers or is_message_passing(module))
-    # The scores may come from one child and the softmax or the sum from another, or from the module itself.
+    # One attention may be spread over a module and its children, which only a capture of the module sees.
     children = [child for _, child in _children("", module, set()) if is_users(child)]
     may_join = has_layers and children and (hints.multiplies or len({*map(type, children)}) > 1)
     captures = hints.normalises or hints.scatters or bool(may_join)

@@ -50,6 +50,6 @@ def _has_rows(x: Any, layer: Any) -> bool:
 
 @constant_when_compiled
 def _parameters(forward: Any) -> tuple[str, ...]:
-    """Their names after `self`, or none unless PyG wrote `forward`."""
+    """The names of `forward`'s parameters after `self`. Empty unless PyG wrote it."""
     is_stock = getattr(forward, "__module__", "").startswith("torch_geometric.nn.conv.")
     return tuple(inspect.signature(forward).parameters)[1:] if is_stock else ()

@@ -11,8 +11,9 @@ from torch import fx, nn
 from fastgat import _dynamo
 from fastgat.ops.tally import TALLY, TOO_SMALL, Run
 from fastgat.swap.calls import UNCOUNTED, WATCH
+from fastgat.swap.gain import Declined
 from fastgat.swap.hints import hints_of
-from fastgat.swap.rewrite import Declined, Finding, Rewritten, is_final, obstacle_in, rewrite
+from fastgat.swap.rewrite import Finding, Rewritten, is_final, obstacle_in, rewrite
 
 # Layers of one class share their captures, since Dynamo's guards test only what a module holds.
 _by_class: "weakref.WeakKeyDictionary[type, list[Captured]]" = weakref.WeakKeyDictionary()
@@ -45,9 +46,10 @@ class Captured:
         self._has_paths = any(finding.modules for finding in self.findings)
 
     def attempt(self, call: dict[str, Any]) -> list[Any] | str | None:
-        """The result in a list, counted. If the author's code is to run: why, or None if it has no attention.
+        """Runs the rewritten graph, counts the call for `fusion_report`, and returns the result in a list.
 
-        What a submodule can fuse by itself is left to it, unless this module has more to fuse.
+        If the user's code is to run instead, it returns why, or None if that has no attention. So it does
+        where every sum lies in a submodule that fuses its own calls.
         """
         own, state = self.findings, call["module"].__dict__
         if self._has_paths:
@@ -65,7 +67,7 @@ class Captured:
         except Exception as error:
             if self.edits_inputs or is_final(error):
                 raise
-            return UNCOUNTED  # the graph has had no effect, so the author's code can fail where it would have
+            return UNCOUNTED  # the graph has had no effect, so the user's code can run, and raise itself
         owners = [(found.modules and self._owner(found.modules, call)) or state for found in self.findings]
         run.finish(
             [(own[TALLY], found.reason_in(run)) for own, found in zip(owners, self.findings, strict=True)]
@@ -86,12 +88,12 @@ class Captured:
 
 @functools.lru_cache(maxsize=1024)
 def _finder(path: str) -> Callable[[dict[str, Any]], Any]:
-    """Dynamo writes a container's item as an attribute whose name is a number."""
+    """The function from a call to the submodule at `path`, in which a container's item reads like `.0`."""
     return eval("lambda L: " + re.sub(r"\.(\d+)", r"._modules['\1']", path), {})
 
 
 def shared(call: dict[str, Any]) -> Captured | None:
-    """One that this or another module of its class has made."""
+    """A capture that fits the call, from this module or another of its class."""
     return next((own for own in _by_class.get(type(call["module"]), ()) if own.fits(call)), None)
 
 
@@ -101,7 +103,7 @@ def capture(call: dict[str, Any], free_floats: bool) -> Captured:
         raise Uncapturable("code on DGL's graphs cannot be captured: fastgat.compat.dgl has drop-ins")
     if any(getattr(own, "_is_fused_only_eagerly", False) for own in module.modules()):
         raise Uncapturable("it holds a `GPSConv`, which is fused only outside a captured graph")
-    # In eval mode it takes another path under a compiler, which gives other numbers for padding.
+    # Compiled, a `TransformerEncoder` in eval mode skips its fast path, and gives other numbers for padding.
     if any(isinstance(own, nn.TransformerEncoder) and not own.training for own in module.modules()):
         raise Uncapturable("`nn.TransformerEncoder` cannot be captured in eval mode")
     try:

@@ -11,15 +11,16 @@ import torch
 from torch import Tensor, nn
 
 from fastgat._torch import pytree
-from fastgat.ops.tally import TALLY
+from fastgat.compat.sizes import is_launch_bound
+from fastgat.ops.tally import TALLY, TOO_SMALL
 
 
 def rehearse(model: nn.Module, modules: Sequence[nn.Module], inputs: tuple[Any, ...]) -> dict[int, str]:
-    """By id, a note on each hand-written layer that the run reached. It ends where values are needed."""
+    """A note on each hand-written layer that the run reached, by id. The run ends where it needs a value."""
     if not all(
         isinstance(leaf, (Tensor, int, float, str, type(None))) for leaf in pytree.tree_leaves(inputs)
     ):
-        return {}  # other objects cannot be made small
+        return {}  # we cannot put the tensors inside other objects on the meta device
     copies: dict[int, Any] = {}
     for module in modules:
         state = vars(module)
@@ -35,13 +36,14 @@ def rehearse(model: nn.Module, modules: Sequence[nn.Module], inputs: tuple[Any, 
         torch.no_grad(),
     ):
         copy.deepcopy(model, copies)(*pytree.tree_map_only(Tensor, _on_meta, inputs))
-    notes = {}
+    # Meta tensors are held to the CPU's sizes.
+    notes, is_on_gpu = {}, any(map(is_launch_bound, pytree.tree_leaves(inputs)))
     for module in modules:
         tally = vars(copies.get(id(module), module)).get(TALLY)
         if id(module) in copies and tally and not hasattr(module, "_drop_in"):
-            if tally.unfused_calls:
+            if tally.unfused_calls and not (is_on_gpu and tally.reason is TOO_SMALL):
                 notes[id(module)] = f"hand-written, and not fused on the example: {tally.reason}"
-            elif tally.fused_calls:
+            elif tally.fused_calls or tally.unfused_calls:
                 notes[id(module)] = "hand-written: its attention was found on the example"
     return notes
 

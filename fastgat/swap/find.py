@@ -1,4 +1,8 @@
-"""Finding the sums over pairs or edges in a traced graph, and reading each as a program."""
+"""Finding the sums over pairs or edges in a traced graph, and reading each as a program.
+
+To read through a value is to make its operation part of the program, so that its tensor is never computed.
+The values in `kept` must stay inputs. `made` holds the labels of the axes, from one attempt to the next.
+"""
 
 import itertools
 import math
@@ -31,13 +35,13 @@ from fastgat.program.simplify import factors, simplified
 from fastgat.program.sizes import estimate, is_symbolic, same, size_of
 from fastgat.program.trace import PRODUCTS, VIEWS, Value
 
-# Of the ways to name two axes the ends of the pairs, so many are tried.
+# At most this many choices of two axes are tried as the pairs' targets and sources.
 _MAX_ATTEMPTS = 8
 
 
 @dataclass
 class Found:
-    """`term`, with an axis for each of `axes`, is the value `root`."""
+    """A program that computes the value `root`: `term`, with one axis for each group of labels in `axes`."""
 
     root: Value
     term: Term
@@ -59,7 +63,7 @@ class Found:
         return next((axes, term) for (own, axes), term in self.reading.terms.items() if own is value)
 
     def is_attention(self, value: Value) -> bool:
-        """Whether a value that it reads through lies on the edges, and is more than a mask or a bias."""
+        """Whether `value`, which the program reads through, is on the edges and no mere mask or bias."""
         (axes, term), pairs = self.read_as(value), self.reading.pairs
         inputs = [part for part in walk(term) if isinstance(part, Input) and part.dtype.is_floating_point]
         is_from_nodes = not is_fixed(term) and any(pairs.side(part) in ("i", "j") for part in inputs)
@@ -88,7 +92,10 @@ def spine_of(root: Value) -> list[Value] | None:
 
 
 def read(spine: list[Value], kept: set[Value]) -> Found | None:
-    """None if the sum is not over pairs or edges. It raises `Unfusable` if it is, but has no good program."""
+    """The program of the sum that ends `spine`, or None if that sum is not over pairs or edges.
+
+    Raises `Unfusable` if it is, but no program can compute it without a tensor for each pair or message.
+    """
     made: dict[Any, Any] = {"result": [new_axis(size) for size in spine[0].shape]}
     while True:
         axes = tuple(flat(label.atoms() for label in group) for group in made["result"])
@@ -102,7 +109,7 @@ def read(spine: list[Value], kept: set[Value]) -> Found | None:
 
 
 def _attempt(pairs: Pairs, spine: list[Value], axes: Axes, kept: set[Value], made: Any) -> Found:
-    """A total is read through only if its operand is known to lie on the edges, which takes a first pass."""
+    """Reads twice: an inner sum is read through only once the first pass found its operand on edges."""
     reading = Reading(pairs, spine, kept, made)
     reading.read(spine[0], axes)
     reading.terms.clear()
@@ -112,7 +119,7 @@ def _attempt(pairs: Pairs, spine: list[Value], axes: Axes, kept: set[Value], mad
 def _over_edges(spine: list[Value], axes: Axes, kept: set[Value], made: Any) -> Found | None:
     scatter = scatter_of(spine[0])
     assert scatter is not None
-    # The sum or the maximum under a softmax has one number for each head.
+    # A softmax's denominator and its maximum are no programs of their own: they are read with the softmax.
     if (
         scatter.source.under_views().name == "exp"
         or math.prod(spine[0].shape) == spine[0].shape[scatter.axis]
@@ -155,7 +162,10 @@ def _over_channels(spine: list[Value], axes: Axes, kept: set[Value], made: Any) 
 
 
 def _with_ends(found: Found, i: Label | None) -> Found:
-    """Names the sources: of the labels that the edges index, the one with the widest rows."""
+    """Chooses the sources' label: of those that the edges index, the one with the widest rows.
+
+    If the targets' label `i` is None, they take the widest, and the sources the next.
+    """
     pairs = found.reading.pairs
     inputs = [part for part in walk(found.term) if isinstance(part, Input)]
 
@@ -219,7 +229,7 @@ def _is_attention(found: Found) -> bool:
         return False
     inputs = [part for part in walk(*masses) if isinstance(part, Input) and part.dtype.is_floating_point]
     if any(pairs.side(part) in ("i", "j") or isinstance(part, Placed) for part in inputs):
-        # A classifier's softmax runs over rows of its weights.
+        # The sources must depend on the call's arguments. In a classifier's softmax they are parameters.
         return any(
             pairs.side(part) == "j" and part.source.is_given
             for part in walk(found.term)
@@ -236,7 +246,7 @@ def _is_attention(found: Found) -> bool:
 
 
 def weights_at(found: Found, value: Value, root: Value) -> Found | None:
-    """The program of weights that `found` has read, and that are wanted whole. None for wider tensors."""
+    """A program for `value`, which `found` reads through, if it is one weight for each edge and head."""
     (axes, term), pairs = found.read_as(value), found.reading.pairs
     if (total := found.total) is None:
         return None

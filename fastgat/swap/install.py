@@ -22,7 +22,7 @@ _MARK = "_fastgat_method"
 
 @functools.lru_cache(maxsize=256)
 def _forward_like(original: Any) -> Callable[..., Any]:
-    run = call  # `disguised` takes this module's globals away
+    run = call  # in a closure, since `disguised` gives `forward` the globals of `original`
 
     def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         return run(self, args, kwargs)
@@ -31,9 +31,8 @@ def _forward_like(original: Any) -> Callable[..., Any]:
 
 
 def _marked(function: Any) -> Any:
-    setattr(
-        function, _MARK, function
-    )  # `functools.wraps` copies the attribute to a function that is not ours
+    """The mark is the function itself, since `functools.wraps` would copy a flag to a user's wrapper."""
+    setattr(function, _MARK, function)
     return function
 
 
@@ -50,7 +49,7 @@ def _reduce(module: nn.Module, protocol: int) -> Any:
 
 
 def new(kind: Any, *arguments: Any, then: Callable[[nn.Module], None] | None = None) -> Any:
-    """Named in pickles. The module is watched again once it has its state."""
+    """Makes an empty module that gets our `forward` once it has its state. Pickles name this function."""
     module = kind.__new__(kind, *arguments)
 
     def set_state(state: Any) -> None:
@@ -84,7 +83,7 @@ def _bind(module: nn.Module) -> None:
 
 
 def install(module: nn.Module, watch: Watch, tally: Tally) -> None:
-    if WATCH not in vars(module):  # else ours is there, perhaps inside a wrapper that came later
+    if WATCH not in vars(module):  # else our `forward` is there, perhaps inside a later wrapper
         _bind(module)
     vars(module).update({WATCH: watch, TALLY: tally})
 

@@ -38,7 +38,10 @@ def _is_libraries(kind: type, library: Any) -> bool:
 
 
 def _rebased(kind: type, old: type, new: type) -> type | None:
-    """`new` for `old`. For a class that FSDP or a parametrization derived from `old`, its like from `new`."""
+    """`kind` with the class `new` in place of `old`, which is `kind` itself or one of its bases.
+
+    Only a subclass that FSDP or a parametrization made is rebuilt. For a user's subclass it returns None.
+    """
     if kind is old:
         return new
     if not kind.__module__.startswith(("torch.", "abc")):
@@ -56,7 +59,7 @@ def install(layer: Any) -> str | None:
         if "forward" in vars(layer) or (kind := _rebased(type(layer), *classes)) is None:
             return None
         layer.__class__, vars(layer)[_MARK] = kind, True
-        if layer._unfused_option() and is_message_passing(layer):  # the general engine may take it
+        if layer._unfused_option() and is_message_passing(layer):  # captured, it may still be fused
             uninstall(layer)
             return None
     if option := layer._unfused_option():

@@ -2,14 +2,11 @@
 
 import contextlib
 import functools
-import math
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from itertools import chain
 from typing import Any
 
-import sympy
 import torch
 from torch import Tensor, fx
 
@@ -19,36 +16,25 @@ from fastgat.ops import tally
 from fastgat.ops.routing import ROUTED, routed
 from fastgat.program.ir import Input, Unfusable, walk
 from fastgat.program.simplify import MASKING
-from fastgat.program.sizes import is_symbolic
-from fastgat.program.trace import DROPOUTS, VIEWS, Trace, Value
-from fastgat.swap import sizes
-from fastgat.swap.sites import Plan, Site, draws
+from fastgat.program.trace import Trace
+from fastgat.swap import gain, sizes
+from fastgat.swap.sites import Plan, Site
 
-# A fused call pays once the steps that it replaces write this many elements, over pairs or listed edges.
-LEAST_ELEMENTS = {"pairs": 600_000, "edges": 500_000}
-_FORWARD_ONLY = 2.5  # times as many over pairs, if no backward pass shares the fused call's cost
-_ROW = 16  # elements, which each row of a step over edges costs beside its own
-_STEPS = 4  # that attention is taken to have where it cannot be read
 _PRODUCTS = "mm", "matmul", torch.mm, torch.matmul, operator.matmul
-_NARROW, _LEAST_PROJECTED = 16, 1 << 17  # columns of a weight, and elements of what it projects
-_COPIES = frozenset(("clone", "repeat"))
-_Work = tuple[int, tuple[str, ...]]  # the elements that some sums write, and the kind of each sum
-
-
-class Declined(Exception):
-    """Raised by a rewritten graph before it has done anything. Its argument: whether the call is small."""
+# A weight of at most this many columns is laid out anew, for features of at least this many elements.
+_NARROW, _LEAST_PROJECTED = 16, 1 << 17
 
 
 @dataclass(frozen=True)
 class Finding:
-    """A sum or softmax over pairs or edges. It is fused unless it has a `reason`, or `part` notes one."""
+    """A sum or softmax over pairs or edges. It is fused unless it has a `reason`, or gets one in a call."""
 
     modules: tuple[str, ...]  # see `_dynamo.modules_around`
     reason: str | None
-    part: Any = None
+    part: Any = None  # the program that computes it, under which a call notes why it was not fused after all
     # For a fused one, the modules around all that it replaces. Such a module could fuse it by itself.
     within: tuple[str, ...] = ()
-    line: str = ""  # of the sum, for what `part` notes
+    line: str = ""  # of the sum in the user's code
 
     def reason_in(self, run: tally.Run) -> str | None:
         noted = run.reasons.get(self.part) if self.part else None
@@ -64,12 +50,16 @@ class Rewritten:
 
 
 def is_final(error: Exception) -> bool:
-    """Whether it would be wrong or useless to answer an error by running the author's own code."""
+    """Whether it would be wrong or useless to answer an error by running the user's own code."""
     return isinstance(error, (tally.NotFused, torch.OutOfMemoryError)) or ends_a_repetition(error)
 
 
 class FusedCall:
-    """Stands in for one node. It takes the program's inputs, perhaps a base, and then those of `original`."""
+    """Replaces one node with a program. If a call's values rule that out, `original` runs the user's steps.
+
+    It takes the program's inputs, then the tensor that a scatter adds to, if any, then `original`'s inputs.
+    `copied` holds the places of the inputs that must be cloned for backward.
+    """
 
     def __init__(self, site: Site, original: Callable[..., Tensor], copied: list[int]) -> None:
         root, self.__name__ = site.found.root, "fused_call"
@@ -94,7 +84,7 @@ class FusedCall:
             own[k] = own[k].clone()
         try:
             out = self._in_contexts(own) if self.contexts else self.program(*own)
-        except Exception as error:  # the author's own code runs, and raises if the fault is in its inputs
+        except Exception as error:  # the user's own code runs, and raises if the fault is in its inputs
             if is_final(error):
                 raise
             reason = error.reason if isinstance(error, Unfusable) else f"the fused call failed with {error!r}"
@@ -113,7 +103,7 @@ class FusedCall:
 
 
 def obstacle_in(graph: fx.Graph) -> str | None:
-    """What the graph would not do as the author's code does, if anything."""
+    """What the graph would not do as the user's code does, if anything."""
     for node in graph.nodes:
         what = None
         if _dynamo.is_region(node):
@@ -130,11 +120,12 @@ def obstacle_in(graph: fx.Graph) -> str | None:
 def rewrite(module: fx.GraphModule, *, stands_in: bool) -> Rewritten:
     """Gives a new module, and leaves this one as it is.
 
-    One that `stands_in` takes the place of the author's code, and so first raises `Declined` unless it gains.
+    With `stands_in`, the user's own code is there to fall back on: the new module raises `gain.Declined` for
+    a call that would not gain, and also speeds up dropout, ELU and narrow projections.
     """
     graph = fx.Graph()
     graph.output(graph.graph_copy(module.graph, {}))
-    # A fill must be known to be one.
+    # A float that is large enough to mask a score must be a constant, to be read as a mask.
     _dynamo.fix_floats(graph, lambda value: abs(value) >= MASKING)
     sizes.detach_from_tensors(graph)
     plan = Plan(trace := Trace(graph))
@@ -144,19 +135,19 @@ def rewrite(module: fx.GraphModule, *, stands_in: bool) -> Rewritten:
     ours = [value.node for value in trace.values if value.name == "fastgat" and value.node in plan.live]
     findings += [Finding(_around(node), None) for node in ours]
     if stands_in and (sites or plan.refusals):
-        _insert_gate(graph, plan)
+        gain.insert_test(graph, plan)
     for site, (call, arguments) in zip(sites, calls, strict=True):
         around = [_around(value.node) for value in site.chain if value.constant is None]
         within = tuple(path for path in around[0] if all(path in own for own in around))
         findings.append(
-            Finding(_around(site.node), site.caveat, call.program, within, _dynamo.line_of(site.node))
+            Finding(_around(site.node), site.unfused_reason, call.program, within, _dynamo.line_of(site.node))
         )
         site.node.op, site.node.target = "call_function", call
         site.node.args, site.node.kwargs = arguments, {}
     for node in reversed(list(graph.nodes)):
         if node in plan.position and node not in plan.live and not node.users:
             graph.erase_node(node)
-        elif stands_in and node.op == "call_function" and node.target in ROUTED and node.args:
+        elif stands_in and _is_routed(node):
             node.target = _routing(node.target)
         elif stands_in and _dynamo.is_assertion(node):
             node.target = _assert
@@ -169,6 +160,12 @@ def rewrite(module: fx.GraphModule, *, stands_in: bool) -> Rewritten:
 
 def _around(node: fx.Node) -> tuple[str, ...]:
     return tuple(_dynamo.modules_around(node))
+
+
+def _is_routed(node: fx.Node) -> bool:
+    """Whether it is a dropout or an ELU on the CPU, where ours are faster than torch's."""
+    is_candidate = node.op == "call_function" and node.target in ROUTED and bool(node.args)
+    return is_candidate and getattr(_dynamo.example_of(node), "is_cpu", False)
 
 
 def _routing(function: Any) -> Callable[..., Tensor]:
@@ -188,58 +185,12 @@ def _is_narrow_projection(node: fx.Node) -> bool:
 
 
 def _laid_out_for(x: Tensor, weight: Tensor) -> Tensor:
-    """Torch's product and its gradient take a much faster path if a narrow weight's inputs are adjacent."""
+    """Torch's product and its gradient are much faster if a narrow weight is stored column by column."""
     return weight.t().contiguous().t() if x.numel() >= _LEAST_PROJECTED else weight
 
 
 def _assert(condition: Tensor, message: str = "assertion error") -> None:
     assert condition, message
-
-
-def _insert_gate(graph: fx.Graph, plan: Plan) -> None:
-    """The author's time goes by the elements that its steps write. A small fused call's is constant."""
-    first = next(node for node in graph.nodes if node.op != "placeholder")
-    # A reentrant checkpoint runs a call without gradients and then with them, and must draw the same masks.
-    may_draw = draws(plan.trace.values) or any(value.node.target in DROPOUTS for value in plan.trace.values)
-    is_inference = not (torch.is_grad_enabled() or may_draw)
-
-    def measured(sums: list[list[Value]], values: Iterable[Value]) -> tuple[Any, tuple[str, ...]]:
-        elements = _from_inputs(sum(math.prod(v.shape) + _ROW * sum(v.gathered[:1]) for v in values), graph)
-        kinds = ["edges" if any(value.is_gathered for value in own) else "pairs" for own in sums]
-        return sizes.node_of(elements, first), tuple(kinds)
-
-    fused = [[v for v in site.chain if v.name not in VIEWS - _COPIES] for site in plan.sites.values()]
-    refused = [plan.trace.reads[node] * _STEPS + plan.trace.made[node] for node in plan.refusals]
-    arguments = measured(fused, dict.fromkeys(chain(*fused))), measured(refused, chain(*refused))
-    with graph.inserting_before(first):
-        graph.call_function(_require_gain, (*arguments, _FORWARD_ONLY if is_inference else 1))
-
-
-def _require_gain(fused: _Work, refused: _Work, factor: float) -> None:
-    if not _is_large(*fused, factor):
-        raise Declined(not _is_large(*refused, factor))
-
-
-def _is_large(elements: int, kinds: tuple[str, ...], factor: float) -> bool:
-    least = [LEAST_ELEMENTS[kind] * (factor if kind == "pairs" else 1) for kind in kinds]
-    # A further sum shares some of the first one's cost.
-    return bool(kinds) and 2 * elements >= max(least) + sum(least)
-
-
-def _from_inputs(size: Any, graph: fx.Graph) -> Any:
-    """An estimate from the sizes of the inputs. A size that depends on data counts as the sum of those."""
-    if not is_symbolic(size):
-        return size
-    inputs = [_dynamo.example_of(node) for node in graph.nodes if node.op == "placeholder"]
-    known = {own for t in inputs if isinstance(t, Tensor) for own in map(_dynamo.expression, t.shape)}
-    known = {own for own in known if isinstance(own, sympy.Symbol)}
-    # Of a minimum, a quotient and their like, the first argument is near enough.
-    size = size.replace(lambda part: part.args and not _is_arithmetic(part), lambda part: part.args[0])
-    return size.subs(dict.fromkeys(size.free_symbols - known, sympy.Add(*known)))
-
-
-def _is_arithmetic(size: Any) -> bool:
-    return isinstance(size, (sympy.Add, sympy.Mul, sympy.Pow))
 
 
 def _call_of(site: Site, plan: Plan) -> tuple[FusedCall, tuple[Any, ...]]:
@@ -255,7 +206,9 @@ def _call_of(site: Site, plan: Plan) -> tuple[FusedCall, tuple[Any, ...]]:
         copies[node] = original.node_copy(node, copies.__getitem__)
     original.output(copies[site.node])
 
-    # Backward reads the program's inputs. The author's operations may not have, so the author may edit them.
+    # A program saves its inputs for backward, which the user's operations may not have done. So the user may
+    # edit one in place afterwards, and it is copied if a later node or the caller could. Tensors over all
+    # pairs are too large to copy just for the caller.
     program, pairs, writers = site.program, site.found.reading.pairs, plan.trace.writers
     on_pairs = {
         p.source
@@ -278,7 +231,7 @@ def _call_of(site: Site, plan: Plan) -> tuple[FusedCall, tuple[Any, ...]]:
 
 
 def compile_backend(module: fx.GraphModule, example_inputs: list[Any], **options: Any) -> Callable[..., Any]:
-    """`torch.compile(backend="fastgat")`. A fused call tests values, so Inductor compiles around it."""
+    """`torch.compile(backend="fastgat")`. A fused call reads values, so Inductor compiles around it."""
     rewritten = None if obstacle_in(module.graph) else rewrite(module, stands_in=False)
     if rewritten is None or not any(finding.part for finding in rewritten.findings):
         return torch.compile(module, **options) if options else _dynamo.inductor()(module, example_inputs)

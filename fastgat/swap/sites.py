@@ -1,7 +1,8 @@
 """Which values of a traced graph become fused calls, and which nodes are then no longer needed.
 
-A sum is fused if nothing else needs the tensors that it reads through. Where something does, as when a layer
-returns its attention, that tensor gets a program of its own, and what follows is computed from it.
+A sum's program reads through a tensor if it takes over the operation that makes it. The sum is fused if
+nothing else needs those tensors. Where something does, as when a layer returns its attention, that tensor is
+kept: it gets a program of its own, or runs as written, and the sum takes it as an input.
 """
 
 import contextlib
@@ -33,10 +34,10 @@ class Site:
     found: Found
     program: StagedProgram
     order: list[int]
-    base: Value | None = None  # a tensor to which the author's scatter adds
+    base: Value | None = None  # a tensor to which the user's scatter adds
     # These nodes run after all if a call's values rule the program out.
     replaced: list[fx.Node] = field(default_factory=list)
-    caveat: str | None = None  # why its calls do not count as fused
+    unfused_reason: str | None = None  # why its calls do not count as fused
 
     @property
     def node(self) -> fx.Node:
@@ -48,7 +49,7 @@ class Site:
 
     @functools.cached_property
     def chain(self) -> dict[Value, Term]:
-        """The values that it reads through."""
+        """The values that its program reads through, with their terms."""
         terms = {value: term for (value, _), term in self.found.reading.terms.items()}
         chain, pending = {}, [self.found.root, *self.found.root.operands]
         for value in pending:
@@ -59,7 +60,7 @@ class Site:
 
 
 def draws(values: list[Value]) -> bool:
-    """Whether any of them is drawn at random."""
+    """Whether any of these values is drawn at random."""
     return any(torch.Tag.nondeterministic_seeded in getattr(value.op, "tags", ()) for value in values)
 
 
@@ -79,7 +80,7 @@ class Plan:
             self.sites = self._sums() | self._weights
             self.live = self._closure(filter(self._has_effect, self.position), self.sites)
             self.sites = {node: site for node, site in self.sites.items() if node in self.live}
-            if not any(map(self._mend, list(self.sites.values()))):
+            if not any(map(self._clear_obstacle, list(self.sites.values()))):
                 break
         self._explain()
 
@@ -96,7 +97,7 @@ class Plan:
                         inside.update(site.chain)
                 except Unfusable as refusal:
                     if value.name != "div":  # the sum that it divides is tried next
-                        self.refusals[node] = self._worded(refusal, value)
+                        self.refusals[node] = self._reason_of(refusal, value)
         return sites
 
     def _read(self, node: fx.Node, spine: list[Value]) -> Site | None:
@@ -120,7 +121,7 @@ class Plan:
             raise Unfusable(
                 refusal.reason, found.reading.sources.get(refusal.source, refusal.source)
             ) from None
-        # An edit in place must reach the tensor's own memory if anything else shows that later.
+        # A scatter in place must write the tensor's own memory, if that is an input or has an older view.
         later = (v for node, vs in self.trace.reads.items() if self._is_after(node, root.node) for v in vs)
         views = (v.holder for v in later if v.memory == root.memory and v.fake is not root.fake and v.holder)
         is_shared = root.is_edit and (
@@ -145,7 +146,7 @@ class Plan:
         return not is_call or is_random or not (edited or has_result) or not self._inputs.isdisjoint(edited)
 
     def _needs(self, node: fx.Node, sites: dict[fx.Node, Site]) -> list[fx.Node]:
-        """The nodes that give its arguments, and those that edit them on the way."""
+        """The nodes that give `node` its arguments, and those that edit the arguments before `node` runs."""
         values = sites[node].sources if node in sites else self.trace.reads[node]
         direct = [value.holder for value in values if value.holder] if node in sites else node.all_input_nodes
         edits = [
@@ -166,13 +167,14 @@ class Plan:
                 pending += [need for need in self._needs(node, sites) if need not in known]
         return found
 
-    def _mend(self, site: Site) -> bool:
+    def _clear_obstacle(self, site: Site) -> bool:
         """Changes the plan if something stands in this site's way. Returns whether it did."""
         site.replaced = sorted(self._closure([site.node], {}, self.live), key=self.position.__getitem__)
         for value, reader in self._wanted(site):
             if site.found.is_attention(value):
                 return self._give_weights(site, value, reader)
-            # A gradient must pass through the tensor that the author sees, and no sum is made twice.
+            # Otherwise both compute it. Not so if gradients must pass through the user's tensor, or if it
+            # would repeat a sum.
             is_kept = value.needs_grad or value.is_learned or value.reduced
             if is_kept and value not in self._kept and site.node not in self._weights:
                 self._kept.add(value)
@@ -186,20 +188,20 @@ class Plan:
         return False
 
     def _wanted(self, site: Site) -> list[tuple[Value, fx.Node]]:
-        """The values that it reads through and that other nodes need, earliest first, with those nodes."""
+        """What `site` reads through and other nodes need, earliest first, with those nodes."""
         chain = site.chain
         # A value may be read through under some labels, and be an input under others.
         inner = {node for value in chain if value not in site.sources for node in (value.node, value.holder)}
         readers = self.live - inner - self.sites.keys()
         wanted = [(value, reader) for reader in readers for value in self.trace.reads[reader]]
-        # An operation that does nothing hands the same value on.
+        # A reader that returns the value itself, as `contiguous` may, does not need it.
         wanted = [
             (value, reader)
             for value, reader in wanted
             if value not in pytree.tree_leaves(self.trace.results[reader])
         ]
         for other in self.sites.values():
-            if other is not site:  # it needs its inputs, and a mask of dropout that both would draw
+            if other is not site:  # another site needs its inputs, and any dropout mask that both use
                 shared = [value for value, _ in other.found.draws & site.found.draws]
                 wanted += [(value, other.node) for value in (*other.sources, *shared)]
         wanted = [
@@ -210,10 +212,10 @@ class Plan:
         return sorted(wanted, key=lambda pair: (self.position[pair[0].node], self.position[pair[1]]))
 
     def _give_weights(self, site: Site, value: Value, reader: fx.Node) -> bool:
-        """For a tensor over the pairs or edges that `reader` needs whole."""
+        """`reader` needs `value` for all pairs or edges. Gives it a program, keeps it, or refuses."""
         result, root = self.trace.results[reader], value
         is_detached = isinstance(result, Value) and result.name == "detach" and result.args[0] is value
-        # The sum stays fused beside weights that take no gradient, unless the two must share a draw.
+        # Detached weights are computed beside the fused sum, unless both must use one mask of dropout.
         if is_detached and not holds(site.chain[value], Noise) and result.op != "data":
             root = result
         is_first = site.node not in self._weights and self._kept.isdisjoint([value, root])
@@ -222,7 +224,7 @@ class Plan:
                 self._weights[root.node] = self._site(found)
                 self._kept.add(root)
                 return True
-        # On listed edges, the author's code can compute it.
+        # On listed edges, the user's code can compute it.
         if is_first and site.found.reading.pairs.edge and site.found.total:
             self._kept.add(value)
             return True
@@ -236,7 +238,7 @@ class Plan:
         self.refusals[site.node] = _at(reason, culprit)
         return True
 
-    def _worded(self, refusal: Unfusable, root: Value) -> str:
+    def _reason_of(self, refusal: Unfusable, root: Value) -> str:
         return _at(refusal.reason, (refusal.source if isinstance(refusal.source, Value) else root).node)
 
     def _explain(self) -> None:
@@ -256,12 +258,12 @@ class Plan:
                 ):
                     self.refusals[value.node] = self._why_not_summed(value)
         for site in self.sites.values():
-            if site.found.total and (wide := self._wide_input(site, remaining)):
-                name = _dynamo.name_of(wide.node)
-                site.caveat = _at(f"`{name}` makes a tensor for each edge and channel", wide.node)
+            if site.found.total and (messages := self._remaining_messages(site, remaining)):
+                name = _dynamo.name_of(messages.node)
+                site.unfused_reason = _at(f"`{name}` makes a tensor for each edge and channel", messages.node)
 
-    def _wide_input(self, site: Site, remaining: list[Value]) -> Value | None:
-        """On listed edges, a tensor as large as the messages that the author's code still makes for a sum."""
+    def _remaining_messages(self, site: Site, remaining: list[Value]) -> Value | None:
+        """On listed edges, a tensor as large as the messages that the user's code still makes for a sum."""
         if (edge := site.found.reading.pairs.edge) is None:
             return None
         upstream = self._closure([site.node], self.sites)

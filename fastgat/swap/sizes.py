@@ -23,7 +23,7 @@ def node_of(size: Size, before: fx.Node) -> Any:
         return size
     graph, earlier = before.graph, [node for node in before.graph.nodes if node < before]
     examples = [(node, _dynamo.example_of(node)) for node in earlier]
-    # An input comes first. Then arithmetic, since a tensor that is asked for its size must be computed.
+    # Prefer an input, then arithmetic on other sizes. Asking a tensor is last: it would have to be computed.
     is_arithmetic = isinstance(size, (sympy.Add, sympy.Mul, sympy.Pow))
     for node, example in examples:
         is_usable = isinstance(example, _dynamo.SYMBOLIC) and (node.op == "placeholder" or not is_arithmetic)
@@ -41,7 +41,7 @@ def node_of(size: Size, before: fx.Node) -> Any:
 
 
 def detach_from_tensors(graph: fx.Graph) -> None:
-    """A tensor that is asked only for its size or its type need not exist, so those are taken elsewhere."""
+    """Takes sizes, dtypes and devices from elsewhere, so that a tensor asked only for those is not needed."""
     for node in list(graph.nodes):
         example = _dynamo.example_of(node)
         asked: Any = node.args[0] if node.args else None
@@ -61,7 +61,7 @@ def detach_from_tensors(graph: fx.Graph) -> None:
                 node_of(_size(size), asked)
                 for size in (example if isinstance(example, torch.Size) else [example])
             ]  # type: ignore[arg-type]
-        except LookupError:  # it depends on data, and is new here
+        except LookupError:  # the size depends on data, and only this tensor has it
             continue
         node.op, node.kwargs = "call_function", {}
         node.target, node.args = (

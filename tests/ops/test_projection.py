@@ -94,3 +94,12 @@ def test_a_layer_lists_its_features_once_and_stays_one_call(sparse_products, mon
         out = layer(change(x), edges)
     assert len(listings) == 1 and sparse_products and (calls["layer"], calls["attention"]) == (1, 0)
     assert_same_with_gradients(out, layer(x.requires_grad_(), edges), list(layer.parameters()))
+
+
+@pytest.mark.parametrize("name", ["weight", "weight_key"])
+def test_a_nan_in_a_weight_is_not_hidden_by_the_zeros_of_dense_features(name):
+    x, edges, layer = words(), random_edges(700, 700, 2000), randomised(GraphTransformer(400, 8, 2))
+    getattr(layer, name).data[0, 0] = torch.nan
+    out = layer(x, edges)
+    assert out[:, 0].isnan().all()
+    assert_close(out, layer(x.requires_grad_(), edges), equal_nan=True)

@@ -10,7 +10,7 @@ import torch
 from torch.testing import assert_close
 
 import fastgat
-from fastgat.swap import rewrite
+from fastgat.swap import gain
 from tests.release.modules import call, output_and_gradients
 
 STORED = Path(__file__).with_name("stored")
@@ -67,7 +67,7 @@ def is_fused(module, name):
 
 @pytest.mark.parametrize("name", [name for name in SAMPLES if name.startswith("accelerated")])
 def test_a_stored_accelerated_model_is_still_fused_and_can_be_restored(module, name, monkeypatch):
-    monkeypatch.setitem(rewrite.LEAST_ELEMENTS, "pairs", 0)  # the stored graph has seven nodes
+    monkeypatch.setitem(gain.LEAST_ELEMENTS, "pairs", 0)  # the stored graph has seven nodes
     assert is_fused(module, name)
     assert_as_stored(module, name)
     assert not is_fused(fastgat.restore(module), name)

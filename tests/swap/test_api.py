@@ -103,7 +103,7 @@ def test_a_pickle_is_still_fused_in_a_fresh_process(tmp_path):
     assert_same(plain, pickle.loads(pickle.dumps(fast)), x, adj, fused=3)
     torch.save((plain, fast, x, adj), tmp_path / "model.pt")
     code = "import sys, torch; saved = torch.load(sys.argv[1], weights_only=False)\n"
-    code += "from fastgat.swap import rewrite; rewrite.LEAST_ELEMENTS['pairs'] = 500\n"
+    code += "from fastgat.swap import gain; gain.LEAST_ELEMENTS['pairs'] = 500\n"
     code += "from tests.swap.helpers import assert_same; assert_same(*saved, fused=3)"
     environment = {**os.environ, "PYTHONPATH": str(ROOT)}
     subprocess.run([sys.executable, "-c", code, tmp_path / "model.pt"], check=True, env=environment)

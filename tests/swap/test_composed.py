@@ -7,7 +7,7 @@ import torch
 from torch.testing import assert_close
 
 import fastgat
-from fastgat.swap import rewrite
+from fastgat.swap import gain
 from tests.swap.composed import BATCH, HEADS, WIDTH, OnEdges, OnMask
 from tests.swap.helpers import NODES, assert_same, largest_saved, pair
 
@@ -73,7 +73,7 @@ def test_nothing_of_the_size_of_the_messages_is_saved(kind, seed, real_limits):
 
 @pytest.mark.parametrize("nodes", [BATCH, HEADS, WIDTH, 2 * WIDTH, HEADS * WIDTH])
 def test_as_many_nodes_as_another_axis_has_mislead_no_result(kind, nodes, monkeypatch):
-    monkeypatch.setattr(rewrite, "LEAST_ELEMENTS", {"pairs": 0, "edges": 0})
+    monkeypatch.setattr(gain, "LEAST_ELEMENTS", dict.fromkeys(gain.LEAST_ELEMENTS, 0))
     for seed in range(300 + nodes, 300 + nodes + SEEDS // 24):
         models = pair(lambda seed=seed: giving(kind, 1)(seed))
         for count in (nodes, NODES):

@@ -21,8 +21,7 @@ def test_no_layer_is_missing():
 
 
 @pytest.mark.parametrize("name", LAYERS)
-def test_outputs_and_gradients_are_the_stock_layers(name, monkeypatch):
-    monkeypatch.setattr("fastgat.compat.drop_in._HEEDS_SIZES", False)
+def test_outputs_and_gradients_are_the_stock_layers(name, drop_ins_fused_when_small):
     make, names = LAYERS[name]
     given = pyg_layers.inputs(torch.randint(NODES - 1, (2, 200)), NODES, 8, torch.float64)
     args, found = [given[key] for key in names.split()], []

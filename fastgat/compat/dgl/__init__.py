@@ -2,8 +2,8 @@
 
 Each is a subclass of the stock layer with no state of its own, so assigning `__class__` swaps either way.
 DGL puts further dimensions after the nodes, `[N, *, F]`, and the operators put them before.
-A `Graph` is read as a block. Like DGL's own sparse formats, the sorted edges that stay with a DGL graph do
-not follow later writes into the tensors that it was made from.
+A `Graph` is read as a block. A DGL graph's edges are sorted once. Like DGL's own sparse formats, they do not
+follow later writes into the tensors that the graph was made from.
 """
 
 from fastgat.compat.dgl.gat import DotGatConv, GATConv, GATv2Conv

@@ -72,7 +72,7 @@ class GATv2Conv(DropIn, stock.GATv2Conv):
         is_pair, value = isinstance(feat, tuple), projection(self.fc_src, nn.Linear, h_src)
         query: Any = ABSENT
         if is_pair or not self.share_weights:
-            # DGL projects all rows of a block, which a hook or a normalisation can tell.
+            # DGL gives `fc_dst` all rows of a block. A hooked or replaced one must get them too.
             weight, bias, rows = projection(self.fc_dst, nn.Linear, h_dst if is_pair else h_src)
             query = weight, bias, None if rows is None else target_rows(rows, edges)
         att = for_each_head(self.attn, (self._num_heads, self._out_feats), h_src)
@@ -106,7 +106,7 @@ class _Parts(NamedTuple):
     h_src: Tensor
     h_dst: Tensor
     is_pair: bool
-    value: Any  # the three places of a projection
+    value: Any  # (weight, bias, projected rows), from `projection`
     query: Any
     att: Tensor
     att_dst: Tensor | None = None

@@ -19,7 +19,7 @@ from fastgat.ops import feature_dropout
 
 
 def is_for_each_edge(weight: Any, edges: Graph) -> bool:
-    """DGL also broadcasts a single weight, and tiles those of other shapes."""
+    """Whether `weight` is [E]. DGL also broadcasts a single weight, and tiles those of other shapes."""
     return isinstance(weight, Tensor) and weight.dim() == 1 and (weight.shape[0] != 1 or edges.num_edges == 1)
 
 
@@ -54,7 +54,7 @@ def graph_of(layer: Any, graph: Any, feat: Any) -> Graph | None:
 
 
 def _check_kinds(graph: Any, feat: Any) -> None:
-    """DGL refuses these too, but with errors from deep inside."""
+    """Refuses arguments that DGL refuses too, but with errors from deep inside."""
     if not isinstance(graph, Graph) and not hasattr(graph, "local_scope"):
         raise TypeError(f"graph must be a DGLGraph or a fastgat.Graph, got {describe(graph)}")
     if isinstance(graph, dgl.DGLGraph) and len(graph.canonical_etypes) > 1:
@@ -80,7 +80,8 @@ def _convert(graph: Any) -> Graph | None:
         if len(graph.canonical_etypes) != 1 or len(graph.srctypes) != 1 or len(graph.dsttypes) != 1:
             return None
         edge_index, counts = _edge_index(graph), (graph.num_src_nodes(), graph.num_dst_nodes())
-        # `HeteroGraphConv` makes a new index for each relation and call, so a large graph is also looked up.
+        # `HeteroGraphConv` makes a new index for each relation and call, so a large graph also goes
+        # into fastgat's cache, which finds it by its edges.
         is_large = edge_index.shape[1] > MAX_UNSORTED_EDGES or not edge_index.is_cpu
         edges = edge_graph(edge_index, counts, self_loops=False, cached=is_large)
         if is_eager():
@@ -91,7 +92,7 @@ def _convert(graph: Any) -> Graph | None:
 def _edge_index(graph: Any) -> Tensor:
     if any("coo" in formats for formats in graph.formats().values()):
         return torch.stack(graph.edges())
-    # Restricted to compressed formats, a graph lists its edges in their order only.
+    # A graph that is restricted to CSR or CSC cannot list its edges by id, so they are sorted here.
     src, dst, ids = graph.edges(form="all", order=None)
     return torch.stack([src, dst])[:, ids.argsort()]
 

@@ -35,9 +35,9 @@ class AGNNConv(DropIn, stock.AGNNConv):
 
     def forward(self, graph: Any, feat: Any) -> Tensor:
         edges, is_pair = graph_of(self, graph, feat), isinstance(feat, tuple)
-        # Given a pair for one type of node, DGL stores the targets' directions over those of the sources.
+        # Given a pair for one type of node, DGL overwrites the sources' normalised rows with the targets'.
         is_overwritten = is_pair and not isinstance(graph, Graph) and len(graph.ntypes) == 1
-        if edges is None or is_overwritten or not _are_plain(feat) or self.beta.numel() != 1:
+        if edges is None or is_overwritten or not _are_node_matrices(feat) or self.beta.numel() != 1:
             return super().forward(as_dgl(graph), feat)
         x = node_inputs(lambda rows: rows, graph, edges, feat)
         src = _inverse_norm(x[0])
@@ -114,7 +114,7 @@ class EdgeGATConv(DropIn, stock.EdgeGATConv):
 
     def forward(self, graph: Any, feat: Any, edge_feat: Tensor, get_attention: bool = False) -> Any:
         edges, is_pair = fusable_graph(self, graph, feat), isinstance(feat, tuple)
-        if edges is None or not (_are_plain(feat) and _have_rows((edge_feat, edges.num_edges))):
+        if edges is None or not (_are_node_matrices(feat) and _have_rows((edge_feat, edges.num_edges))):
             return super().forward(as_dgl(graph), feat, edge_feat, get_attention)
         h_src, h_dst = node_inputs(partial(dropped, member(self, "feat_drop")), graph, edges, feat)
         shape, drop = (self._num_heads, self._out_feats), member(self, "attn_drop")
@@ -206,9 +206,9 @@ def _rows(layer: Any, name: str, x: Tensor) -> Tensor:
 
 
 def _edge_map(linear: Any, x: Tensor, adds_bias: bool = False) -> tuple[Tensor, Tensor | None]:
-    """`x` and the matrix of `linear`, or else `linear(x)` and None. The caller may offer to add the bias.
+    """`x` and the matrix of `linear`, or else `linear(x)` and None. With `adds_bias`, the caller adds that.
 
-    It is called if it does more than multiply, casts under autocast, or must refuse `x` in its own words.
+    `linear` is called if it does more than multiply, casts under autocast, or must refuse `x` itself.
     """
     matrix = bare_weight(linear)
     if matrix is None or not (adds_bias or linear.bias is None) or torch.is_autocast_enabled(x.device.type):
@@ -216,7 +216,7 @@ def _edge_map(linear: Any, x: Tensor, adds_bias: bool = False) -> tuple[Tensor, 
     return (x, matrix) if (matrix.shape[1], matrix.dtype) == (x.shape[1], x.dtype) else (linear(x), None)
 
 
-def _are_plain(feat: Any) -> bool:
+def _are_node_matrices(feat: Any) -> bool:
     return are_matrices(*feat) if isinstance(feat, tuple) else are_matrices(feat)
 
 

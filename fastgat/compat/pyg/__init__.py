@@ -5,7 +5,6 @@ Each is a subclass of the stock layer with no state of its own, so assigning `__
 Besides what `stock.needs_stock` lists, the stock code runs for a `torch_sparse.SparseTensor`, for
 `torch.jit.trace` of `DenseGATConv` with a mask for each sample and, under PyG 2.5, for an `EdgeIndex` whose
 targets have no features or that is returned with added loops. As in PyG, a stored zero of `adj_t` is an edge.
-In the GAT layers, a `Graph` spares the cache's look-up only in calls without `edge_attr`.
 """
 
 from fastgat.compat.pyg import version  # noqa: F401 (first, to refuse an old PyG in plain words)

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fastgat.compat.sizes import ELEMENTS_OF_A_LAUNCH, is_launch_bound
 from fastgat.graph.batch import pairs_within_graphs
 from fastgat.graph.joined import derived
 from fastgat.ops import dot_attention
@@ -19,7 +20,8 @@ MAX_LISTED = 512
 # With dropout, torch stores every weight. The sparse kernels then also win for heads up to this width, in
 # graphs up to this size, beyond which the list of pairs takes too much memory.
 MAX_DROPPED_WIDTH, MAX_DROPPED_NODES = 16, 1024
-# Listing pairs has a fixed cost, which is repaid once padding would make this many weights, or with dropout.
+# Listing pairs has a fixed cost, which is repaid once padding would make this many weights: without dropout,
+# and with it.
 MIN_WEIGHTS, MIN_DROPPED_WEIGHTS = 1 << 16, 1 << 14
 # A group is closed once padding has added this many pairs, which cost as much as one more call.
 MAX_PADDED_PAIRS = 8192
@@ -35,14 +37,17 @@ def attend(
         weight, bias: the projections to queries, keys and values, [3 * C, C] and [3 * C].
         rate: of the dropout on the attention weights.
     """
-    most = _most_listed(sizes, heads, x.shape[1] // heads, rate)
+    least_weights, most_padding = MIN_DROPPED_WEIGHTS if rate else MIN_WEIGHTS, MAX_PADDED_PAIRS
+    if is_launch_bound(x):  # padding is free there until it takes as long as a launch
+        least_weights, most_padding = ELEMENTS_OF_A_LAUNCH, ELEMENTS_OF_A_LAUNCH // heads
+    most = _most_listed(sizes, heads, x.shape[1] // heads, rate, least_weights)
 
     def run(rows: Tensor, own: list[int]) -> Tensor:
         return (_listed if max(own) <= most else _padded)(rows, own, weight, bias, heads, rate)
 
     if max(sizes) <= most or min(sizes) == max(sizes):
         return run(x, sizes)
-    groups = _groups(sizes, most)
+    groups = _groups(sizes, most, most_padding)
     lengths = [[sizes[g] if sizes[g] <= most else sizes[group[0]] for g in group] for group in groups]
     nodes, slots = _slots(np.array(sizes), np.concatenate(groups), np.concatenate(lengths))
     rows = x.index_select(0, torch.from_numpy(nodes).to(x.device))
@@ -53,12 +58,12 @@ def attend(
     )
 
 
-def _most_listed(sizes: list[int], heads: int, width: int, rate: float) -> int:
+def _most_listed(sizes: list[int], heads: int, width: int, rate: float, least_weights: int) -> int:
     """The size up to which a graph's pairs are listed for the sparse kernels."""
     most = MAX_DROPPED_NODES if rate and width <= MAX_DROPPED_WIDTH else MAX_LISTED // width
     small = [size for size in sizes if size <= most]
     weights = heads * len(small) * max(small, default=0) ** 2
-    return most if weights >= (MIN_DROPPED_WEIGHTS if rate else MIN_WEIGHTS) else 0
+    return most if weights >= least_weights else 0
 
 
 def _slots(sizes: np.ndarray, order: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -73,15 +78,12 @@ def _slots(sizes: np.ndarray, order: np.ndarray, lengths: np.ndarray) -> tuple[n
     return nodes, np.arange(sizes.sum()) + (first_slot - first_node).repeat(sizes)
 
 
-def _groups(sizes: list[int], most: int) -> list[list[int]]:
+def _groups(sizes: list[int], most: int, most_padding: int) -> list[list[int]]:
     """The graphs of more than `most` nodes in groups, each with its largest first, and then all others."""
     groups: list[list[int]] = []
     padding = 0
     for graph in sorted((g for g, size in enumerate(sizes) if size > most), key=lambda g: -sizes[g]):
-        if (
-            groups
-            and (padding := padding + sizes[groups[-1][0]] ** 2 - sizes[graph] ** 2) <= MAX_PADDED_PAIRS
-        ):
+        if groups and (padding := padding + sizes[groups[-1][0]] ** 2 - sizes[graph] ** 2) <= most_padding:
             groups[-1].append(graph)
         else:
             groups.append([graph])
@@ -93,7 +95,7 @@ def _groups(sizes: list[int], most: int) -> list[list[int]]:
 def _listed(
     x: Tensor, sizes: list[int], weight: Tensor, bias: Tensor | None, heads: int, rate: float
 ) -> Tensor:
-    """Its graph is cached, so the layers of a model share it."""
+    """Attention on the sparse kernels, over a list of each graph's pairs. All layers share that list."""
 
     def edges(counts: Tensor) -> Tensor:
         return pairs_within_graphs(torch.repeat_interleave(counts))
@@ -107,7 +109,7 @@ def _listed(
 def _padded(
     x: Tensor, sizes: list[int], weight: Tensor, bias: Tensor | None, heads: int, rate: float
 ) -> Tensor:
-    """Each graph has as many rows of `x` as the largest."""
+    """Attention by torch, where `x` holds as many rows for each graph as the largest has nodes."""
     size, mask = max(sizes), None
     if min(sizes) < size:
         mask = torch.from_numpy(np.arange(size) < np.reshape(sizes, (-1, 1, 1, 1))).to(x.device)

@@ -49,7 +49,7 @@ class GATConv(MessagePassingDropIn, pyg.GATConv):
         x_src, x_dst = sides(x)
         skip, lin, shape = _skip(self, x_dst), member(self, "lin"), (self.heads, self.out_channels)
         value = projection(self.lin_src if lin is None else lin, pyg.Linear, x_src)
-        # Of a pair that holds one tensor twice, the stock layer projects both, which a hook can tell.
+        # For a pair (x, x) the stock layer calls `lin` twice, so a `lin` that is hooked is called twice too.
         is_shared = lin is not None and x_dst is x_src and (x is x_src or value[2] is None)
         query: Any = ABSENT
         if x_dst is not None and not is_shared:
@@ -79,7 +79,7 @@ class GATv2Conv(MessagePassingDropIn, pyg.GATv2Conv):
         x_src, x_dst = sides(x)
         if x_dst is None and isinstance(x_src, Tensor):
             raise ValueError("x must hold the targets' features too: GATv2Conv cannot take (x_src, None)")
-        # A user's own `edge_update` may have a use for it.
+        # A user's own `edge_update` may have a use for `edge_attr` without `lin_edge`.
         if edge_attr is not None and member(self, "lin_edge") is None and runs_stock_code(self):
             raise ValueError("edge_attr was given, but the layer was built without edge_dim")
         attention = wants_attention(return_attention_weights)
@@ -104,9 +104,9 @@ def _warn_of_unused_edge_attr() -> bool:
 
 def _fusable_edges(layer: Any, x: Any, given: Any, attr: Any, size: Any, attention: bool) -> Edges | None:
     x_src, x_dst = sides(x)
-    is_listed = type(given) is Tensor and given.layout == torch.strided and not attention and x is x_src
+    takes_edge_mask = type(given) is Tensor and given.layout == torch.strided and not attention and x is x_src
     if (
-        needs_stock(layer, is_listed)
+        needs_stock(layer, takes_edge_mask)
         or not isinstance(x_src, Tensor)
         or not isinstance(x_dst, (Tensor, type(None)))
     ):
@@ -132,7 +132,7 @@ def _run_fused(layer: Any, score: str, nodes: Any, vectors: Any, edges: Edges, a
     graph, attr, loops, matrix, terms = edges.index, edges.attr, layer.add_self_loops, None, None
     if attr is not None:
         matrix = weight_alone(member(layer, "lin_edge"), pyg.Linear)
-        # The operator gives a new loop the mean, and a `lin_edge` that is called must see the loops' rows.
+        # The operator can fill new loops only with the mean, and only where it applies `lin_edge` itself.
         if loops and (matrix is None or not is_mean(layer.fill_value)):
             (graph, attr), loops = with_loops(edges, nodes[0].shape[-2], layer.fill_value), False
         if matrix is None:

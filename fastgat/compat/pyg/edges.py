@@ -20,7 +20,7 @@ _SPARSE = (torch.sparse_coo, torch.sparse_csr)
 
 class Edges(NamedTuple):
     given: Any  # as the caller gave them
-    index: Any  # an edge_index or, if they have no features, perhaps a Graph
+    index: Any  # an edge_index, or a Graph if one was given and the edges have no features
     attr: Tensor | None  # [..., edges as given, edge_dim]
     num_dst: int
 
@@ -28,7 +28,7 @@ class Edges(NamedTuple):
 def _index_of(
     given: Any, attr: Any, x_src: Tensor, x_dst: Tensor | None, size: Any, loops: bool, attention: bool
 ) -> tuple[Any, Any, int] | None:
-    """The edges, the edges' features and the number of targets. None if only PyG can tell."""
+    """The edges, the edges' features and the number of targets. None if the stock code must run."""
     num_src = x_src.shape[-2]
     declared, index = (None, None) if size is None else size, given
     if isinstance(given, Graph):
@@ -51,7 +51,7 @@ def _index_of(
         declared, index = given.sparse_size(), given.as_tensor()
         if x_dst is None and (loops or declared[1] is None):
             return None
-        # PyG 2.5 does not count the targets by it, and gives it other sizes when it adds loops.
+        # PyG 2.5 ignores an `EdgeIndex`'s number of targets, and changes its sizes when it adds loops.
         if VERSION < (2, 6) and (x_dst is None or (loops and attention)):
             return None
 
@@ -71,7 +71,7 @@ def _index_of(
 def bare_edges(
     given: Any, x_src: Tensor, x_dst: Tensor | None, *, size: Any = None, loops: bool = False
 ) -> tuple[Any, int] | None:
-    """An edge_index or a Graph, and the number of targets. None if only PyG can tell, or with features."""
+    """An edge_index or a Graph, and the number of targets. None for the stock code or edge features."""
     if isinstance(given, Tensor) and given.layout == torch.sparse_coo and not given.is_coalesced():
         return None
     found = _index_of(given, None, x_src, x_dst, size, loops, True)
@@ -79,7 +79,7 @@ def bare_edges(
 
 
 def bare_graph(given: Any, x_src: Tensor, x_dst: Tensor | None, *, size: Any = None) -> Graph | None:
-    """The same as a `Graph`."""
+    """`bare_edges` as a `Graph`."""
     found = bare_edges(given, x_src, x_dst, size=size)
     return None if found is None else as_graph(found[0], x_src.shape[-2], found[1], name="edge_index")
 
@@ -95,7 +95,7 @@ def listed(given: Any) -> Any:
 
 
 def edge_count(given: Any) -> int:
-    """In any of their forms. What is no graph counts as many, so that it meets the usual checks."""
+    """The number of edges, in any of their forms. Anything else counts as many, and so reaches our checks."""
     if isinstance(given, Graph):
         return given.num_edges
     if isinstance(given, Tensor) and given.layout in _SPARSE:
@@ -137,13 +137,13 @@ def _is_for_stock(layer: Any, attr: Tensor, index: Tensor, x_src: Tensor) -> boo
         return not is_untouched(member(layer, "lin_edge"), Linear)  # an embedding of edge types, for one
     if index.dim() != 2:
         return False
-    # Without an edge, `GATConv` does not read it, whatever its shape.
+    # Without an edge, `GATConv` does not read `attr`, whatever its shape.
     if index.shape[1] == 0 and attr.shape[-2:] != (
         0,
         getattr(member(layer, "lin_edge"), "in_channels", None),
     ):
         return True
-    # It broadcasts a single row.
+    # The stock layer broadcasts a single row.
     return not layer.add_self_loops and attr.dim() in (1, 2) and attr.shape[0] == 1 and index.shape[1] != 1
 
 
@@ -183,7 +183,7 @@ def attention_result(
     With it come the weights in the order of the graph, computed from those in the pair.
     """
     if isinstance(given, Graph) or given.layout == torch.strided:
-        return (_listed(given, graph, loops), weights), weights
+        return (_returned_index(given, graph, loops), weights), weights
     index = graph.edge_index.flip(0)
     if not loops:
         return (_matrix(given, graph, index, weights), weights), weights
@@ -193,7 +193,7 @@ def attention_result(
     return pair, weights.index_select(-2, order.argsort())
 
 
-def _listed(given: Any, graph: Graph, loops: bool) -> Tensor:
+def _returned_index(given: Any, graph: Graph, loops: bool) -> Tensor:
     if loops and isinstance(given, EdgeIndex):
         sizes = (graph.num_src, graph.num_dst)
         return EdgeIndex(graph.edge_index, sparse_size=sizes, is_undirected=given.is_undirected)

@@ -23,7 +23,7 @@ class GPSConv(DropIn, pyg.GPSConv):
     """
 
     _functions = ("to_dense_batch",)
-    # It reads the graphs' sizes from `batch`, so a captured parent would hold the stock code.
+    # It reads the graphs' sizes from `batch`, so a capture of a module around it would get the stock code.
     _is_fused_only_eagerly = True
 
     def forward(self, x: Tensor, edge_index: Any, batch: Tensor | None = None, **kwargs: Any) -> Tensor:
@@ -88,7 +88,7 @@ def _sizes_of(layer: Any, x: Any, batch: Any) -> list[int] | str:
     if not is_index(batch) or batch.shape != x.shape[:1] or batch.device != x.device:
         return "batch is no tensor of integers [N] beside x"
     graphs, counts = batch.unique_consecutive(return_counts=True)
-    # In such a batch PyG overwrites nodes or returns them in another order.
+    # In an unsorted batch PyG overwrites nodes or returns them in another order.
     if (ids := graphs.tolist()) != sorted(ids) or ids[0] < 0:
         return "batch is not sorted from 0 upwards, as PyG requires"
     return counts.tolist()

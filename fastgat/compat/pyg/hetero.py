@@ -11,9 +11,10 @@ from torch import Tensor
 from fastgat.backends.layer import LayerInputs, LayerSpec
 from fastgat.backends.plan import MIN_ELEMENTS_OF_A_RELATION
 from fastgat.backends.scores import ADDITIVE
-from fastgat.compat.drop_in import are_matrices, are_numbers, is_small
+from fastgat.compat.drop_in import are_matrices, are_numbers
 from fastgat.compat.pyg.edges import bare_graph, edge_count, edge_list, listed
 from fastgat.compat.pyg.stock import MessagePassingDropIn, attention_dropout, needs_stock
+from fastgat.compat.sizes import is_small
 from fastgat.graph.joined import Place, join
 from fastgat.nn.patches import is_untouched
 from fastgat.nn.projection import projected, weight_alone
@@ -57,7 +58,8 @@ def _by_relation(layer: Any, keys: Any, values: Any, edges: dict[Any, Any]) -> t
     priors = [layer.p_rel["__".join(relation)].view(-1, 1) for relation in edges]
     numbers = [layer.edge_types_map[relation] for relation in edges]
     key_weight, value_weight = (weight_alone(lin, pyg.HeteroLinear) for lin in (layer.k_rel, layer.v_rel))
-    # Where the relations come in another order than the layer's, PyG gives rows the weights of others.
+    # If the relations come in another order than the layer's, PyG gives some rows another relation's weights.
+    # Its own method then runs, so that the results are the same.
     is_reordered = any(numbers[k] > numbers[k + 1] for k in range(len(numbers) - 1))
     if key_weight is None or value_weight is None or is_reordered:
         key, value, _ = layer._construct_src_node_feat(keys, values, edges)
@@ -85,7 +87,7 @@ def _with_skip(layer: Any, kind: str, out: Tensor, x: Tensor) -> Tensor:
 class HANConv(MessagePassingDropIn, pyg.HANConv):
     """`torch_geometric.nn.HANConv`: a GAT layer for each relation, whose edges may also be a `Graph`."""
 
-    _faster_stock = "on small graphs"
+    _faster_stock = "on small graphs on the CPU"
     _functions = ("softmax", "group")
 
     def forward(
@@ -95,7 +97,8 @@ class HANConv(MessagePassingDropIn, pyg.HANConv):
         return_semantic_attention_weights: bool = False,
     ) -> Any:
         counts = [edge_count(edges) for edges in edge_index_dict.values()]
-        if is_small(sum(counts) * self.out_channels, MIN_ELEMENTS_OF_A_RELATION * len(counts)):
+        least, x = MIN_ELEMENTS_OF_A_RELATION * len(counts), [*x_dict.values(), None][0]
+        if is_small(sum(counts) * self.out_channels, least, x):
             return self._forward_small(
                 x_dict, _all_listed(edge_index_dict), return_semantic_attention_weights
             )
@@ -118,12 +121,13 @@ class HANConv(MessagePassingDropIn, pyg.HANConv):
             inputs = LayerInputs(None, None, value_rows=values[src], query_rows=query, **vectors)
             received[dst].append(fused_layer(inputs, graph, spec, values[dst].shape[0]).relu())
 
-        # A softmax over one relation is 1. Some type must still call it, for its parameters' gradients.
-        is_spared = not return_semantic_attention_weights and is_untouched(self.k_lin, torch.nn.Linear)
-        is_spared = is_spared and any(len(outs) > 1 for outs in received.values())
+        # `group` takes a softmax over a node type's relations, which is 1 if it has one, and can be skipped.
+        # Some type must still call it, or its parameters would get no gradient.
+        may_skip = not return_semantic_attention_weights and is_untouched(self.k_lin, torch.nn.Linear)
+        may_skip = may_skip and any(len(outs) > 1 for outs in received.values())
         grouped = {
             kind: (outs[0], None)
-            if is_spared and len(outs) == 1
+            if may_skip and len(outs) == 1
             else self._stock_module.group(outs, self.q, self.k_lin)
             for kind, outs in received.items()
         }

@@ -11,9 +11,10 @@ from fastgat.backends.interface import Inputs
 from fastgat.backends.layer import LayerSpec
 from fastgat.backends.plan import MIN_GATHERED_WEIGHTS
 from fastgat.backends.scores import ADDITIVE
-from fastgat.compat.drop_in import are_matrices, are_numbers, is_small
+from fastgat.compat.drop_in import are_matrices, are_numbers
 from fastgat.compat.pyg.edges import edge_count, edge_list, is_index, listed
 from fastgat.compat.pyg.stock import MessagePassingDropIn, attention_dropout, needs_stock
+from fastgat.compat.sizes import ELEMENTS_OF_A_LAUNCH, is_launch_bound, is_small
 from fastgat.compat.weights import with_undropped_weights
 from fastgat.graph.joined import by_relation
 from fastgat.nn.projection import weight_alone
@@ -24,7 +25,7 @@ class RGATConv(MessagePassingDropIn, pyg.RGATConv):
     """`torch_geometric.nn.RGATConv`, fused."""
 
     _functions = ("softmax",)
-    _faster_stock = "on small graphs, and on those with far fewer edges than relations × nodes"
+    _faster_stock = "on small graphs on the CPU, and on those with far fewer edges than relations × nodes"
 
     def _unfused_option(self) -> str | None:
         if self.mod is not None:
@@ -42,7 +43,7 @@ class RGATConv(MessagePassingDropIn, pyg.RGATConv):
         size: tuple[int, int] | None = None,
         return_attention_weights: Any = None,
     ) -> Any:
-        if are_matrices(x) and _is_stock_faster(self, edge_count(edge_index), *x.shape):
+        if are_matrices(x) and _is_stock_faster(self, edge_count(edge_index), x):
             return self._forward_small(
                 x, listed(edge_index), edge_type, edge_attr, size, return_attention_weights
             )
@@ -51,18 +52,20 @@ class RGATConv(MessagePassingDropIn, pyg.RGATConv):
             return super().forward(
                 x, listed(edge_index), edge_type, edge_attr, size, return_attention_weights
             )
-        nodes, is_apart = x.shape[0], self.attention_mechanism == "within-relation"
-        graph = by_relation(edges, edge_type, nodes, self.num_relations, is_apart)
+        nodes, is_within_relation = x.shape[0], self.attention_mechanism == "within-relation"
+        graph = by_relation(edges, edge_type, nodes, self.num_relations, is_within_relation)
         weight = _weights(self)
         value = torch.unflatten((x @ weight).flatten(0, 1), 1, (self.heads, self.out_channels))
         score_src, score_dst = (x @ (weight @ torch.cat([self.k, self.q], 1))).flatten(0, 1).chunk(2, 1)
 
         # Where a target takes several relations at once, its score differs from edge to edge.
-        edge_score = None if is_apart else score_dst.index_select(0, edge_type * nodes + edges[1])
+        edge_score = None if is_within_relation else score_dst.index_select(0, edge_type * nodes + edges[1])
         if edge_attr is not None:
             term = _edge_scores(self, edge_attr.unsqueeze(1) if edge_attr.dim() == 1 else edge_attr)
             edge_score = term if edge_score is None else edge_score + term
-        inputs = Inputs(value, score_src, score_dst if is_apart else None, None, edge_score, None, None)
+        inputs = Inputs(
+            value, score_src, score_dst if is_within_relation else None, None, edge_score, None, None
+        )
         settings = False, False, self.negative_slope, attention_dropout(self)
         attention = Attention(
             inputs, graph, LayerSpec(ADDITIVE.name, self.heads, self.out_channels, *settings)
@@ -71,7 +74,9 @@ class RGATConv(MessagePassingDropIn, pyg.RGATConv):
             out, weights = with_undropped_weights(attention)
         else:
             out, weights = attention.run(inputs, attention.spec.dropout), None
-        out = self.update(torch.unflatten(out, 0, (self.num_relations, nodes)).sum(0) if is_apart else out)
+        out = self.update(
+            torch.unflatten(out, 0, (self.num_relations, nodes)).sum(0) if is_within_relation else out
+        )
         return out if weights is None else (out, (listed(edge_index), weights))
 
 
@@ -86,11 +91,16 @@ def _is_fusable(layer: Any, x: Any, edges: Tensor, edge_type: Any, attr: Any, si
     return attr is None or (layer.lin_edge is not None and attr.dim() in (1, 2) and attr.shape[0] == count)
 
 
-def _is_stock_faster(layer: Any, count: int, nodes: int, width: int) -> bool:
+def _is_stock_faster(layer: Any, num_edges: int, x: Tensor) -> bool:
     """We project every node under every relation. The stock layer gathers a whole matrix for each edge."""
-    gathered = count * width * layer.heads * layer.out_channels
-    return is_small(gathered, MIN_GATHERED_WEIGHTS) or is_small(
-        count * (16 + width), 8 * layer.num_relations * nodes
+    if torch.compiler.is_compiling():
+        return False
+    rows, width, outputs = layer.num_relations * x.shape[0], x.shape[1], layer.heads * layer.out_channels
+    if is_launch_bound(x) and rows * outputs < ELEMENTS_OF_A_LAUNCH:
+        return False
+    # For each output, an edge costs the stock layer about 16 + width, and a projected row costs us 8.
+    return num_edges * (16 + width) < 8 * rows or is_small(
+        num_edges * width * outputs, MIN_GATHERED_WEIGHTS, x
     )
 
 

@@ -9,17 +9,18 @@ from torch_geometric.nn.aggr import basic
 
 from fastgat._torch import is_eager
 from fastgat.backends.plan import MIN_MESSAGE_ELEMENTS, MIN_POOLED_ELEMENTS
-from fastgat.compat.drop_in import DropIn, are_matrices, is_small, runs_stock_code
+from fastgat.compat.drop_in import DropIn, are_matrices, runs_stock_code
 from fastgat.compat.pyg.edges import bare_graph, edge_count, is_index, listed
 from fastgat.compat.pyg.stock import MessagePassingDropIn, ScriptableDropIn, needs_stock, sides
+from fastgat.compat.sizes import is_small
 from fastgat.graph import Graph
 from fastgat.graph.joined import pooling
 from fastgat.graph.onnx import is_exporting_onnx
 from fastgat.ops import aggregate, gat_attention
 
 
-def _is_narrow(scores: Tensor) -> bool:
-    """Whether exp of any difference between them is far from underflow. Only eager CPU code can look."""
+def _has_small_range(scores: Tensor) -> bool:
+    """Whether exp of the difference of any two scores is far from underflow. Only eager CPU code looks."""
     if not scores.is_cpu or scores.element_size() < 4 or not scores.numel() or not is_eager(scores):
         return False
     least, most = torch.aminmax(scores.detach())
@@ -27,9 +28,9 @@ def _is_narrow(scores: Tensor) -> bool:
 
 
 def _softmax_sum(x: Tensor, scores: Tensor, graph: Graph) -> Tensor:
-    """Of x [N, F] under the softmax of scores [N, 1], or of [N, F], for which each channel is a head."""
+    """Each target's sum of x [N, F] under the softmax of scores [N, 1], or of [N, F] for each channel."""
     dtype = torch.promote_types(x.dtype, scores.dtype)
-    if scores.shape == x.shape and _is_narrow(scores):
+    if scores.shape == x.shape and _has_small_range(scores):
         # With one shift for all nodes, the softmax is a quotient of two plain sums, and needs no head axis.
         mass = (scores - scores.detach().amax(0)).exp()
         sums, totals = aggregate(torch.cat([mass * x, mass], 1), graph, "sum").chunk(2, 1)
@@ -43,7 +44,7 @@ class GENConv(MessagePassingDropIn, pyg.GENConv):
 
     _aggregation = basic.SoftmaxAggregation
     _stock_module = basic
-    _faster_stock = "on small graphs"
+    _faster_stock = "on small graphs on the CPU"
     _functions = ("softmax",)
 
     def _unfused_option(self) -> str | None:
@@ -54,11 +55,11 @@ class GENConv(MessagePassingDropIn, pyg.GENConv):
     ) -> Tensor:
         if size is None and isinstance(edge_index, Graph):
             size = edge_index.num_src, edge_index.num_dst
+        x_src, x_dst = sides(x)
         if not torch.compiler.is_compiling() and is_small(
-            edge_count(edge_index) * self.out_channels, MIN_MESSAGE_ELEMENTS
+            edge_count(edge_index) * self.out_channels, MIN_MESSAGE_ELEMENTS, x_src
         ):
             return self._forward_small(x, listed(edge_index), edge_attr, size)
-        x_src, x_dst = sides(x)
         is_fusable = edge_attr is None and not needs_stock(self) and self.out_channels > 0
         is_fusable = is_fusable and are_matrices(x_src) and (x_dst is None or are_matrices(x_dst))
         graph = bare_graph(edge_index, x_src, x_dst, size=size) if is_fusable else None
@@ -86,7 +87,7 @@ class AttentionalAggregation(ScriptableDropIn, pyg.AttentionalAggregation):
 
     _steps = ("reduce",)
     _functions = ("softmax",)
-    _faster_stock = f"where x has under {MIN_POOLED_ELEMENTS:,} elements"
+    _faster_stock = f"where x has under {MIN_POOLED_ELEMENTS:,} elements on the CPU"
 
     def forward(
         self,
@@ -117,7 +118,7 @@ class GlobalAttention(ScriptableDropIn, pyg.GlobalAttention):
 
 
 def _pooled(pool: Any, x: Tensor, index: Any, ptr: Any, dim_size: int | None, dim: int) -> Tensor:
-    if isinstance(x, Tensor) and is_small(x.numel(), MIN_POOLED_ELEMENTS):
+    if isinstance(x, Tensor) and is_small(x.numel(), MIN_POOLED_ELEMENTS, x):
         return pool._forward_small(x, index, ptr, dim_size, dim)
     is_fusable = are_matrices(x) and dim in (0, -2) and dim_size is not None
     groups = _groups(index, ptr, x.shape[0]) if is_fusable else None
@@ -139,11 +140,6 @@ def _groups(index: Any, ptr: Any, rows: int) -> Tensor | None:
     """Each row's group, or None unless every row has one."""
     if index is not None:
         return index if is_index(index) and index.shape == (rows,) else None
-    if (
-        torch.compiler.is_compiling()
-        or not is_index(ptr)
-        or ptr.dim() != 1
-        or ptr[[0, -1]].tolist() != [0, rows]
-    ):
+    if not (is_index(ptr) and is_eager(ptr)) or ptr.dim() != 1 or ptr[[0, -1]].tolist() != [0, rows]:
         return None
     return torch.repeat_interleave(ptr.diff(), output_size=rows)

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch_geometric.nn import MessagePassing
 from torch_geometric.nn.aggr import SumAggregation
 
+from fastgat._torch import is_eager
 from fastgat.compat.drop_in import DropIn, are_numbers, runs_stock_code
 from fastgat.graph.onnx import is_exporting_onnx
 from fastgat.nn.patches import is_untouched, keeps_code
@@ -50,7 +51,7 @@ class MessagePassingDropIn(ScriptableDropIn):
         *("edge_updater", "edge_update", "propagate", "message", "message_and_aggregate", "aggregate"),
         *("update", "_collect", "_lift", "_index_select"),
     )
-    # The one that the kernels stand in for.
+    # The class of `aggr_module` that the kernels stand in for.
     _aggregation: ClassVar[type] = SumAggregation
     aggr_module: Any
     flow: str
@@ -134,13 +135,13 @@ def needs_stock(layer: Any, takes_edge_mask: bool = False) -> bool:
 def _only_masks(layer: Any) -> bool:
     """Whether an explainer does no more than multiply the messages by a mask of the edges."""
     mask = layer._edge_mask
-    if torch.compiler.is_compiling() or not isinstance(mask, Tensor) or mask.dim() != 1:
+    if not isinstance(mask, Tensor) or mask.dim() != 1 or not is_eager(mask):  # `edge_mask_of` reads values
         return False
     return keeps_code(layer, MessagePassing, ("explain_message",))
 
 
 def edge_mask_of(layer: Any, edge_index: Tensor, loops: int) -> Tensor:
-    """An explainer's factor [E, 1] for each message, where the layer appends so many new loops."""
+    """An explainer's factor [E, 1] for each message. `loops` is the number that the layer appends."""
     mask = layer._edge_mask.sigmoid() if layer._apply_sigmoid else layer._edge_mask
     # As in PyG, a mask that is as long as the messages is taken to be in their order.
     if loops and int((edge_index[0] != edge_index[1]).sum()) + loops != len(mask):

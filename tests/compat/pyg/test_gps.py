@@ -3,6 +3,7 @@
 import copy
 import importlib
 import pickle
+from unittest import mock
 
 import pytest
 import torch
@@ -53,6 +54,17 @@ def test_batches_of_any_sizes(sizes):
         for layer in (stock, ours):
             layer.attn.in_proj_weight /= 10
     assert_same(stock, ours, leaf(sum(sizes or [21]), 128), sizes and batch_of(*sizes))
+
+
+def test_on_a_gpu_a_small_batch_is_padded_for_one_call(drop_ins_fused_when_small):
+    sizes, (stock, ours) = (2, 150, 5, 14, 98, 40), pair()
+    x, attend = leaf(sum(sizes), 8), torch.nn.functional.scaled_dot_product_attention
+    with mock.patch("torch.nn.functional.scaled_dot_product_attention", wraps=attend) as padded:
+        with kernel_calls() as calls:
+            ours(x, None, batch_of(*sizes))
+        assert (padded.call_count, calls.sums) == (1, 0)
+    stock(x, None, batch_of(*sizes))  # the norms' running means
+    assert_same(stock, ours, x, batch_of(*sizes))
 
 
 @pytest.mark.parametrize("is_training", [True, False])

@@ -16,7 +16,7 @@ from tests.compat.twins import assert_same_call
 from tests.nn.helpers import EXACT, leaf
 from tests.probes import LargestFloat, built_graphs, kernel_calls
 
-pytestmark = pytest.mark.usefixtures("fused_when_small")
+pytestmark = pytest.mark.usefixtures("drop_ins_fused_when_small")
 
 
 @pytest.mark.parametrize("flag", [True, False])

@@ -16,7 +16,7 @@ from tests.compat.pyg.layers import LAYERS, build, combinations, every_layer, in
 from tests.compat.twins import arguments, assert_same_call, assert_same_results
 from tests.probes import kernel_calls
 
-pytestmark = pytest.mark.usefixtures("fused_when_small")
+pytestmark = pytest.mark.usefixtures("drop_ins_fused_when_small")
 WITH_DROPOUT = ["TransformerConv", "HANConv", "RGATConv"]
 PASSING_MESSAGES = [name for name in LAYERS if name != "AttentionalAggregation"]
 

@@ -19,6 +19,18 @@ def test_a_small_call_runs_the_stock_code_and_does_not_offend_strict(name):
     assert fastgat.fusion_report(fast) == [("(model)", 0, 1, "too small to gain")]
 
 
+@pytest.mark.parametrize("name", ["HANConv", "RGATConv", "GENConv", "AttentionalAggregation"])
+def test_on_a_gpu_no_call_is_too_small(name, drop_ins_fused_when_small):
+    layers = build(name)
+    assert_same_call(*layers, *inputs_of(name, layers[0]))
+
+
+def test_on_a_gpu_only_many_projected_rows_leave_few_edges_to_the_stock_code(drop_ins_fused_when_small):
+    for nodes, fused in ((50, True), (2000, False)):
+        inputs = leaf(nodes, 16), edges(nodes, nodes, 300), torch.randint(300, (300,))
+        assert_same_call(*make("RGATConv", 16, 8, 300), *inputs, fused=fused)
+
+
 def test_larger_calls_are_fused():
     x, index = leaf(50, 16), edges(50, 50, 3000)
     assert_same_call(*make("GENConv", 16, 16), x, index)
