@@ -38,12 +38,15 @@ _FORWARD_ONLY = 2.5
 _ROW = 16
 # Without a mask the kernels visit every pair, which costs as much as this many steps over the scores.
 _UNMASKED_STEPS = 2
+# At least this share of the user's work counts all the same, so that a large call never holds all its scores.
+_LEAST_SHARE = 1 / 3
 # A fused sum has about the launches of this many steps, since it must also find its graph.
 _STEPS_OF_A_FUSED_SUM = 4
 # A sum that could not be read is taken to have this many steps over its operands.
 _STEPS_OF_A_REFUSED_SUM = 4
 _VIEWS_THAT_COPY = frozenset(("clone", "repeat"))
-_Work = tuple[int, tuple[str, ...]]  # the elements that some sums write, and the kind of each sum
+# The elements that some sums write, how many of those their fused calls cost too, and the kind of each sum.
+_Work = tuple[int, int, tuple[str, ...]]
 
 
 class Declined(Exception):
@@ -59,7 +62,7 @@ def insert_test(graph: fx.Graph, plan: Plan) -> None:
 
     def work(kinds: Iterable[str], steps: Iterable[Value], shared: Any = 0) -> Any:
         elements = sum(math.prod(value.shape) + _ROW * sum(value.gathered[:1]) for value in steps)
-        return sizes.node_of(_from_inputs(elements - shared, graph), first), tuple(kinds)
+        return *[sizes.node_of(_from_inputs(size, graph), first) for size in (elements, shared)], tuple(kinds)
 
     sites = list(plan.sites.values())
     fused = [[value for value in site.chain if value.name not in VIEWS - _VIEWS_THAT_COPY] for site in sites]
@@ -69,6 +72,9 @@ def insert_test(graph: fx.Graph, plan: Plan) -> None:
         saves = "weights of pairs" not in kinds and any(map(_saves_launches, fused, sites))
         kinds = ["fewer launches" if saves else "as many launches"] * len(kinds)
         refused_kinds = ["fewer launches"] * len(refused)
+    elif any(holds(site.found.term, Noise) for site in sites):
+        # Torch draws a mask of dropout so slowly that this alone pays for writing the weights.
+        kinds = ["pairs" if kind == "weights of pairs" else kind for kind in kinds]
     unmasked = sum(map(_unmasked_cost, sites))
     arguments = work(kinds, dict.fromkeys(chain(*fused)), unmasked), work(refused_kinds, chain(*refused))
     with graph.inserting_before(first):
@@ -78,9 +84,7 @@ def insert_test(graph: fx.Graph, plan: Plan) -> None:
 def _kind(steps: list[Value], site: Site | None = None) -> str:
     if any(value.is_gathered for value in steps):
         return "edges"
-    # Torch draws a mask of dropout so slowly that this alone pays for listing the edges.
-    is_weights = site is not None and site.found.total is None and not holds(site.found.term, Noise)
-    return "weights of pairs" if is_weights else "pairs"
+    return "weights of pairs" if site is not None and site.found.total is None else "pairs"
 
 
 def _saves_launches(steps: list[Value], site: Site) -> bool:
@@ -99,10 +103,15 @@ def _require_gain(fused: _Work, refused: _Work, factor: float) -> None:
         raise Declined(not _is_large(*refused, factor))
 
 
-def _is_large(elements: int, kinds: tuple[str, ...], factor: float) -> bool:
-    least = [LEAST_ELEMENTS[kind] * (factor if kind.endswith("pairs") else 1) for kind in kinds]
-    # Sums share their graph, so the costliest counts in full, and each other one by half.
-    return bool(kinds) and 2 * max(elements, 0) >= max(least) + sum(least)
+def _is_large(elements: int, shared: int, kinds: tuple[str, ...], factor: float) -> bool:
+    def reaches(work: float, of_pairs: float) -> bool:
+        least = [LEAST_ELEMENTS[kind] * (of_pairs if kind == "pairs" else 1) for kind in kinds]
+        # Sums share their graph, so the costliest counts in full, and each other one by half.
+        return 2 * work >= max(least) + sum(least)
+
+    if not (kinds and reaches(elements, factor)):
+        return False
+    return not shared or reaches(max(elements - shared, _LEAST_SHARE * elements), 1)
 
 
 def _from_inputs(size: Any, graph: fx.Graph) -> Any:

@@ -17,6 +17,12 @@ class Unmasked(layers.Flat):
         return self.score(wh).softmax(1) @ wh
 
 
+class UnmaskedDot(layers.Flat):
+    def forward(self, h, adj):
+        wh = h @ self.W
+        return (wh @ wh.T).softmax(1) @ wh
+
+
 class Returning(layers.Flat):
     def forward(self, h, adj):
         wh = h @ self.W
@@ -44,6 +50,10 @@ def test_a_layer_whose_fused_call_has_work_for_every_pair_is_fused_later(kind, l
     models = pair(kind)
     for nodes in (300, 450, 800):
         assert_same(*models, features(nodes=nodes), graph(nodes=nodes, density=0.02), fused=nodes >= least)
+
+
+def test_a_large_call_is_fused_however_few_steps_it_has(real_limits):
+    assert_same(*pair(UnmaskedDot), features(nodes=1000), None)
 
 
 @pytest.mark.parametrize("kind", [layers.Flat, Unmasked])

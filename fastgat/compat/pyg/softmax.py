@@ -82,22 +82,40 @@ class GENConv(MessagePassingDropIn, pyg.GENConv):
         return self.mlp(out)
 
 
+def _pooled(
+    self: Any,
+    x: Tensor,
+    index: Tensor | None = None,
+    ptr: Tensor | None = None,
+    dim_size: int | None = None,
+    dim: int = -2,
+) -> Tensor:
+    """The `forward` of both pooling layers."""
+    if isinstance(x, Tensor) and is_small(x.numel(), MIN_POOLED_ELEMENTS, x):
+        return self._forward_small(x, index, ptr, dim_size, dim)
+    is_fusable = are_matrices(x) and dim in (0, -2) and dim_size is not None
+    groups = _groups(index, ptr, x.shape[0]) if is_fusable else None
+    if groups is None or dim_size is None or not runs_stock_code(self) or is_exporting_onnx():
+        return DropIn.forward(self, x, index, ptr, dim_size, dim)
+
+    batch = {"batch": index, "batch_size": dim_size}
+    gate = self.gate_nn(x) if self.gate_mlp is None else self.gate_mlp(x, **batch)
+    if self.mlp is not None or self.nn is not None:
+        x = self.nn(x) if self.mlp is None else self.mlp(x, **batch)
+    if are_matrices(x, gate) and x.shape[1] and gate.shape in (x.shape, (x.shape[0], 1)):
+        return _softmax_sum(x, gate, pooling(groups, dim_size))
+    # The gate has been called, so the rest is the stock layer's last two steps.
+    weights = self._stock_module.softmax(gate, index, ptr, dim_size, dim)
+    return self.reduce(weights * x, index, ptr, dim_size, dim)
+
+
 class AttentionalAggregation(ScriptableDropIn, pyg.AttentionalAggregation):
     """`torch_geometric.nn.AttentionalAggregation`: attention from each node to its graph."""
 
     _steps = ("reduce",)
     _functions = ("softmax",)
     _faster_stock = f"where x has under {MIN_POOLED_ELEMENTS:,} elements on the CPU"
-
-    def forward(
-        self,
-        x: Tensor,
-        index: Tensor | None = None,
-        ptr: Tensor | None = None,
-        dim_size: int | None = None,
-        dim: int = -2,
-    ) -> Tensor:
-        return _pooled(self, x, index, ptr, dim_size, dim)
+    forward = _pooled
 
 
 class GlobalAttention(ScriptableDropIn, pyg.GlobalAttention):
@@ -105,35 +123,7 @@ class GlobalAttention(ScriptableDropIn, pyg.GlobalAttention):
 
     _steps, _functions = AttentionalAggregation._steps, AttentionalAggregation._functions
     _stock_module, _faster_stock = AttentionalAggregation._stock_module, AttentionalAggregation._faster_stock
-
-    def forward(
-        self,
-        x: Tensor,
-        index: Tensor | None = None,
-        ptr: Tensor | None = None,
-        dim_size: int | None = None,
-        dim: int = -2,
-    ) -> Tensor:
-        return _pooled(self, x, index, ptr, dim_size, dim)
-
-
-def _pooled(pool: Any, x: Tensor, index: Any, ptr: Any, dim_size: int | None, dim: int) -> Tensor:
-    if isinstance(x, Tensor) and is_small(x.numel(), MIN_POOLED_ELEMENTS, x):
-        return pool._forward_small(x, index, ptr, dim_size, dim)
-    is_fusable = are_matrices(x) and dim in (0, -2) and dim_size is not None
-    groups = _groups(index, ptr, x.shape[0]) if is_fusable else None
-    if groups is None or dim_size is None or not runs_stock_code(pool) or is_exporting_onnx():
-        return DropIn.forward(pool, x, index, ptr, dim_size, dim)
-
-    batch = {"batch": index, "batch_size": dim_size}
-    gate = pool.gate_nn(x) if pool.gate_mlp is None else pool.gate_mlp(x, **batch)
-    if pool.mlp is not None or pool.nn is not None:
-        x = pool.nn(x) if pool.mlp is None else pool.mlp(x, **batch)
-    if are_matrices(x, gate) and x.shape[1] and gate.shape in (x.shape, (x.shape[0], 1)):
-        return _softmax_sum(x, gate, pooling(groups, dim_size))
-    # The gate has been called, so the rest is the stock layer's last two steps.
-    weights = pool._stock_module.softmax(gate, index, ptr, dim_size, dim)
-    return pool.reduce(weights * x, index, ptr, dim_size, dim)
+    forward = _pooled
 
 
 def _groups(index: Any, ptr: Any, rows: int) -> Tensor | None:
