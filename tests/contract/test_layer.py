@@ -151,7 +151,7 @@ def test_every_kind_of_layer(target, score, kind):
     leaves = {name: t.to(target.device).requires_grad_() for name, t in problem[0].items()}
     with kernel_calls() as calls:
         out = by_operator(leaves, *problem[1:])
-    assert calls["layer"] == (target.backend == "cpu")
+    assert calls["layer"] == 1
     with torch.no_grad():
         assert torch.equal(by_operator(leaves, *problem[1:]), out)
 
