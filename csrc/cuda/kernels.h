@@ -54,9 +54,15 @@ Attention with_key_by_feature(Context& context, Attention call);
 void forward(Context& context, const Attention& call, const View& out);
 void weights(Context& context, const Attention& call, const View& attention);
 
-// Backward is these two in turn. The first returns what the second needs to know of each target.
-void* backward_targets(Context& context, const Attention& call, const Gradients& grads);
-void backward_sources(Context& context, const Attention& call, const Gradients& grads, void* targets);
+// What the walk over targets leaves in scratch for the walk over sources.
+struct Handover {
+  void* targets;  // all that a source needs to know of each target
+  Mask by_source;
+};
+
+// Backward is these two in turn.
+Handover backward_targets(Context& context, const Attention& call, const Gradients& grads);
+void backward_sources(Context& context, const Attention& call, const Gradients& grads, const Handover& given);
 
 // On a dense graph the weights and `dots` have an entry for each pair, and a winner is named by its source.
 struct Aggregation {

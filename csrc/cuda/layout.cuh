@@ -53,6 +53,13 @@ struct EdgeNotes {
   int log_pack;      // of the channels in a pack
 };
 
+// A mask with a row for each source, whose `size` words are yet to be written.
+struct Transposition {
+  Mask mask;
+  uint32_t* words;
+  int64_t size;
+};
+
 // The one argument of a kernel. For `aggregate`, `problem` has only sizes and rows.
 struct Job : Attention {
   Gradients grads;
@@ -66,6 +73,7 @@ struct Job : Attention {
   void* targets;           // [batch, num_dst, heads] of Target
   void* att_shares;        // [grid rows, workers, heads, channels]
   EdgeNotes notes;
+  Transposition transposition;  // for the walk over targets to do
 
   // F, the columns of edge_attr.
   FASTGAT_INLINE int64_t features() const { return problem.projected.features + key.features; }
@@ -78,7 +86,8 @@ struct Job : Attention {
 
 // Host functions that the passes share.
 
-// masks.cu: the mask with a row for each source, in scratch.
+// masks.cu: scratch for the mask with a row for each source, and that mask itself.
+Transposition take_transposition(Context& context, const Mask& mask, int64_t batch);
 Mask transposed(Context& context, const Mask& mask, int64_t batch);
 // edge_features.cu: scratch for the notes that the wanted gradients need, and then those gradients.
 EdgeNotes take_notes(Context& context, const Job& job);

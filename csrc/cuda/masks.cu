@@ -1,5 +1,6 @@
 // The bits of a dense graph: packing them from an adjacency, and turning them round for a walk over sources.
 #include "cuda/launch.cuh"
+#include "cuda/rows.cuh"
 
 namespace fastgat::cuda {
 
@@ -48,33 +49,23 @@ void pack(Context& context, const Adjacency& adj, uint32_t* words, bool* is_leve
   launch(context, flat_grid(context, adj.rows * kWarp), kernel, adj, words, is_level);
 }
 
-// A thread collects one column's bits from 32 rows. Its neighbours take the next columns, and so load the
-// same words.
-__global__ void __launch_bounds__(kBlock)
-    transpose_bits(const Mask mask, int64_t samples, int64_t rows, uint32_t* turned) {
-  const int64_t blocks = (rows + 31) / 32;
-  for (int64_t i = first_index(); i < samples * blocks * mask.columns; i += index_step()) {
-    const int64_t column = i % mask.columns, block = i / mask.columns % blocks;
-    const int64_t sample = i / mask.columns / blocks;
-    const uint32_t* from = mask.row(sample, block * 32) + column / 32;
-    uint32_t word = 0;
-#pragma unroll 8
-    for (int bit = 0; bit < 32; ++bit) {
-      if (block * 32 + bit < rows) word |= (__ldg(from + bit * mask.row_words()) >> column % 32 & 1) << bit;
-    }
-    turned[(sample * mask.columns + column) * blocks + block] = word;
-  }
+Transposition take_transposition(Context& context, const Mask& mask, int64_t batch) {
+  Mask to = mask;
+  to.rows = mask.columns, to.columns = mask.rows, to.is_transposed = true;
+  const int64_t size = mask.words ? (mask.is_shared ? 1 : batch) * to.rows * to.row_words() : 0;
+  const auto words = size ? static_cast<uint32_t*>(context.take(size * sizeof(uint32_t))) : nullptr;
+  to.words = words;
+  return {to, words, size};
+}
+
+__global__ void __launch_bounds__(kBlock) transpose_mask(const Mask mask, const Transposition transposition) {
+  transpose_bits(mask, transposition);
 }
 
 Mask transposed(Context& context, const Mask& mask, int64_t batch) {
-  Mask result = mask;
-  result.rows = mask.columns, result.columns = mask.rows, result.is_transposed = true;
-  const int64_t samples = mask.is_shared ? 1 : batch, size = samples * result.rows * result.row_words();
-  if (!mask.words || !size) return result;
-  const auto words = static_cast<uint32_t*>(context.take(size * sizeof(uint32_t)));
-  launch(context, flat_grid(context, size), transpose_bits, mask, samples, mask.rows, words);
-  result.words = words;
-  return result;
+  const Transposition made = take_transposition(context, mask, batch);
+  if (made.size) launch(context, flat_grid(context, made.size), transpose_mask, mask, made);
+  return made.mask;
 }
 
 }  // namespace fastgat::cuda

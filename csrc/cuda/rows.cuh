@@ -34,6 +34,26 @@ FASTGAT_DEVICE Span stretch_of(const Mask& mask, int64_t sample, int row, int pa
   return {row, begin, count};
 }
 
+// All threads of the grid share the work. One collects a column's bits from 32 rows, and its neighbours take
+// the next columns, so that they load the same words.
+FASTGAT_DEVICE void transpose_bits(const Mask& mask, const Transposition& to) {
+  const int64_t blocks = to.mask.row_words(), threads = int64_t(gridDim.x) * kBlock;
+  const int64_t first = blockIdx.y * threads + int64_t(blockIdx.x) * kBlock + threadIdx.x;
+#pragma unroll 1
+  for (int64_t i = first; i < to.size; i += gridDim.y * threads) {
+    const int64_t column = i % mask.columns, block = i / mask.columns % blocks;
+    const int64_t sample = i / mask.columns / blocks;
+    const uint32_t* from = mask.row(sample, block * 32) + column / 32;
+    uint32_t word = 0;
+#pragma unroll 8
+    for (int bit = 0; bit < 32; ++bit) {
+      if (block * 32 + bit < mask.rows)
+        word |= (__ldg(from + bit * mask.row_words()) >> column % 32 & 1) << bit;
+    }
+    to.words[(sample * mask.columns + column) * blocks + block] = word;
+  }
+}
+
 // The forms of a graph that a kernel is compiled for. One that takes both asks the job which it has.
 enum class Form { kLists, kMask, kBoth };
 

@@ -127,13 +127,13 @@ void add_shares(const Context& context, S* shares, int64_t count, int64_t size, 
 template void add_shares(const Context&, float*, int64_t, int64_t, float*);
 template void add_shares(const Context&, double*, int64_t, int64_t, double*);
 
-void backward_sources(Context& context, const Attention& call, const Gradients& grads, void* targets) {
+void backward_sources(Context& context, const Attention& call, const Gradients& grads,
+                      const Handover& given) {
   const Problem& p = call.problem;
   Job job = make_job(call, std::max(p.width, p.channels));
   job.grads = grads;
-  job.targets = targets;
+  job.targets = given.targets, job.mask = given.by_source;
   job.notes = take_notes(context, job);
-  if (p.is_dense) job.mask = transposed(context, call.mask, p.batch);
   with_variant<Walk::kSources>(job, [&](auto v) {
     using Pass = Sources<decltype(v)>;
     using S = typename Pass::S;

@@ -111,6 +111,11 @@ struct Targets : PassBase<typename V::T, Walk::kTargets> {
   State state;
   SavedSoftmax<typename V::T> softmax;
 
+  // This pass does not read the transposed mask. Making it here spares backward a launch.
+  FASTGAT_DEVICE void begin_thread(const Job& job) {
+    if constexpr (!V::kLean) transpose_bits(job.mask, job.transposition);
+  }
+
   FASTGAT_DEVICE void begin_item(const Walker& edges) { softmax.load(edges.p, edges.place, edges.span); }
 
   FASTGAT_DEVICE void visit(const Walker& edges, const typename Walker::Batch& batch) {
@@ -176,10 +181,11 @@ __global__ void __launch_bounds__(kBlock) targets_from_sums(const Job job) {
   }
 }
 
-void* backward_targets(Context& context, const Attention& call, const Gradients& grads) {
+Handover backward_targets(Context& context, const Attention& call, const Gradients& grads) {
   const Problem& p = call.problem;
   Job job = make_job(call, std::max(p.channels, p.projected.features));
   job.grads = grads;
+  job.transposition = take_transposition(context, call.mask, p.batch);
   const dim3 grid = p.sums ? share_out(context, job.layout, p.by_dst.count, p.batch)
                            : share_out_rows(context, job, job.problem.by_dst);
   with_variant<Walk::kTargets>(job, [&](auto v) {
@@ -190,7 +196,7 @@ void* backward_targets(Context& context, const Attention& call, const Gradients&
     }
     run_pass<Targets<V>>(context, job, grid);
   });
-  return job.targets;
+  return {job.targets, job.transposition.mask};
 }
 
 }  // namespace fastgat::cuda

@@ -28,6 +28,7 @@ struct PassBase {
   static constexpr Walk kWalk = kWhich;
   static constexpr int kMaxRegisters = kRegisters;
 
+  FASTGAT_DEVICE void begin_thread(const Job&) {}
   template <class Walker>
   FASTGAT_DEVICE void begin_item(const Walker&) {}
   FASTGAT_DEVICE void end_thread(const Job&, const Place<T>&) {}
@@ -97,6 +98,7 @@ __global__ void __launch_bounds__(kBlock, kMinBlocks<Pass::kMaxRegisters>) trave
   const Rows& rows = rows_of<Pass>(job.problem);
   Place<T> place(layout);
   Pass pass{};
+  pass.begin_thread(job);
   // These bounds are the same in all threads: one without an item still takes part in the shuffles.
   for (place.sample = blockIdx.y; place.sample < job.problem.batch; place.sample += gridDim.y) {
     for (int64_t first = 0; first < layout.items; first += layout.workers) {

@@ -75,10 +75,9 @@ def backward(
     has_work = stats.numel() > 0
 
     grads: Any = [None] * len(inputs)
-    takes_strides = has_work and not options.is_dense
     for i, place in enumerate(into):
         if (tensor := inputs[i]) is not None:
-            is_direct = place is not None and takes_strides and tensor is given[i]
+            is_direct = place is not None and has_work and tensor is given[i]
             grads[i] = (
                 place if is_direct else memory.allocate(tensor, tensor.shape, tensor.dtype, not has_work)
             )

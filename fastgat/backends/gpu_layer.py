@@ -170,10 +170,13 @@ class _Layer:
         """
         inputs, heads, width = self.inputs, self.options.heads, self.options.width
         vectors = (inputs.att,) if inputs.att_dst is None else (inputs.att, inputs.att_dst)
-        scorer = rows[VALUE].new_zeros(len(vectors) * heads, heads * width)
-        for index, vector in enumerate(vectors):
-            own = self.blocks(scorer, index)
-            own.copy_(_reshaped(vector, own.shape))
+        if heads == 1:
+            scorer = _cast(torch.cat([vector.reshape(1, width) for vector in vectors]), self.dtype)
+        else:
+            scorer = rows[VALUE].new_zeros(len(vectors) * heads, heads * width)
+            for index, vector in enumerate(vectors):
+                own = self.blocks(scorer, index)
+                own.copy_(_reshaped(vector, own.shape))
         if QUERY not in rows:
             return scorer, F.linear(rows[VALUE], scorer), None
         return scorer, F.linear(rows[VALUE], scorer[:heads]), F.linear(rows[QUERY], scorer[heads:])

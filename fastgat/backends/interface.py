@@ -180,6 +180,7 @@ class Backend(Protocol):
     TILES: Kernels | None  # for dense graphs, with the scores of GAT and GATv2
     DOT_TILES: Kernels | None  # for dense graphs, with the dot product
     SORT: tuple[Callable[..., None], ...]  # a GPU's three kernels that build a graph: see edge_sort.py
+    pack: Callable[..., None]  # a GPU's kernel that makes a mask's bits: see mask_packing.py
 
     def missing(self, device_type: str) -> str | None:
         """Why it cannot run on that type of device, or None."""

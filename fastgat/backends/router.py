@@ -28,7 +28,7 @@ def route(call: Call, has_d_attention: bool = False) -> tuple[Kernels, Any]:
     if has_attr and not kernels.reads_edge_attr:
         kernels = by_gathers(kernels, backend) if is_projected else as_edge_term(kernels)
     if isinstance(structure, Mask):
-        is_plain_gat = is_gat and call.inputs.is_plain()
+        is_plain_gat = is_gat and call.inputs.is_plain() and structure.is_level is None
         if is_plain_gat and sorting.is_faster(call, bool(backend.TILES)) and sorting.KERNELS.applies(call):
             return sorting.KERNELS, structure
         tiles = backend.DOT_TILES if options.score == DOT.name else backend.TILES

@@ -54,6 +54,7 @@ class _Head(nn.Module):
     """One attention head. `_attend` runs any number of them at once."""
 
     _positive_edges: ClassVar[bool]  # edges are adj > 0 rather than adj != 0
+    _fills_empty_rows: ClassVar[bool]  # a row without edges attends to all nodes
     _sign: ClassVar[float]  # of the scores
     _squared: Any  # what the original makes of a dense `adj` that is not N×N
     a: nn.Parameter
@@ -96,11 +97,14 @@ class _Head(nn.Module):
         return self.W.shape[1] > 0 and is_untouched(self.leakyrelu, nn.LeakyReLU) and self._has_stock_parts()
 
     @classmethod
-    def _graph(cls, adj: Any, x: Tensor) -> Graph | None:
+    def _graph(cls, adj: Any, x: Tensor, is_fused: bool) -> Graph | None:
+        """With `is_fused`, the graph may be one that only `_attend` can take."""
         count = x.shape[-2]
         is_matrix = isinstance(adj, Tensor) and adj.layout == torch.strided and adj.dim() <= 2
         if is_matrix and adj.shape != (count, count):
             adj = cls._squared(adj, count)
+        if is_fused and cls._fills_empty_rows:
+            adj = parts.filled_by_kernels(adj, x)
         return adjacency_graph(adj, count, count, positive=cls._positive_edges)
 
     def _attend(
@@ -120,8 +124,9 @@ class _Head(nn.Module):
     def _attend_alone(self, name: str, x: Tensor, adj: Any, wants_attention: bool) -> Any:
         weight = self.W
         check_input(x, name, weight.t())
-        graph = self._graph(adj, x)
-        if self._is_fusable():
+        is_fused = self._is_fusable()
+        graph = self._graph(adj, x, is_fused)
+        if is_fused:
             out, attention = self._attend(x, graph, weight, self.a, wants_attention)
         else:
             parts.check_whole(graph)
@@ -137,7 +142,7 @@ class GraphAttentionLayer(_Head):
     such row costs time in proportion to the number of nodes.
     """
 
-    _positive_edges, _sign = True, 1.0
+    _positive_edges, _fills_empty_rows, _sign = True, True, 1.0
     _squared = staticmethod(parts.broadcast)
 
     def __init__(
@@ -182,7 +187,7 @@ class GraphAttentionLayer(_Head):
             return layer(inputs, graph, spec, attend=attend, alters_sums=fills)
         out = layer(inputs, graph, spec)
         if spec.dropout and graph is not None:
-            draw_seed(out.device)  # as `attend_to_all` does, where it is not known that no row is empty
+            draw_seed(out.device)  # as `attend_to_all` does, so that later random numbers are the same
         return out, None
 
     def _attend_by_parts(self, value: Tensor, graph: Graph | None, wants_attention: bool) -> _Result:
@@ -228,7 +233,7 @@ class SpGraphAttentionLayer(_Head):
     their meaning. A row with no edge gives zeros, where the original fails an assertion.
     """
 
-    _positive_edges, _sign = False, -1.0
+    _positive_edges, _fills_empty_rows, _sign = False, False, -1.0
     _squared = staticmethod(parts.resized)
 
     def __init__(
@@ -300,12 +305,12 @@ class _Model(Replicable):
         if _can_fuse(heads, self._kind):
             weight = torch.cat([head.W for head in heads], 1)
             check_input(x, "x", weight.t())
-            graph = self._kind._graph(adj, x)
+            graph = self._kind._graph(adj, x, True)
             x = dropped_for(x, weight.t(), check_rate(self.dropout) if self.training else 0.0)
             a = torch.stack([head.a for head in heads])
             x, attention = heads[0]._attend(x, graph, weight, a, return_attention)
-            # A hook or a foreign layer expects the caller's own `adj`.
-            adj = graph if is_untouched(out_att, self._kind) else adj
+            # A hook, a foreign layer or a changed submodule needs the caller's own `adj`.
+            adj = graph if is_untouched(out_att, self._kind) and out_att._is_fusable() else adj
         else:
             x = feature_dropout(x, self.dropout, self.training)
             results = [head(x, adj, **asked) for head in heads]

@@ -8,9 +8,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fastgat._torch import is_eager
+from fastgat.backends import selection
 from fastgat.graph import Graph
-from fastgat.graph.convert import empty_rows_graph
+from fastgat.graph.convert import adjacency_graph, empty_rows_graph
+from fastgat.graph.graph import mask_graph
 from fastgat.graph.mask import Mask
+from fastgat.graph.packing import pack_filling_empty_rows
 from fastgat.graph.shard import Shard
 from fastgat.nn.checks import check_size
 from fastgat.ops import gat_attention
@@ -42,11 +46,35 @@ def resized(adj: Tensor, num_nodes: int) -> Tensor:
     return F.pad(inside, (0, num_nodes - inside.shape[1])) if fits else adj
 
 
+def filled_by_kernels(adj: Any, x: Tensor) -> Any:
+    """A dense `adj` as a graph whose empty rows a GPU's kernels let attend to all nodes. Any other as it is.
+
+    The host cannot know there whether a row is empty, so every call would otherwise pay for `attend_to_all`.
+    """
+    if not is_eager(x) or selection.select("cpu" if x.is_cpu else x.device.type, True) in (
+        "cpu",
+        "reference",
+    ):
+        return adj
+    count = x.shape[-2]
+    if isinstance(adj, Tensor) and adj.layout == torch.strided and not adj.is_nested:
+        if adj.shape[-2:] != (count, count):
+            return adj
+        if (packed := pack_filling_empty_rows(adj, positive=True)) is not None:
+            bits, is_level = packed
+            return mask_graph(Mask.of([bits, bits.new_empty(count, 0), is_level], has_empty_rows=False))
+        adj = adjacency_graph(adj, count, count, positive=True)
+    if isinstance(adj, Graph) and isinstance(adj._structure, Mask) and adj.has_empty_rows:
+        return mask_graph(adj._structure.filling_empty_rows())
+    return adj
+
+
 def attend_to_all(out: Tensor, value: Tensor, graph: Graph, dropout: float) -> Tensor:
     """Let the empty rows of `graph`, which are zero in `out`, attend equally to all nodes."""
     if not graph.has_empty_rows:
         if dropout:
-            draw_seed(out.device)  # as the call below does, where it is not known that no row is empty
+            # The calls below draw a seed. Later random numbers must not depend on whether they are skipped.
+            draw_seed(out.device)
         return out
     if not dropout:
         return torch.where((graph.in_degree == 0)[..., None, None], value.mean(-3, keepdim=True), out)

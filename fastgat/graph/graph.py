@@ -249,7 +249,7 @@ def _with_origin(graph: Graph, origin: Tensor | None, num_given: int) -> Graph:
 
 def structure_of(tensors: list[Tensor], has_empty_rows: bool = True) -> Structure | Mask:
     """The inverse of either kind's `tensors`."""
-    return Mask.of(tensors, has_empty_rows) if len(tensors) == 2 else Structure.of(tensors, has_empty_rows)
+    return Mask.of(tensors, has_empty_rows) if len(tensors) <= 3 else Structure.of(tensors, has_empty_rows)
 
 
 def mask_graph(mask: Mask, has_loops: bool = False) -> Graph:

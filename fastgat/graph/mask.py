@@ -32,14 +32,14 @@ class Mask(Record):
     sources: Tensor  # [N_src, 0], a shape that holds the count, so that compiled code can vary it
     has_empty_rows: bool  # False only if every target is known to have a source
     found: _Found | None
-    # bool [..., N_dst], contiguous: targets all of whose scores count as 0. Only the GPUs' GAT reads it.
+    # bool [..., N_dst], contiguous: the targets that `filling_empty_rows` filled. Their scores count as 0.
     is_level: Tensor | None = None
 
     @staticmethod
     def of(tensors: list[Tensor], has_empty_rows: bool = True) -> "Mask":
         """The inverse of `tensors`."""
-        bits, sources = tensors
-        return Mask(bits, sources, has_empty_rows, None if torch.compiler.is_compiling() else _Found())
+        found = None if torch.compiler.is_compiling() else _Found()
+        return Mask(tensors[0], tensors[1], has_empty_rows, found, tensors[2] if len(tensors) > 2 else None)
 
     @staticmethod
     def all_pairs(num_src: int, num_dst: int, device: torch.device) -> "Mask":
@@ -71,7 +71,7 @@ class Mask(Record):
         return Mask.from_bits(bits.contiguous(), num_src)
 
     def tensors(self) -> list[Tensor]:
-        return [self.bits, self.sources]
+        return [self.bits, self.sources] + ([] if self.is_level is None else [self.is_level])
 
     def to(self, device: torch.device, non_blocking: bool = False) -> "Mask":
         return Mask.of([t.to(device, non_blocking=non_blocking) for t in self.tensors()], self.has_empty_rows)
@@ -106,12 +106,15 @@ class Mask(Record):
     @property
     def is_known_sparse(self) -> bool:
         """Whether this is one mask whose edges have been counted, and are under a 32nd of the pairs."""
-        count = None if self.batch_shape else self._found().num_edges
+        count = None if self.batch_shape or self.is_level is not None else self._found().num_edges
         return count is not None and 32 * count < self.num_dst * self.num_src
 
     def fits(self, batch: list[int]) -> bool:
         """Whether a kernel can read this mask for samples of the shape `batch`."""
         has_words = self.bits.shape[-1] in (0, (self.num_src + 31) // 32) and self.bits.dtype == torch.int32
+        level = self.is_level
+        if level is not None and (level.dtype != torch.bool or level.shape != self.bits.shape[:-1]):
+            return False
         return has_words and list(self.batch_shape) in ([], batch)
 
     def in_degree(self) -> Tensor:
@@ -163,14 +166,17 @@ class Mask(Record):
         lead, own = self.batch_shape, self.bits.shape[-2:]
         if not lead:
             return self
-        if math.prod(lead) == 1:
-            return self._replace(bits=self.bits.reshape(own))
+        is_shared, level = math.prod(lead) == 1, self.is_level
+        if level is not None:
+            level = level.reshape(-1) if is_shared else level.expand(*batch, -1).flatten(0, -2).contiguous()
+        if is_shared:
+            return self._replace(bits=self.bits.reshape(own), is_level=level)
         if lead == batch:
-            return self._replace(bits=self.bits.flatten(0, -3))
+            return self._replace(bits=self.bits.flatten(0, -3), is_level=level)
         bits = self.bits.expand(*batch, *own).flatten(0, -3).contiguous()
         if is_eager(bits):
             cache.stands_for(bits, self.bits)
-        return Mask.of([bits, self.sources], self.has_empty_rows)
+        return Mask.of([bits, self.sources] + ([] if level is None else [level]), self.has_empty_rows)
 
     def with_loops(self) -> "Mask":
         if self.is_all_pairs:
@@ -188,6 +194,19 @@ class Mask(Record):
         """The mask in which this one's empty rows attend to all sources, and its other rows to none."""
         full = pack(self.bits.new_ones((1, self.num_src), dtype=torch.bool), False)
         return Mask.from_bits(full * (self.bits == 0).all(-1, keepdim=True), self.num_src)
+
+    def filling_empty_rows(self) -> "Mask":
+        """The mask in which a row without edges attends equally to all sources, as in pyGAT.
+
+        Only GAT's score without edge terms takes the result, and only on the GPU backends and the reference.
+        """
+        if self.is_all_pairs:
+            return self
+        is_level = self.bits.any(-1).logical_not_()
+        bits = self.bits.masked_fill(is_level.unsqueeze(-1), -1)
+        if self.num_src % 32:
+            bits[..., -1].bitwise_and_((1 << self.num_src % 32) - 1)
+        return Mask.of([bits, self.sources, is_level], has_empty_rows=False)
 
     def _found(self) -> _Found:
         return self.found if is_eager(self.bits) and self.found is not None else _Found()

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fastgat._runtime import addressable, cpu_module, describe
 from fastgat._torch import assert_on_device, is_eager
-from fastgat.graph import cache
+from fastgat.graph import cache, plan
 from fastgat.graph.additive import ALL_ZEROS, BLOCKED, DTYPES, HAS_BIASES, surely_blocks
 from fastgat.graph.adjacency import is_edge
 
@@ -37,6 +37,15 @@ def pack(adj: Tensor, positive: bool, additive: bool = False, loops: bool = Fals
     return _pack(adj, positive, additive, loops)
 
 
+def pack_filling_empty_rows(adj: Tensor, positive: bool) -> tuple[Tensor, Tensor] | None:
+    """The `bits` and `is_level` of `Mask.filling_empty_rows` in one kernel, or None if there is none."""
+    if not (is_eager(adj) and adj.numel() and _is_for_a_gpu(adj)):
+        return None
+    is_level = adj.new_empty(adj.shape[:-1], dtype=torch.bool)
+    bits = _pack_on_gpu(adj, positive, False, is_level)
+    return None if bits is None else (bits, is_level)
+
+
 def with_diagonal(bits: Tensor, num_src: int) -> Tensor:
     """A copy in which every target also attends to the source of its own number."""
     node = torch.arange(min(num_src, bits.shape[-2]), device=bits.device)
@@ -50,11 +59,17 @@ def _pack(adj: Tensor, positive: bool, additive: bool, loops: bool) -> Tensor:
     if adj.numel() == 0 or adj.is_meta:
         return _blank_bits(adj)
     has_rows = adj.is_contiguous() or (adj.dim() == 2 and adj.stride(1) == 1)
-    if adj.is_cpu and cpu_module and has_rows and (adj.dtype in _FLOAT_BITS or adj.dtype in _INTEGERS):
+    may_be_additive, may_be_negative = additive and adj.dtype in DTYPES, True
+    if adj.is_cpu and cpu_module and has_rows and _has_a_test(adj):
         bits, may_be_negative = _pack_natively(adj, positive)
+    elif (
+        _is_for_a_gpu(adj)
+        and (found := _pack_on_gpu(adj, positive, loops and not may_be_additive)) is not None
+    ):
+        bits, loops = found, loops and may_be_additive
     else:
-        bits, may_be_negative = _pack_where(adj, lambda part: is_edge(part, positive)), True
-    if additive and adj.dtype in DTYPES:
+        bits = _pack_where(adj, lambda part: is_edge(part, positive))
+    if may_be_additive:
         if adj.is_floating_point():
             _refuse_all_zeros(bits)
         if may_be_negative:
@@ -90,18 +105,38 @@ def _allowed_if_additive(adj: Tensor, non_zero: Tensor) -> Tensor:
 def _pack_where(adj: Tensor, test: Callable[[Tensor], Tensor]) -> Tensor:
     parts = adj.split(max(_PAIRS_AT_ONCE * adj.shape[-2] // adj.numel(), 1), -2)
     flags = (test(part).contiguous() for part in parts)
-    is_native = adj.is_cpu and cpu_module
-    bits = [_pack_natively(part, False)[0] if is_native else _pack_flags(part) for part in flags]
+    bits = [_pack_flags(part) for part in flags]
     return bits[0] if len(bits) == 1 else torch.cat(bits, -2)
+
+
+def _has_a_test(adj: Tensor) -> bool:
+    return adj.dtype in _FLOAT_BITS or adj.dtype in _INTEGERS
+
+
+def _test(adj: Tensor) -> tuple[int, int]:
+    """Of an entry read as an integer: the bits that make it non-zero, and the largest positive entry."""
+    return _FLOAT_BITS.get(adj.dtype, (-1, 2 ** (8 * adj.element_size() - 1) - 1))
+
+
+def _is_for_a_gpu(adj: Tensor) -> bool:
+    return not adj.is_cpu and adj.device.type in plan.DEVICES and _has_a_test(adj)
+
+
+def _pack_on_gpu(adj: Tensor, positive: bool, loops: bool, is_level: Tensor | None = None) -> Tensor | None:
+    """None if no backend in use has a kernel for it."""
+    from fastgat.backends.mask_packing import pack_by_backend  # only here, as the backends import this file
+
+    bits, (magnitude, largest) = _blank_bits(adj), _test(adj)
+    rule = magnitude, largest if positive and adj.dtype.is_signed else -1, adj.shape[-2] if loops else 0
+    return bits if pack_by_backend(rule, addressable(adj.detach()).flatten(0, -2), bits, is_level) else None
 
 
 def _pack_natively(adj: Tensor, positive: bool) -> tuple[Tensor, bool]:
     """The bits, and whether an entry wider than a byte has its sign bit set."""
     bits, rows = _blank_bits(adj), addressable(adj).flatten(0, -2)
-    magnitude, largest = _FLOAT_BITS.get(adj.dtype, (-1, 2 ** (8 * adj.element_size() - 1) - 1))
     has_sign = cpu_module.pack_bits(
         (rows.data_ptr(), adj.element_size(), *rows.shape, rows.stride(0)),
-        (positive and adj.dtype.is_signed, magnitude, largest),
+        (positive and adj.dtype.is_signed, *_test(adj)),
         bits.data_ptr(),
         torch.get_num_threads(),
     )
@@ -109,6 +144,11 @@ def _pack_natively(adj: Tensor, positive: bool) -> tuple[Tensor, bool]:
 
 
 def _pack_flags(flags: Tensor) -> Tensor:
+    """Of contiguous bools."""
+    if flags.is_cpu and cpu_module:
+        return _pack_natively(flags, False)[0]
+    if _is_for_a_gpu(flags) and (bits := _pack_on_gpu(flags, False, False)) is not None:
+        return bits
     padded = F.pad(flags, (0, -flags.shape[-1] % 32))
     # Eight bytes of 0 or 1, times this, have their bits in the top byte.
     gathered = padded.flatten().view(torch.int64) * 0x0102040810204080

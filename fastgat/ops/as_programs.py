@@ -38,7 +38,8 @@ _PLACES = SRC, SRC, DST, SHARED, EDGE, EDGE, EDGE, EDGE, SHARED, SHARED
 def attention(call: Call) -> tuple[Tensor, Tensor | None]:
     """As `reference.attention`."""
     given, options = call.inputs, call.options
-    if any(tensor is not None and not tensor.numel() for tensor in given):
+    has_level_rows = isinstance(call.structure, Mask) and call.structure.is_level is not None
+    if has_level_rows or any(tensor is not None and not tensor.numel() for tensor in given):
         return reference.attention(call)
     heads, dtype = given.value.shape[-2], sum_dtype(given.value.dtype)
     tail = 2 + SCORES[options.score].has_channels

@@ -70,7 +70,9 @@ def prepare(
         structure = structure.for_batch(tuple(batch))
     if is_dense or len(batch) > 1:
         inputs = _flattened(score, inputs, is_dense)
-    backend = selection.select("cpu" if value.is_cpu else value.device.type, is_dense)
+    # Triton's tiles take no `edge_attr`, and so are no reason to prefer it.
+    is_for_tiles = is_dense and inputs.edge_attr is None
+    backend = selection.select("cpu" if value.is_cpu else value.device.type, is_for_tiles)
     if scale is None:
         scale = 1 / math.sqrt(max(inputs.src.shape[-1], 1))  # type: ignore[union-attr]
     options = Options(*slopes, dropout, is_dense, bool(return_attention), score.name, backend, scale)

@@ -36,12 +36,8 @@ def sizes(target):
     return (19, 37) if target.is_slow else (75, 203)
 
 
-DOT_IS_SPARSE = "the dot product runs a mask on the sparse kernels, whose shapes and dtypes other tests vary"
-
-
 @every_score
 @pytest.mark.parametrize(("heads", "width"), [(4, 16), (8, 8), (1, 7), (3, 20), (2, 121), (2, 1)])
-@pytest.mark.redundant("triton", DOT_IS_SPARSE, where=lambda score, heads: score == "dot" and heads > 1)
 def test_any_heads_and_width(target, score, heads, width):
     assert_matches_reference(
         make_problem(random_mask(*sizes(target), device=target.device), heads, width, score=score)
@@ -50,9 +46,6 @@ def test_any_heads_and_width(target, score, heads, width):
 
 @every_score
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.redundant(
-    "triton", DOT_IS_SPARSE, where=lambda score, dtype: score == "dot" and dtype != torch.bfloat16
-)
 @pytest.mark.quick_on_arm
 def test_a_mask_for_each_sample_with_every_option(target, score, dtype):
     graph = random_mask(2, *sizes(target), device=target.device)
@@ -63,9 +56,6 @@ def test_a_mask_for_each_sample_with_every_option(target, score, dtype):
 
 @every_score
 @pytest.mark.parametrize("lead", [(), (1, 1), (2, 1), (1, 3), (2, 3)], ids=str)
-@pytest.mark.redundant(
-    "triton", DOT_IS_SPARSE, where=lambda score, lead: score == "dot" and lead not in ((), (2, 1))
-)
 def test_masks_shared_along_some_leading_dimensions(target, score, lead):
     graph = random_mask(*lead, 9, 6, device=target.device)
     assert_matches_reference(
@@ -75,9 +65,6 @@ def test_masks_shared_along_some_leading_dimensions(target, score, lead):
 
 @every_score
 @pytest.mark.parametrize("shared", ["samples", "heads", "both"])
-@pytest.mark.redundant(
-    "triton", DOT_IS_SPARSE, where=lambda score, shared: score == "dot" and shared != "both"
-)
 def test_edge_terms_shared_by_samples_or_heads(target, score, shared):
     graph = random_mask(2, *sizes(target), device=target.device)
     problem = make_problem(graph, 3, 4, score=score, batch=(2,), terms=TERMS)

@@ -2,6 +2,7 @@
 
 import functools
 import re
+from unittest import mock
 
 import pytest
 import torch
@@ -9,11 +10,13 @@ import torch
 from fastgat import Graph
 from fastgat.backends import memory
 from fastgat.backends.triton import tuning
+from fastgat.backends.triton.dense import packing
 from fastgat.backends.triton.support import is_interpreted
 from fastgat.graph import plan
+from fastgat.graph.graph import mask_graph
 from tests.contract.test_aggregate import make
 from tests.problems import SCORES, TERMS, Problem, every_score, hub_graph, make_problem, random_graph
-from tests.triton.offline import compiled, costs, launches_of, resources
+from tests.triton.offline import Launch, compile_launch, compiled, costs, launches_of, resources
 
 pytestmark = pytest.mark.skipif(is_interpreted(), reason="the interpreter compiles nothing")
 both_gpus = pytest.mark.parametrize("arch", [80, 90], ids="sm_{}".format)
@@ -87,7 +90,7 @@ def test_saving_sums_takes_three_launches_without_hubs():
 
 
 @both_gpus
-@pytest.mark.parametrize(("width", "score"), [(16, "gat"), (64, "gatv2")])
+@pytest.mark.parametrize(("width", "score"), [(16, "gat"), (64, "gatv2"), (16, "dot")])
 def test_tiles_spill_nothing_and_keep_float32(arch, width, score):
     kernels = compiled(make_problem(mask(2, 40, 50), 4, width, score=score, batch=(2,)), arch)
     assert list(kernels) == DENSE
@@ -120,6 +123,27 @@ def test_tiles_multiply_halves_as_halves_and_two_programs_fit_a_multiprocessor(a
             name
         )
         assert 2 * 32 * kernels[name].metadata.num_warps * resources(kernels[name])["REG"] <= 65536, name
+
+
+@both_gpus
+def test_the_dot_products_tiles_run_on_tensor_cores_and_spill_nothing(arch):
+    kernels = compiled(make_problem(mask(40, 50), 4, 64, score="dot", dtype=torch.bfloat16), arch)
+    assert list(kernels) == DENSE and spills(kernels) == {}
+    # The scores and the sum of values; or the scores, <d_out, value> and two sums. A sum takes two products.
+    products = [kernels[name].asm["ttir"].count("tt.dot ") for name in DENSE]
+    assert products == [3, 6, 6] and all("mma.sync" in kernel.asm["ptx"] for kernel in kernels.values())
+
+
+@pytest.mark.parametrize("arch", [80, 90, "gfx942", "gfx1100"])
+def test_packing_and_filled_rows_compile(arch):
+    launches = []
+    with mock.patch.object(packing.fastgat_pack, "run", lambda *a, grid, warmup: launches.append((grid, a))):
+        for dtype, is_level in ((torch.float32, torch.empty(5, dtype=torch.bool)), (torch.bool, None)):
+            packing.pack((-1, -1, 0), torch.empty(5, 40, dtype=dtype), torch.empty(5, 2).int(), is_level)
+    for launch in launches:
+        assert not costs(compile_launch(Launch(packing.fastgat_pack, *launch, {}), arch)).spilled
+    filled = mask_graph(mask(40, 50)._structure.filling_empty_rows())
+    assert len(launches) == 2 and spills(compiled(make_problem(filled, 1, 8), arch)) == {}
 
 
 def test_tiles_of_halves_have_registers_for_edge_terms():
@@ -205,6 +229,7 @@ ON_AMD = {
     ),
     "maximum": (lambda: make(with_hubs(), 19, "max", True), ["Maxima merge", "Sums merge", "Dots"]),
     "tiles-gat-float16": (lambda: make_problem(mask(40, 50), 4, 64, dtype=torch.float16), DENSE),
+    "tiles-dot": (lambda: make_problem(mask(40, 50), 4, 32, score="dot", dtype=torch.bfloat16), DENSE),
     "tiles-gatv2": (
         lambda: make_problem(mask(40, 50), 4, 16, score="gatv2", **EVERYTHING),
         ["Weights", "Terms"],
@@ -258,7 +283,8 @@ def test_a_new_graph_or_dropout_rate_does_not_recompile_with_edge_terms():
 
 
 def test_a_mask_may_have_more_pairs_than_an_int32_counts():
-    launch = launches_of(make_problem(mask(9, 5), 1, 7, score="dot"))[0]
+    launches = launches_of(make_problem(mask(9, 5), 1, 7, score="dot", terms=["edge_term"]))
+    launch = next(launch for launch in launches if launch.name == "Forward")
     position = launch.kernel.arg_names.index("num_edges")
     assert launch.args[position] == 9 * 5
     assert launch.kernel.params[position].annotation_type == "i64"

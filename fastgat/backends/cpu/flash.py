@@ -1,7 +1,7 @@
 """Plain dot-product attention on a dense graph, by torch's own fused attention.
 
-It takes neither our dropout nor edge terms, so other calls go through the mask's edges. So do all on a GPU,
-where its backward adds with atomics.
+It takes neither our dropout nor edge terms, so other calls go through the mask's edges. The GPU backends do
+not use it, because there its backward adds with atomics.
 """
 
 from collections.abc import Iterator
@@ -16,8 +16,8 @@ from fastgat.graph.mask import Mask
 
 # torch takes a mask as floats, so targets go in blocks of about this many pairs.
 _PAIRS_AT_ONCE = 1 << 22
-# With such a number of targets, each thread's scratch in torch has the same alignment, on which the sums of
-# the matrix library depend.
+# The matrix library's order of sums depends on the alignment of torch's scratch for each thread. With a
+# multiple of this many targets that is the same in all threads, so their number changes no bit.
 _ROW_MULTIPLE = 32
 
 
@@ -82,7 +82,7 @@ def _operands(call: Call, *others: Tensor) -> list[Tensor]:
 
 
 def _store(target: Tensor, found: Tensor) -> None:
-    """Without the padding and the twin."""
+    """Drops the padding, and the second head that `_operands` gives to a lone one."""
     _, heads, rows, width = target.shape
     target.copy_(found[:, :heads, :rows, :width])
 

@@ -5,9 +5,9 @@ import functools
 import torch
 
 from fastgat.backends.cuda import launch
-from fastgat.backends.cuda.launch import ADDITIVE, GENERAL, SORT, edge_dots, gather
+from fastgat.backends.cuda.launch import ADDITIVE, GENERAL, SORT, edge_dots, gather, pack
 
-__all__ = ["ADDITIVE", "DOT_TILES", "GENERAL", "SORT", "TILES", "edge_dots", "gather", "missing"]
+__all__ = ["ADDITIVE", "DOT_TILES", "GENERAL", "SORT", "TILES", "edge_dots", "gather", "missing", "pack"]
 
 TILES = DOT_TILES = None
 

@@ -72,6 +72,12 @@ GENERAL = Kernels(
 ADDITIVE = with_saved_sums(GENERAL, max_head_bytes=WARP * PACK_BYTES)
 gather = _launcher("gather", _aggregation)
 edge_dots = _launcher("edge_dots", _aggregation)
+_pack = _launcher("pack", tuple)
+
+
+def pack(rule: tuple[int, int, int], entries: Tensor, bits: Tensor, is_level: Tensor | None) -> None:
+    """See backends/mask_packing.py."""
+    _pack((entries.itemsize, *entries.shape, *entries.stride(), *rule), entries, bits, is_level)
 
 
 def _sort_launcher(name: str) -> Callable[..., None]:

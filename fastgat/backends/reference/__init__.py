@@ -77,6 +77,8 @@ def _over_pairs(call: Call) -> tuple[Tensor, Tensor]:
     e = score.formula(
         _with_features(src.unsqueeze(axis - 1), edge_key, attr), dst.unsqueeze(axis), term, att, options
     )
+    if mask.is_level is not None:
+        e = e.masked_fill(mask.is_level[..., None, None], 0)
     e = (e if bias is None else e + on_edges(bias)).where(is_edge, -torch.inf)
 
     largest = F.pad(e.detach(), (0, 0, 0, 1), value=-torch.inf).amax(-2, keepdim=True)

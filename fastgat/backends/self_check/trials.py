@@ -89,7 +89,8 @@ class Numbers:
         is_edge[..., 3, :], is_edge[..., -1, :] = True, False
         words = F.pad(is_edge, (0, -num_src % 32)).unflatten(-1, (-1, 32))
         bits = (words * 2 ** torch.arange(32)).sum(-1).int()
-        yield Mask.of([bits, bits.new_empty(num_src, 0)])
+        mask = Mask.of([bits, bits.new_empty(num_src, 0)])
+        yield mask if like.is_level is None else mask.filling_empty_rows()
 
 
 def run(operation: Any, like: Any, saving: Saving, device: torch.device, backend: str) -> None:
@@ -163,7 +164,11 @@ def compare(
 
 
 def graph_variant(structure: Structure | Mask) -> Hashable:
-    return isinstance(structure, Mask) and (structure.is_all_pairs, structure.bits.dim())
+    return isinstance(structure, Mask) and (
+        structure.is_all_pairs,
+        structure.bits.dim(),
+        structure.is_level is None,
+    )
 
 
 def channel_scale(channels: int) -> float:

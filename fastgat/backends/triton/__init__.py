@@ -14,7 +14,7 @@ from fastgat.backends.interface import Kernels
 from fastgat.backends.saved_sums import with_saved_sums
 from fastgat.backends.triton.support import missing
 
-__all__ = ["ADDITIVE", "DOT_TILES", "GENERAL", "SORT", "TILES", "edge_dots", "gather", "missing"]
+__all__ = ["ADDITIVE", "DOT_TILES", "GENERAL", "SORT", "TILES", "edge_dots", "gather", "missing", "pack"]
 
 
 @functools.cache
@@ -36,6 +36,6 @@ GENERAL = _kernels("passes", is_tiled=False)
 ADDITIVE = with_saved_sums(GENERAL)
 SORT = tuple(_lazy("graph", name) for name in ("make_keys", "fill_rows", "fill_plan"))
 # They take every dense graph: to learn that a mask is sparse would wait for the GPU.
-TILES = _kernels("dense.passes", is_tiled=True)
-DOT_TILES = None
+TILES = DOT_TILES = _kernels("dense.passes", is_tiled=True)
+pack = _lazy("dense.packing", "pack")
 gather, edge_dots = _lazy("passes", "gather"), _lazy("passes", "edge_dots")

@@ -78,6 +78,7 @@ class Problem(NamedTuple):
     edge: Any = None  # None for the edges of a mask, whose ids are dst * num_src + src
     plan: Any = None
     bits: Any = None  # a dense graph's mask, and None for all pairs
+    is_level: Any = None  # see `Mask`
     end: None = None  # must come last: see View
 
 

@@ -29,10 +29,18 @@ from fastgat.backends.triton.dense.pairs import (
     read,
     rule_of,
     scores,
+    unless_level,
     words_of,
     write,
+    write_gradient,
 )
-from fastgat.backends.triton.dense.slopes import add_by_channel, source_sums, target_sums, times_factors
+from fastgat.backends.triton.dense.slopes import (
+    add_by_channel,
+    product_slopes,
+    source_sums,
+    target_sums,
+    times_factors,
+)
 from fastgat.backends.triton.edges import Rule, dropped, weighted
 from fastgat.backends.triton.formulas import (
     divided,
@@ -116,7 +124,7 @@ def targets(
         if has_edges(problem, words):
             pairs = pairs_of(problem, numbers, place, dst, nodes(other, SIDE, 1), words)
             softmax = softmax_at(problem, numbers, rule, pairs, tensors.stats, place, shape)
-            dot = dots(problem, tensors.d_out, tensors.d_attention, pairs, place, shape, False)
+            dot = dots(problem, tensors.d_out, tensors.d_attention, pairs, place, shape)
             softmax = laid_out_like(softmax, dot)
             d_softmax = weighted(dropped(dot, problem, rule, pairs), problem, pairs)
             total, pivot, moved = move_pivot(pivot, mass, softmax, d_softmax, 1)
@@ -124,9 +132,14 @@ def targets(
             shares += mass * moved + over_others(share)
             sloped_shares += sloped_mass * moved
             mass = total
-            sloped_shares, sloped_mass = add_by_channel(
-                sloped_shares, sloped_mass, target_sums, (share, softmax), problem, rule, pairs, place, shape
-            )
+            if shape.is_product:
+                sloped_shares += product_slopes(share, problem.src, other, numbers.num_src, place, shape)
+                sloped_mass += product_slopes(softmax, problem.src, other, numbers.num_src, place, shape)
+            else:
+                factors = share, softmax
+                sloped_shares, sloped_mass = add_by_channel(
+                    sloped_shares, sloped_mass, target_sums, factors, problem, rule, pairs, place, shape
+                )
         other += 1
 
     target, exists = place.sample * numbers.num_dst + dst, dst < numbers.num_dst
@@ -134,7 +147,8 @@ def targets(
     write(tensors.delta, target, pivot + past_pivot, exists, place, 1, shape)
     channel = columns(place, shape.channel_block)
     d_dst = times_factors(sloped_shares - past_pivot * sloped_mass, channel, problem, rule, place, shape)
-    write(tensors.d_dst, target, d_dst, exists, place, shape.channels, shape)
+    d_dst = unless_level(d_dst, problem, dst, exists, place)
+    write_gradient(tensors.d_dst, dst, d_dst, exists, place, shape.channels)
 
 
 class Sources(NamedTuple):
@@ -164,21 +178,25 @@ def sources(
         if has_edges(problem, words):
             pairs = pairs_of(problem, numbers, place, dst, src, words)
             softmax = softmax_at(problem, numbers, rule, pairs, tensors.stats, place, shape)
-            dot = dots(problem, tensors.d_out, tensors.d_attention, pairs, place, shape, True)
+            dot = dots(problem, tensors.d_out, tensors.d_attention, pairs, place, shape)
             dot = dropped(dot, problem, rule, pairs)
             delta = read(tensors.delta, place.sample * numbers.num_dst + dst, pairs.dst_mask, place, shape)
             d_score = score_gradient(softmax, weighted(dot, problem, pairs), delta)
-            d_src, d_att = add_by_channel(
-                d_src, d_att, source_sums, d_score, problem, rule, pairs, place, shape
-            )
+            d_score = unless_level(d_score, problem, dst, pairs.dst_mask, place)
+            if shape.is_product:
+                d_src += product_slopes(d_score, problem.dst, other, numbers.num_dst, place, shape)
+            else:
+                d_src, d_att = add_by_channel(
+                    d_src, d_att, source_sums, d_score, problem, rule, pairs, place, shape
+                )
             weight = weighted(dropped(softmax, problem, rule, pairs), problem, pairs)
             d_value += gathered(problem, rule, weight, tensors.d_out, other, numbers.num_dst, place, shape)
         other += 1
 
-    source, exists = place.sample * numbers.num_src + src, src < numbers.num_src
-    write(tensors.d_value, source, d_value, exists, place, shape.width, shape)
+    exists = src < numbers.num_src
+    write_gradient(tensors.d_value, src, d_value, exists, place, shape.width)
     d_src = times_factors(d_src, columns(place, shape.channel_block), problem, rule, place, shape)
-    write(tensors.d_src, source, d_src, exists, place, shape.channels, shape)
+    write_gradient(tensors.d_src, src, d_src, exists, place, shape.channels)
     if shape.score.has_att:
         share = tl.full((1, 1), 0, tl.int64) + place.sample * blocks_of(numbers.num_src, SIDE) + block
         d_att = tl.sum(d_att, 0, keep_dims=True)
@@ -219,7 +237,7 @@ def terms(
     shape: Shape,
 ) -> None:
     """Adds one sample's and head's share to the gradients of the edge terms."""
-    dot = dots(problem, tensors.d_out, tensors.d_attention, pairs, place, shape, False)
+    dot = dots(problem, tensors.d_out, tensors.d_attention, pairs, place, shape)
     dot = dropped(dot, problem, rule, pairs)
     delta = read(tensors.delta, place.sample * numbers.num_dst + pairs.dst, pairs.dst_mask, place, shape)
     d_score = score_gradient(softmax, weighted(dot, problem, pairs), delta)
@@ -245,7 +263,7 @@ def one_tile(
     shape: Shape,
     name: tl.constexpr,
 ) -> None:
-    """The passes whose results are per pair. Those begin as zeros, which an empty tile leaves."""
+    """The passes that have a result for each pair. It begins as zeros, so an empty tile is skipped."""
     src_blocks = blocks_of(numbers.num_src, SIDE)
     dst, src_block = nodes(unit // src_blocks, shape.targets, 0), unit % src_blocks
     words = words_of(problem, numbers, place, dst, src_block)

@@ -24,6 +24,7 @@ class Shape(NamedTuple):
     """What a kernel is compiled for."""
 
     score: Any  # an entry of scores.py. It must not come last: see View
+    is_product: Any  # whether the score is <src, dst>, so that a tile's scores are a matrix product
     heads: Any
     width: Any  # D
     channels: Any  # C, and 1 for a score without channels
@@ -31,7 +32,7 @@ class Shape(NamedTuple):
     width_block: Any
     channel_block: Any
     pieces: Any  # blocks that cover D and C
-    depth: Any  # columns of D in one step of <d_out, value>
+    depth: Any  # columns in one step of `pair_products`
     precision: Any  # of tl.dot, for float32
 
 
@@ -39,7 +40,7 @@ class Place(NamedTuple):
     sample: Any
     head: Any
     piece: Any
-    first_word: Any  # of the sample's mask
+    first_row: Any  # of the sample's mask, among those of all samples
 
 
 class Pairs(NamedTuple):
@@ -85,8 +86,18 @@ def words_of(
     if problem.bits is None:
         return tl.where(dst < numbers.num_dst, -1, 0)
     else:
-        word = place.first_word + dst * blocks_of(numbers.num_src, SIDE) + src_block
+        word = (place.first_row + dst) * blocks_of(numbers.num_src, SIDE) + src_block
         return tl.load(problem.bits + word, dst < numbers.num_dst, 0)
+
+
+@triton.jit
+def unless_level(
+    block: tl.tensor, problem: Problem, dst: tl.tensor, dst_mask: tl.tensor, place: Place
+) -> tl.tensor:
+    """Scores or their gradients, with 0 for the targets that `Mask.is_level` marks."""
+    if problem.is_level is not None:
+        block = tl.where(tl.load(problem.is_level + place.first_row + dst, dst_mask, 0) != 0, 0.0, block)
+    return block
 
 
 @triton.jit
@@ -122,8 +133,10 @@ def operands_at(problem: Problem, pairs: Pairs, channel: tl.tensor) -> Operands:
 
 @triton.jit
 def scores(problem: Problem, rule: Rule, pairs: Pairs, place: Place, shape: Shape) -> tl.tensor:
-    """The scores, and -inf off the edges. Channels are added one by one, so all passes get the same bits."""
-    if shape.score.has_channels:
+    """The scores, and -inf off the edges. All passes add the channels in one order, to get the same bits."""
+    if shape.is_product:
+        score = pair_products(problem.src, problem.dst, shape.channels, pairs, place, shape)
+    elif shape.score.has_channels:
         score = tl.full(pairs.mask.shape, 0, rule.keep_scale.dtype)
         for channel in range(shape.channels):
             share = shape.score.formula(operands_at(problem, pairs, channel), rule.constants)
@@ -133,7 +146,7 @@ def scores(problem: Problem, rule: Rule, pairs: Pairs, place: Place, shape: Shap
                 score += share
     else:
         score = shape.score.formula(operands_at(problem, pairs, 0), rule.constants)
-    score = shape.score.scaled(score, rule.constants)
+    score = unless_level(shape.score.scaled(score, rule.constants), problem, pairs.dst, pairs.dst_mask, place)
     if problem.edge_bias is not None:
         score += tl.load(at(problem.edge_bias, pairs.id, place), pairs.mask, 0.0)
     return tl.where(pairs.mask, score, float("-inf"))
@@ -141,9 +154,24 @@ def scores(problem: Problem, rule: Rule, pairs: Pairs, place: Place, shape: Shap
 
 @triton.jit
 def features(
-    view: View, node: tl.tensor, mask: tl.tensor, column: tl.tensor, place: Place, shape: Shape
+    view: View, node: tl.tensor, mask: tl.tensor, column: tl.tensor, width: tl.constexpr, place: Place
 ) -> tl.tensor:
-    return tl.load(at(view, node, place) + column, mask & (column < shape.width), 0.0)
+    return tl.load(at(view, node, place) + column, mask & (column < width), 0.0)
+
+
+@triton.jit
+def rows_of_block(
+    view: View,
+    block: tl.tensor,
+    side: tl.constexpr,
+    count: tl.tensor,
+    column: tl.tensor,
+    width: tl.constexpr,
+    place: Place,
+) -> tl.tensor:
+    """These columns of the features of a block of `side` nodes, of which `count` exist in all."""
+    node = nodes(block, side, 0)
+    return features(view, node, node < count, column, width, place)
 
 
 @triton.jit
@@ -158,8 +186,8 @@ def gathered(
     shape: Shape,
 ) -> tl.tensor:
     """For each own node, the weighted sum of this piece of the features of the other side's block."""
-    other = nodes(block, weight.shape[1], 0)
-    rows = features(view, other, other < count, columns(place, shape.width_block), place, shape)
+    column = columns(place, shape.width_block)
+    rows = rows_of_block(view, block, weight.shape[1], count, column, shape.width, place)
     # A softmax and its numerators are at most 1, so only dropout and edge weights make a weight larger.
     return weighted_sum(
         weight, rule.keep_scale if problem.edge_weight is None else None, rows, shape.precision
@@ -167,31 +195,34 @@ def gathered(
 
 
 @triton.jit
+def pair_products(
+    of_src: View, of_dst: View, width: tl.constexpr, pairs: Pairs, place: Place, shape: Shape
+) -> tl.tensor:
+    """<of_dst[i], of_src[j]> for all pairs of the tile."""
+    dtype: tl.constexpr = tl.float64 if of_src.data.dtype.element_ty == tl.float64 else tl.float32
+    total = tl.full(pairs.mask.shape, 0, dtype)
+    # Triton would unroll a `for` of one step, and then lay this product out to suit the next, with 16 whole
+    # rows for each warp. A tile has too few rows for that, so several warps would compute the same ones.
+    step = 0
+    while step * shape.depth < width:
+        column = step * shape.depth + tl.arange(0, shape.depth)
+        if pairs.src.shape[1] == 1:  # the sources run along axis 0
+            own = features(of_src, pairs.src, pairs.src_mask, column[None, :], width, place)
+            other = features(of_dst, pairs.dst, pairs.dst_mask, column[:, None], width, place)
+        else:
+            own = features(of_dst, pairs.dst, pairs.dst_mask, column[None, :], width, place)
+            other = features(of_src, pairs.src, pairs.src_mask, column[:, None], width, place)
+        total = product(own, other, total, shape.precision)
+        step += 1
+    return total
+
+
+@triton.jit
 def dots(
-    problem: Problem,
-    d_out: View,
-    d_attention: View,
-    pairs: Pairs,
-    place: Place,
-    shape: Shape,
-    by_src: tl.constexpr,
+    problem: Problem, d_out: View, d_attention: View, pairs: Pairs, place: Place, shape: Shape
 ) -> tl.tensor:
     """<d_out_i, value_j> + d_attention_ij on the edges, and 0 elsewhere."""
-    dtype: tl.constexpr = tl.float64 if d_out.data.dtype.element_ty == tl.float64 else tl.float32
-    dot = tl.full(pairs.mask.shape, 0, dtype)
-    # A `for` of one step is unrolled. Triton then takes this product and the next for a chain, and gives each
-    # warp 16 whole rows, of which a tile has too few: several warps would compute the same ones.
-    step = 0
-    while step * shape.depth < shape.width:
-        column = step * shape.depth + tl.arange(0, shape.depth)
-        if by_src:
-            own = features(problem.value, pairs.src, pairs.src_mask, column[None, :], place, shape)
-            other = features(d_out, pairs.dst, pairs.dst_mask, column[:, None], place, shape)
-        else:
-            own = features(d_out, pairs.dst, pairs.dst_mask, column[None, :], place, shape)
-            other = features(problem.value, pairs.src, pairs.src_mask, column[:, None], place, shape)
-        dot = product(own, other, dot, shape.precision)
-        step += 1
+    dot = pair_products(problem.value, d_out, shape.width, pairs, place, shape)
     if d_attention is not None:
         dot += tl.load(at(d_attention, pairs.id, place), pairs.mask, 0.0)
     return tl.where(pairs.mask, dot, 0.0)
@@ -221,6 +252,15 @@ def columns(place: Place, size: tl.constexpr) -> tl.tensor:
 def read(data: tl.tensor, record: tl.tensor, mask: tl.tensor, place: Place, shape: Shape) -> tl.tensor:
     """Reads a contiguous [records, H], and gives 0 outside the mask."""
     return tl.load(data + record * shape.heads + place.head, mask, 0.0)
+
+
+@triton.jit
+def write_gradient(
+    view: View, node: tl.tensor, block: tl.tensor, mask: tl.tensor, place: Place, width: tl.constexpr
+) -> None:
+    """As `write`, for rows of any stride."""
+    column = columns(place, block.shape[1])
+    tl.store(at(view, node, place) + column, block.to(view.data.dtype.element_ty), mask & (column < width))
 
 
 @triton.jit

@@ -10,6 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fastgat.backends.interface import Call, Inputs
+from fastgat.backends.scores import DOT
 from fastgat.backends.triton import arguments, tuning, vendors
 from fastgat.backends.triton.arguments import view
 from fastgat.backends.triton.dense.kernels import Forward, Sources, Targets, Terms, Weights, fastgat_tiles
@@ -19,6 +20,8 @@ from fastgat.backends.triton.scratch import add_shares, scratch
 from fastgat.backends.triton.support import is_amd
 
 SHORTEST_SIDE = 16  # that tl.dot takes
+# With more channels, a dot product of halves would spill within `dense_half_registers`.
+_LIGHT_CHANNELS = 16
 
 
 def precision(dtype: torch.dtype) -> str:
@@ -34,10 +37,12 @@ def precision(dtype: torch.dtype) -> str:
 @functools.cache
 def _shape(score: str, heads: int, width: int, channels: int, precision: str, tiles: tuning.Tiles) -> Shape:
     whole = max(triton.next_power_of_2(width), SHORTEST_SIDE)
-    channel_block = min(triton.next_power_of_2(channels), tiles.dense_columns)
+    is_product = score == DOT.name
+    channel_block = max(triton.next_power_of_2(channels), SHORTEST_SIDE if is_product else 1)
+    channel_block = min(channel_block, tiles.dense_columns)
     pieces = -(-max(width, channels) // tiles.dense_columns)
     blocks = (tiles.dense_targets, min(whole, tiles.dense_columns), channel_block)
-    sizes = (heads, width, channels, *blocks, pieces, min(whole, tiles.dense_depth))
+    sizes = (is_product, heads, width, channels, *blocks, pieces, min(whole, tiles.dense_depth))
     return Shape(SCORES[score], *map(tl.constexpr, (*sizes, precision)))
 
 
@@ -53,6 +58,7 @@ class _Grid:
             call.options.score, self.heads, width, channels, precision(self.value.dtype), tiles
         )
         is_light = self.value.element_size() == 2 and call.inputs.is_plain()
+        is_light = is_light and (call.options.score != DOT.name or channels <= _LIGHT_CHANNELS)
         registers = tiles.dense_half_registers if is_light else tiles.dense_registers
         # A tile has as many threads in fewer of AMD's larger warps.
         warps = tiles.dense_warps * vendors.NVIDIA_WARP // vendors.warp_size(self.value.get_device())
@@ -60,8 +66,8 @@ class _Grid:
         self.src_blocks = -(-mask.num_src // SIDE.value)
         self.dst_blocks = -(-mask.num_dst // tiles.dense_targets)
         bits = None if mask.is_all_pairs else mask.bits.contiguous()
-        self.problem = arguments.problem(call)._replace(bits=bits)
-        mask_stride = mask.num_dst * self.src_blocks if mask.batch_shape else 0
+        self.problem = arguments.problem(call)._replace(bits=bits, is_level=mask.is_level)
+        mask_stride = mask.num_dst if mask.batch_shape else 0
         self.numbers = (mask.num_src, mask.num_dst, 0, *arguments.option_bits(call.options), mask_stride)
 
     def over_blocks(self, tensors: Any, blocks: int) -> None:
@@ -93,10 +99,11 @@ def backward(call: Call, d_out: Tensor, d_attention: Tensor | None, grads: Input
     channels = 0 if grads.att is None else grads.att.shape[1]
     delta, shares = scratch(grid.value, call.structure.num_dst, grid.src_blocks * channels)
     given = (call.stats, view(d_out, True), view(d_attention, False))
-    grid.over_blocks(Targets(delta, grads.dst, *given), grid.dst_blocks)
+    d_src, d_dst = (view(grad, arguments.has_channels(call)) for grad in (grads.src, grads.dst))
+    grid.over_blocks(Targets(delta, d_dst, *given), grid.dst_blocks)
 
     d_att = None if grads.att is None else shares
-    grid.over_blocks(Sources(grads.value, grads.src, d_att, delta, *given), grid.src_blocks)
+    grid.over_blocks(Sources(view(grads.value, True), d_src, d_att, delta, *given), grid.src_blocks)
     if grads.att is not None:
         add_shares(shares, grid.samples * grid.src_blocks, grads.att)
 

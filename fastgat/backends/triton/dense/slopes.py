@@ -3,8 +3,17 @@
 import triton
 import triton.language as tl
 
-from fastgat.backends.triton.arguments import Problem
-from fastgat.backends.triton.dense.pairs import Pairs, Place, Shape, columns, operands_at, over_others
+from fastgat.backends.triton.arguments import Problem, View
+from fastgat.backends.triton.dense.pairs import (
+    Pairs,
+    Place,
+    Shape,
+    columns,
+    operands_at,
+    over_others,
+    rows_of_block,
+)
+from fastgat.backends.triton.dense.products import weighted_sum
 from fastgat.backends.triton.edges import Rule
 from fastgat.backends.triton.scores import Operands
 
@@ -52,6 +61,16 @@ def add_by_channel(
     else:
         to_first, to_second = sums_of(operands_at(problem, pairs, 0), rule, factors, shape)
         return first + to_first, second + to_second
+
+
+@triton.jit
+def product_slopes(
+    factor: tl.tensor, of_other: View, block: tl.tensor, count: tl.tensor, place: Place, shape: Shape
+) -> tl.tensor:
+    """For the dot product, whose slope is the other side's features: their sums, weighted by `factor`."""
+    column = columns(place, shape.channel_block)
+    rows = rows_of_block(of_other, block, factor.shape[1], count, column, shape.channels, place)
+    return weighted_sum(factor, None, rows, shape.precision)
 
 
 @triton.jit
