@@ -6,7 +6,8 @@ AGGREGATE = "tests/contract/test_aggregate.py::test_"
 HUBS = SPARSE + "hubs_of_targets_and_sources"
 DENSE_OPTIONS = DENSE + "a_mask_for_each_sample_with_every_option"
 SAVED_SUMS = "tests/contract/test_saved_sums.py::test_saved_sums_replace_the_walk_over_targets"
-LAYER = "tests/contract/test_layer.py::test_"
+LAYER = "tests/contract/test_gpu_layer.py::test_kernels_read_and_write_the_columns_of_one_product"
+SORTED_HUBS = "tests/contract/test_edge_sort.py::test_hubs_on_either_side[{}-hubs2-100-True]"
 PROGRAM = "tests/contract/test_programs.py::test_"
 SELF_CHECK = "tests/contract/test_self_check.py::test_"
 ALL_HUBS = [
@@ -25,14 +26,16 @@ REHEARSED = [
     DENSE + "any_heads_and_width[{}-4-16-gat]",
     AGGREGATE + "dtypes[{}-torch.float32-weighted-max]",
     SPARSE + "any_heads_and_width[{}-8-8-dot]",
-    LAYER + "every_kind_of_layer[{}-full-gatv2]",
+    LAYER + "[{}-full-gatv2]",
     PROGRAM + "formulas_keep_the_rounding_bound[{}-san-torch.float32]",
     SELF_CHECK + "a_wrong_attention_kernel_fails[saved sums-{}]",
 ]
 TRITON = [
     *REHEARSED,
-    LAYER + "every_kind_of_layer[{}-bare-additive]",
-    LAYER + "every_kind_of_layer[{}-full-dot]",
+    LAYER + "[{}-bare-additive]",
+    LAYER + "[{}-full-dot]",
+    SORTED_HUBS,
+    "tests/contract/test_gpu_masks.py::test_pygats_empty_rows_attend_to_all_nodes[{}-stock-tensor]",
     PROGRAM + "every_step_matches_the_reference[{}-hubs]",
     SPARSE + "any_heads_and_width[{}-8-8-gatv2]",
     SPARSE + "any_heads_and_width[{}-8-32-gat]",
@@ -77,7 +80,8 @@ MEMCHECK = [
     SPARSE + "empty_dimensions[{}-edges-gat]",
     SAVED_SUMS + "[3-20-0.4-torch.float16-{}]",
     AGGREGATE + "long_rows",
-    LAYER + "every_kind_of_layer[{}-full-dot]",
+    LAYER + "[{}-full-dot]",
+    SORTED_HUBS,
 ]
 # Triton's cache holds their kernels by then.
 MEMCHECK_TRITON = [*REHEARSED[:6], HUBS + "[{}-everything-gatv2]", HUBS + "[{}-everything-dot]"]
