@@ -6,11 +6,12 @@ import torch
 import fastgat
 from fastgat import Graph
 from fastgat.backends import memory
-from fastgat.backends.triton import launch, tuning, vendors
+from fastgat.backends.triton import launch, scratch, tuning, vendors
 from fastgat.backends.triton.dense import kernels as tiles
 from fastgat.backends.triton.support import is_interpreted, missing
 from fastgat.graph import plan
 from tests.contract.test_aggregate import make
+from tests.contract.test_edge_terms import with_features
 from tests.problems import (
     TERMS,
     Problem,
@@ -91,6 +92,37 @@ def test_results_may_be_columns_of_a_wider_matrix(target, score, nodes, monkeypa
 def test_the_tiles_of_warps_of_64_threads(target, monkeypatch):
     monkeypatch.setattr(vendors, "warp_size", lambda device_index: 64)
     assert_matches_reference(make_problem(hub_graph([130], 9), 8, 8, score="gatv2"))
+
+
+def with_edge_attr(graph, heads, width, features, score, **options):
+    if score == "gatv2":
+        return with_features(graph, heads, width, features, **options)
+    return make_problem(graph, heads, width, score="dot", features=features, terms=["edge_term"], **options)
+
+
+@pytest.mark.parametrize("score", ["gatv2", "dot"])
+@pytest.mark.parametrize(("heads", "width", "features"), [(9, 5, 2), (2, 35, 2), (2, 3, 35)])
+def test_edge_features_in_several_blocks_of_heads_and_pieces(
+    target, score, heads, width, features, monkeypatch
+):
+    monkeypatch.setattr(tuning, "chosen", lambda: tuning.parse("warp_row=32,max_warps=1"))
+    graph = random_graph(3, 3, 7, target.device)
+    assert_matches_reference(with_edge_attr(graph, heads, width, features, score, return_attention=True))
+
+
+@pytest.mark.parametrize("score", ["gatv2", "dot"])
+def test_edge_features_on_hubs_with_fewer_programs_than_tiles(target, score, monkeypatch):
+    monkeypatch.setattr(scratch, "MAX_SHARES", 4)
+    assert_matches_reference(with_edge_attr(hub_graph([130], 20, target.device), 2, 4, 2, score, batch=(2,)))
+
+
+@pytest.mark.parametrize("wanted", ["x_src", "edge_attr", "edge_key"])
+def test_one_gradient_of_gatv2_with_features_alone_has_the_same_bits(target, wanted):
+    problem, grads = with_features(random_graph(device=target.device), features=2), []
+    for names in ([wanted], problem.tensors):
+        leaves = {name: problem.tensors[name].clone().requires_grad_() for name in names}
+        grads += torch.autograd.grad(problem(**leaves)[0].square().sum(), leaves[wanted])
+    assert torch.equal(*grads)
 
 
 def test_a_masks_hubs_with_edge_features(target):

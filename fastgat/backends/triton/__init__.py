@@ -29,7 +29,7 @@ def _lazy(module: str, name: str) -> Callable[..., None]:
 def _kernels(module: str, is_tiled: bool) -> Kernels:
     # Masks handle any width. Padding would widen the loads, but cost copies and their launches.
     forward, weights, backward = (_lazy(module, name) for name in ("forward", "weights", "backward"))
-    return Kernels(forward, weights, backward, is_tiled=is_tiled)
+    return Kernels(forward, weights, backward, is_tiled=is_tiled, reads_edge_attr=not is_tiled)
 
 
 GENERAL = _kernels("passes", is_tiled=False)

@@ -13,6 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from fastgat.backends import scores
 from fastgat.backends.interface import Call, Options, dropout_rule
 from fastgat.backends.triton.scores import SCORES
 from fastgat.backends.triton.tuning import Tiles
@@ -28,19 +29,21 @@ class Shape(NamedTuple):
     heads: Any
     width: Any  # D
     channels: Any  # C, and 1 for a score without channels
+    features: Any  # F, and 0 without `edge_attr`
     edges: Any  # of each row in one step
     rows: Any  # of one program
     head_block: Any
     width_block: Any
     channel_block: Any
-    pieces: Any  # blocks that cover the wider of D and C
+    pieces: Any  # blocks that cover a head's columns
+    parts: Any  # blocks of heads times pieces
     vector: Any  # channels in one load
 
 
 class Tiling(NamedTuple):
     shape: Shape
     rows: int
-    parts: int  # programs for the same rows: blocks of heads times pieces
+    parts: int
     warps: int
 
 
@@ -73,6 +76,9 @@ class Problem(NamedTuple):
     edge_bias: Any = None
     edge_weight: Any = None
     seed: Any = None
+    edge_attr: Any = None
+    attr_query: Any = None  # with `edge_attr`, the dot product has this: `Projected.query`
+    edge_key: Any = None  # and GATv2 this, as a contiguous [F, H, C]
     ptr: Any = None  # this and the next three: the rows that a sparse pass walks
     neighbor: Any = None
     edge: Any = None  # None for the edges of a mask, whose ids are dst * num_src + src
@@ -97,14 +103,26 @@ class Numbers(NamedTuple):
 
 @functools.cache
 def tiling(
-    score: str | None, heads: int, width: int, channels: int, itemsize: int, tiles: Tiles, warp_size: int
+    score: str | None,
+    heads: int,
+    width: int,
+    channels: int,
+    features: int,
+    itemsize: int,
+    tiles: Tiles,
+    warp_size: int,
 ) -> Tiling:
     """Depends on the layer alone. A warp's threads cover a tile's rows; its edges are in registers."""
     # A thread holds as much in a larger warp.
     warp_row, warp_step = (size * warp_size // NVIDIA_WARP for size in (tiles.warp_row, tiles.warp_step))
     widest = max(width, channels)
+    sizes = width, channels
+    if features and score and scores.SCORES[score].is_linear:
+        # Blocks of one width get one thread layout, so no number has to move between threads.
+        widest = max(widest, features)
+        sizes = widest, widest
     width_block, channel_block = (
-        min(triton.next_power_of_2(size), tiles.max_warps * warp_row) for size in (width, channels)
+        min(triton.next_power_of_2(size), tiles.max_warps * warp_row) for size in sizes
     )
     block = max(width_block, channel_block)
     head_block = min(triton.next_power_of_2(heads), max(warp_row // block, 1))
@@ -113,13 +131,14 @@ def tiling(
     full = VECTOR_BYTES // itemsize
     vector = math.gcd(widest, full)
     rows = min(max(warp_size * vector // row, 1), tiles.max_rows)
-    # Doubles take twice the registers, and single elements more addresses.
-    step = warp_step // (2 if itemsize == 8 or vector == 1 else 1)
+    # Doubles take twice the registers, single elements more addresses, and edge features more blocks.
+    step = warp_step // (2 if itemsize == 8 or vector == 1 or features else 1)
     edges = min(max(warps * step // (rows * row), 1), tiles.max_edges)
     pieces = -(-widest // block)
-    blocks = (edges, rows, head_block, width_block, channel_block, pieces, math.gcd(channels, full))
-    shape = Shape(score and SCORES[score], *map(tl.constexpr, (heads, width, channels, *blocks)))
-    return Tiling(shape, rows, -(-heads // head_block) * pieces, warps)
+    parts = -(-heads // head_block) * pieces
+    blocks = (edges, rows, head_block, width_block, channel_block, pieces, parts, math.gcd(channels, full))
+    shape = Shape(score and SCORES[score], *map(tl.constexpr, (heads, width, channels, features, *blocks)))
+    return Tiling(shape, rows, parts, warps)
 
 
 _constant = functools.cache(tl.constexpr)

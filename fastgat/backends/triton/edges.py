@@ -11,6 +11,7 @@ import triton.language as tl
 
 from fastgat.backends.triton.arguments import Numbers, Problem, Shape, View
 from fastgat.backends.triton.axes import full, over_columns
+from fastgat.backends.triton.edge_attr import attr_piece, project, projected_piece
 from fastgat.backends.triton.formulas import dropout_salt, from_bits, keep_factor, pair_sum
 from fastgat.backends.triton.rows import Tile, columns, gather, gather_heads, read, slots
 from fastgat.backends.triton.scores import Constants, Operands
@@ -19,6 +20,7 @@ from fastgat.backends.triton.scores import Constants, Operands
 class Edges(NamedTuple):
     src: Any
     dst: Any
+    target: Any  # `dst`, counted over all samples
     id: Any
     mask: Any
     # One end is the tile's own row. Reading nothing of a row without edges keeps its NaN out of the sums.
@@ -28,6 +30,8 @@ class Edges(NamedTuple):
     term: Any  # only the channels of this piece
     bias: Any
     weight: Any
+    attr: Any  # this piece of the dot product's `edge_attr`
+    attr_query: Any
 
 
 class Rule(NamedTuple):
@@ -83,12 +87,25 @@ def edges_at(
     weight = (
         mask if problem.edge_weight is None else gather_heads(problem.edge_weight, edge, mask, tile, shape)
     )
-    term = (
-        mask
-        if problem.edge_term is None
-        else score_piece(problem.edge_term, edge, mask, tile, tile.piece, shape)
-    )
-    return Edges(src, dst, edge, mask, src_mask, dst_mask, term, bias, weight)
+    target = tile.sample * numbers.num_dst + dst
+    term, attr, query = term_piece(problem, edge, mask, tile, tile.piece, shape), mask, mask
+    if problem.attr_query is not None:
+        query = projected_piece(problem.attr_query, target, dst_mask, tile, tile.piece, shape)
+        attr = attr_piece(problem, edge, mask, tile, tile.piece, shape)
+    return Edges(src, dst, target, edge, mask, src_mask, dst_mask, term, bias, weight, attr, query)
+
+
+@triton.jit
+def term_piece(
+    problem: Problem, edge: tl.tensor, mask: tl.tensor, tile: Tile, piece: tl.tensor, shape: Shape
+) -> tl.tensor:
+    """What the edges add to src + dst. If they add nothing, the result is a filler."""
+    if problem.edge_term is not None:
+        return score_piece(problem.edge_term, edge, mask, tile, piece, shape)
+    elif problem.edge_key is not None:
+        return project(problem, edge, mask, tile, piece, shape)
+    else:
+        return mask
 
 
 @triton.jit
@@ -125,7 +142,7 @@ def src_and_value(
 @triton.jit
 def operands_of(problem: Problem, src: tl.tensor, dst: tl.tensor, term: tl.tensor) -> Operands:
     summed = dst + src
-    if problem.edge_term is not None:
+    if problem.edge_term is not None or problem.edge_key is not None:
         summed += term
     return Operands(src, dst, summed)
 
@@ -148,6 +165,25 @@ def times_factors(gradient: tl.tensor, rule: Rule, shape: Shape) -> tl.tensor:
 
 
 @triton.jit
+def attr_dots(
+    problem: Problem, by_target: tl.tensor, own: tl.tensor, edges: Edges, tile: Tile, shape: Shape
+) -> tl.tensor:
+    """<by_target_i, attr_ij> for a tensor of `Projected`, of which `own` holds this piece."""
+    if shape.pieces > 1:
+        dot = full(0, shape.edges, 1, own.dtype, shape)
+        piece = tile.piece * 0
+        while piece < shape.pieces:
+            factor = projected_piece(by_target, edges.target, edges.dst_mask, tile, piece, shape)
+            dot += pair_sum(
+                factor * attr_piece(problem, edges.id, edges.mask, tile, piece, shape), shape.vector
+            )
+            piece += 1
+    else:
+        dot = pair_sum(own * edges.attr, shape.vector)
+    return tl.where(edges.mask, dot, 0.0)
+
+
+@triton.jit
 def scores(problem: Problem, rule: Rule, edges: Edges, own: Operands, tile: Tile, shape: Shape) -> tl.tensor:
     """The edges' scores, and -inf where there is no edge. `own` holds the channels of this piece."""
     if shape.score.has_channels * shape.pieces > 1:
@@ -156,17 +192,15 @@ def scores(problem: Problem, rule: Rule, edges: Edges, own: Operands, tile: Tile
         while piece < shape.pieces:
             src = src_and_value(problem, edges.src, edges.src_mask, tile, piece, shape)[0]
             dst = score_piece(problem.dst, edges.dst, edges.dst_mask, tile, piece, shape)
-            term = (
-                dst
-                if problem.edge_term is None
-                else score_piece(problem.edge_term, edges.id, edges.mask, tile, piece, shape)
-            )
+            term = term_piece(problem, edges.id, edges.mask, tile, piece, shape)
             att = att_piece(problem, tile, piece, shape, own.src.dtype)
             score += _over_channels(operands_of(problem, src, dst, term), att, rule, shape)
             piece += 1
     else:
         score = _over_channels(own, rule.att, rule, shape)
     score = shape.score.scaled(score, rule.constants)
+    if problem.attr_query is not None:
+        score += attr_dots(problem, problem.attr_query, edges.attr_query, edges, tile, shape)
     if problem.edge_bias is not None:
         score += edges.bias
     return tl.where(edges.mask, score, float("-inf"))

@@ -13,6 +13,7 @@ import triton.language as tl
 
 from fastgat.backends.triton.arguments import Numbers, Problem, Shape
 from fastgat.backends.triton.axes import EDGE, full, over_edges
+from fastgat.backends.triton.edge_attr import projected_piece
 from fastgat.backends.triton.edges import (
     dropped,
     edges_at,
@@ -45,6 +46,8 @@ class Forward(NamedTuple):
     partial_out_above: Any = None
     partial_total_above: Any = None
     sums: Any = None
+    attr_sums: Any = None  # `Projected.sums`
+    partial_attr_sums: Any = None
     end: None = None  # must come last: see View
 
 
@@ -56,7 +59,7 @@ def forward(
     largest = full(float("-inf"), 1, 1, dtype, shape)
     total = full(0, 1, 1, dtype, shape)
     out = full(0, 1, shape.width_block, dtype, shape)
-    total_above, out_above = total, out
+    total_above, out_above, attr_sums = total, out, out
     if not merge:
         rule = rule_of(problem, numbers, tile, shape, dtype)
         dst = score_piece(problem.dst, tile.row, tile.length > 0, tile, tile.piece, shape)
@@ -75,6 +78,8 @@ def forward(
                 above = weight * read(
                     tensors.partial_out_above, chunk, mask, tile, column, shape.width, shape
                 )
+            if tensors.attr_sums is not None:
+                attr = projected_piece(tensors.partial_attr_sums, chunk, mask, tile, tile.piece, shape)
             value = read(tensors.partial_out, chunk, mask, tile, column, shape.width, shape)
         else:
             edges = edges_at(problem, numbers, tile, done, shape, False)
@@ -83,7 +88,7 @@ def forward(
             largest, rescale, mass = raise_max(
                 largest, scores(problem, rule, edges, operands, tile, shape), EDGE
             )
-            weight = weighted(dropped(mass, problem, rule, edges), problem, edges)
+            weight, attr = weighted(dropped(mass, problem, rule, edges), problem, edges), edges.attr
             if tensors.sums is not None:
                 is_above = operands.summed > 0
                 mass_above, above = tl.where(is_above, mass, 0.0), tl.where(is_above, weight, 0.0) * value
@@ -92,6 +97,8 @@ def forward(
         if tensors.sums is not None:
             total_above = total_above * rescale + over_edges(mass_above)
             out_above = out_above * rescale + over_edges(above)
+        if tensors.attr_sums is not None:
+            attr_sums = attr_sums * rescale + over_edges(weight * attr)
         done += shape.edges
 
     if tile.is_chunk:
@@ -101,6 +108,10 @@ def forward(
         if tensors.sums is not None:
             write(tensors.partial_out_above, tile.record, out_above, tile.is_live, tile, shape.width, shape)
             write(tensors.partial_total_above, tile.record, total_above, tile.is_live, tile, 1, shape)
+        if tensors.attr_sums is not None:
+            write(
+                tensors.partial_attr_sums, tile.record, attr_sums, tile.is_live, tile, shape.features, shape
+            )
     else:
         inverse_sum = inverse_of(total)
         write_rows(tensors.out, out * inverse_sum, tile, shape.width, shape)
@@ -109,6 +120,9 @@ def forward(
             write(tensors.stats, 2 * tile.record + 1, inverse_sum, tile.is_live, tile, 1, shape)
         if tensors.sums is not None:
             save_sums(tensors.sums, out, total, out_above, total_above, tile, shape)
+        if tensors.attr_sums is not None:
+            attr_sums *= inverse_sum
+            write(tensors.attr_sums, tile.record, attr_sums, tile.is_live, tile, shape.features, shape)
 
 
 class Weights(NamedTuple):

@@ -13,7 +13,7 @@ from fastgat.backends.triton.aggregation import edge_dots, maxima, sums
 from fastgat.backends.triton.arguments import Numbers, Problem, Shape
 from fastgat.backends.triton.backward import sources, targets
 from fastgat.backends.triton.forward import Forward, forward, weights
-from fastgat.backends.triton.rows import locate
+from fastgat.backends.triton.rows import Counts, Tile, locate, tiles_of
 from fastgat.backends.triton.saved_sums import targets_from_sums
 from fastgat.graph.structure import Rows
 
@@ -44,7 +44,33 @@ def fastgat_rows(
 ) -> None:
     """The one entry point, so that the list of arguments is written once."""
     numbers = Numbers(num_src, num_dst, num_edges, slope_above, slope_below, scale, threshold, keep_scale)
-    tile = locate(problem, count, chunks, has_plan, first_part, first_sample, shape, merge)
+    counts = Counts(count, chunks, has_plan)
+    index, sample = tl.program_id(0).to(tl.int64), tl.program_id(2).to(tl.int64) + first_sample
+    if name == "Sources" and (tensors.d_edge_attr is not None or tensors.d_edge_key is not None):  # type: ignore[attr-defined]
+        # These gradients are sums over parts and tiles, so a program takes those in turn: see edge_attr.py.
+        while index < tiles_of(chunks, shape) + tiles_of(count, shape):
+            for part in range(shape.parts):
+                tile = locate(problem, counts, index, index * 0 + part, sample, shape, merge)
+                sources(problem, numbers, tile, tensors, shape, merge)
+                tl.debug_barrier()  # the next part adds to this one's results, perhaps in another thread
+            index += tl.num_programs(0)
+    else:
+        tile = locate(
+            problem, counts, index, tl.program_id(1).to(tl.int64) + first_part, sample, shape, merge
+        )
+        _run(problem, numbers, tile, tensors, shape, name, merge)
+
+
+@triton.jit
+def _run(
+    problem: Problem,
+    numbers: Numbers,
+    tile: Tile,
+    tensors: Forward,
+    shape: Shape,
+    name: tl.constexpr,
+    merge: tl.constexpr,
+) -> None:
     if name == "Forward":
         forward(problem, numbers, tile, tensors, shape, merge)
     elif name == "Weights":
@@ -72,24 +98,29 @@ class Grid:
         numbers: Numbers,
         score: str | None = None,
         channels: int = 1,
+        features: int = 0,
         is_dense: bool = False,
     ) -> None:
         self.value, self.channels, self.numbers, self.is_dense = value, channels, numbers, is_dense
         *batch, _, self.heads, self.width = value.shape
-        self.samples = math.prod(batch)
+        self.samples, self.features = math.prod(batch), features
         tiles = tuning.chosen()
-        sizes = self.heads, self.width, channels, value.element_size()
+        sizes = self.heads, self.width, channels, features, value.element_size()
         self.tiling = arguments.tiling(score, *sizes, tiles, vendors.warp_size(value.get_device()))
         self.options = vendors.launch_options(self.tiling.warps, tiles.registers)
 
-    def programs(self, *items: int) -> int:
-        """How many programs take these counts of chunks or rows. No program mixes the two kinds."""
-        return sum(-(-count // self.tiling.rows) for count in items)
+    def tiles(self, rows: Rows) -> int:
+        """How many tiles hold the chunks and the rows. No tile mixes the two kinds."""
+        size = self.tiling.rows
+        return -(-rows.num_chunks // size) + -(-(rows.ptr.shape[0] - 1) // size)
 
-    def run(self, problem: Problem, rows: Rows, tensors: Any, one_part: bool = False) -> None:
+    def run(self, problem: Problem, rows: Rows, tensors: Any) -> None:
         """The pass that the type of `tensors` names, over the chunks and rows."""
-        programs = self.programs(rows.num_chunks, rows.ptr.shape[0] - 1)
-        self._launch(problem, rows, tensors, programs, 1 if one_part else self.tiling.parts, False)
+        self._launch(problem, rows, tensors, self.tiles(rows), self.tiling.parts, False)
+
+    def run_whole_rows(self, problem: Problem, rows: Rows, tensors: Any, programs: int) -> None:
+        """As `run`, for a pass in which one program takes all parts of a tile."""
+        self._launch(problem, rows, tensors, programs, 1, False)
 
     def each_row(self, rows: Rows, tensors: Any) -> None:
         """A pass that walks no edges, so it takes hubs whole and the rows in the order of memory."""
@@ -99,7 +130,8 @@ class Grid:
         """Finishes the hubs, if there are any. It reads no edge, so all options share one compiled kernel."""
         if chunks := rows.num_chunks:
             most_hubs = min(chunks // 2, rows.ptr.shape[0] - 1)
-            self._launch(Problem(att=att), rows, tensors, self.programs(most_hubs), self.tiling.parts, True)
+            programs = -(-most_hubs // self.tiling.rows)
+            self._launch(Problem(att=att), rows, tensors, programs, self.tiling.parts, True)
 
     def _launch(
         self, problem: Problem, rows: Rows, tensors: Any, programs: int, parts: int, merge: bool

@@ -4,6 +4,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
+from fastgat.backends import memory
 from fastgat.backends.interface import Call, Gather, Inputs
 from fastgat.backends.triton import arguments
 from fastgat.backends.triton.aggregation import Dots, Maxima, Sums
@@ -12,7 +13,7 @@ from fastgat.backends.triton.backward import Sources, Targets
 from fastgat.backends.triton.forward import Forward, Weights
 from fastgat.backends.triton.launch import Grid
 from fastgat.backends.triton.saved_sums import TargetsFromSums
-from fastgat.backends.triton.scratch import add_shares, scratch
+from fastgat.backends.triton.scratch import add_shares, most_shares, scratch
 
 
 def _attention(call: Call) -> tuple[Grid, Problem]:
@@ -21,7 +22,14 @@ def _attention(call: Call) -> tuple[Grid, Problem]:
     problem = arguments.problem(call)
     if arguments.has_channels(call) and src is not None and _same_elements(src, value):
         problem = problem._replace(src=None)
-    return Grid(value, numbers, call.options.score, arguments.channels(call), call.options.is_dense), problem
+    attr, key = call.inputs.edge_attr, call.inputs.edge_key
+    features = 0 if attr is None else attr.shape[-1]
+    if call.projected is not None:
+        problem = problem._replace(edge_attr=view(attr, False), attr_query=call.projected.query)
+    elif features and key is not None:
+        problem = problem._replace(edge_attr=view(attr, False), edge_key=key.permute(2, 0, 1).contiguous())
+    sizes = arguments.channels(call), features
+    return Grid(value, numbers, call.options.score, *sizes, call.options.is_dense), problem
 
 
 def _same_elements(src: Tensor, value: Tensor) -> bool:
@@ -33,9 +41,14 @@ def forward(call: Call, out: Tensor) -> None:
     grid, problem = _attention(call)
     rows = call.structure.by_dst
     chunks = rows.num_chunks
-    above = () if call.sums is None else (chunks * grid.width, chunks)
-    partials = scratch(grid.value, chunks * grid.width, 2 * chunks, *above)
-    tensors = Forward(view(out, True), call.stats, *partials)._replace(sums=call.sums)
+    sizes = chunks * grid.width, 2 * chunks
+    if call.projected is None:
+        partials = scratch(grid.value, *sizes, *(() if call.sums is None else (chunks * grid.width, chunks)))
+        tensors = Forward(view(out, True), call.stats, *partials)._replace(sums=call.sums)
+    else:
+        *own, attr = scratch(grid.value, *sizes, chunks * grid.features)
+        tensors = Forward(view(out, True), call.stats, *own)
+        tensors = tensors._replace(attr_sums=call.projected.sums, partial_attr_sums=attr)
     grid.run(problem, rows, tensors)
     grid.merge(rows, tensors, problem.att)
 
@@ -48,31 +61,48 @@ def weights(call: Call, attention: Tensor) -> None:
 def backward(call: Call, d_out: Tensor, d_attention: Tensor | None, grads: Inputs) -> None:
     grid, problem = _attention(call)
     by_dst, by_src = call.structure.by_dst, call.structure.by_src
+    d_sums, d_query = (None, None) if call.projected is None else call.projected[2:]
     d_rows, are_features = view(d_out, True), arguments.has_channels(call)
-    given, d_dst = (call.stats, d_rows, view(d_attention, False)), view(grads.dst, are_features)
-    programs = 0 if grads.att is None else grid.programs(by_src.num_chunks, grid.numbers.num_src)
-    # Each pass in turn keeps its two kinds of partial sums in `first` and `second`.
-    delta, shares, first, second = scratch(
+    given = (call.stats, d_rows, view(d_attention, False), d_sums)
+    # `projecting` finds the gradient of the dot product's `edge_key`.
+    d_key = None if problem.edge_key is None else grads.edge_key
+    d_attr = grads.edge_attr if grid.features else None
+    tiles = grid.tiles(by_src)
+    programs = tiles if d_key is None else min(tiles, max(most_shares(d_key.numel()) // grid.samples, 1))
+    # Each pass in turn keeps its partial sums in `first`, `second` and `third`.
+    delta, att_shares, first, second, third = scratch(
         grid.value,
         grid.numbers.num_dst,
-        programs * grid.channels,
+        0 if grads.att is None else tiles * grid.channels,
         max(3 * by_dst.num_chunks, by_src.num_chunks * grid.width),
         max(2 * by_dst.num_chunks, by_src.num_chunks) * grid.channels,
+        0 if d_query is None else 2 * by_dst.num_chunks * grid.features,
     )
 
+    d_dst = view(grads.dst, are_features)
     if call.sums is None:
-        sums = (delta, d_dst, first, second)
-        grid.run(problem, by_dst, Targets(*sums, *given))
-        grid.merge(by_dst, Targets(*sums), problem.att)
+        by_target = (delta, d_dst, first, second, d_query, third)
+        grid.run(problem, by_dst, Targets(*by_target, *given))
+        grid.merge(by_dst, Targets(*by_target), problem.att)
     else:
         grid.each_row(by_dst, TargetsFromSums(delta, d_dst, call.sums, call.stats, d_rows))
 
-    sums = (view(grads.value, True), view(grads.src, are_features), first, second)
-    per_edge = (grads.edge_term, grads.edge_bias, grads.edge_weight)
-    grid.run(problem, by_src, Sources(*sums, *given, delta, None if grads.att is None else shares, *per_edge))
-    grid.merge(by_src, Sources(*sums), problem.att)
+    by_source = (view(grads.value, True), view(grads.src, are_features), first, second)
+    d_att = None if grads.att is None else att_shares
+    per_edge = (grads.edge_term, grads.edge_bias, grads.edge_weight, d_attr)
+    key_shares = None
+    if d_key is not None:
+        key_shares = memory.allocate(d_key, (grid.samples * programs * d_key.numel(),), d_key.dtype, True)
+    tensors = Sources(*by_source, *given, delta, d_att, *per_edge, key_shares)
+    if d_attr is None and d_key is None:
+        grid.run(problem, by_src, tensors)
+    else:
+        grid.run_whole_rows(problem, by_src, tensors, programs)
+    grid.merge(by_src, Sources(*by_source), problem.att)
     if grads.att is not None:
-        add_shares(shares, grid.samples * programs, grads.att)
+        add_shares(att_shares, grid.samples * tiles, grads.att)
+    if d_key is not None and key_shares is not None:
+        add_shares(key_shares, grid.samples * programs, d_key.permute(2, 0, 1))
 
 
 def _aggregation(call: Gather) -> tuple[Grid, Problem]:
@@ -100,4 +130,4 @@ def gather(call: Gather, out: Tensor, winner: Tensor | None) -> None:
 def edge_dots(call: Gather, own: Tensor, dots: Tensor) -> None:
     grid, problem = _aggregation(call)
     tensors = Dots(dots, view(own.unsqueeze(-2), True), call.scale, call.chosen)
-    grid.run(problem, call.rows, tensors, one_part=True)
+    grid.run_whole_rows(problem, call.rows, tensors, grid.tiles(call.rows))

@@ -12,14 +12,12 @@ from torch import Tensor
 
 from fastgat.backends.memory import ordered_sum
 from fastgat.backends.triton import functions
+from fastgat.backends.triton.scratch import most_shares
 from fastgat.backends.triton.source import NUMBERS, Source, padded, share_width
 from fastgat.backends.triton.vendors import OPTIONS
 from fastgat.graph.structure import Structure
 from fastgat.program.steps import DST, EDGE, SHARED, SRC, Program
 from fastgat.program.sweeps import Schedule
-
-# Each program of the grid has its own part of the shared totals, which limits their number.
-_MAX_SHARES, _MAX_SHARE_NUMBERS = 1024, 1 << 22
 
 
 @functools.lru_cache(maxsize=1024)
@@ -79,7 +77,7 @@ def _launch(source: Source, tensors: list[Tensor], graph: Any, seed: Tensor | No
         rows, chunks = [*own[:3], own.plan if has_plan else table], own.num_chunks * has_plan
     programs = triton.cdiv(count + chunks, source.block)
     if shared := sum(share_width(write.step) for write in source.totals if write.step.place == SHARED):
-        programs = min(programs, _MAX_SHARES, max(_MAX_SHARE_NUMBERS // shared, 1))
+        programs = min(programs, most_shares(shared))
     partials = [
         table.new_zeros(
             (programs if step.place == SHARED else max(chunks, 1), share_width(step)), dtype=source.dtype

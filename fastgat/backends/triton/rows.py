@@ -19,6 +19,8 @@ STRIDE_TAG = tl.constexpr(arguments.STRIDE_TAG)
 
 class Tile(NamedTuple):
     sample: Any
+    number: Any  # of the tile, among those of all samples
+    part: Any
     head: Any
     piece: Any  # which block of a wide head's columns this program writes
     row: Any  # the nodes whose edges it walks
@@ -30,46 +32,57 @@ class Tile(NamedTuple):
     partials: Any  # the sample's first record among the partial results
 
 
+class Counts(NamedTuple):
+    """Of the rows that a launch walks."""
+
+    rows: Any
+    chunks: Any  # of all hubs together
+    has_plan: Any
+
+
+@triton.jit
+def tiles_of(items: tl.tensor, shape: Shape) -> tl.tensor:
+    return (items + (shape.rows - 1)) // shape.rows
+
+
 @triton.jit
 def locate(
     problem: Problem,
-    count: tl.tensor,
-    chunks: tl.tensor,
-    has_plan: tl.tensor,
-    first_part: tl.tensor,
-    first_sample: tl.tensor,
+    counts: Counts,
+    index: tl.tensor,
+    part: tl.tensor,
+    sample: tl.tensor,
     shape: Shape,
     merge: tl.constexpr,
 ) -> Tile:
-    """A program's entries of the plan (see graph/plan.py): all chunks, or all rows. `merge` takes the hubs.
+    """The tile of that index. It holds entries of the plan (see graph/plan.py): only chunks, or only rows.
 
-    Without a plan, item i is row i.
+    With `merge` it holds hubs. Without a plan, the rows come in the order of their ids.
     """
-    program = tl.program_id(0).to(tl.int64)
-    sample = tl.program_id(2).to(tl.int64) + first_sample
-    part = tl.program_id(1).to(tl.int64) + first_part
+    count, chunks = counts.rows, counts.chunks
     head = part // shape.pieces * shape.head_block + along(shape.head_block, HEAD)
-    # The chunks go first, since they run longest. A merge has no programs for them.
-    chunk_programs = chunks * 0 if merge else (chunks + (shape.rows - 1)) // shape.rows
-    is_chunk = program < chunk_programs
-    item = tl.where(is_chunk, program, program - chunk_programs) * shape.rows
+    # The chunks go first, since they run longest. A merge has no tiles of chunks.
+    chunk_tiles = chunks * 0 if merge else tiles_of(chunks, shape)
+    is_chunk = index < chunk_tiles
+    item = tl.where(is_chunk, index, index - chunk_tiles) * shape.rows
     item += along(shape.rows, ROW)
     is_live = item < tl.where(is_chunk, chunks, count)
-    if has_plan != 0:
+    if counts.has_plan != 0:
         entry = problem.plan + 4 * (item + tl.where(is_chunk, 0, chunks))
         row = tl.load(entry, is_live, 0).to(tl.int64)
         begin = tl.load(entry + 1, is_live, 0)
-        parts = tl.load(entry + 3, is_live, 0)
-        length = parts if merge else tl.load(entry + 2, is_live, 0)  # a hub's own entry has no slots
-        is_live = is_live & (parts > 0 if merge else parts == 0)
+        own_chunks = tl.load(entry + 3, is_live, 0)
+        length = own_chunks if merge else tl.load(entry + 2, is_live, 0)  # a hub's own entry has no slots
+        is_live = is_live & (own_chunks > 0 if merge else own_chunks == 0)
     else:
         row = item
         begin = tl.load(problem.ptr + row, is_live, 0)
         length = tl.load(problem.ptr + row + 1, is_live, 0) - begin
     partials = sample * chunks
     record = tl.where(is_chunk, partials + item, sample * count + row)
-    piece = part % shape.pieces
-    return Tile(sample, head, piece, row, is_live, begin.to(tl.int64), length, is_chunk, record, partials)
+    number = sample * (chunk_tiles + tiles_of(count, shape)) + index
+    piece, begin = part % shape.pieces, begin.to(tl.int64)
+    return Tile(sample, number, part, head, piece, row, is_live, begin, length, is_chunk, record, partials)
 
 
 @triton.jit

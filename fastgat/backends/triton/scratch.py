@@ -10,6 +10,9 @@ from fastgat.backends import memory
 from fastgat.backends.interface import sum_dtype
 from fastgat.backends.triton.arguments import VECTOR_BYTES
 
+# About as many programs as a large GPU runs at once, and as many numbers as stay in its cache.
+MAX_SHARES, MAX_SHARE_NUMBERS = 1024, 1 << 22
+
 
 def scratch(value: Tensor, *sizes: int) -> Sequence[Tensor]:
     """Flat parts of one allocation in the sum dtype, with `size` numbers for each sample and head of `value`.
@@ -22,6 +25,11 @@ def scratch(value: Tensor, *sizes: int) -> Sequence[Tensor]:
     whole = memory.allocate(value, (sum(lengths),), dtype)
     # Views take time to make, and an empty part is never touched.
     return whole.split_with_sizes(lengths) if any(lengths[1:]) else [whole] * len(sizes)
+
+
+def most_shares(numbers: int) -> int:
+    """How many programs a grid may have, if each keeps its own share of a sum of so many numbers."""
+    return min(MAX_SHARES, max(MAX_SHARE_NUMBERS // numbers, 1))
 
 
 def add_shares(shares: Tensor, count: int, total: Tensor) -> None:
