@@ -121,8 +121,6 @@ class Kernels:
     # Tiles differ in one thing. Their gradients of edge terms have the sum dtype, and stride 0 along the
     # batch or head axis where the input was shared: they add to these, in a fixed order.
     is_tiled: bool = False
-    # Whether they take `edge_attr`: with `call.projected` for a linear score, and otherwise with `edge_key`.
-    reads_edge_attr: bool = False
     # Whether they walk the bits of a Mask, and so need no list of its edges. For `Backend.GENERAL` that also
     # holds for `gather` and `edge_dots`.
     reads_masks: bool = False
@@ -175,7 +173,9 @@ class Gather(NamedTuple):
 class Backend(Protocol):
     """The package of a fused backend. Its functions fill contiguous tensors, in a fixed order."""
 
-    GENERAL: Kernels  # for any call on a sparse graph. `gather` and `edge_dots` share their layout
+    # For any call on a sparse graph. They read `edge_attr` with `call.projected` for a linear score, and
+    # otherwise with `edge_key`. `gather` and `edge_dots` share their layout.
+    GENERAL: Kernels
     ADDITIVE: Kernels | None  # GAT's fast path, for the calls on a sparse graph to which it applies
     TILES: Kernels | None  # for dense graphs, with the scores of GAT and GATv2
     DOT_TILES: Kernels | None  # for dense graphs, with the dot product

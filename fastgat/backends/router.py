@@ -8,8 +8,6 @@ from typing import Any
 from fastgat.backends import selection, sorting
 from fastgat.backends.each_sample import each_sample
 from fastgat.backends.edge_features import projecting
-from fastgat.backends.edge_features.gathers import by_gathers
-from fastgat.backends.edge_features.terms import as_edge_term
 from fastgat.backends.interface import Call, Kernels
 from fastgat.backends.scores import ADDITIVE, DOT, SCORES
 from fastgat.graph.mask import Mask
@@ -25,8 +23,6 @@ def route(call: Call, has_d_attention: bool = False) -> tuple[Kernels, Any]:
         kernels = backend.ADDITIVE
     has_attr = call.inputs.edge_attr is not None
     is_projected = has_attr and SCORES[options.score].is_linear
-    if has_attr and not kernels.reads_edge_attr:
-        kernels = by_gathers(kernels, backend) if is_projected else as_edge_term(kernels)
     if isinstance(structure, Mask):
         is_plain_gat = is_gat and call.inputs.is_plain() and structure.is_level is None
         if is_plain_gat and sorting.is_faster(call, bool(backend.TILES)) and sorting.KERNELS.applies(call):

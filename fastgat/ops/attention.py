@@ -73,7 +73,7 @@ def gatv2_attention(
         value: [..., N_src, H, D]; `x_src` by default.
         edge_feat: shaped like the other edge terms, with a last axis C.
         edge_attr, edge_key: [..., E, F] and [H, C, F], in place of `edge_feat = edge_key @ edge_attr[ij]`.
-            On the CPU, that E×H×C tensor is then never formed.
+            That E×H×C tensor is then never formed.
     """
     if edge_attr is not None and (edge_feat is not None or edge_key is None):
         raise ValueError("edge_attr needs edge_key, and the two take the place of edge_feat")

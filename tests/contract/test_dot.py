@@ -49,11 +49,6 @@ def test_edge_features_are_keys_and_values_of_their_own(target):
 @pytest.mark.parametrize(
     ("heads", "width", "features"), [(8, 8, 16), (8, 32, 16), (4, 16, 3), (1, 7, 1), (11, 3, 37), (2, 9, 0)]
 )
-@pytest.mark.redundant(
-    "triton",
-    "each head has the same launches",
-    where=lambda heads, width: (heads, width) in ((8, 32), (11, 3)),
-)
 def test_any_number_of_edge_features(target, heads, width, features):
     graph = random_graph(device=target.device)
     assert_matches_reference(

@@ -15,6 +15,7 @@ from fastgat.backends.triton.support import is_interpreted
 from fastgat.graph import plan
 from fastgat.graph.graph import mask_graph
 from tests.contract.test_aggregate import make
+from tests.contract.test_edge_terms import with_features
 from tests.problems import SCORES, TERMS, Problem, every_score, hub_graph, make_problem, random_graph
 from tests.triton.offline import Launch, compile_launch, compiled, costs, launches_of, resources
 
@@ -82,6 +83,29 @@ def test_saving_sums_spills_nothing_and_loads_16_bytes(arch, width, dtype):
     assert spills(kernels) == {}
     for name in ("Forward", "TargetsFromSums"):
         assert "ld.global.v4.b32" in kernels[name].asm["ptx"], name
+
+
+def with_16_features(graph, score, width, **options):
+    if score == "gatv2":
+        return with_features(graph, 8, width, 16, **options)
+    return make_problem(graph, 8, width, score="dot", terms=["edge_term"], features=16, **options)
+
+
+@pytest.mark.parametrize("score", ["gatv2", "dot"])
+@pytest.mark.parametrize("arch", [pytest.param(90, id="sm_90"), "gfx942", "gfx1100"])
+def test_edge_features_spill_nothing_and_take_no_more_launches(arch, score):
+    graph, passes = (with_hubs(), SPARSE) if score == "dot" else (random_graph(), DENSE)
+    kernels = compiled(with_16_features(graph, score, 32 if arch == 90 else 8), arch)
+    assert list(kernels) == passes
+    assert spills(kernels) == {}
+
+
+@pytest.mark.parametrize("score", ["gatv2", "dot"])
+def test_edge_features_make_no_tensor_larger_than_their_own_gradient(score, monkeypatch):
+    sizes, allocate = [], memory.allocate
+    monkeypatch.setattr(memory, "allocate", lambda *a, **k: sizes.append(a[1]) or allocate(*a, **k))
+    launches_of(with_16_features(random_graph(3000, 3000, 300_000), score, 32))
+    assert max(torch.Size(size).numel() for size in sizes) == 300_000 * 16
 
 
 def test_saving_sums_takes_three_launches_without_hubs():
@@ -193,6 +217,10 @@ VARIANTS = {
     ),
     "dot-float16-pieces-of-a-mask": lambda: make_problem(
         mask(9, 5), 1, 7, score="dot", channels=1032, dtype=torch.float16, terms=["edge_bias"], dropout=0.3
+    ),
+    "gatv2-features-blocks-of-heads": lambda: with_features(random_graph(), 3, 130, 3, dtype=torch.float16),
+    "dot-features-pieces": lambda: make_problem(
+        random_graph(), 2, 3, score="dot", terms=["edge_term"], features=1028
     ),
     "tiles-gat-float64": lambda: make_problem(mask(9, 5), 1, 7, dtype=torch.float64, **EVERYTHING),
     "tiles-gatv2-bfloat16-pieces": lambda: make_problem(

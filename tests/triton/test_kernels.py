@@ -155,11 +155,10 @@ def test_the_first_largest_wins_across_a_hubs_chunks(target):
     value = torch.zeros(degree, 3, device=target.device)
     value[[chunk, -1], 0], value[[2 * chunk, -1], 1], value[:, 2] = 7, torch.nan, -torch.inf
     value[3, 1] = torch.inf
-    out, winner = torch.empty_like(value[:1]), torch.empty_like(value[:1], dtype=torch.int32)
-    call = fastgat.backends.interface.Gather(graph._structure.by_dst, "max", value, None, None, None)
-    fastgat.backends.triton.gather(call, out, winner)
+    out = fastgat.aggregate(value.requires_grad_(), graph, reduce="max")
     torch.testing.assert_close(out, value.new_tensor([[7, torch.nan, -torch.inf]]), equal_nan=True)
-    assert winner.tolist() == [[chunk, 2 * chunk, 0]]
+    (grad,) = torch.autograd.grad(out, value, torch.ones_like(out))
+    assert grad.t().nonzero().tolist() == [[0, chunk], [1, 2 * chunk], [2, 0]]
 
 
 def test_more_samples_and_heads_than_a_grid_holds(target, monkeypatch):

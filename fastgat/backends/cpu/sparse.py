@@ -29,7 +29,7 @@ def _launching(is_additive: bool) -> Kernels:
         gradients = (d_out, d_attention, grads)
         cpu_module.backward(native.problem(call), gradients, is_additive, torch.get_num_threads())
 
-    return Kernels(forward, weights, backward, _padded_width, reads_edge_attr=not is_additive)
+    return Kernels(forward, weights, backward, _padded_width)
 
 
 def _suits_fast_path(call: Call) -> bool:

@@ -66,7 +66,6 @@ GENERAL = Kernels(
     backward=_launcher("backward", _attention),
     padded_width=_padded_width,
     alignment=PACK_BYTES,
-    reads_edge_attr=True,
     reads_masks=True,
 )
 ADDITIVE = with_saved_sums(GENERAL, max_head_bytes=WARP * PACK_BYTES)

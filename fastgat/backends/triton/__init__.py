@@ -1,8 +1,8 @@
 """The Triton kernels. This module does not import Triton; the first call of a kernel does.
 
-A kernel is compiled at its first use, for the score, the dtype, H, D, C, the options present and whether sums
-are saved, and Triton caches it on disk. Nothing is autotuned. Sparse graphs take the passes of csrc/cuda and
-follow the same plan. Every result has one writer, so there are no atomics.
+A kernel is compiled at its first use, for the score, the dtype, H, D, C, F, the options present and whether
+sums are saved, and Triton caches it on disk. Nothing is autotuned. Every result has one writer, so there are
+no atomics. For sparse graphs, read rows.py first, then forward.py, backward.py and passes.py.
 """
 
 import functools
@@ -27,9 +27,9 @@ def _lazy(module: str, name: str) -> Callable[..., None]:
 
 
 def _kernels(module: str, is_tiled: bool) -> Kernels:
-    # Masks handle any width. Padding would widen the loads, but cost copies and their launches.
+    # Loads are masked, so the kernels take any width. Padding would widen the loads, but cost copies.
     forward, weights, backward = (_lazy(module, name) for name in ("forward", "weights", "backward"))
-    return Kernels(forward, weights, backward, is_tiled=is_tiled, reads_edge_attr=not is_tiled)
+    return Kernels(forward, weights, backward, is_tiled=is_tiled)
 
 
 GENERAL = _kernels("passes", is_tiled=False)

@@ -168,7 +168,7 @@ class Dots(NamedTuple):
 
 @triton.jit
 def edge_dots(problem: Problem, numbers: Numbers, tile: Tile, tensors: Dots, shape: Shape) -> None:
-    """One program takes all pieces of its rows."""
+    """Each edge's <message, own row>. It is a sum over all pieces, so one program takes them in turn."""
     done, longest = 0, tl.max(tile.length)
     while done < longest:
         step = step_at(problem, tile, done, shape)

@@ -23,45 +23,51 @@ VECTOR_BYTES = 16
 
 
 class Shape(NamedTuple):
-    """What a kernel is compiled for. A tile is [head_block, rows, edges, width_block or channel_block]."""
+    """What a sparse kernel is compiled for. rows.py defines pieces and sections."""
 
     score: Any  # an entry of scores.py, or None for `aggregate`. It must not come last: see View
     heads: Any
     width: Any  # D
     channels: Any  # C, and 1 for a score without channels
     features: Any  # F, and 0 without `edge_attr`
-    edges: Any  # of each row in one step
-    rows: Any  # of one program
-    head_block: Any
-    width_block: Any
-    channel_block: Any
+    edges: Any  # how many of each row's edges one step takes
+    rows: Any  # how many rows one tile holds
+    head_block: Any  # how many heads a block holds
+    width_block: Any  # how many of a head's D columns
+    channel_block: Any  # and how many of its C channels, or of the dot product's F features
     pieces: Any  # blocks that cover a head's columns
-    parts: Any  # blocks of heads times pieces
+    sections: Any  # blocks of heads times pieces
     vector: Any  # channels in one load
 
 
 class Tiling(NamedTuple):
+    """A `Shape`, and what the launch needs of it as plain integers."""
+
     shape: Shape
     rows: int
-    parts: int
+    sections: int
     warps: int
 
 
 class View(NamedTuple):
-    """A tensor [batch, rows, heads, ...]. The first two strides count units, which proves their alignment.
+    """A tensor [batch, rows, heads, ...] with strides.
+
+    The batch and row strides are given in multiples of `unit` elements. `unit` is a constant, so the compiler
+    knows that every row is aligned, and loads vectors.
 
     Triton 3.6 forgets the constants of a nested tuple unless a constant of the outer one follows them. So a
     tuple that holds views ends in a None.
     """
 
     data: Any
-    batch_stride: Any  # plus STRIDE_TAG, times 16
+    batch_stride: Any  # as (stride + STRIDE_TAG) * 16
     row_stride: Any
-    head_stride: Any  # the sparse kernels know that the heads of features are contiguous
+    head_stride: Any  # in elements. For features, the sparse kernels take it to be their width
     unit: Any
 
 
-# `do_not_specialize` does not reach into a tuple. Tagged, a stride is always an int64 and a multiple of 16.
+# A batch stride depends on the graph's size, and `do_not_specialize` does not reach into a tuple. With this
+# tag the stride is always an int64 and a multiple of 16, so Triton compiles one kernel for all of them.
 STRIDE_TAG = 2**58
 
 
@@ -69,7 +75,7 @@ class Problem(NamedTuple):
     """The tensors that a pass reads. Those that it does not need are None."""
 
     value: Any = None
-    src: Any = None  # a sparse pass gets None if it is `value`, and gathers it once
+    src: Any = None  # None in a sparse pass if `src` is `value`, which is then gathered only once
     dst: Any = None
     att: Any = None
     edge_term: Any = None
@@ -89,11 +95,11 @@ class Problem(NamedTuple):
 
 
 class Numbers(NamedTuple):
-    """The arguments that are never specialised. Floats travel as their bits."""
+    """The arguments whose values compile no new kernel. A float is passed as the bits of a float64."""
 
     num_src: Any
     num_dst: Any
-    num_edges: Any  # edge ids, of which a mask has one for each pair
+    num_edges: Any  # the number of edge ids; a mask has one for each pair
     slope_above: Any = 0
     slope_below: Any = 0
     scale: Any = 0
@@ -112,8 +118,11 @@ def tiling(
     tiles: Tiles,
     warp_size: int,
 ) -> Tiling:
-    """Depends on the layer alone. A warp's threads cover a tile's rows; its edges are in registers."""
-    # A thread holds as much in a larger warp.
+    """The sizes of the blocks, which depend on the layer and not on the graph.
+
+    A warp's threads share out the columns, heads and rows of a block. Each thread holds all of its edges.
+    """
+    # These two grow with the warp, so that a thread's share of them stays the same.
     warp_row, warp_step = (size * warp_size // NVIDIA_WARP for size in (tiles.warp_row, tiles.warp_step))
     widest = max(width, channels)
     sizes = width, channels
@@ -135,16 +144,17 @@ def tiling(
     step = warp_step // (2 if itemsize == 8 or vector == 1 or features else 1)
     edges = min(max(warps * step // (rows * row), 1), tiles.max_edges)
     pieces = -(-widest // block)
-    parts = -(-heads // head_block) * pieces
-    blocks = (edges, rows, head_block, width_block, channel_block, pieces, parts, math.gcd(channels, full))
+    sections = -(-heads // head_block) * pieces
+    blocks = (edges, rows, head_block, width_block, channel_block, pieces, sections, math.gcd(channels, full))
     shape = Shape(score and SCORES[score], *map(tl.constexpr, (heads, width, channels, features, *blocks)))
-    return Tiling(shape, rows, parts, warps)
+    return Tiling(shape, rows, sections, warps)
 
 
 _constant = functools.cache(tl.constexpr)
 
 
 def view(tensor: Tensor | None, is_feature: bool) -> View | None:
+    """A feature has the axes [..., rows, H, width], and any other tensor [..., rows, H]."""
     if tensor is None:
         return None
     axes = slice(-1 if is_feature else None)

@@ -1,4 +1,6 @@
-"""The backward passes: one over the targets, then one over the sources. P, k and `merge` are forward.py's.
+"""The backward passes: one over the targets, then one over the sources.
+
+As in forward.py, P is the softmax, k is dropout's factor times edge_weight, and `merge` finishes the hubs:
 
     d_softmax_ij = k_ij (<d_out_i, value_j> + d_attention_ij)    delta_i = sum_j P_ij d_softmax_ij
     d_score_ij = P_ij (d_softmax_ij - delta_i)                   d_value_j = sum_i P_ij k_ij d_out_i

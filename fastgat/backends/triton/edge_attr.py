@@ -5,7 +5,7 @@ projects it inside the activation, one of the F features at a time:
 
     term_ij = sum_f attr_ijf key_f    d_attr_ijf = <d_term_ij, key_f>    d_key_f = sum_ij attr_ijf d_term_ij
 
-d_attr is a sum over all parts of a tile, and d_key one over all tiles. So the pass over sources then has
+d_attr is a sum over all sections of a tile, and d_key one over all tiles. So the pass over sources then has
 programs that take several of these in turn, and add to sums that no other program touches.
 """
 
@@ -66,9 +66,9 @@ def project(
 def _add_heads(
     address: tl.tensor, by_head: tl.tensor, mask: tl.tensor, is_later: tl.tensor, shape: Shape
 ) -> None:
-    """Stores the sum over a block's heads. If an earlier part has stored its own there, it adds to that."""
+    """Stores the sum over a block's heads. With `is_later`, it adds to what earlier sections stored."""
     total = tl.sum(by_head, HEAD, keep_dims=True)
-    if shape.parts > 1:
+    if shape.sections > 1:
         total += tl.load(address, mask & is_later, 0.0)
     tl.store(address, total, mask)
 
@@ -79,7 +79,7 @@ def write_d_attr(
 ) -> None:
     """For the dot product, from each head's share of this piece of the gradient."""
     column = columns(tile.piece, shape.channel_block, shape)
-    address, is_later = d_attr + (record * shape.features + column), tile.part >= shape.pieces
+    address, is_later = d_attr + (record * shape.features + column), tile.section >= shape.pieces
     _add_heads(address, by_head, mask & (column < shape.features), is_later, shape)
 
 
@@ -101,7 +101,7 @@ def project_back(
     for feature in range(shape.features):
         if d_attr is not None:
             by_head = over_columns(d_term * _key(problem, tile, tile.piece, feature, shape))
-            _add_heads(d_attr + (record * shape.features + feature), by_head, mask, tile.part > 0, shape)
+            _add_heads(d_attr + (record * shape.features + feature), by_head, mask, tile.section > 0, shape)
         if d_key is not None:
             share = program * shape.features + feature
             added = over_edges(d_term * _feature(problem, edge, mask, tile, feature))

@@ -1,7 +1,7 @@
 """What every pass computes for a block of edges: ids, scores and the factors of the weights.
 
-Where blocks of different thread layouts meet, Triton keeps the layout of the later load. A step therefore
-loads its numbers per head first and its features last, so that only the small blocks change layout.
+Each load chooses which thread holds which element. Where two blocks disagree, Triton moves the one that was
+loaded earlier. So a step loads its small blocks, with one number for each head, before its features.
 """
 
 from typing import Any, NamedTuple
@@ -23,7 +23,8 @@ class Edges(NamedTuple):
     target: Any  # `dst`, counted over all samples
     id: Any
     mask: Any
-    # One end is the tile's own row. Reading nothing of a row without edges keeps its NaN out of the sums.
+    # Where each end's node may be read. The tile's own row is not read if it has no edge, so that a NaN in
+    # it reaches no sum.
     src_mask: Any
     dst_mask: Any
     # The edge terms. Where the problem lacks one, the field is never read.
@@ -35,11 +36,11 @@ class Edges(NamedTuple):
 
 
 class Rule(NamedTuple):
-    """What a program's edges share."""
+    """What all of a program's edges need for their scores and for dropout."""
 
     constants: Any
     att: Any  # the channels of this piece, or 1 for a score without `att`
-    salt: Any  # this and the next two decide dropout
+    salt: Any  # this and the next two are the arguments of `keep_factor`
     threshold: Any
     keep_scale: Any
 
@@ -160,7 +161,7 @@ def _over_channels(operands: Operands, att: tl.tensor, rule: Rule, shape: Shape)
 
 @triton.jit
 def times_factors(gradient: tl.tensor, rule: Rule, shape: Shape) -> tl.tensor:
-    """Completes an operand's gradient with what the score's slopes leave out."""
+    """Completes an operand's gradient with `att` and the scale, which the slopes in scores.py leave out."""
     return shape.score.scaled(gradient * rule.att, rule.constants)
 
 
@@ -210,7 +211,7 @@ def scores(problem: Problem, rule: Rule, edges: Edges, own: Operands, tile: Tile
 def dots(
     problem: Problem, d_out: View, edges: Edges, value: tl.tensor, d_own: tl.tensor, tile: Tile, shape: Shape
 ) -> tl.tensor:
-    """<d_out_i, value_j>, given this piece of both."""
+    """<d_out_i, value_j>. `value` and `d_own` hold this piece of the two; any other pieces are loaded."""
     if shape.pieces > 1:
         dot = full(0, shape.edges, 1, value.dtype, shape)
         piece = tile.piece * 0
@@ -226,6 +227,7 @@ def dots(
 
 @triton.jit
 def dropped(block: tl.tensor, problem: Problem, rule: Rule, edges: Edges) -> tl.tensor:
+    """The block times dropout's factor for each edge and head."""
     if problem.seed is not None:
         block *= keep_factor(rule.salt, edges.id, rule.threshold, rule.keep_scale)
     return block

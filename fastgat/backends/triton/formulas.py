@@ -39,10 +39,13 @@ def _totals(block: tl.tensor, vector: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def pair_sum(block: tl.tensor, vector: tl.constexpr) -> tl.tensor:
-    """Sums the last of four axes, as a tree of neighbours. The order of `tl.sum` depends on the layout.
+    """Sums the last of four axes, in a fixed order: neighbours first, then neighbouring pairs, and so on.
+
+    `tl.sum` would add in an order that depends on which thread holds which column, and so on the kernel.
+    All columns end with the total, and `tl.max` only picks one of them.
 
     `vector`, the elements in one load, changes only the speed. Halving the block all the way down would be
-    shorter, but leaves a layout in which each thread holds whole rows of whatever the result multiplies.
+    shorter code, but Triton would then give each thread whole rows of whatever the result multiplies.
     """
     return tl.max(_totals(block, vector), 3, keep_dims=True)
 
@@ -97,7 +100,7 @@ def move_pivot(
 
 @triton.jit
 def score_gradient(softmax: tl.tensor, d_softmax: tl.tensor, delta: tl.tensor) -> tl.tensor:
-    """It is 0 on an edge with all of the weight, where d_softmax and delta differ only by rounding."""
+    """It is exactly 0 on an edge with all of the weight, where d_softmax - delta is only rounding error."""
     return tl.where(softmax == 1, 0.0, softmax) * (d_softmax - delta)
 
 

@@ -42,7 +42,7 @@ class Forward(NamedTuple):
     stats: Any  # None if nothing is saved
     partial_out: Any
     partial_stats: Any  # [chunks, 2, H]: a chunk's maximum and sum
-    # These are None unless sums are saved (see saved_sums.py): each chunk's two sum+, and `Call.sums`.
+    # Three for saved_sums.py, or None: each chunk's sums over the edges with src + dst > 0, and `Call.sums`.
     partial_out_above: Any = None
     partial_total_above: Any = None
     sums: Any = None

@@ -38,20 +38,20 @@ def merge_hubs(
     plan: tl.tensor,
     chunks: tl.int32,
     width: tl.constexpr,
-    lanes: tl.constexpr,
+    entries: tl.constexpr,
     is_sum: tl.constexpr,
 ) -> None:
-    """A program for each of the first rows of a plan. It joins a hub's partial results in order."""
-    entry, lane = plan + 4 * (tl.program_id(0).to(tl.int64) + chunks), tl.arange(0, lanes)
-    row, part, parts = tl.load(entry).to(tl.int64), tl.load(entry + 1).to(tl.int64), tl.load(entry + 3)
+    """Joins each hub's partial results in order. Program i takes the plan's i-th row, if that is a hub."""
+    item, entry = plan + 4 * (tl.program_id(0).to(tl.int64) + chunks), tl.arange(0, entries)
+    row, part, parts = tl.load(item).to(tl.int64), tl.load(item + 1).to(tl.int64), tl.load(item + 3)
     if parts > 0:
         end = part + parts - 1
-        joined = tl.load(partials + part * width + lane, lane < width, 0)
+        joined = tl.load(partials + part * width + entry, entry < width, 0)
         while part < end:
             part += 1
-            own = tl.load(partials + part * width + lane, lane < width, 0)
+            own = tl.load(partials + part * width + entry, entry < width, 0)
             joined = joined + own if is_sum else maximum(joined, own)
-        tl.store(out + row * width + lane, joined, lane < width)
+        tl.store(out + row * width + entry, joined, entry < width)
 
 
 @triton.jit
@@ -64,15 +64,15 @@ def _repeated(x: tl.tensor, width: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def pick(x: tl.tensor, lane: tl.tensor) -> tl.tensor:
-    """For each row of x, the lanes that the one row of `lane` names.
+def pick(x: tl.tensor, entry: tl.tensor) -> tl.tensor:
+    """For each row of x, the entries that the one row of `entry` names.
 
     Triton fails to compile some gathers between blocks of two widths, so the narrower is repeated.
     """
-    width: tl.constexpr = max(x.shape[1], lane.shape[1])
-    picked = tl.gather(_repeated(x, width), tl.broadcast_to(_repeated(lane, width), (x.shape[0], width)), 1)
-    if lane.shape[1] < width:
-        copies = tl.reshape(picked, (x.shape[0], width // lane.shape[1], lane.shape[1]))
+    width: tl.constexpr = max(x.shape[1], entry.shape[1])
+    picked = tl.gather(_repeated(x, width), tl.broadcast_to(_repeated(entry, width), (x.shape[0], width)), 1)
+    if entry.shape[1] < width:
+        copies = tl.reshape(picked, (x.shape[0], width // entry.shape[1], entry.shape[1]))
         picked = tl.sum(tl.where(tl.arange(0, copies.shape[1])[None, :, None] == 0, copies, 0), 1)
     return picked
 

@@ -1,4 +1,4 @@
-"""The sparse kernels' entry point and its grid. Nothing here reads a tensor, so nothing waits for the GPU."""
+"""The sparse kernels' entry point and its grid. Nothing here waits for the GPU."""
 
 import math
 from typing import Any
@@ -21,10 +21,12 @@ from fastgat.graph.structure import Rows
 MAX_GRID = 65535
 
 
-@triton.jit(do_not_specialize=[*Numbers._fields, "count", "chunks", "has_plan", "first_part", "first_sample"])
+@triton.jit(
+    do_not_specialize=[*Numbers._fields, "count", "chunks", "has_plan", "first_section", "first_sample"]
+)
 def fastgat_rows(
     problem: Problem,
-    tensors: Forward,  # or the tuple of the pass named
+    tensors: Forward,  # or the tuple of the pass that `name` names
     shape: Shape,
     num_src: tl.int32,
     num_dst: tl.int32,
@@ -37,26 +39,26 @@ def fastgat_rows(
     count: tl.int32,
     chunks: tl.int32,
     has_plan: tl.int32,
-    first_part: tl.int32,
+    first_section: tl.int32,
     first_sample: tl.int64,
     name: tl.constexpr,
     merge: tl.constexpr,
 ) -> None:
-    """The one entry point, so that the list of arguments is written once."""
+    """The entry point of every pass, so that the list of arguments is written once."""
     numbers = Numbers(num_src, num_dst, num_edges, slope_above, slope_below, scale, threshold, keep_scale)
     counts = Counts(count, chunks, has_plan)
     index, sample = tl.program_id(0).to(tl.int64), tl.program_id(2).to(tl.int64) + first_sample
     if name == "Sources" and (tensors.d_edge_attr is not None or tensors.d_edge_key is not None):  # type: ignore[attr-defined]
-        # These gradients are sums over parts and tiles, so a program takes those in turn: see edge_attr.py.
+        # These gradients are sums over sections and tiles, so a program takes those in turn.
         while index < tiles_of(chunks, shape) + tiles_of(count, shape):
-            for part in range(shape.parts):
-                tile = locate(problem, counts, index, index * 0 + part, sample, shape, merge)
+            for section in range(shape.sections):
+                tile = locate(problem, counts, index, index * 0 + section, sample, shape, merge)
                 sources(problem, numbers, tile, tensors, shape, merge)
-                tl.debug_barrier()  # the next part adds to this one's results, perhaps in another thread
+                tl.debug_barrier()  # the next section adds to this one's results, perhaps in another thread
             index += tl.num_programs(0)
     else:
         tile = locate(
-            problem, counts, index, tl.program_id(1).to(tl.int64) + first_part, sample, shape, merge
+            problem, counts, index, tl.program_id(1).to(tl.int64) + first_section, sample, shape, merge
         )
         _run(problem, numbers, tile, tensors, shape, name, merge)
 
@@ -115,15 +117,15 @@ class Grid:
         return -(-rows.num_chunks // size) + -(-(rows.ptr.shape[0] - 1) // size)
 
     def run(self, problem: Problem, rows: Rows, tensors: Any) -> None:
-        """The pass that the type of `tensors` names, over the chunks and rows."""
-        self._launch(problem, rows, tensors, self.tiles(rows), self.tiling.parts, False)
+        """Launches a pass over the chunks and rows. The type of `tensors` says which pass."""
+        self._launch(problem, rows, tensors, self.tiles(rows), self.tiling.sections, False)
 
     def run_whole_rows(self, problem: Problem, rows: Rows, tensors: Any, programs: int) -> None:
-        """As `run`, for a pass in which one program takes all parts of a tile."""
+        """As `run`, for a pass in which one program takes all sections of a tile."""
         self._launch(problem, rows, tensors, programs, 1, False)
 
     def each_row(self, rows: Rows, tensors: Any) -> None:
-        """A pass that walks no edges, so it takes hubs whole and the rows in the order of memory."""
+        """Launches a pass that walks no edges. It needs no plan, and takes the rows in order of id."""
         self.run(Problem(), Rows(rows.ptr, rows.neighbor, rows.edge), tensors)
 
     def merge(self, rows: Rows, tensors: Any, att: Tensor | None = None) -> None:
@@ -131,10 +133,10 @@ class Grid:
         if chunks := rows.num_chunks:
             most_hubs = min(chunks // 2, rows.ptr.shape[0] - 1)
             programs = -(-most_hubs // self.tiling.rows)
-            self._launch(Problem(att=att), rows, tensors, programs, self.tiling.parts, True)
+            self._launch(Problem(att=att), rows, tensors, programs, self.tiling.sections, True)
 
     def _launch(
-        self, problem: Problem, rows: Rows, tensors: Any, programs: int, parts: int, merge: bool
+        self, problem: Problem, rows: Rows, tensors: Any, programs: int, sections: int, merge: bool
     ) -> None:
         if programs == 0:
             return
@@ -149,6 +151,6 @@ class Grid:
         # Triton launches on the current device's current stream. -1, a CPU tensor's, changes nothing.
         with torch.cuda.device(self.value.get_device()):
             for sample in range(0, self.samples, MAX_GRID):
-                for part in range(0, parts, MAX_GRID):
-                    grid = (programs, min(parts - part, MAX_GRID), min(self.samples - sample, MAX_GRID))
-                    fastgat_rows[grid](*common, part, sample, name, merge, **self.options)
+                for section in range(0, sections, MAX_GRID):
+                    grid = (programs, min(sections - section, MAX_GRID), min(self.samples - sample, MAX_GRID))
+                    fastgat_rows[grid](*common, section, sample, name, merge, **self.options)

@@ -1,8 +1,12 @@
 """What a program of the sparse kernels works on, and how it reads and writes.
 
-A *row* is a node with its edges. A *hub* is a row so long that the graph's plan cuts it into *chunks*. A
-*piece* is one block of the columns of a head that is too wide for one program. A *part* is one piece of one
-block of heads. The grid's axes are the tiles of rows (those of chunks first), the parts, and the samples.
+row      a node with its edges
+hub      a row so long that the graph's plan cuts it into chunks, whose results a second launch merges
+tile     the few rows, or the few chunks, that a program walks together
+piece    one block of a head's columns. Only a very wide head has more than one
+section  one piece of one block of heads
+
+The grid's axes are the tiles (those of chunks first), the sections and the samples.
 """
 
 from typing import Any, NamedTuple
@@ -20,14 +24,14 @@ STRIDE_TAG = tl.constexpr(arguments.STRIDE_TAG)
 class Tile(NamedTuple):
     sample: Any
     number: Any  # of the tile, among those of all samples
-    part: Any
+    section: Any
     head: Any
-    piece: Any  # which block of a wide head's columns this program writes
-    row: Any  # the nodes whose edges it walks
+    piece: Any  # the one whose columns this program writes
+    row: Any  # the ids of the nodes whose edges the program walks
     is_live: Any  # whether this program writes the row's result
-    begin: Any  # the first slot to walk; when merging, the first chunk
-    length: Any  # 0 unless live
-    is_chunk: Any  # whether the program has chunks of hubs, whose results are partial
+    begin: Any  # a row's first slot, or position in `problem.neighbor`. In a merge, its first chunk
+    length: Any  # its number of slots or chunks. A row that is not live has none to walk
+    is_chunk: Any  # whether the tile holds chunks, whose results are partial
     record: Any  # the row of the result, in a contiguous [samples * (chunks if is_chunk else nodes), ...]
     partials: Any  # the sample's first record among the partial results
 
@@ -50,7 +54,7 @@ def locate(
     problem: Problem,
     counts: Counts,
     index: tl.tensor,
-    part: tl.tensor,
+    section: tl.tensor,
     sample: tl.tensor,
     shape: Shape,
     merge: tl.constexpr,
@@ -60,7 +64,7 @@ def locate(
     With `merge` it holds hubs. Without a plan, the rows come in the order of their ids.
     """
     count, chunks = counts.rows, counts.chunks
-    head = part // shape.pieces * shape.head_block + along(shape.head_block, HEAD)
+    head = section // shape.pieces * shape.head_block + along(shape.head_block, HEAD)
     # The chunks go first, since they run longest. A merge has no tiles of chunks.
     chunk_tiles = chunks * 0 if merge else tiles_of(chunks, shape)
     is_chunk = index < chunk_tiles
@@ -71,9 +75,9 @@ def locate(
         entry = problem.plan + 4 * (item + tl.where(is_chunk, 0, chunks))
         row = tl.load(entry, is_live, 0).to(tl.int64)
         begin = tl.load(entry + 1, is_live, 0)
-        own_chunks = tl.load(entry + 3, is_live, 0)
-        length = own_chunks if merge else tl.load(entry + 2, is_live, 0)  # a hub's own entry has no slots
-        is_live = is_live & (own_chunks > 0 if merge else own_chunks == 0)
+        parts = tl.load(entry + 3, is_live, 0)
+        length = parts if merge else tl.load(entry + 2, is_live, 0)  # a hub's own entry has no slots
+        is_live = is_live & (parts > 0 if merge else parts == 0)
     else:
         row = item
         begin = tl.load(problem.ptr + row, is_live, 0)
@@ -81,8 +85,8 @@ def locate(
     partials = sample * chunks
     record = tl.where(is_chunk, partials + item, sample * count + row)
     number = sample * (chunk_tiles + tiles_of(count, shape)) + index
-    piece, begin = part % shape.pieces, begin.to(tl.int64)
-    return Tile(sample, number, part, head, piece, row, is_live, begin, length, is_chunk, record, partials)
+    piece, begin = section % shape.pieces, begin.to(tl.int64)
+    return Tile(sample, number, section, head, piece, row, is_live, begin, length, is_chunk, record, partials)
 
 
 @triton.jit

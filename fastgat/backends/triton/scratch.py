@@ -23,7 +23,7 @@ def scratch(value: Tensor, *sizes: int) -> Sequence[Tensor]:
     unit = VECTOR_BYTES // dtype.itemsize
     lengths = [-(-size * copies // unit) * unit for size in sizes]
     whole = memory.allocate(value, (sum(lengths),), dtype)
-    # Views take time to make, and an empty part is never touched.
+    # If only the first part has a size, the whole stands in for all: splitting would only cost time.
     return whole.split_with_sizes(lengths) if any(lengths[1:]) else [whole] * len(sizes)
 
 

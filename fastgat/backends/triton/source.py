@@ -1,7 +1,7 @@
 """Writes the Triton source of one sweep of an edge program.
 
 A program of the grid takes `block` rows at a time, and walks their edges in step, one of each row in a turn.
-So a value is [block, lanes], a node's total needs no exchange between threads, and nothing is atomic.
+So a value is [block, entries], a node's total needs no exchange between threads, and nothing is atomic.
 """
 
 import math
@@ -38,7 +38,7 @@ def padded(width: int) -> int:
     return 1 << (width - 1).bit_length()
 
 
-def _lanes(width: int) -> str:
+def _entries(width: int) -> str:
     return f"tl.arange(0, {padded(width)})[None, :]"
 
 
@@ -46,7 +46,10 @@ class Source:
     """The kernel `sweep`. After (ptr, neighbor, ids, plan, seed, table) and `NUMBERS`, it takes each of
     `tensors` with its stride, and then room for the partial results of each of `totals`.
 
-    It walks the rows of the end `end`. `table` holds the lanes of its `take`s.
+    It walks the rows of the end `end`. `table` holds the entries of its `take`s.
+
+    A step that is not pointwise is written by the method named after its `op`. That method gets the text of
+    the indices of the step's entries, and returns the text of its value.
     """
 
     def __init__(
@@ -128,20 +131,20 @@ class Source:
     def _full(self, width: int, number: float) -> str:
         return f"tl.full(({self.block}, {padded(width)}), float('{number!r}'), S)"
 
-    def _picked(self, step: Step, lane: str, exists: str, fill: str = "0") -> str:
-        """The text of these lanes of a step. Those of a tensor are loaded where they lie."""
+    def _picked(self, step: Step, entry: str, exists: str, fill: str = "0") -> str:
+        """The text of these entries of a step. Those of a tensor are loaded where they lie."""
         if (source := source_of(step)) is None or step.op in WITH_MATRIX:
-            return f"tl.where({exists}, fn.pick({self._value(step)}, tl.where({exists}, {lane}, 0)), {fill})"
+            return f"tl.where({exists}, fn.pick({self._value(step)}, tl.where({exists}, {entry}, 0)), {fill})"
         row = self._row(self.homes[source], source.place) + " + item * 0" * (source.place == SHARED)
-        loaded = f"tl.load({row} + ({lane}), live & ({exists}), 0).to(S)"
+        loaded = f"tl.load({row} + ({entry}), live & ({exists}), 0).to(S)"
         return loaded if fill == "0" else f"tl.where({exists}, {loaded}, {fill})"
 
     def _value(self, step: Step) -> str:
         if step not in self._names:
             if source_of(step) is not None and step.op not in WITH_MATRIX:
-                text = self._picked(step, _lanes(step.width), f"{_lanes(step.width)} < {step.width}")
+                text = self._picked(step, _entries(step.width), f"{_entries(step.width)} < {step.width}")
             elif rule := getattr(self, f"_{step.op.removesuffix('_max')}", None):
-                text = rule(step, _lanes(step.width))
+                text = rule(step, _entries(step.width))
             else:
                 args = [self._value(arg) for arg in step.args]
                 text = (
@@ -152,42 +155,42 @@ class Source:
             self._names[step] = self._let(text)
         return self._names[step]
 
-    def _constant(self, step: Step, lane: str) -> str:
+    def _constant(self, step: Step, entry: str) -> str:
         return self._full(step.width, step.params[0])
 
-    def _lanes(self, step: Step, lane: str) -> str:
-        return f"{self._full(step.width, 0.0)} + {lane}.to(S)"
+    def _lanes(self, step: Step, entry: str) -> str:
+        return f"{self._full(step.width, 0.0)} + {entry}.to(S)"
 
-    def _noise(self, step: Step, lane: str) -> str:
+    def _noise(self, step: Step, entry: str) -> str:
         threshold, scale = dropout_rule(step.params[1])
-        salt = f"fn.dropout_salt(tl.load(seed), {step.params[0]}, {lane})"
+        salt = f"fn.dropout_salt(tl.load(seed), {step.params[0]}, {entry})"
         rule = f"tl.full((1, 1), {threshold}, tl.int64), {self._full(step.width, scale)}"
         return f"fn.keep_factor({salt}, edge, {rule})"
 
-    def _spread(self, step: Step, lane: str) -> str:
+    def _spread(self, step: Step, entry: str) -> str:
         (outer, middle, inner), x = step.params, step.args[0]
         if step.width != padded(step.width):
             return self._picked(
-                x, f"{lane} // {middle * inner} * {inner} + {lane} % {inner}", f"{lane} < {step.width}"
+                x, f"{entry} // {middle * inner} * {inner} + {entry} % {inner}", f"{entry} < {step.width}"
             )
         shaped = f"tl.reshape({self._value(x)}, ({self.block}, {outer}, 1, {inner}))"
         return (
             f"tl.reshape(tl.broadcast_to({shaped}, {(self.block, *step.params)}), {(self.block, step.width)})"
         )
 
-    def _take(self, step: Step, lane: str) -> str:
-        own = self._let(f"tl.load(table + {len(self.table)} + {lane}, {lane} < {step.width}, -1)")
+    def _take(self, step: Step, entry: str) -> str:
+        own = self._let(f"tl.load(table + {len(self.table)} + {entry}, {entry} < {step.width}, -1)")
         self.table += step.params
         return self._picked(step.args[0], own, f"{own} >= 0")
 
-    def _fold(self, step: Step, lane: str) -> str:
-        """The lanes that are joined are first laid side by side, in runs of a power of two."""
+    def _fold(self, step: Step, entry: str) -> str:
+        """The entries that are joined are first laid side by side, in runs of a power of two."""
         (_, middle, inner), x = step.params, step.args[0]
         kept, run = padded(step.width), padded(middle)
         if inner == 1 and middle == run:
             runs = self._value(x)
         else:
-            to, k = f"({_lanes(kept * run)} // {run})", f"({_lanes(kept * run)} % {run})"
+            to, k = f"({_entries(kept * run)} // {run})", f"({_entries(kept * run)} % {run})"
             own = f"({to} // {inner} * {middle} + {k}) * {inner} + {to} % {inner}"
             fill = "0" if step.op == "fold" else "float('-inf')"
             runs = self._picked(x, own, f"({to} < {step.width}) & ({k} < {middle})", fill)
@@ -195,12 +198,12 @@ class Source:
         joined = f"fn.pair_sum({shaped}, 1)" if step.op == "fold" else f"fn.largest({shaped})"
         return f"tl.reshape({joined}, ({self.block}, {kept}))"
 
-    def _lookup(self, step: Step, lane: str) -> str:
+    def _lookup(self, step: Step, entry: str) -> str:
         _, rows, columns = step.params
-        ids = self._let(self._picked(step.args[0], f"{lane} // {columns}", f"{lane} < {step.width}"))
+        ids = self._let(self._picked(step.args[0], f"{entry} // {columns}", f"{entry} < {step.width}"))
         table = self._row(self.homes[step.args[1]], SHARED)
-        entry = f"{table} + {ids}.to(tl.int64) * {columns} + {lane} % {columns}"
-        return f"tl.load({entry}, ({ids} >= 0) & ({ids} < {rows}), float('nan'))"
+        address = f"{table} + {ids}.to(tl.int64) * {columns} + {entry} % {columns}"
+        return f"tl.load({address}, ({ids} >= 0) & ({ids} < {rows}), float('nan'))"
 
     def _matrix(self, step: Step) -> tuple[str, str] | None:
         """The offsets and the mask of a matrix that suits `tl.dot`."""
@@ -214,47 +217,52 @@ class Source:
         ):
             return None
         k = f"tl.arange(0, {padded(depth)})[:, None]"
-        return f"{k} * {columns} + {_lanes(columns)}", f"({k} < {depth}) & ({_lanes(columns)} < {columns})"
+        return (
+            f"{k} * {columns} + {_entries(columns)}",
+            f"({k} < {depth}) & ({_entries(columns)} < {columns})",
+        )
 
     def _clean(self, step: Step) -> str:
-        """With zeros in its spare lanes and rows."""
-        return f"tl.where(live & ({_lanes(step.width)} < {step.width}), {self._value(step)}, 0)"
+        """With zeros in its spare entries and rows."""
+        return f"tl.where(live & ({_entries(step.width)} < {step.width}), {self._value(step)}, 0)"
 
     def _by_depth(self, step: Step, lines: Sequence[str]) -> None:
-        """Runs `lines` for each k of a matrix's depth, with `factor` the lane of x that meets each column."""
+        """Runs `lines` for each row k of a matrix, with `factor` the entry of x that meets each column."""
         (repeats, groups, depth, columns), x = step.params, step.args[0]
-        lane = _lanes(width := repeats * groups * columns)
-        factor = self._picked(x, f"{lane} // {columns} * {depth} + k", f"{lane} < {width}")
+        entry = _entries(width := repeats * groups * columns)
+        factor = self._picked(x, f"{entry} // {columns} * {depth} + k", f"{entry} < {width}")
         name = f"factor{len(self._body)}"
         self._body += [
             f"for k in range({depth}):",
             *_indented([f"{name} = {factor}", *[line.replace("factor", name) for line in lines]]),
         ]
 
-    def _product(self, step: Step, lane: str) -> str:
+    def _product(self, step: Step, entry: str) -> str:
         (_, groups, depth, columns), matrix = step.params, self._row(self.homes[step.args[1]], SHARED)
         if found := self._matrix(step):
             whole = f"tl.load({matrix} + {found[0]}, {found[1]}, 0)"
             return f"tl.dot({self._clean(step.args[0])}, {whole}, input_precision='ieee')"
         sums = self._let(self._full(step.width, 0.0))
-        entry = f"{matrix} + ({lane} // {columns} % {groups} * {depth} + k) * {columns} + {lane} % {columns}"
-        self._by_depth(step, [f"{sums} += factor * tl.load({entry})"])
+        address = (
+            f"{matrix} + ({entry} // {columns} % {groups} * {depth} + k) * {columns} + {entry} % {columns}"
+        )
+        self._by_depth(step, [f"{sums} += factor * tl.load({address})"])
         return sums
 
     def _write(self, write: Write) -> None:
-        step, k, lane = write.step, write.tensor, _lanes(write.step.width)
-        exists, share = f"({lane} < {step.width})", f"p{k} + program * {share_width(step)}"
+        step, k, entry = write.step, write.tensor, _entries(write.step.width)
+        exists, share = f"({entry} < {step.width})", f"p{k} + program * {share_width(step)}"
         if not write.is_total:
             row = self._row(k, step.place) + " + item * 0" * (step.place == SHARED)
             rows = "live" if step.place == EDGE else "(item < count)"
             value = f"tl.where(live, {self._value(step)}, 0).to(t{k}.dtype.element_ty)"
-            self._body.append(f"tl.store({row} + {lane}, {value}, {rows} & {exists})")
+            self._body.append(f"tl.store({row} + {entry}, {value}, {rows} & {exists})")
         elif step.op == "outer":
             self._outer(step, f"a{k}", share)
         elif step.place == SHARED:
             self._first.append(f"a{k} = {self._full(step.width, 0.0)}")
             self._body.append(f"a{k} += {self._clean(step.args[0])}")
-            self._last.append(f"tl.store({share} + {lane}, tl.sum(a{k}, 0, keep_dims=True), {exists})")
+            self._last.append(f"tl.store({share} + {entry}, tl.sum(a{k}, 0, keep_dims=True), {exists})")
         else:
             start = {"sum": 0.0, "max": -math.inf, "peak": torch.finfo(self.dtype).min}[step.op]
             joined = ("a{0} + {1}" if step.op == "sum" else "fn.maximum(a{0}, {1})").format(
@@ -263,9 +271,9 @@ class Source:
             self._before.append(f"a{k} = {self._full(step.width, start)}")
             self._body.append(f"a{k} = tl.where(live, {joined}, a{k})")
             is_whole = "(item >= chunks) & (item < count) & (parts == 0)"
-            self._after.append(f"tl.store({self._row(k, step.place)} + {lane}, a{k}, {is_whole} & {exists})")
+            self._after.append(f"tl.store({self._row(k, step.place)} + {entry}, a{k}, {is_whole} & {exists})")
             self._after.append(
-                f"tl.store(p{k} + item * {step.width} + {lane}, a{k}, (item < chunks) & {exists})"
+                f"tl.store(p{k} + item * {step.width} + {entry}, a{k}, (item < chunks) & {exists})"
             )
 
     def _outer(self, step: Step, sums: str, share: str) -> None:
@@ -278,13 +286,13 @@ class Source:
             self._last.append(f"tl.store({share} + {found[0]}, {sums}, {found[1]})")
             return
         # The sums stay in this program's own share of memory, which starts as zeros.
-        lane, own = _lanes(y.width), self._value(y)
-        entry, exists = (
-            f"{share} + ({lane} // {columns} * {depth} + k) * {columns} + {lane} % {columns}",
-            f"{lane} < {y.width}",
+        entry, own = _entries(y.width), self._value(y)
+        address, exists = (
+            f"{share} + ({entry} // {columns} * {depth} + k) * {columns} + {entry} % {columns}",
+            f"{entry} < {y.width}",
         )
         added = f"tl.sum(tl.where(live, factor * {own}, 0), 0, keep_dims=True)"
-        self._by_depth(step, [f"tl.store({entry}, tl.load({entry}, {exists}, 0) + {added}, {exists})"])
+        self._by_depth(step, [f"tl.store({address}, tl.load({address}, {exists}, 0) + {added}, {exists})"])
         self._body.append("tl.debug_barrier()")
 
 

@@ -11,16 +11,18 @@ VARIABLE = "FASTGAT_TRITON_TILES"
 
 
 class Tiles(NamedTuple):
+    # This and the next are for a warp of 32 threads, and double for one of 64.
     # Elements of one node that a warp holds. More saves index loads, and costs registers in every sum.
     warp_row: int = 256
     # Elements that a warp gathers in one step. More hides more latency, and costs registers.
     warp_step: int = 1024
     # A head wider than max_warps * warp_row is cut into pieces, each of which computes the scores again.
     max_warps: int = 4
-    # Rows of a program all wait for the longest, and a step's unused edges cost instructions.
+    # Rows that a program walks together. More fills its threads, but all wait for the longest.
     max_rows: int = 8
+    # Edges of a row in one step. More hides more latency, but a short row pays for the unused ones.
     max_edges: int = 8
-    # A thread's register limit. Fewer lets more warps run at once, but spills. Unset, ptxas picks a low one.
+    # A thread's register limit. Fewer lets more warps run at once, but spills. AMD has no such limit.
     registers: int = 255
 
     # A dense tile has this many targets, and the 32 sources of one word of the mask.
@@ -33,7 +35,7 @@ class Tiles(NamedTuple):
     dense_columns: int = 64
     # As `registers`, for a thread of a dense tile.
     dense_registers: int = 255
-    # Halves without edge terms need fewer. At 128, two programs of 8 warps share a multiprocessor.
+    # The limit for 16-bit types without edge terms. At 128, two programs of 8 warps share a multiprocessor.
     dense_half_registers: int = 128
 
 
@@ -53,7 +55,8 @@ RANGES = {
     "dense_half_registers": (32, 255),
 }
 
-# Settings worth timing against the defaults. Each changes the sparse and the dense kernels, which share none.
+# Settings worth timing against the defaults. No option affects both the sparse and the dense kernels, so each
+# setting tries one change of either.
 SWEEP: list[str] = [
     "warp_step=512,max_edges=4,dense_warps=4,dense_half_registers=255",
     "warp_step=2048,max_edges=16,dense_targets=64,dense_half_registers=255",
