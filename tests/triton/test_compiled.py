@@ -72,7 +72,7 @@ def test_on_amd_the_sparse_kernels_spill_nothing_and_load_16_bytes(arch, score):
     assert spills(kernels) == {}
     for name in DENSE:
         assert re.search("_load_(dwordx4|b128)", kernels[name].asm["amdgcn"]), name
-        assert costs(kernels[name]).exchanges <= 40, name
+        assert costs(kernels[name]).exchanges <= 64, name  # about 200 with a row's edges spread over a warp
 
 
 @both_gpus

@@ -54,6 +54,10 @@ class _Grid:
         *batch, _, self.heads, width = self.value.shape
         self.samples = math.prod(batch)
         tiles, channels = tuning.chosen(), arguments.channels(call)
+        warp_size = vendors.warp_size(self.value.get_device())
+        if is_amd() and warp_size == 32 and self.value.element_size() == 2:
+            # The matrix cores of RDNA take a factor twice in each warp, so a full tile of halves would spill.
+            tiles = tiles._replace(dense_targets=max(tiles.dense_targets // 2, SHORTEST_SIDE))
         self.shape = _shape(
             call.options.score, self.heads, width, channels, precision(self.value.dtype), tiles
         )
@@ -61,7 +65,7 @@ class _Grid:
         is_light = is_light and (call.options.score != DOT.name or channels <= _LIGHT_CHANNELS)
         registers = tiles.dense_half_registers if is_light else tiles.dense_registers
         # A tile has as many threads in fewer of AMD's larger warps.
-        warps = tiles.dense_warps * vendors.NVIDIA_WARP // vendors.warp_size(self.value.get_device())
+        warps = tiles.dense_warps * vendors.NVIDIA_WARP // warp_size
         self.options = vendors.launch_options(max(warps, 1), registers)
         self.src_blocks = -(-mask.num_src // SIDE.value)
         self.dst_blocks = -(-mask.num_dst // tiles.dense_targets)
