@@ -10,7 +10,7 @@ namespace fastgat {
 template <class V>
 struct Softmax {
   V max;  // the largest score that is not NaN
-  V sum;  // of exp(score - shift()); a NaN score shows here
+  V sum;  // of exp(score - shift()); it is NaN if any score is
 
   FASTGAT_INLINE static Softmax empty() { return {V{} - INFINITY, V{}}; }
 

@@ -184,7 +184,7 @@ struct Reduction : PassBase<Stored, Walk::kForward> {
   }
 };
 
-// A row's group of threads goes over all tiles of the features, and adds up what its threads found.
+// Each edge's dot product of its message with its own row. One group of threads covers the whole width.
 template <class T, Form kForm>
 struct EdgeDots : PassBase<T, Walk::kWeights> {
   using Walker = Messages<T, kForm, true, false>;

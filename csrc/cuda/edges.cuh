@@ -1,4 +1,5 @@
-// The walker that the passes of attention share: it gathers from the neighbours and computes scores.
+// The walker that the passes of attention share: it loads a batch of edges with their neighbours' features,
+// and computes their scores. traverse.cuh drives it.
 #pragma once
 
 #include "common/dropout.h"
@@ -88,7 +89,8 @@ struct Edges : Slots<V::kLean ? Form::kLists : Form::kBoth> {
   using Score = typename V::Score;
   static constexpr bool kHasChannels = Score::kHasChannels, kLean = V::kLean;
   static constexpr bool kSources = kWalk == Walk::kSources, kDots = kSources || kWalk == Walk::kTargets;
-  // Whether the neighbour's x is also its message. On a walk over sources these are dst and d_out.
+  // Whether one load serves as an Edge's `x` and `message`. On a walk over sources they are dst and d_out,
+  // which always differ.
   static constexpr bool kXIsMessage = V::kSrcIsValue && !kSources;
   // An edge with terms or with two packs takes twice the registers, so a batch holds half as many.
   static constexpr int kCount = kLean && (!kHasChannels || kXIsMessage) ? kInFlight : kInFlight / 2;
@@ -180,8 +182,8 @@ struct Edges : Slots<V::kLean ? Form::kLists : Form::kBoth> {
     return view && edge.is_real ? __ldg(place.scalar(view, edge.id)) : absent;
   }
 
-  // Finds the edges' ids, and from them their terms and dropout. The branch on the seed also stops nvcc from
-  // delaying one edge's loads until after it has used another's.
+  // Finds the edges' ids, and from them their terms and dropout. Its first branch also keeps the loads of
+  // `gather` together: in straight code, nvcc would move each edge's loads down to their first use.
   FASTGAT_DEVICE void identify(int first, Batch& batch) const {
     if (kLean && !p.dropout.seed) return;
     int listed[kCount] = {};
@@ -296,7 +298,8 @@ struct Edges : Slots<V::kLean ? Form::kLists : Form::kBoth> {
     return sum;
   }
 
-  // Each tile of a wide head takes the products over the whole head, in one order, so that all agree.
+  // For a head that exceeds a warp. Its tiles cannot shuffle with each other, so each sums the score and the
+  // dot over the whole head. They do so in one order, and so get the same bits.
   FASTGAT_DEVICE void add_all_tiles(Edge<T>& edge) const {
     const int dst = dst_of(edge), src = src_of(edge);
     if constexpr (kHasChannels) {
@@ -312,7 +315,8 @@ struct Edges : Slots<V::kLean ? Form::kLists : Form::kBoth> {
                       pack(p.in.dst, p.channels, dst, at), pack(p.in.src, p.channels, src, at), tile.feat);
       }
     }
-    // Without channels, only the first tile writes a gradient that depends on the dot.
+    // The dot enters only the score's gradients. Without channels these are one number, which the first tile
+    // writes, so the other tiles skip it.
     if (kDots && (kHasChannels || place.column < kTile)) {
 #pragma unroll 1
       for (int at = place.column % kTile; at < int(p.width); at += kTile) {

@@ -13,7 +13,8 @@ struct ForwardState {
   FASTGAT_DEVICE static ForwardState empty() { return {Softmax<S>::empty(), {}}; }
   FASTGAT_DEVICE S shift() const { return softmax.shift(); }
 
-  // Moves the sums to the shift that `largest` calls for, and returns their factor.
+  // The sums hold exp(score - shift). This raises the shift to `largest` if that is higher, rescales them,
+  // and returns the factor that it used.
   FASTGAT_DEVICE S raise_max(S largest) {
     const S before = softmax.max;
     softmax.raise_max(largest);
@@ -23,7 +24,7 @@ struct ForwardState {
     return factor;
   }
 
-  // `weight` is the softmax's numerator, and `factor` that after dropout and edge_weight.
+  // `weight` is exp(score - shift), and `factor` is that times dropout's factor and edge_weight.
   FASTGAT_DEVICE void add(S weight, S factor, const Edge<T>& edge, S) {
     softmax.sum += weight;
     out.add(edge.message, factor);
@@ -48,7 +49,8 @@ struct ForwardState {
   }
 };
 
-// Also sums the edges with z > 0 on their own, and saves the two rows that targets.cu describes.
+// Also sums on their own the edges whose z = dst + src is above 0, and saves the two rows that spare backward
+// a walk: see targets.cu.
 template <class T>
 struct SavingState {
   using S = Sum<T>;
@@ -79,7 +81,8 @@ struct SavingState {
   }
 
   FASTGAT_DEVICE void finish(const Job& job, const Place<T>& place, int row) {
-    // In this form the difference is exactly 0 where all z have one sign, as the gradient is.
+    // centred = out_above - out * mass_above / sum. Where all z have one sign the gradient of dst is exactly
+    // 0, and so must this be: hence the factor -1 where the two masses are equal.
     const S inverse_sum = all.softmax.inverse_sum(), sum = all.softmax.sum;
     Wide<T> centred = out_above;
     centred.add(all.out, mass_above == sum ? -1 : -mass_above * inverse_sum);

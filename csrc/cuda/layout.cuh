@@ -37,7 +37,7 @@ struct Layout {
   FASTGAT_INLINE int64_t threads_per_item() const { return int64_t(groups) << log_group; }
 };
 
-// The problem's doubles in the type of sums. A GPU is slow to convert them, and would for every edge.
+// The problem's constants in the type of sums. A kernel would convert its doubles again for every edge.
 template <class S>
 struct Constants {
   ScoreConstants<S> score;
@@ -71,7 +71,7 @@ struct Job : Attention {
   bool head_exceeds_warp;  // whether value, src or a projected edge_attr has more than 32 packs in a head
   void* partials;          // [batch, chunks, words of a state, threads of an item]
   void* targets;           // [batch, num_dst, heads] of Target
-  void* att_shares;        // [grid rows, workers, heads, channels]
+  void* att_shares;        // [gridDim.y, workers, heads, channels]: partial sums of d_att
   EdgeNotes notes;
   Transposition transposition;  // for the walk over targets to do
 
@@ -140,7 +140,8 @@ struct Place {
     return view.row<T>(sample, 0) + (head * width + at) + row * view.row_stride;
   }
 
-  // A thread that is past the head's last column gets the first, so that it can load like the others.
+  // This thread's pack in every row. Past the head's last column that is the head's first pack, so that an
+  // idle thread loads valid memory and needs no branch.
   FASTGAT_DEVICE Column<T> packs(const View& view, int64_t width) const {
     return {features(view, width, 0, column < int(width) ? column : 0), view.row_stride};
   }

@@ -7,7 +7,8 @@
 
 namespace fastgat::cuda {
 
-// With att, each thread leaves a share of d_att. Fewer threads need less scratch, but balance worse.
+// For a score with att, each thread leaves a partial sum of d_att in scratch, so their number is limited.
+// Fewer threads need less scratch, but share the rows out less evenly.
 constexpr int64_t kMaxAttThreads = 1 << 19;
 // How many shares one thread adds in turn. More than that take a further launch.
 constexpr int kFanIn = 256;

@@ -158,7 +158,7 @@ __global__ void __launch_bounds__(kBlock) targets_from_sums(const Job job) {
   const Problem& p = job.problem;
   const Layout& layout = job.layout;
   Place<T> place(layout);
-  // These bounds are the same in all threads: one without a row still takes part in the shuffles.
+  // All threads run these loops equally often: one without a row must still take part in the shuffles.
   for (place.sample = blockIdx.y; place.sample < p.batch; place.sample += gridDim.y) {
     for (int64_t first = 0; first < layout.items; first += layout.workers) {
       const int64_t row = first + place.worker;

@@ -1,9 +1,9 @@
 // The two kernels behind every pass, and their launch.
 //
-// A pass has a `Walker`, which loads a batch of edges, and `visit`, which adds it to the pass's `state`. A
-// state fills whole words of Sum<T>, and has `empty`, `merge` and `finish`, which writes a row's results. A
-// chunk of a hub leaves its state in scratch, and the states of a hub are merged in the order of its edges.
-// So every result has one writer and one order.
+// A pass has a `Walker`, which loads a batch of edges, and `visit`, which adds that batch to the pass's
+// `state`. A state has `empty`, `merge`, and `finish`, which writes a row's results. A chunk of a hub (see
+// layout.cuh) leaves its state in scratch, as words of Sum<T>, and the states of a hub are then merged in the
+// order of its edges. So every result has one writer and one order.
 #pragma once
 
 #include <algorithm>
@@ -74,7 +74,7 @@ FASTGAT_DEVICE void walk(Walker& edges, Pass& pass) {
     typename Walker::Batch batch;
     FASTGAT_UNROLL
     for (int k = 0; k < kCount; ++k) batch[k] = edges.gather(first + k, next[k]);
-    // One step ahead, so that a gather never waits for its address.
+    // The neighbours' ids are read one batch ahead, so that `gather` never waits for its addresses.
     edges.next_neighbors(first + kCount, next);
     edges.complete(first, batch);
     pass.visit(edges, batch);
@@ -99,7 +99,7 @@ __global__ void __launch_bounds__(kBlock, kMinBlocks<Pass::kMaxRegisters>) trave
   Place<T> place(layout);
   Pass pass{};
   pass.begin_thread(job);
-  // These bounds are the same in all threads: one without an item still takes part in the shuffles.
+  // All threads run these loops equally often: one without an item must still take part in the shuffles.
   for (place.sample = blockIdx.y; place.sample < job.problem.batch; place.sample += gridDim.y) {
     for (int64_t first = 0; first < layout.items; first += layout.workers) {
       const int64_t item = first + place.worker;

@@ -1,4 +1,4 @@
-"""Sparse kernels know one graph for a whole batch. These call them once for each sample's mask."""
+"""The CPU's sparse kernels take one graph for a whole batch. These call them once for each sample's mask."""
 
 import dataclasses
 import functools

@@ -121,7 +121,7 @@ class Kernels:
     # Tiles differ in one thing. Their gradients of edge terms have the sum dtype, and stride 0 along the
     # batch or head axis where the input was shared: they add to these, in a fixed order.
     is_tiled: bool = False
-    # Whether they walk the bits of a Mask, and so need no list of its edges. For `Backend.GENERAL` that also
+    # Whether they take a Mask as it is, and so need no list from the host. For `Backend.GENERAL` that also
     # holds for `gather` and `edge_dots`.
     reads_masks: bool = False
 
@@ -157,7 +157,7 @@ class Gather(NamedTuple):
 
         message[f] = weight[e] * scale[j] * features[j, f], or exactly 0 unless chosen[j, f] == e
 
-    in the sum dtype, where what is None is left out. `scale` may lack a batch axis; the others have
+    in the sum dtype, where what is None is left out. `scale` has a Mask's batch axis; the others have
     one exactly if `features` has. F is a `padded_width` with stride 1; other strides are arbitrary,
     0 included.
     """

@@ -25,7 +25,8 @@ class _Found:
 class Mask(Record):
     """Target i attends to source j if bit j % 32 of bits[..., i, j // 32] is set. Spare bits are 0.
 
-    Without words, it stands for all pairs. Samples count as one graph in which they do not touch.
+    If the last axis of `bits` is empty, it stands for all pairs. Where edges are listed or counted, the
+    samples of a batch form one graph, with no edge between them.
     """
 
     bits: Tensor  # int32 [..., N_dst, words], contiguous

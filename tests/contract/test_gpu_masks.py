@@ -1,4 +1,4 @@
-"""What only the GPU backends do with a dense graph: packing it, and filling pyGAT's empty rows."""
+"""What only the GPU backends do with a dense graph: packing it, filling empty rows, and walking its bits."""
 
 import pytest
 import torch
@@ -12,7 +12,10 @@ from fastgat.graph import packing
 from fastgat.graph.graph import mask_graph
 from fastgat.graph.mask import Mask
 from tests.compat import plain_pygat
+from tests.contract.test_aggregate import every_reduction
+from tests.contract.test_aggregate import make as make_aggregation
 from tests.contract.test_dense_masks import random_mask
+from tests.contract.test_edge_terms import with_features
 from tests.problems import assert_matches_reference, make_problem
 
 
@@ -105,3 +108,40 @@ def test_pygats_empty_rows_attend_to_all_nodes(target, form, is_changed):
     with use_backend("reference"):
         expected = results(ours if is_changed else stock, adj)
     assert_close(results(ours, form(adj)), expected)
+
+
+@pytest.fixture
+def no_listing(monkeypatch):
+    """Fails a test in which the host lists a mask's edges for the kernels, which would wait for them."""
+    monkeypatch.setattr(Mask, "structure", lambda mask: pytest.fail("a mask's edges were listed"))
+
+
+def long_masks(target):
+    """Masks whose rows, and then whose columns, are so long that they are cut. Some chunks have no edge."""
+    length = 140 if target.backend == "triton" and target.is_slow else 790
+    adj = torch.rand(2, 3, length) < 0.1
+    adj[0, 0, :-30] = adj[0, 1, 30:] = adj[1, 2] = False
+    adj[1, 0, 2:] = True
+    return [Graph.from_adjacency(own.to(target.device)) for own in (adj, adj.mT)]
+
+
+@every_reduction
+def test_aggregation_over_a_masks_long_rows(target, no_listing, reduce):
+    for graph in long_masks(target):
+        assert_matches_reference(make_aggregation(graph, 4, reduce, True, (2,)))
+
+
+def test_gatv2_features_on_a_mask_for_each_sample(target, no_listing):
+    assert_matches_reference(with_features(random_mask(2, 9, 35, device=target.device), batch=(2,)))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_every_pass_sees_the_same_dot_products(target, no_listing, dtype):
+    """Rows have one edge, and scores are so large that their last bit would change a weight by percents."""
+    graph = Graph.from_adjacency(torch.eye(37, dtype=torch.bool, device=target.device))
+    problem = make_problem(graph, 1, 40, score="dot", dtype=dtype, scale=1e6)
+    value = problem.tensors["value"].requires_grad_()
+    (out,) = problem()
+    upstream = torch.randn_like(out)
+    assert torch.equal(out, value)
+    assert torch.equal(torch.autograd.grad(out, value, upstream)[0], upstream)

@@ -8,12 +8,12 @@ import torch
 from fastgat import Graph, aggregate
 from fastgat.backends import cuda
 from fastgat.graph import plan
-from fastgat.graph.mask import Mask
 from fastgat.graph.structure import Structure
 from tests.contract.test_aggregate import every_reduction
 from tests.contract.test_aggregate import make as make_aggregation
-from tests.contract.test_dense_masks import EVERYTHING, random_mask
+from tests.contract.test_dense_masks import EVERYTHING
 from tests.contract.test_edge_terms import with_features
+from tests.contract.test_gpu_masks import long_masks
 from tests.contract.test_rounding import assert_within_bound
 from tests.cuda import emulate
 from tests.problems import (
@@ -114,35 +114,12 @@ def test_edge_features_that_start_inside_a_pack(target, features):
         torch.testing.assert_close(problem.differentiate(), expected, atol=0, rtol=0)
 
 
-@pytest.fixture
-def no_listing(monkeypatch):
-    """Fails a test whose kernels list a mask's edges. The reference lists them by another method."""
-    monkeypatch.setattr(Mask, "structure", lambda mask: pytest.fail("a mask's edges were listed"))
-
-
-def long_masks(device):
-    """Masks whose rows, and then whose columns, are cut into three chunks. Some chunks have no edge."""
-    adj = torch.rand(2, 4, 790) < 0.1
-    adj[0, 0, :600] = adj[0, 1, 200:] = adj[1, 2] = False
-    return (Graph.from_adjacency(own.to(device)) for own in (adj, adj.mT))
-
-
 @every_score
-def test_a_masks_long_rows_are_cut(target, no_listing, score):
-    for graph in long_masks(target.device):
+def test_a_masks_long_rows_are_cut(target, score):
+    for graph in long_masks(target):
         assert_matches_reference(make_problem(graph, 1, 4, score=score, batch=(2,), **EVERYTHING))
         plain = make_problem(graph, 1, 4, score=score, batch=(2,), dropout=0.3)
         assert_matches_reference(dataclasses.replace(plain, graph=None))
-
-
-@every_reduction
-def test_aggregation_over_a_masks_long_rows(target, no_listing, reduce):
-    for graph in long_masks(target.device):
-        assert_matches_reference(make_aggregation(graph, 4, reduce, True, (2,)))
-
-
-def test_gatv2_features_on_a_mask_for_each_sample(target, no_listing):
-    assert_matches_reference(with_features(random_mask(2, 9, 35, device=target.device), batch=(2,)))
 
 
 @every_score

@@ -14,9 +14,11 @@ import torch
 
 import fastgat
 from fastgat import Graph
+from fastgat.compat import pygat
 from fastgat.graph import cache, plan
 from tests.contract.test_aggregate import every_reduction
 from tests.contract.test_aggregate import make as make_aggregation
+from tests.contract.test_dense_masks import random_mask
 from tests.cuda import emulate, pretended
 from tests.problems import (
     TERMS,
@@ -55,10 +57,10 @@ def problem_on(device, width=8, **options):
     return make_problem(hub_graph([HUB], NODES, device), 8, width, **options)
 
 
-def step(problem):
+def step(problem, run=None):
     """Outputs and gradients, with no copy from the host."""
     leaves = {name: t.detach().requires_grad_() for name, t in problem.tensors.items()}
-    outputs = problem(**leaves)
+    outputs = (run or problem)(**leaves)
     grads = torch.autograd.grad(outputs, list(leaves.values()), [out.detach().cos() for out in outputs])
     return *(out.detach() for out in outputs), *grads
 
@@ -89,6 +91,49 @@ def test_a_prepared_graph_never_syncs(score, options, width):
     problem = problem_on(GPU, width, score=score, dropout=0.5, **options)
     with syncs_are("error"):
         step(problem)
+
+
+@every_score
+@plain_and_general
+@pytest.mark.parametrize("is_compiled", [False, True], ids=["eager", "compiled"])
+def test_a_dense_graph_never_syncs(score, options, is_compiled):
+    """A compiled operator gets a mask as bare tensors, and so can keep nothing about it between calls."""
+    graph = random_mask(*options.get("batch", ()), 20, 37, device=GPU)
+    problem = make_problem(graph, 2, 8, score=score, **options)
+    run = torch.compile(problem.__call__, backend="aot_eager", fullgraph=True) if is_compiled else None
+    torch.compiler.reset()
+    step(problem, run)
+    with syncs_are("error"):
+        step(problem, run)
+
+
+@every_reduction
+def test_aggregation_over_a_mask_never_syncs(reduce):
+    first, second = (
+        make_aggregation(random_mask(2, 20, 37, device=GPU), 8, reduce, True, (2,)) for _ in "12"
+    )
+    step(first)
+    with syncs_are("error"):
+        step(second)
+
+
+@pytest.mark.parametrize(
+    "make_layer",
+    [
+        lambda: pygat.GAT(4, 3, 2, 0.5, 0.2, 2),
+        lambda: pygat.SpGAT(4, 3, 2, 0.5, 0.2, 2),
+        lambda: fastgat.nn.GraphAttention(4, 3, 2),
+        lambda: fastgat.nn.GraphTransformer(4, 3, 2),
+    ],
+    ids=["pygat", "sparse-pygat", "gat", "transformer"],
+)
+@pytest.mark.parametrize("dtype", [torch.bool, torch.float32], ids=str)
+def test_a_layer_on_a_new_adjacency_never_syncs(make_layer, dtype):
+    layer, x = make_layer().to(GPU), torch.randn(40, 4, device=GPU)
+    first, second = (torch.rand(2, 40, 40, device=GPU) < 0.05).to(dtype)
+    layer(x, first).sum().backward()
+    with syncs_are("error"):
+        layer(x, second).sum().backward()
 
 
 def captured(problem):

@@ -17,7 +17,7 @@ from triton.backends.compiler import GPUTarget
 import fastgat
 from fastgat.backends import triton as backend
 from fastgat.backends.triton import launch, vendors
-from fastgat.backends.triton.dense import passes
+from fastgat.backends.triton.dense import listing, passes
 
 
 class Launch(NamedTuple):
@@ -45,6 +45,7 @@ def launches_of(problem):
     with (
         mock.patch.object(launch, "fastgat_rows", Recorder(launch.fastgat_rows)),
         mock.patch.object(passes, "fastgat_tiles", Recorder(passes.fastgat_tiles)),
+        mock.patch.object(listing, "fastgat_list", Recorder(listing.fastgat_list)),
         mock.patch.object(backend, "missing", lambda device_type: None),
         fastgat.use_backend("triton"),
     ):

@@ -16,7 +16,7 @@ from fastgat.graph import plan
 from fastgat.graph.graph import mask_graph
 from tests.contract.test_aggregate import make
 from tests.contract.test_edge_terms import with_features
-from tests.problems import SCORES, TERMS, Problem, every_score, hub_graph, make_problem, random_graph
+from tests.problems import TERMS, Problem, every_score, hub_graph, make_problem, random_graph
 from tests.triton.offline import Launch, compile_launch, compiled, costs, launches_of, resources
 
 pytestmark = pytest.mark.skipif(is_interpreted(), reason="the interpreter compiles nothing")
@@ -168,6 +168,15 @@ def test_packing_and_filled_rows_compile(arch):
         assert not costs(compile_launch(Launch(packing.fastgat_pack, *launch, {}), arch)).spilled
     filled = mask_graph(mask(40, 50)._structure.filling_empty_rows())
     assert len(launches) == 2 and spills(compiled(make_problem(filled, 1, 8), arch)) == {}
+
+
+@pytest.mark.parametrize("arch", [90, "gfx942"])
+def test_the_sparse_kernels_compile_for_a_listed_mask(arch):
+    graph = mask(2, 130, 140)
+    kernels = compiled(make(graph, 8, "mean" if arch == 90 else "max", True, (2,)), arch)
+    assert set(kernels) >= {"Listing", "Listing again", "Sums merge", "Dots"} and spills(kernels) == {}
+    problem = make_problem(mask(9, 5), 2, 8, score="dot", terms=["edge_term"])
+    assert set(compiled(problem, arch)) == {"Listing", "Listing again", *DENSE}
 
 
 def test_tiles_of_halves_have_registers_for_edge_terms():
@@ -327,10 +336,8 @@ def test_a_new_mask_does_not_recompile():
     assert_compiles_nothing_new([make_problem(mask(2, 40, 50), 4, 16, batch=(2,))], others)
 
 
-# The dot product lists a mask's edges, for which the host does wait.
-@pytest.mark.parametrize(
-    ("kind", "score"), [*(("sparse", score) for score in SCORES), ("dense", "gat"), ("dense", "gatv2")]
-)
+@every_score
+@pytest.mark.parametrize("kind", ["sparse", "dense"])
 def test_the_host_reads_no_tensor(kind, score):
     """So it never waits for a GPU: a meta tensor has no contents, and reading one raises."""
     graph = with_hubs() if kind == "sparse" else mask(2, 40, 50)

@@ -8,6 +8,7 @@ from fastgat import Graph
 from fastgat.backends import memory
 from fastgat.backends.triton import launch, scratch, tuning, vendors
 from fastgat.backends.triton.dense import kernels as tiles
+from fastgat.backends.triton.dense.listing import listed
 from fastgat.backends.triton.support import is_interpreted, missing
 from fastgat.graph import plan
 from tests.contract.test_aggregate import make
@@ -126,12 +127,12 @@ def test_one_gradient_of_gatv2_with_features_alone_has_the_same_bits(target, wan
 
 
 def test_a_masks_hubs_with_edge_features(target):
-    """The dot product walks a mask's edges, whose ids are not their positions."""
+    """With `edge_attr` the dot product walks a mask's edges, whose ids are not their positions."""
     adj = torch.rand(2, 140, device=target.device) < 0.1
     adj[1, 3:] = True
     options = {"terms": TERMS, "dropout": 0.3, "return_attention": True}
     graph = Graph.from_adjacency(adj)
-    assert graph._structure.structure().by_dst.num_chunks > 0
+    assert listed(graph._structure, False).plan[-2:, 3].tolist() == [0, 2]  # only the second row is cut
     assert_matches_reference(make_problem(graph, 1, 3, score="dot", **options))
 
 

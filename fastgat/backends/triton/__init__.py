@@ -29,7 +29,7 @@ def _lazy(module: str, name: str) -> Callable[..., None]:
 def _kernels(module: str, is_tiled: bool) -> Kernels:
     # Loads are masked, so the kernels take any width. Padding would widen the loads, but cost copies.
     forward, weights, backward = (_lazy(module, name) for name in ("forward", "weights", "backward"))
-    return Kernels(forward, weights, backward, is_tiled=is_tiled)
+    return Kernels(forward, weights, backward, is_tiled=is_tiled, reads_masks=True)
 
 
 GENERAL = _kernels("passes", is_tiled=False)

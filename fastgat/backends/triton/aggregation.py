@@ -27,24 +27,39 @@ NO_EDGE = tl.constexpr(2**31 - 1)
 
 class Step(NamedTuple):
     neighbor: Any
-    edge: Any
+    edge: Any  # its id, which in a mask is dst * num_src + src
+    name: Any  # what stands for it as a winner: its id or, in a mask, its source
     mask: Any
 
 
 @triton.jit
-def step_at(problem: Problem, tile: Tile, done: tl.tensor, shape: Shape) -> Step:
+def step_at(problem: Problem, numbers: Numbers, tile: Tile, done: tl.tensor, shape: Shape) -> Step:
     slot, mask = slots(tile, done, shape)
     neighbor = tl.load(problem.neighbor + slot, mask, 0).to(tl.int64)
-    return Step(neighbor, tl.load(problem.edge + slot, mask, 0), mask)
+    if problem.edge is not None:
+        edge = tl.load(problem.edge + slot, mask, 0)
+        return Step(neighbor, edge, edge, mask)
+    elif problem.are_sources:
+        return Step(neighbor, neighbor * numbers.num_dst + tile.row, tile.row.to(tl.int32), mask)
+    else:
+        return Step(neighbor, tile.row * numbers.num_src + neighbor, neighbor.to(tl.int32), mask)
 
 
 @triton.jit
 def messages(
-    problem: Problem, scale: tl.tensor, step: Step, tile: Tile, piece: tl.tensor, shape: Shape
+    problem: Problem,
+    numbers: Numbers,
+    scale: tl.tensor,
+    step: Step,
+    tile: Tile,
+    piece: tl.tensor,
+    shape: Shape,
 ) -> tl.tensor:
     if problem.edge_weight is not None:
         weight = gather_heads(problem.edge_weight, step.edge.to(tl.int64), step.mask, tile, shape)
     if scale is not None:
+        if problem.edge is None:
+            scale += tile.mask_sample * numbers.num_src
         factor = tl.load(scale + step.neighbor, step.mask, 0.0)
     message = value_piece(problem.value, step.neighbor, step.mask, tile, piece, shape)
     if scale is not None:
@@ -69,7 +84,7 @@ def if_chosen(
         record = tile.sample * numbers.num_src + step.neighbor
         column = columns(piece, shape.width_block, shape)
         block = tl.where(
-            read(chosen, record, step.mask, tile, column, shape.width, shape) == step.edge, block, 0.0
+            read(chosen, record, step.mask, tile, column, shape.width, shape) == step.name, block, 0.0
         )
     return block
 
@@ -98,8 +113,8 @@ def sums(
         if merge:
             total += over_edges(partials_at(tensors.partial, tile, done, shape))
         else:
-            step = step_at(problem, tile, done, shape)
-            message = messages(problem, tensors.scale, step, tile, tile.piece, shape)
+            step = step_at(problem, numbers, tile, done, shape)
+            message = messages(problem, numbers, tensors.scale, step, tile, tile.piece, shape)
             total += over_edges(if_chosen(message, tensors.chosen, numbers, step, tile, tile.piece, shape))
         done += shape.edges
 
@@ -107,8 +122,13 @@ def sums(
         write(tensors.partial, tile.record, total, tile.is_live, tile, shape.width, shape)
     else:
         if tensors.is_mean:
-            ptr = problem.ptr + tile.row
-            degree = tl.load(ptr + 1, tile.is_live, 0) - tl.load(ptr, tile.is_live, 0)
+            if problem.edge is None:
+                degree = tl.load(
+                    problem.ptr + tile.mask_sample * (numbers.num_dst + 1) + tile.row, tile.is_live, 0
+                )
+            else:
+                ptr = problem.ptr + tile.row
+                degree = tl.load(ptr + 1, tile.is_live, 0) - tl.load(ptr, tile.is_live, 0)
             total = divided(total, degree.to(total.dtype))
         write(tensors.out, tile.record, total, tile.is_live, tile, shape.width, shape)
 
@@ -133,8 +153,12 @@ def maxima(
             mask, message = slots(tile, done, shape)[1], partials_at(tensors.partial, tile, done, shape)
             edge = mask if tensors.winner is None else partials_at(tensors.partial_winner, tile, done, shape)
         else:
-            step = step_at(problem, tile, done, shape)
-            mask, edge, message = step.mask, step.edge, messages(problem, None, step, tile, tile.piece, shape)
+            step = step_at(problem, numbers, tile, done, shape)
+            mask, edge, message = (
+                step.mask,
+                step.name,
+                messages(problem, numbers, None, step, tile, tile.piece, shape),
+            )
         # tl.max skips NaN, which has to win.
         is_nan = message != message
         top = tl.max(tl.where(mask & ~is_nan, message, float("-inf")), EDGE, keep_dims=True)
@@ -171,11 +195,11 @@ def edge_dots(problem: Problem, numbers: Numbers, tile: Tile, tensors: Dots, sha
     """Each edge's <message, own row>. It is a sum over all pieces, so one program takes them in turn."""
     done, longest = 0, tl.max(tile.length)
     while done < longest:
-        step = step_at(problem, tile, done, shape)
+        step = step_at(problem, numbers, tile, done, shape)
         dot = full(0, shape.edges, 1, tensors.dots.dtype.element_ty, shape)
         for piece in range(shape.pieces):
             own = value_piece(tensors.own, tile.row, tile.is_live, tile, piece, shape)
-            product = own * messages(problem, tensors.scale, step, tile, piece, shape)
+            product = own * messages(problem, numbers, tensors.scale, step, tile, piece, shape)
             product = if_chosen(product, tensors.chosen, numbers, step, tile, piece, shape)
             dot += over_columns(product)
         write(tensors.dots, tile.sample * numbers.num_edges + step.edge, dot, step.mask, tile, 1, shape)

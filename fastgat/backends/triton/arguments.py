@@ -89,6 +89,7 @@ class Problem(NamedTuple):
     neighbor: Any = None
     edge: Any = None  # None for the edges of a mask, whose ids are dst * num_src + src
     plan: Any = None
+    are_sources: Any = None  # for a mask: whether those rows are its sources
     bits: Any = None  # a dense graph's mask, and None for all pairs
     is_level: Any = None  # see `Mask`
     end: None = None  # must come last: see View

@@ -12,6 +12,7 @@ from fastgat.backends.triton import arguments, tuning, vendors
 from fastgat.backends.triton.aggregation import edge_dots, maxima, sums
 from fastgat.backends.triton.arguments import Numbers, Problem, Shape
 from fastgat.backends.triton.backward import sources, targets
+from fastgat.backends.triton.dense.listing import ListedMask
 from fastgat.backends.triton.forward import Forward, forward, weights
 from fastgat.backends.triton.rows import Counts, Tile, locate, tiles_of
 from fastgat.backends.triton.saved_sums import targets_from_sums
@@ -22,7 +23,16 @@ MAX_GRID = 65535
 
 
 @triton.jit(
-    do_not_specialize=[*Numbers._fields, "count", "chunks", "has_plan", "first_section", "first_sample"]
+    do_not_specialize=[
+        *Numbers._fields,
+        "count",
+        "chunks",
+        "has_plan",
+        "row_slots",
+        "is_batched",
+        "first_section",
+        "first_sample",
+    ]
 )
 def fastgat_rows(
     problem: Problem,
@@ -39,6 +49,8 @@ def fastgat_rows(
     count: tl.int32,
     chunks: tl.int32,
     has_plan: tl.int32,
+    row_slots: tl.int32,
+    is_batched: tl.int32,
     first_section: tl.int32,
     first_sample: tl.int64,
     name: tl.constexpr,
@@ -46,7 +58,7 @@ def fastgat_rows(
 ) -> None:
     """The entry point of every pass, so that the list of arguments is written once."""
     numbers = Numbers(num_src, num_dst, num_edges, slope_above, slope_below, scale, threshold, keep_scale)
-    counts = Counts(count, chunks, has_plan)
+    counts = Counts(count, chunks, has_plan, row_slots, is_batched)
     index, sample = tl.program_id(0).to(tl.int64), tl.program_id(2).to(tl.int64) + first_sample
     if name == "Sources" and (tensors.d_edge_attr is not None or tensors.d_edge_key is not None):  # type: ignore[attr-defined]
         # These gradients are sums over sections and tiles, so a program takes those in turn.
@@ -101,9 +113,8 @@ class Grid:
         score: str | None = None,
         channels: int = 1,
         features: int = 0,
-        is_dense: bool = False,
     ) -> None:
-        self.value, self.channels, self.numbers, self.is_dense = value, channels, numbers, is_dense
+        self.value, self.channels, self.numbers = value, channels, numbers
         *batch, _, self.heads, self.width = value.shape
         self.samples, self.features = math.prod(batch), features
         tiles = tuning.chosen()
@@ -111,16 +122,16 @@ class Grid:
         self.tiling = arguments.tiling(score, *sizes, tiles, vendors.warp_size(value.get_device()))
         self.options = vendors.launch_options(self.tiling.warps, tiles.registers)
 
-    def tiles(self, rows: Rows) -> int:
+    def tiles(self, rows: Rows | ListedMask) -> int:
         """How many tiles hold the chunks and the rows. No tile mixes the two kinds."""
         size = self.tiling.rows
         return -(-rows.num_chunks // size) + -(-(rows.ptr.shape[0] - 1) // size)
 
-    def run(self, problem: Problem, rows: Rows, tensors: Any) -> None:
+    def run(self, problem: Problem, rows: Rows | ListedMask, tensors: Any) -> None:
         """Launches a pass over the chunks and rows. The type of `tensors` says which pass."""
         self._launch(problem, rows, tensors, self.tiles(rows), self.tiling.sections, False)
 
-    def run_whole_rows(self, problem: Problem, rows: Rows, tensors: Any, programs: int) -> None:
+    def run_whole_rows(self, problem: Problem, rows: Rows | ListedMask, tensors: Any, programs: int) -> None:
         """As `run`, for a pass in which one program takes all sections of a tile."""
         self._launch(problem, rows, tensors, programs, 1, False)
 
@@ -128,7 +139,7 @@ class Grid:
         """Launches a pass that walks no edges. It needs no plan, and takes the rows in order of id."""
         self.run(Problem(), Rows(rows.ptr, rows.neighbor, rows.edge), tensors)
 
-    def merge(self, rows: Rows, tensors: Any, att: Tensor | None = None) -> None:
+    def merge(self, rows: Rows | ListedMask, tensors: Any, att: Tensor | None = None) -> None:
         """Finishes the hubs, if there are any. It reads no edge, so all options share one compiled kernel."""
         if chunks := rows.num_chunks:
             most_hubs = min(chunks // 2, rows.ptr.shape[0] - 1)
@@ -136,16 +147,25 @@ class Grid:
             self._launch(Problem(att=att), rows, tensors, programs, self.tiling.sections, True)
 
     def _launch(
-        self, problem: Problem, rows: Rows, tensors: Any, programs: int, sections: int, merge: bool
+        self,
+        problem: Problem,
+        rows: Rows | ListedMask,
+        tensors: Any,
+        programs: int,
+        sections: int,
+        merge: bool,
     ) -> None:
         if programs == 0:
             return
         has_plan = rows.plan is not None and rows.plan.shape[0] > 0
         # `ptr` stands in for a missing plan and is not read as one. None would compile another kernel.
         plan = rows.plan if has_plan else rows.ptr
-        edge = None if self.is_dense and not merge else rows.edge
-        problem = problem._replace(ptr=rows.ptr, neighbor=rows.neighbor, edge=edge, plan=plan)
-        counts = (rows.ptr.shape[0] - 1, rows.num_chunks, int(has_plan))
+        problem = problem._replace(ptr=rows.ptr, neighbor=rows.neighbor, edge=rows.edge, plan=plan)
+        of_mask = 0, 0
+        if isinstance(rows, ListedMask):
+            problem = problem._replace(are_sources=tl.constexpr(rows.are_sources))
+            of_mask = rows.row_slots, int(rows.is_batched)
+        counts = (rows.ptr.shape[0] - 1, rows.num_chunks, int(has_plan), *of_mask)
         common = (problem, tensors, self.tiling.shape, *self.numbers, *counts)
         name = type(tensors).__name__
         # Triton launches on the current device's current stream. -1, a CPU tensor's, changes nothing.

@@ -1,19 +1,22 @@
-"""Each call on a sparse graph as scratch memory and a series of passes."""
+"""Each call of the sparse kernels as scratch memory and a series of passes."""
 
 import torch
 import triton.language as tl
 from torch import Tensor
 
 from fastgat.backends import memory
-from fastgat.backends.interface import Call, Gather, Inputs
+from fastgat.backends.interface import Call, Gather, Inputs, MaskRows
 from fastgat.backends.triton import arguments
 from fastgat.backends.triton.aggregation import Dots, Maxima, Sums
 from fastgat.backends.triton.arguments import Numbers, Problem, view
 from fastgat.backends.triton.backward import Sources, Targets
+from fastgat.backends.triton.dense.listing import ListedMask, listed
 from fastgat.backends.triton.forward import Forward, Weights
 from fastgat.backends.triton.launch import Grid
 from fastgat.backends.triton.saved_sums import TargetsFromSums
 from fastgat.backends.triton.scratch import add_shares, most_shares, scratch
+from fastgat.graph.mask import Mask
+from fastgat.graph.structure import Rows
 
 
 def _attention(call: Call) -> tuple[Grid, Problem]:
@@ -29,7 +32,14 @@ def _attention(call: Call) -> tuple[Grid, Problem]:
     elif features and key is not None:
         problem = problem._replace(edge_attr=view(attr, False), edge_key=key.permute(2, 0, 1).contiguous())
     sizes = arguments.channels(call), features
-    return Grid(value, numbers, call.options.score, *sizes, call.options.is_dense), problem
+    return Grid(value, numbers, call.options.score, *sizes), problem
+
+
+def _rows(call: Call, are_sources: bool) -> Rows | ListedMask:
+    graph = call.structure
+    if isinstance(graph, Mask):
+        return listed(graph, are_sources)
+    return graph.by_src if are_sources else graph.by_dst
 
 
 def _same_elements(src: Tensor, value: Tensor) -> bool:
@@ -39,7 +49,7 @@ def _same_elements(src: Tensor, value: Tensor) -> bool:
 
 def forward(call: Call, out: Tensor) -> None:
     grid, problem = _attention(call)
-    rows = call.structure.by_dst
+    rows = _rows(call, False)
     chunks = rows.num_chunks
     sizes = chunks * grid.width, 2 * chunks
     if call.projected is None:
@@ -55,12 +65,12 @@ def forward(call: Call, out: Tensor) -> None:
 
 def weights(call: Call, attention: Tensor) -> None:
     grid, problem = _attention(call)
-    grid.run(problem, call.structure.by_dst, Weights(attention, call.stats))
+    grid.run(problem, _rows(call, False), Weights(attention, call.stats))
 
 
 def backward(call: Call, d_out: Tensor, d_attention: Tensor | None, grads: Inputs) -> None:
     grid, problem = _attention(call)
-    by_dst, by_src = call.structure.by_dst, call.structure.by_src
+    by_dst, by_src = _rows(call, False), _rows(call, True)
     d_sums, d_query = (None, None) if call.projected is None else call.projected[2:]
     d_rows, are_features = view(d_out, True), arguments.has_channels(call)
     given = (call.stats, d_rows, view(d_attention, False), d_sums)
@@ -85,7 +95,7 @@ def backward(call: Call, d_out: Tensor, d_attention: Tensor | None, grads: Input
         grid.run(problem, by_dst, Targets(*by_target, *given))
         grid.merge(by_dst, Targets(*by_target), problem.att)
     else:
-        grid.each_row(by_dst, TargetsFromSums(delta, d_dst, call.sums, call.stats, d_rows))
+        grid.each_row(call.structure.by_dst, TargetsFromSums(delta, d_dst, call.sums, call.stats, d_rows))
 
     by_source = (view(grads.value, True), view(grads.src, are_features), first, second)
     d_att = None if grads.att is None else att_shares
@@ -105,17 +115,19 @@ def backward(call: Call, d_out: Tensor, d_attention: Tensor | None, grads: Input
         add_shares(key_shares, grid.samples * programs, d_key.permute(2, 0, 1))
 
 
-def _aggregation(call: Gather) -> tuple[Grid, Problem]:
+def _aggregation(call: Gather) -> tuple[Grid, Problem, Rows | ListedMask]:
     """The features count as one head, and the neighbours as sources."""
-    value, rows = call.features.unsqueeze(-2), call.rows
-    numbers = Numbers(value.shape[-3], rows.ptr.shape[0] - 1, rows.edge.shape[0])
+    value = call.features.unsqueeze(-2)
+    rows = listed(*call.rows) if isinstance(call.rows, MaskRows) else call.rows
+    neighbors, count = value.shape[-3], rows.ptr.shape[0] - 1
+    numbers = Numbers(neighbors, count, neighbors * count if rows.edge is None else rows.edge.shape[0])
     weight = None if call.weight is None else view(call.weight.unsqueeze(-1), False)
-    return Grid(value, numbers), Problem(view(value, True), edge_weight=weight)
+    return Grid(value, numbers), Problem(view(value, True), edge_weight=weight), rows
 
 
 def gather(call: Gather, out: Tensor, winner: Tensor | None) -> None:
-    grid, problem = _aggregation(call)
-    rows, size = call.rows, call.rows.num_chunks * grid.width
+    grid, problem, rows = _aggregation(call)
+    size = rows.num_chunks * grid.width
     partial, partial_winner = scratch(grid.value, size, 0 if winner is None else size)
     if call.reduce == "max":
         tensors = Maxima(out, winner, partial, None if winner is None else partial_winner.view(torch.int32))
@@ -128,6 +140,6 @@ def gather(call: Gather, out: Tensor, winner: Tensor | None) -> None:
 
 
 def edge_dots(call: Gather, own: Tensor, dots: Tensor) -> None:
-    grid, problem = _aggregation(call)
+    grid, problem, rows = _aggregation(call)
     tensors = Dots(dots, view(own.unsqueeze(-2), True), call.scale, call.chosen)
-    grid.run_whole_rows(problem, call.rows, tensors, grid.tiles(call.rows))
+    grid.run_whole_rows(problem, rows, tensors, grid.tiles(rows))

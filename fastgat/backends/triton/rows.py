@@ -23,6 +23,7 @@ STRIDE_TAG = tl.constexpr(arguments.STRIDE_TAG)
 
 class Tile(NamedTuple):
     sample: Any
+    mask_sample: Any  # the sample, if each has a mask of its own, and else 0
     number: Any  # of the tile, among those of all samples
     section: Any
     head: Any
@@ -42,6 +43,8 @@ class Counts(NamedTuple):
     rows: Any
     chunks: Any  # of all hubs together
     has_plan: Any
+    row_slots: Any  # this and the next: see `ListedMask` in dense/listing.py
+    is_batched: Any
 
 
 @triton.jit
@@ -71,8 +74,11 @@ def locate(
     item = tl.where(is_chunk, index, index - chunk_tiles) * shape.rows
     item += along(shape.rows, ROW)
     is_live = item < tl.where(is_chunk, chunks, count)
+    mask_sample, plan = sample * counts.is_batched, problem.plan
+    if problem.edge is None:
+        plan += 4 * mask_sample * (chunks + count)
     if counts.has_plan != 0:
-        entry = problem.plan + 4 * (item + tl.where(is_chunk, 0, chunks))
+        entry = plan + 4 * (item + tl.where(is_chunk, 0, chunks))
         row = tl.load(entry, is_live, 0).to(tl.int64)
         begin = tl.load(entry + 1, is_live, 0)
         parts = tl.load(entry + 3, is_live, 0)
@@ -86,7 +92,23 @@ def locate(
     record = tl.where(is_chunk, partials + item, sample * count + row)
     number = sample * (chunk_tiles + tiles_of(count, shape)) + index
     piece, begin = section % shape.pieces, begin.to(tl.int64)
-    return Tile(sample, number, section, head, piece, row, is_live, begin, length, is_chunk, record, partials)
+    if problem.edge is None and not merge:
+        begin += (mask_sample * count + row) * counts.row_slots
+    return Tile(
+        sample,
+        mask_sample,
+        number,
+        section,
+        head,
+        piece,
+        row,
+        is_live,
+        begin,
+        length,
+        is_chunk,
+        record,
+        partials,
+    )
 
 
 @triton.jit

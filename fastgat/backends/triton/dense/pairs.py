@@ -31,7 +31,7 @@ class Shape(NamedTuple):
     targets: Any  # of a tile
     width_block: Any
     channel_block: Any
-    pieces: Any  # blocks that cover D and C
+    pieces: Any  # how many blocks of columns cover D and C. Each has a program of its own
     depth: Any  # columns in one step of `pair_products`
     precision: Any  # of tl.dot, for float32
 
@@ -74,7 +74,7 @@ def rule_of(problem: Problem, numbers: Numbers, place: Place, dtype: tl.constexp
     sample, head = place.sample, place.head
     salt = head if problem.seed is None else dropout_salt(tl.load(problem.seed), sample, head)
     keep_scale = from_bits(numbers.keep_scale, dtype)
-    # Tiles read `att` one channel at a time, so its field holds a filler.
+    # Tiles read `att` from memory one channel at a time, and never read `Rule.att`: any tensor can fill it.
     return Rule(constants_of(numbers, dtype), keep_scale, salt, numbers.threshold, keep_scale)
 
 
