@@ -80,17 +80,20 @@ class Numbers:
         if isinstance(like, Structure):
             yield from (sort_edges(*edges, False) for edges in self.edge_lists())
             return
-        # No multiple of a tile, and with a full row, which a backend without tiles takes for a hub.
-        num_src, num_dst = 2 * plan.chunk_length() + 5, 35
+        # No multiple of a tile. The second has rows so long that the kernels without tiles cut them.
+        yield from (
+            self._mask(like, *sizes) for sizes in ((37, 35), (max(2 * plan.chunk_length(), 512) + 5, 5))
+        )
+
+    def _mask(self, like: Mask, num_src: int, num_dst: int) -> Mask:
         if like.is_all_pairs:
-            yield Mask.all_pairs(num_src, num_dst, torch.device("cpu"))
-            return
+            return Mask.all_pairs(num_src, num_dst, torch.device("cpu"))
         is_edge = self.below(8, *[_SAMPLES] * len(like.batch_shape), num_dst, num_src) == 0
         is_edge[..., 3, :], is_edge[..., -1, :] = True, False
         words = F.pad(is_edge, (0, -num_src % 32)).unflatten(-1, (-1, 32))
         bits = (words * 2 ** torch.arange(32)).sum(-1).int()
         mask = Mask.of([bits, bits.new_empty(num_src, 0)])
-        yield mask if like.is_level is None else mask.filling_empty_rows()
+        return mask if like.is_level is None else mask.filling_empty_rows()
 
 
 def run(operation: Any, like: Any, saving: Saving, device: torch.device, backend: str) -> None:
