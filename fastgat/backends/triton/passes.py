@@ -1,5 +1,7 @@
 """Each call of the sparse kernels as scratch memory and a series of passes."""
 
+from typing import Any
+
 import torch
 import triton.language as tl
 from torch import Tensor
@@ -52,13 +54,16 @@ def forward(call: Call, out: Tensor) -> None:
     rows = _rows(call, False)
     chunks = rows.num_chunks
     sizes = chunks * grid.width, 2 * chunks
-    if call.projected is None:
-        partials = scratch(grid.value, *sizes, *(() if call.sums is None else (chunks * grid.width, chunks)))
-        tensors = Forward(view(out, True), call.stats, *partials)._replace(sums=call.sums)
+    more: dict[str, Any]
+    if call.sums is not None:
+        *partials, out_above, total_above = scratch(grid.value, *sizes, chunks * grid.width, chunks)
+        more = {"partial_out_above": out_above, "partial_total_above": total_above, "sums": call.sums}
+    elif call.projected is not None:
+        *partials, attr = scratch(grid.value, *sizes, chunks * grid.features)
+        more = {"partial_attr_sums": attr, "attr_sums": call.projected.sums}
     else:
-        *own, attr = scratch(grid.value, *sizes, chunks * grid.features)
-        tensors = Forward(view(out, True), call.stats, *own)
-        tensors = tensors._replace(attr_sums=call.projected.sums, partial_attr_sums=attr)
+        partials, more = [*scratch(grid.value, *sizes)], {}
+    tensors = Forward(view(out, True), call.stats, partials[0], partials[1], **more)
     grid.run(problem, rows, tensors)
     grid.merge(rows, tensors, problem.att)
 
