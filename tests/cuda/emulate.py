@@ -31,7 +31,10 @@ from tests import sanitize as sanitizers
 ROOT = Path(__file__).resolve().parents[2]
 TESTS = [
     "tests/contract",
-    *(f"tests/cuda/test_{name}.py" for name in ("kernels", "emulator", "counts", "training", "on_gpu")),
+    *(
+        f"tests/cuda/test_{name}.py"
+        for name in ("kernels", "emulator", "counts", "steps", "training", "on_gpu")
+    ),
 ]
 # The folder of the build, in the processes that this script starts.
 BUILD = os.environ.get("FASTGAT_CUDA_EMULATOR")
