@@ -1,4 +1,6 @@
+import contextlib
 import gc
+import importlib
 import inspect
 import os
 from pathlib import Path
@@ -13,6 +15,18 @@ if is_interpreted():
     from tests.triton.interpreter import speed_up
 
     speed_up()
+
+
+def without_torchscript(*arguments, **options):
+    pytest.skip("this torch has no TorchScript")
+
+
+if not hasattr(torch.jit, "script"):
+    # PyG 2.8 scripts two classes when it is imported. They work as they are.
+    torch.jit.script = lambda subject: subject
+    with contextlib.suppress(ModuleNotFoundError):
+        importlib.import_module("torch_geometric")
+    torch.jit.script = torch.jit.trace = without_torchscript
 
 
 def pytest_configure(config):

@@ -16,7 +16,7 @@ from fastgat.backends.reference import message as reference
 from fastgat.bench import memory
 from fastgat.bench.agreement import compare
 from fastgat.bench.case import load
-from fastgat.bench.contenders.base import Skipped
+from fastgat.bench.contenders.base import Skipped, import_peer
 from fastgat.bench.edges import add_loops
 from fastgat.bench.formulas import CHANNELS, EDGE_FEATURES, FORMULAS, HEADS, TUNED, WIDTH
 from fastgat.bench.timing import interleave, time_once
@@ -131,10 +131,7 @@ def _forward(
 
 def _force_steps(cell: FormulaCell, names: Sequence[str], edge_index: Any, count: int) -> dict[str, Step]:
     """The loss holds the gradient of an energy by the edge features, as a force field's does."""
-    try:
-        import torch_geometric.nn as stock
-    except ImportError:
-        raise Skipped("PyG is not installed") from None
+    stock = import_peer("torch_geometric.nn")
     from fastgat.compat import pyg
 
     x = torch.randn(count, CHANNELS, device=cell.device)

@@ -41,6 +41,8 @@ def require(module: str) -> Any:
     except ImportError:
         package = module.partition(".")[0]
         raise ValueError(f"reading it needs {package}: pip install {package}") from None
+    except AttributeError as error:
+        raise ValueError(f"reading it needs {module}, which does not load here: {error}") from None
 
 
 @contextlib.contextmanager

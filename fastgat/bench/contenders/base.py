@@ -79,11 +79,14 @@ class Contender:
 
 
 def import_peer(name: str) -> Any:
-    """Import a peer's module, or raise `Skipped` if the peer is not installed."""
+    """Import a peer's module, or raise `Skipped` if the peer is not installed or does not load."""
     package = name.partition(".")[0]
     if importlib.util.find_spec(package) is None:
         raise Skipped(f"{package} is not installed")
-    return importlib.import_module(name)
+    try:
+        return importlib.import_module(name)
+    except (ImportError, AttributeError) as error:
+        raise Skipped(f"{package} does not load with this torch: {error}") from None
 
 
 def load_weights(
