@@ -86,7 +86,7 @@ def compile_launch(launch, arch):
         assert not re.search(r"\b(atom|red)\.", kernel.asm["ptx"]), kernel.name
     else:
         code = kernel.asm["amdgcn"]
-        assert f"amdhsa--{arch}" in code and amd_count(kernel, "wavefront_size") == target_of(arch).warp_size
+        assert f'-{arch}"' in code and amd_count(kernel, "wavefront_size") == target_of(arch).warp_size
         assert not re.search(r"^\s+\w+_atomic_", code, re.MULTILINE), kernel.name
         assert kernel.metadata.shared <= 64 << 10, kernel.name  # the most that a program gets on AMD
     return kernel
