@@ -74,7 +74,7 @@ def _times_transposed(g: Step, matrix: Step, repeats: int, groups: int, depth: i
 
 def _looked_up(g: Step, y: Step, ids: Step, table: Step) -> tuple[None, Step]:
     count, rows, columns = y.params
-    numbers = spread(steps.make("lanes", (), ids.place, rows), 1, count, rows)  # 0, 1, 2, ...
+    numbers = spread(steps.make("iota", (), ids.place, rows), 1, count, rows)  # 0, 1, 2, ...
     return None, steps.outer(
         pointwise("eq", spread(ids, count, rows, 1), numbers), g, count, 1, rows, columns
     )

@@ -11,7 +11,7 @@ namespace fastgat::cpu::program {
 
 // clang-format off
 #define FASTGAT_OPERATIONS(X)                                                                              \
-  X(load) X(store) X(sum) X(max) X(constant) X(lanes) X(noise) X(lookup)                                   \
+  X(load) X(store) X(sum) X(max) X(constant) X(iota) X(noise) X(lookup)                                    \
   X(spread) X(fold) X(fold_max) X(take) X(product) X(outer)                                                \
   X(add) X(sub) X(mul) X(div) X(maximum) X(minimum) X(pow) X(atan2) X(gt) X(ge) X(eq) X(where) X(gate)     \
   X(mul_add) X(sigmoid_slope) X(tanh_slope) X(leaky)                                                       \

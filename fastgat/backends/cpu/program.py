@@ -147,7 +147,7 @@ def _assembled(sweep: Sweep, homes: dict[Step, int], dtype: torch.dtype) -> tupl
     fixed = {
         k
         for k, own in code.items()
-        if own.op in ("constant", "lanes") or (own.op, own.place) == ("load", SHARED)
+        if own.op in ("constant", "iota") or (own.op, own.place) == ("load", SHARED)
     }
     free: dict[int, list[int]] = {}
     offsets, scratch, busy, cost = dict[Any, int](), 0, 0, 1

@@ -58,7 +58,7 @@ def run(program: Program, inputs: Sequence[Tensor], graph: Any, seed: Tensor | N
             return inputs[params[0]].reshape(count, step.width).to(program.dtype)
         if op == "constant":
             return like.new_tensor(params[0]).expand(count, step.width)
-        if op == "lanes":
+        if op == "iota":
             return torch.arange(step.width, device=like.device).expand(count, -1)
         if op == "noise":
             assert seed is not None

@@ -158,7 +158,7 @@ class Source:
     def _constant(self, step: Step, entry: str) -> str:
         return self._full(step.width, step.params[0])
 
-    def _lanes(self, step: Step, entry: str) -> str:
+    def _iota(self, step: Step, entry: str) -> str:
         return f"{self._full(step.width, 0.0)} + {entry}.to(S)"
 
     def _noise(self, step: Step, entry: str) -> str:

@@ -14,7 +14,7 @@ constexpr Storage kOwn = std::is_same_v<S, float> ? Storage::kFloat32 : Storage:
 
 // Whether the instruction gives the same row for all, which `prepare` then sets once.
 FASTGAT_INLINE bool is_fixed(const Instruction& is) {
-  return is.op == Op::constant || is.op == Op::lanes || (is.op == Op::load && is.place == kShared);
+  return is.op == Op::constant || is.op == Op::iota || (is.op == Op::load && is.place == kShared);
 }
 
 template <class S, class T>
@@ -81,7 +81,7 @@ void prepare(const Frame& frame) {
       if (is.op == Op::load) {
         read_row(out, frame.tensors[is.tensor].data, frame.tensors[is.tensor].storage, is.width);
       } else {
-        for (int64_t i = 0; i < is.width; ++i) out[i] = is.op == Op::lanes ? S(i) : S(is.number);
+        for (int64_t i = 0; i < is.width; ++i) out[i] = is.op == Op::iota ? S(i) : S(is.number);
       }
     }
   }
