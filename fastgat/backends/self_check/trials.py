@@ -42,7 +42,7 @@ class Miniature(NamedTuple):
     calls: Callable[[Any, "Numbers"], Iterator[Any]]
     # Such a call as the reference takes it, once its inputs are in float64.
     exact: Callable[[Any], Any] = lambda call: call
-    has_products: bool = False  # whether it multiplies matrices on any graph, as attention does on a mask
+    has_products: bool = False  # whether calls without a mask or edge_attr multiply matrices too
     least_scale: float = _LEAST_SCALE
 
 
@@ -126,7 +126,8 @@ def run(operation: Any, like: Any, saving: Saving, device: torch.device, backend
                 f"the gradient of {name}": pair for name, pair in zip(given._fields, pairs, strict=True)
             }
         dtypes = {t.dtype for t in (*given, results[0]) if t is not None}
-        if operation.miniature.has_products or isinstance(structure, Mask):
+        has_edge_features = getattr(given, "edge_attr", None) is not None
+        if operation.miniature.has_products or has_edge_features or isinstance(structure, Mask):
             dtypes |= _product_dtypes(dtypes, device)
         shapes = ", ".join(f"{name} {list(t.shape)}" for name, t in given._asdict().items() if t is not None)
         compare(
