@@ -45,11 +45,11 @@ def forward(call: LayerCall, saving: Saving) -> tuple[tuple[Tensor], tuple[Tenso
     products = [layer.product(side) if parts else None for side, parts in enumerate(layer.sides)]
     rows = layer.rows(products, inputs)
     scoring = layer.scoring(rows) if layer.is_additive else (None, None, None)
-    (out, _), saved = fused.forward(layer.attention(rows, *scoring[1:]), saving)
+    results, saved = fused.forward(layer.attention(rows, *scoring[1:]), saving)
 
     # A view that a step of autograd returns could not be edited in place, so the tensor itself is reshaped.
     is_mean = options.averages and options.heads > 1
-    out = _cast(out, _DTYPES[options.out_dtype])
+    out = _cast(results[0], _DTYPES[options.out_dtype])
     out = out.mean(1) if is_mean else out.resize_(layer.num_dst, options.heads * options.width)
     if SKIP in rows:
         out.add_(rows[SKIP])
@@ -203,8 +203,8 @@ class _Layer:
         if self.is_additive:
             src, dst = self.split_scores(src, dst)
             if attr is not None:
-                attr, att_edge, edge_matrix = self.edge_factors()
-                attr, term = None, F.linear(attr, att_edge.bmm(edge_matrix).squeeze(1))
+                features, att_edge, edge_matrix = self.edge_factors()
+                attr, term = None, F.linear(features, att_edge.bmm(edge_matrix).squeeze(1))
         else:
             src = self.by_head(rows[KEY]) if KEY in rows else value
             dst = self.by_head(rows[QUERY]) if QUERY in rows else self.of_targets(value)
@@ -253,7 +253,7 @@ def _additive_backward(
     d_out: Tensor,
     rows: dict[int, Tensor],
     d_rows: dict[int, Tensor],
-    scoring: tuple[Tensor, Tensor, Tensor | None],
+    scoring: Sequence[Any],
     grads: list[Any],
     needed: Sequence[bool],
 ) -> None:
@@ -305,7 +305,7 @@ def _channels_backward(
 
 
 # Torch takes microseconds to find that there is nothing to do, so these two look first.
-def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+def _cast(tensor: Any, dtype: torch.dtype) -> Tensor:
     return tensor if tensor.dtype is dtype else tensor.to(dtype)
 
 
