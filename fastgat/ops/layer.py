@@ -20,8 +20,8 @@ from fastgat.graph.mask import Mask
 from fastgat.graph.structure import MAX_COUNT, sort_edges
 from fastgat.ops.differentiable import Operation, bind, needs_gradients, without_gradients
 from fastgat.ops.edge_rows import means_on_loops
-from fastgat.ops.layer_steps import Attend, EdgeTerms, by_steps, finish
-from fastgat.ops.projection import project, project_large
+from fastgat.ops.layer_steps import Attend, EdgeTerms, by_steps, finish, projected
+from fastgat.ops.projection import project_large
 from fastgat.ops.registry import register
 
 
@@ -90,18 +90,17 @@ def _on_unsorted_edges(
 
 def _on_graph(inputs: LayerInputs, graph: Any, spec: LayerSpec, num_src: int, num_dst: int) -> Tensor | None:
     """The output of the backend's own layer, or None if that does not take this call."""
+    is_compiled = torch.compiler.is_compiling()
     # Shards exchange rows between the steps.
-    if type(graph) is not Graph or (not torch.compiler.is_compiling() and is_traced(graph._given)):
+    if type(graph) is not Graph or (not is_compiled and is_traced(graph._given)):
         return None
-    if graph.is_dense and (
-        torch.compiler.is_compiling() or graph.batch_shape or inputs.edge_attr is not None
-    ):
+    if graph.is_dense and (is_compiled or graph.batch_shape or inputs.edge_attr is not None):
         return None
     rows = 0 if graph.is_dense else graph.num_given_edges if spec.self_loops else graph.num_edges
     backend = selection.select("cpu" if graph._given.is_cpu else graph.device.type, graph.is_dense)
     if backend != "cpu":
         # A compiler fuses the steps' small operations itself.
-        is_ours = backend != "reference" and not torch.compiler.is_compiling()
+        is_ours = backend != "reference" and not is_compiled
         return _on_gpu(inputs, graph, spec, (num_src, num_dst, rows), backend) if is_ours else None
     if graph.is_dense and plan.is_worth_tiling(graph.num_edges, num_dst * num_src):
         return None
@@ -110,7 +109,7 @@ def _on_graph(inputs: LayerInputs, graph: Any, spec: LayerSpec, num_src: int, nu
     if inputs.edge_attr is not None:
         check_edge_order(graph, inputs.edge_attr, "edge_attr", -2)
     inputs, options = found
-    if needs_gradients(inputs) and not torch.compiler.is_compiling():
+    if needs_gradients(inputs) and not is_compiled:
         inputs = _safe_from_edits(inputs, options, torch.is_autocast_enabled("cpu"))
     return bind(LAYER, LayerCall(inputs, graph._structure, options, _seed(options)))()[0]
 
@@ -127,7 +126,11 @@ def _on_gpu(
         given = inputs = inputs._replace(x_dst=inputs.x_src[: counts[1]])  # type: ignore[index]
     if (attr := inputs.edge_attr) is not None:
         check_edge_order(graph, attr, "edge_attr", -2)
-        inputs = inputs._replace(edge_attr=means_on_loops(attr, graph)) if spec.self_loops else inputs
+        if spec.self_loops:
+            inputs, options = (
+                inputs._replace(edge_attr=means_on_loops(attr, graph)),
+                options._replace(self_loops=False),
+            )
     if given.gate is not None:
         inputs = inputs._replace(skip_weight=None, skip_bias=None, skip_rows=None, gate=None, bias=None)
     if inputs is not given or found.is_x_unread or inputs.x_dst is not None:
@@ -135,18 +138,14 @@ def _on_gpu(
     if torch.is_autocast_enabled(graph.device.type):
         rows = {name: getattr(inputs, name) for name in _NODE_ROWS}
         inputs = inputs._replace(**{name: t.to(found.dtype) for name, t in rows.items() if t is not None})
-    options = options._replace(self_loops=False) if attr is not None else options
     if needs_gradients(inputs):
         inputs = _safe_from_edits(inputs, options, is_cast=False)
-    out: Any = bind(GPU_LAYER, LayerCall(inputs, graph._structure, options, _seed(options, graph.device)))()[
-        0
-    ]
+    call = LayerCall(inputs, graph._structure, options, _seed(options, graph.device))
+    out: Any = bind(GPU_LAYER, call)()[0]
     if given.gate is None:
         return out
-    x_dst: Any = given.x_src if given.x_dst is None else given.x_dst
-    skip = (
-        given.skip_rows if given.skip_weight is None else project(x_dst, given.skip_weight, given.skip_bias)
-    )
+    x_dst = given.x_src if given.x_dst is None else given.x_dst
+    skip = projected(x_dst, given.skip_weight, given.skip_bias, given.skip_rows)
     return finish(out.unflatten(1, (-1, spec.width)), skip, given, spec)
 
 

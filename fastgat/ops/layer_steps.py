@@ -78,7 +78,7 @@ def by_steps(
     With `seed`, dropout draws the masks of a native call. The output takes the values of `known`, if given.
     """
     terms = EdgeTerms() if terms is None else terms
-    value = _projected(inputs.x_src, inputs.value_weight, inputs.value_bias, inputs.value_rows)
+    value = projected(inputs.x_src, inputs.value_weight, inputs.value_bias, inputs.value_rows)
     _check_edge_inputs(inputs, terms, graph, spec, (num_dst, value.shape[-2]), value.device)
     x_dst = inputs.x_dst
     if x_dst is None and (inputs.query_weight is not None or inputs.skip_weight is not None):
@@ -93,8 +93,8 @@ def by_steps(
         src, dst = _node_scores(inputs, spec, value, x_dst, num_dst)
         term, value = _edge_scores(inputs, terms, graph, spec), _by_head(value, spec)
     else:
-        key = _projected(inputs.x_src, inputs.key_weight, inputs.key_bias, inputs.key_rows)
-        query = _projected(x_dst, inputs.query_weight, inputs.query_bias, inputs.query_rows)
+        key = projected(inputs.x_src, inputs.key_weight, inputs.key_bias, inputs.key_rows)
+        query = projected(x_dst, inputs.query_weight, inputs.query_bias, inputs.query_rows)
         dst = _by_head(_first_rows(value, num_dst) if query is None else query, spec)
         value = _by_head(value, spec)
         src = value if key is None else _by_head(key, spec)
@@ -109,14 +109,14 @@ def by_steps(
         Inputs(value, src, dst, att, term, bias, terms.weight, *per_edge), graph, spec, seed, known is None
     )
     out, rest = (attention.run(attention.inputs, spec.dropout), None) if attend is None else attend(attention)
-    skip = _projected(x_dst, inputs.skip_weight, inputs.skip_bias, inputs.skip_rows)
+    skip = projected(x_dst, inputs.skip_weight, inputs.skip_bias, inputs.skip_rows)
     out = finish(out, skip, inputs, spec)
     if known is not None:
         out.detach().copy_(known)
     return out, rest
 
 
-def _projected(x: Any, weight: Tensor | None, bias: Tensor | None, rows: Tensor | None) -> Any:
+def projected(x: Any, weight: Tensor | None, bias: Tensor | None, rows: Tensor | None) -> Any:
     return rows if weight is None else project(x, weight, bias)
 
 
