@@ -1,6 +1,6 @@
 """Fused graph attention for PyTorch."""
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 from fastgat import _startup, nn, testing  # noqa: F401  (_startup must precede torch)
 from fastgat.backends import available_backends, use_backend
