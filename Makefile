@@ -23,8 +23,8 @@ GPUS = $(sort $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2
 CXX_FILES := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cuh' -o -name '*.cu')
 
 .PHONY: help build demo test test-oldest test-oldest-quick test-newest lint format sanitize emulate-cuda
-.PHONY: emulate-triton emulate-arm emulate-arm-quick cross cross-macos cross-windows wheel bench gpu-check clean
-.PHONY: compile-triton
+.PHONY: emulate-triton compile-triton emulate-arm emulate-arm-quick cross cross-macos cross-windows wheel bench
+.PHONY: gpu-check clean
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 20
@@ -83,8 +83,8 @@ demo: ## Compile the kernels for this machine, check them, train a GAT and bench
 	$(BIN)/fastgat train
 	$(BIN)/fastgat bench
 
-test: $(VENV)/.dev build ## Run the tests; ARGS goes to pytest
-	$(TESTING) pytest --quiet --numprocesses auto --dist worksteal $(ARGS)
+test: $(VENV)/.dev build ## Run the tests but Triton's; ARGS goes to pytest
+	$(TESTING) pytest --quiet --numprocesses auto --dist worksteal --ignore tests/triton $(ARGS)
 
 test-oldest: $(OLDEST)/.installed build ## Test PyTorch's features and the drop-ins on the oldest torch and PyG
 	$(call pytest_in,$(OLDEST)) --numprocesses auto --dist worksteal $(ON_OLDEST) $(ARGS)
@@ -118,7 +118,8 @@ emulate-cuda: $(VENV)/.dev build ## Test the CUDA kernels on the host: under ASa
 emulate-triton: $(VENV)/.dev build ## Test the Triton kernels under the interpreter
 	$(TESTING) TRITON_INTERPRET=1 FASTGAT_TEST_TARGETS=triton pytest --quiet tests/contract tests/triton $(ARGS)
 
-compile-triton: $(VENV)/triton/.installed build ## Check what the newest Triton makes of the kernels
+compile-triton: $(VENV)/triton/.installed build ## Check what two releases of Triton make of the kernels
+	$(TESTING) pytest --quiet tests/triton $(ARGS)
 	$(TESTING) PYTHONPATH=$(VENV)/triton pytest --quiet tests/triton -k "not sm_80" $(ARGS)
 
 emulate-arm: $(VENV)/.dev ## Cross-compile for aarch64, and run the contract suite under qemu
