@@ -10,6 +10,8 @@ TESTING := env PATH="$(abspath $(BIN)):$$PATH" OMP_NUM_THREADS=1
 # For the environment that is their argument.
 pip_in = $(BIN)/uv pip install --quiet --no-cache --python $(1)/bin/python
 pytest_in = env PATH="$(abspath $(1)/bin):$$PATH" OMP_NUM_THREADS=1 pytest --quiet
+# Torch finds the compiler backend "fastgat" in the package's metadata, so that environment needs a copy.
+announce_in = cp -r $(VENV)/lib/*/site-packages/fastgat_kernels-*.dist-info $(1)/lib/*/site-packages
 ON_OLDEST := tests/integration tests/compat tests/swap
 # Ninja would try to join the job server of `make --jobs`, which it cannot reach.
 unexport MAKEFLAGS
@@ -87,6 +89,7 @@ test: $(VENV)/.dev build ## Run the tests but Triton's; ARGS goes to pytest
 	$(TESTING) pytest --quiet --numprocesses auto --dist worksteal --ignore tests/triton $(ARGS)
 
 test-oldest: $(OLDEST)/.installed build ## Test PyTorch's features and the drop-ins on the oldest torch and PyG
+	$(call announce_in,$(OLDEST))
 	$(call pytest_in,$(OLDEST)) --numprocesses auto --dist worksteal $(ON_OLDEST) $(ARGS)
 
 test-oldest-quick: $(OLDEST)/.installed build ## The part of test-oldest that CI runs
@@ -96,6 +99,7 @@ test-oldest-quick: $(OLDEST)/.installed build ## The part of test-oldest that CI
 test-newest: $(NEWEST)/.installed build ## Run all tests on the newest torch and PyG
 	$(call pip_in,$(NEWEST)) --upgrade -r requirements/newest.txt
 	$(BIN)/uv pip list --quiet --python $(NEWEST)/bin/python | grep -E '^(torch|torch-geometric|triton) '
+	$(call announce_in,$(NEWEST))
 	$(call pytest_in,$(NEWEST)) --numprocesses auto --dist worksteal $(ARGS)
 
 lint: $(VENV)/.dev ## Check formatting, lint and types

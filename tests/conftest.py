@@ -1,6 +1,4 @@
-import contextlib
 import gc
-import importlib
 import inspect
 import os
 from pathlib import Path
@@ -9,24 +7,13 @@ import pytest
 import torch
 
 from fastgat.backends.triton.support import is_interpreted
+from tests import without_torchscript  # noqa: F401
 from tests.untested import Untested
 
 if is_interpreted():
     from tests.triton.interpreter import speed_up
 
     speed_up()
-
-
-def without_torchscript(*arguments, **options):
-    pytest.skip("this torch has no TorchScript")
-
-
-if not hasattr(torch.jit, "script"):
-    # PyG 2.8 scripts two classes when it is imported. They work as they are.
-    torch.jit.script = lambda subject: subject
-    with contextlib.suppress(ModuleNotFoundError):
-        importlib.import_module("torch_geometric")
-    torch.jit.script = torch.jit.trace = without_torchscript
 
 
 def pytest_configure(config):

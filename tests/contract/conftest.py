@@ -20,6 +20,7 @@ from fastgat.backends import cpu, memory, self_check
 from fastgat.graph import cache, plan
 from tests import untested
 from tests.cuda import emulate
+from tests.problems import as_on_gpu
 
 if emulate.BUILD:
     emulate.install()
@@ -83,3 +84,12 @@ def target(request, monkeypatch):
     monkeypatch.setattr(memory, "allocate", poisoned)
     with fastgat.use_backend(backend), cpu.use_instruction_set(isa) if isa else contextlib.nullcontext():
         yield target
+
+
+@pytest.fixture
+def device(target):
+    """For tests of what only the GPU backends have. Emulated ones take none of the CPU's shortcuts."""
+    if target.backend == "cpu":
+        pytest.skip("only the GPU backends have this")
+    with as_on_gpu():
+        yield target.device

@@ -6,15 +6,7 @@ import torch
 from fastgat import Graph, cached_graph
 from fastgat.graph import cache, plan
 from fastgat.graph.structure import sort_by_torch
-from tests.problems import as_on_gpu, random_edges
-
-
-@pytest.fixture
-def device(target):
-    if target.backend == "cpu":
-        pytest.skip("tests/graph has the CPU's counting sort")
-    with as_on_gpu():
-        yield target.device
+from tests.problems import random_edges
 
 
 def assert_as_by_torch(edges, sizes, self_loops):

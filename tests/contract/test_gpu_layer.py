@@ -7,15 +7,6 @@ from torch.utils.checkpoint import checkpoint
 
 import fastgat
 from tests.contract.test_layer import KINDS, by_formula, by_operator, differentiate, every_score, make_layer
-from tests.problems import as_on_gpu
-
-
-@pytest.fixture
-def device(target):
-    if target.backend == "cpu":
-        pytest.skip("the CPU has a native layer")
-    with as_on_gpu():
-        yield target.device
 
 
 def small_layer(score, kind="full", width=4, **constants):

@@ -121,7 +121,7 @@ def test_compiled_code_notices_a_later_patch(step, monkeypatch):
 
 def test_patches_older_than_our_import_run_and_an_old_pyg_is_named():
     script = """
-import functools, torch, torch_geometric, torch_geometric.nn as pyg
+import functools, torch, tests.without_torchscript, torch_geometric, torch_geometric.nn as pyg
 def double(kind, name):
     original = getattr(kind, name)
     setattr(kind, name, functools.wraps(original)(lambda *args, **kwargs: 2 * original(*args, **kwargs)))

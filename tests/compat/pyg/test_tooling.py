@@ -219,7 +219,7 @@ def test_copies_stay_fused_and_can_be_swapped_back(name, clone):
 def test_the_stock_code_works_where_no_stock_layer_was_ever_built():
     # PyG generates code when it first builds or unpickles a class, so only a new process shows this.
     script = """
-import pickle, sys, torch
+import pickle, sys, torch, tests.without_torchscript
 from fastgat.compat.pyg import GATv2Conv
 layer, x, edges = pickle.load(sys.stdin.buffer), torch.ones(3, 5), torch.tensor([[1, 2], [0, 4]])
 assert layer((x, None), edges, size=(3, 5)).shape == (5, 4)
