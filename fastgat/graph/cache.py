@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from fastgat._runtime import addressable, cpu_module
-from fastgat._torch import stored_coo
+from fastgat._torch import current_cuda_stream, stored_coo
 from fastgat.graph.structure import Structure
 
 # Room for the edge types of a heterogeneous model, while a stream of new graphs holds little memory.
@@ -115,7 +115,7 @@ def _stream(tensor: Tensor) -> int | None:
     Another stream's sorts may still be queued, and torch reuses an evicted entry's memory as soon as the
     stream that allocated it is done with it.
     """
-    return torch.cuda.current_stream(tensor.device).cuda_stream if tensor.is_cuda else None
+    return current_cuda_stream(tensor.get_device()) if tensor.is_cuda else None
 
 
 def _equal(a: Tensor, b: Tensor) -> bool:
