@@ -17,7 +17,11 @@ ON_OLDEST := tests/integration tests/compat tests/swap
 unexport MAKEFLAGS
 # Behind a name, or `make --dry-run` would run it without passing that option on.
 TWO_AT_ONCE := $(MAKE) --jobs 2 --no-print-directory
-# torch is installed without bytecode, so Python must be able to keep what it compiles.
+# A first `make test` compiles the kernels while it installs the packages.
+ifeq ($(MAKECMDGOALS),test)
+MAKEFLAGS += --jobs=2
+endif
+# Packages are installed without bytecode, so Python must be able to keep what it compiles.
 unexport PYTHONDONTWRITEBYTECODE
 NATIVE := setup.py pyproject.toml CMakeLists.txt $(shell find csrc -type f)
 # The compute capabilities of this machine's GPUs, if it has any.
@@ -41,7 +45,7 @@ $(VENV)/.run $(VENV)/.cross $(VENV)/.wheel: $(VENV)/.%: requirements/%.txt | $(V
 
 # A CUDA build of torch brings the Triton that fits it.
 $(VENV)/.dev: requirements/dev.txt requirements/test.txt $(VENV)/.run
-	$(PIP) -r $<
+	$(PIP) --no-compile -r $<
 ifeq ($(shell uname -sm),Linux x86_64)
 	$(PIP) --no-deps dgl==2.1.0
 	$(BIN)/python -c 'import triton' 2>/dev/null || $(PIP) triton==3.6.0
