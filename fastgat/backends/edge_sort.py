@@ -51,13 +51,10 @@ def sort_on_gpu(edge_index: Tensor, num_src: int, num_dst: int, self_loops: bool
     device, total = edge_index.device, edge_index.shape[1] + self_loops * min(num_src, num_dst)
     # Torch sorts no more keys at once than an int32 counts.
     fits = 0 < 2 * total <= MAX_COUNT and num_src + num_dst <= MAX_COUNT
-    backend = selection.select(device.type) if fits and selection.named() != "cpu" else "reference"
-    if backend not in self_check.UNCHECKED:
-        variant = "sort", edge_index.dtype, self_loops
-        backend = self_check.trusted(
-            backend, device, variant, functools.partial(_trial, *variant[1:], device)
-        )
-    if backend in self_check.UNCHECKED:
+    variant = "sort", edge_index.dtype, self_loops
+    trial = functools.partial(_trial, *variant[1:], device)
+    backend = self_check.trusted_for_graphs(device, variant, trial) if fits else None
+    if backend is None:
         return sort_by_torch(edge_index, num_src, num_dst, self_loops)
     return sort_by_kernels(backend, edge_index, num_src, num_dst, self_loops)
 

@@ -24,13 +24,9 @@ def pack_by_backend(
     rule: tuple[int, int, int], entries: Tensor, bits: Tensor, is_level: Tensor | None
 ) -> bool:
     """Fills `bits` and `is_level`, unless the backend in use has no such kernel. Returns whether it did."""
-    device = entries.device
-    backend = "cpu" if selection.named() == "cpu" else selection.select(device.type)
-    if backend not in self_check.UNCHECKED:
-        variant = "pack", entries.itemsize, is_level is not None
-        trial = functools.partial(_trial, *variant[1:], device)
-        backend = self_check.trusted(backend, device, variant, trial)
-    if backend in self_check.UNCHECKED:
+    device, variant = entries.device, ("pack", entries.itemsize, is_level is not None)
+    backend = self_check.trusted_for_graphs(device, variant, functools.partial(_trial, *variant[1:], device))
+    if backend is None:
         return False
     selection.backend(backend).pack(rule, entries, bits, is_level)
     return True

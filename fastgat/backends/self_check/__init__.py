@@ -53,6 +53,15 @@ def trusted(backend: str, device: torch.device, variant: Hashable, trial: Trial,
     return name
 
 
+def trusted_for_graphs(device: torch.device, variant: Hashable, trial: Trial) -> str | None:
+    """The GPU backend whose kernels may build a graph on `device`, or None if torch's operations must."""
+    # Naming the CPU's backend is no error here, since the graph may be moved there afterwards.
+    backend = "cpu" if selection.named() == "cpu" else selection.select(device.type)
+    if backend not in UNCHECKED:
+        backend = trusted(backend, device, variant, trial)
+    return None if backend in UNCHECKED else backend
+
+
 def _choose(backend: str, device: torch.device, variant: Hashable, trial: Trial, alone: bool) -> str:
     can_wait = device.type != "cuda" or not torch.cuda.is_current_stream_capturing()
     others = ["reference"] if alone else selection.available_backends(device)
